@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# The torch to develop against; any from 2.13 on will do.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install conformance test lint proto mutants
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,plot,prometheus,tensorboard]'
+	touch $@
+
+conformance: $(READY)
+	$(BIN)/rpcbackends conformance
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: $(READY)
+	$(BIN)/pre-commit run --all-files
+
+proto: $(READY)
+	$(BIN)/python scripts/generate_proto.py
+
+mutants: $(READY)
+	$(BIN)/python tests/mutants/run.py

@@ -1,0 +1,5 @@
+import sys
+
+from rpcbackends.cli import main
+
+sys.exit(main())

@@ -1,0 +1,35 @@
+"""The `rpcbackends` command."""
+
+import argparse
+import importlib
+import pkgutil
+from collections.abc import Sequence
+
+from rpcbackends import __version__
+from rpcbackends.cli import commands
+
+__all__ = ["main"]
+
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="rpcbackends", description="The successor to torch.distributed.rpc."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        description = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            found.name, help=description.partition("\n")[0], description=description
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run_command=module.run)
+    parsed = parser.parse_args(arguments)
+    try:
+        return parsed.run_command(parsed)
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,1 @@
+"""The agent: links, membership, calls and shutdown, over any transport."""

@@ -1,0 +1,95 @@
+"""The one hook by which autograd, profilers and tracers take part in calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+    from rpcbackends.core.agent import Agent
+    from rpcbackends.core.members import Member
+    from rpcbackends.wire.kinds import Kind
+
+
+class CallSite(NamedTuple):
+    """One call, as either of its two sides sees it."""
+
+    kind: Kind  # CALL, REMOTE or FETCH
+    peer: Member  # the other side; this worker itself in a call to self
+    function: str  # a name to show
+    # On the caller's side only: the function itself, and whether it waits at once.
+    target: Any = None
+    blocking: bool = False
+
+
+class Passenger:
+    """One extension's state on one side of one call.
+
+    The caller packs the request, then unpacks a successful reply. The callee
+    unpacks the request, runs the function in `scope`, then packs a successful reply.
+    """
+
+    def pack(self, tensors: list[torch.Tensor]) -> Any:
+        """Return plain data to go with a message that holds these distinct tensors.
+
+        They are the sender's own objects, still attached to their graphs.
+        """
+        return None
+
+    def unpack(self, note: Any, tensors: list[torch.Tensor]) -> None:
+        """Take what the other side packed. Never runs on a reader thread.
+
+        The tensors are new leaves, in the sender's order, with its `requires_grad`.
+        The message's value is built from what the list holds afterwards.
+        """
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Return the context in which the callee runs the function."""
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """Runs once when this side is done with the call, whatever the outcome."""
+
+
+class Extension:
+    """A layer above the core. Each agent makes one instance of every extension."""
+
+    key: ClassVar[str]  # names its notes on the wire
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+
+    def start_call(self, site: CallSite) -> Passenger | None:
+        """Join a call that this thread is making, or return None. Keep it fast."""
+        return None
+
+    def serve_call(self, site: CallSite, note: Any) -> Passenger:
+        """Join the callee's side of a call whose request carries our note."""
+        return Passenger()
+
+    def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a future's callback so that it runs with this thread's state."""
+        return callback
+
+    def on_member_lost(self, member: Member) -> None:
+        """Drop what involves a worker that died or left. Must not block."""
+
+    def counters(self) -> dict[str, int]:
+        """Return this extension's part of the debug counters."""
+        return {}
+
+    def close(self) -> None:
+        """The agent is stopping: fail whatever still waits, and end any thread."""
+
+
+registered: list[type[Extension]] = []
+
+
+def register_extension(extension: type[Extension]) -> None:
+    """Add an extension to every agent that starts from now on."""
+    if extension not in registered:
+        registered.append(extension)

@@ -1,0 +1,97 @@
+"""What a backend implements: a way to open connections that carry frames.
+
+The handshake, ordering, resending, chunking and flow control are the runtime's.
+"""
+
+import abc
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from rpcbackends.wire.kinds import Kind
+
+
+class Feature(enum.Enum):
+    """What a backend can do beyond carrying frames."""
+
+    # `receive` raises promptly when the process at the other end dies.
+    FAILURE_DETECTION = "failure_detection"
+    # Connections can be opened at any time, so workers can join a running group.
+    DYNAMIC_MEMBERSHIP = "dynamic_membership"
+
+
+class Frame(NamedTuple):
+    """The unit that a connection carries: a header and any number of buffers."""
+
+    header: bytes
+    buffers: Sequence[memoryview] = ()
+    # A label for wrappers on the sending side. A transport need not carry it.
+    kind: Kind | None = None
+
+
+class Connection(abc.ABC):
+    """A two-way channel to one peer.
+
+    At most one thread sends and one receives at a time; any thread may close.
+    Frames may be lost, repeated or reordered, but never altered.
+    """
+
+    @abc.abstractmethod
+    def send(self, frames: Sequence[Frame]) -> None:
+        """Send the frames. May block. Raises `OSError` if the connection is broken."""
+
+    @abc.abstractmethod
+    def receive(self) -> Sequence[Frame]:
+        """Wait for one or more frames, whose buffers the caller then owns.
+
+        Raises `OSError` once the connection is broken or closed at either end.
+        """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the connection and release a blocked `send` or `receive`. Idempotent."""
+
+    def try_send(self, frame: Frame) -> bool:
+        """Send a small frame if that will not block, and say whether it went.
+
+        Optional. It saves a hand-off to the sending thread.
+        """
+        return False
+
+    def allocate_shared(self, size: int) -> memoryview | None:
+        """Return memory that this connection can send without copying, if it has any.
+
+        Optional. Such buffers are sent whole, whatever their size.
+        """
+        return None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a transport listens."""
+
+    bind_host: str  # an IP address of this machine
+    advertised_host: str  # what peers dial; usually the same
+    ports: Sequence[int] = (0,)  # take the first that is free; 0 means any
+
+
+class Transport(abc.ABC):
+    """One worker's end of a backend. It is made anew for each `init_rpc`."""
+
+    features: ClassVar[frozenset[Feature]] = frozenset()
+
+    @abc.abstractmethod
+    def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
+        """Start listening, and return the address that peers pass to `connect`.
+
+        Each incoming connection goes to `accept`, which returns at once.
+        """
+
+    @abc.abstractmethod
+    def connect(self, address: str, timeout: float) -> Connection:
+        """Open a connection to a listening peer, or raise `OSError`."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Stop listening and end the transport's threads. Connections close first."""

@@ -1,0 +1,39 @@
+"""Finds a backend's transport by name."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from rpcbackends.transports.base import Transport
+
+ENTRY_POINT_GROUP = "rpcbackends.transports"
+DEFAULT_BACKEND = "grpc"
+
+# Named, not imported: a process loads only the backend that it uses.
+_BUILT_IN = {
+    "grpc": "rpcbackends.transports.grpc:GrpcTransport",
+    "process_group": "rpcbackends.transports.gloo:GlooTransport",
+}
+
+
+def backend_names() -> list[str]:
+    """Return the names of the built-in backends, then those of installed ones."""
+    installed = entry_points(group=ENTRY_POINT_GROUP).names
+    return [*_BUILT_IN, *sorted(installed - _BUILT_IN.keys())]
+
+
+def load_transport(name: str) -> type[Transport]:
+    """Import and return the transport class of the backend called `name`."""
+    if name in _BUILT_IN:
+        found = [EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)]
+    else:
+        found = list(entry_points(group=ENTRY_POINT_GROUP, name=name))
+    if not found:
+        raise ValueError(
+            f"unknown backend {name!r}; choose from {', '.join(backend_names())}"
+        )
+    transport = found[0].load()
+    if not (isinstance(transport, type) and issubclass(transport, Transport)):
+        raise TypeError(
+            f"backend {name!r} points at {found[0].value}, which is not a subclass "
+            "of rpcbackends.transports.Transport"
+        )
+    return transport

@@ -1,0 +1,1 @@
+"""What travels between workers: messages, tensors, pickles and errors."""

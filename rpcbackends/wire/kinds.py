@@ -1,0 +1,25 @@
+"""The kinds of message that workers exchange."""
+
+import enum
+
+PROTOCOL_VERSION = 1
+
+
+class Kind(enum.IntEnum):
+    """What a frame is for. The numbers are part of the wire format."""
+
+    HELLO = 0  # the handshake of a new connection
+    ACK = 1  # acknowledgements, and probes that ask for one
+    CHUNK = 2  # the rest of a large message; its first frame has its own kind
+    CREDIT = 3  # room for more calls
+    MEMBERSHIP = 4  # a worker is ready, or is leaving
+    SHUTDOWN = 5  # a round of the vote that ends a graceful shutdown
+    CALL = 6  # rpc_sync and rpc_async
+    REMOTE = 7  # remote
+    FETCH = 8  # RRef.to_here
+    RESULT = 9  # the answer to any of those three
+    ERROR = 10  # their failure
+    RREF = 11  # reference counting
+    GRADIENT = 12  # gradients of a backward pass
+    BACKWARD = 13  # the progress and end of a backward pass
+    CONTEXT = 14  # the release of an autograd context

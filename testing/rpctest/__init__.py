@@ -1,0 +1,1 @@
+"""A pytest plugin that runs one test on many ranks."""
