@@ -1,0 +1,324 @@
+"""Keeps a failing observer, such as a metrics exporter, from breaking the job."""
+
+import functools
+import inspect
+import logging
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
+
+__all__ = ["Guard", "GuardStatus", "guard_statuses"]
+
+logger = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
+_guards_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class GuardStatus:
+    """A guard's state. The counts run from its creation or its last reset."""
+
+    name: str
+    enabled: bool
+    strict: bool
+    failures: int
+    skipped: int
+    last_error: str | None
+
+
+class Guard:
+    """The switch of one observer, and a decorator for that observer's functions.
+
+    A guarded function that raises returns its fallback instead. After `budget`
+    failures the guard is off: its functions are skipped until `reset`, or until
+    `cooldown` seconds have passed, and `on_disable` is called with the status.
+    Other guards are unaffected. `KeyboardInterrupt`, `SystemExit` and task
+    cancellation always pass through.
+
+    Set `strict` for an observer that the user asked for: its errors are counted
+    and raised, and it is never switched off.
+
+    Guard only the observer's own code, never the computation that it watches.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        strict: bool = False,
+        budget: int = 1,
+        cooldown: float | None = None,
+        on_disable: Callable[[GuardStatus], object] | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError('a guard needs a name, as in @Guard("metrics")')
+        if budget < 1:
+            raise ValueError(f"budget must be at least 1, not {budget}")
+        if cooldown is not None and not cooldown > 0:
+            raise ValueError(f"cooldown must be positive or None, not {cooldown}")
+        self.name = name
+        self._strict = strict
+        self._budget = budget
+        self._cooldown = cooldown
+        self._on_disable = on_disable
+        self._lock = threading.Lock()
+        self.reset()
+        with _guards_lock:
+            _guards.add(self)
+
+    @overload
+    def __call__(self, function: Function, /) -> Function: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *,
+        fallback: Any = None,
+        fallback_factory: Callable[[], Any] | None = None,
+        cleanup: bool = False,
+    ) -> Callable[[Function], Function]: ...
+
+    def __call__(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        fallback: Any = None,
+        fallback_factory: Callable[[], Any] | None = None,
+        cleanup: bool = False,
+    ) -> Any:
+        """Guard a function, a coroutine function or a generator function.
+
+        `fallback` is returned as it is; `fallback_factory` makes a fresh value each
+        time. A generator that fails ends early, and yields its fallback's items if
+        it had yielded nothing. A `cleanup` function runs even when the guard is off.
+        """
+        if fallback is not None and fallback_factory is not None:
+            raise TypeError("give fallback or fallback_factory, not both")
+        factory = fallback_factory or (lambda: fallback)
+
+        def decorate(function: Function) -> Function:
+            wrapper = _wrapper_for(function)(_Guarded(self, function, factory, cleanup))
+            return cast(Function, functools.wraps(function)(wrapper))
+
+        return decorate if function is None else decorate(function)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a plain function once behind the guard. The fallback is None."""
+        if self._admit():
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                self._fail(error)
+        return None
+
+    def status(self) -> GuardStatus:
+        """Return a snapshot of the guard's state."""
+        with self._lock:
+            return GuardStatus(
+                name=self.name,
+                enabled=self._is_on(),
+                strict=self._strict,
+                failures=self._failures,
+                skipped=self._skipped,
+                last_error=self._last_error,
+            )
+
+    def reset(self) -> None:
+        """Switch the guard on, with its whole budget and its counts at zero."""
+        with self._lock:
+            self._off_since: float | None = None
+            self._budget_left = self._budget
+            self._failures = 0
+            self._skipped = 0
+            self._last_error: str | None = None
+
+    def _is_on(self) -> bool:
+        if self._off_since is None:
+            return True
+        off_for = time.monotonic() - self._off_since
+        if self._cooldown is None or off_for < self._cooldown:
+            return False
+        self._off_since = None
+        self._budget_left = self._budget
+        return True
+
+    def _admit(self) -> bool:
+        if self._off_since is None:  # Observers sit on hot paths: skip the lock.
+            return True
+        with self._lock:
+            admitted = self._is_on()
+            self._skipped += not admitted
+            return admitted
+
+    def _fail(self, error: Exception) -> None:
+        # Keep only the text: the exception would keep its frames' tensors alive.
+        text = "".join(traceback.format_exception_only(error)).strip()
+        with self._lock:
+            self._failures += 1
+            self._last_error = text
+            if self._strict:
+                raise error
+            is_first = self._failures == 1
+            self._budget_left -= 1
+            switched_off = self._budget_left == 0
+            if switched_off:
+                self._off_since = time.monotonic()
+        if is_first:
+            outcome = "is" if switched_off else f"after {self._budget} failures will be"
+            logger.warning(
+                "The observer %r failed, and %s switched off. The job goes on.",
+                self.name,
+                outcome,
+                exc_info=error,
+            )
+        if switched_off and self._on_disable is not None:
+            try:
+                self._on_disable(self.status())
+            except Exception:
+                logger.warning("on_disable of %r failed", self.name, exc_info=True)
+
+
+def guard_statuses() -> list[GuardStatus]:
+    """Return the status of every guard alive in this process, sorted by name."""
+    with _guards_lock:
+        guards = list(_guards)
+    return sorted((guard.status() for guard in guards), key=lambda item: item.name)
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    """One function under a guard."""
+
+    guard: Guard
+    function: Callable[..., Any]
+    factory: Callable[[], Any]
+    cleanup: bool
+
+    def may_run(self) -> bool:
+        return self.cleanup or self.guard._admit()
+
+    def fail(self, error: Exception) -> None:
+        self.guard._fail(error)
+
+    def fallback(self) -> Any:
+        try:
+            return self.factory()
+        except Exception as error:
+            self.fail(error)
+            return None
+
+
+def _wrapper_for(
+    function: Callable[..., Any],
+) -> Callable[[_Guarded], Callable[..., Any]]:
+    # For a callable object, the kind is that of its __call__.
+    for candidate in (function, type(function).__call__):
+        if inspect.iscoroutinefunction(candidate):
+            return _wrap_coroutine
+        if inspect.isgeneratorfunction(candidate):
+            return _wrap_generator
+        if inspect.isasyncgenfunction(candidate):
+            return _wrap_async_generator
+    return _wrap_plain
+
+
+def _wrap_plain(guarded: _Guarded) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if guarded.may_run():
+            try:
+                return guarded.function(*args, **kwargs)
+            except Exception as error:
+                guarded.fail(error)
+        return guarded.fallback()
+
+    return wrapper
+
+
+def _wrap_coroutine(guarded: _Guarded) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if guarded.may_run():
+            try:
+                return await guarded.function(*args, **kwargs)
+            except Exception as error:
+                guarded.fail(error)
+        return guarded.fallback()
+
+    return wrapper
+
+
+# The generator wrappers step by hand. An exception thrown in at a yield, as
+# `contextlib.contextmanager` throws that of its block, belongs to the user:
+# it must come out again whatever the observer does with it.
+
+
+def _wrap_generator(guarded: _Guarded) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        has_yielded = False
+        thrown: BaseException | None = None
+        if guarded.may_run():
+            try:
+                inner = guarded.function(*args, **kwargs)
+                item = next(inner)
+                has_yielded = True
+                while True:
+                    try:
+                        sent = yield item
+                    except BaseException as error:
+                        thrown = error
+                        inner.throw(error)
+                        raise
+                    item = inner.send(sent)
+            except StopIteration as stop:
+                if thrown is None:
+                    return stop.value
+            except Exception as error:
+                if error is not thrown:
+                    guarded.fail(error)
+        if thrown is not None:
+            raise thrown
+        if not has_yielded:
+            yield from guarded.fallback() or ()
+        return None
+
+    return wrapper
+
+
+def _wrap_async_generator(guarded: _Guarded) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        has_yielded = False
+        thrown: BaseException | None = None
+        if guarded.may_run():
+            try:
+                inner = guarded.function(*args, **kwargs)
+                item = await anext(inner)
+                has_yielded = True
+                while True:
+                    try:
+                        sent = yield item
+                    except BaseException as error:
+                        thrown = error
+                        await inner.athrow(error)
+                        raise
+                    item = await inner.asend(sent)
+            except StopAsyncIteration:
+                if thrown is None:
+                    return
+            except Exception as error:
+                if error is not thrown:
+                    guarded.fail(error)
+        if thrown is not None:
+            raise thrown
+        if not has_yielded:
+            for item in guarded.fallback() or ():
+                yield item
+
+    return wrapper
