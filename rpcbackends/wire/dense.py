@@ -1,0 +1,27 @@
+"""Dtypes by name, and the raw bytes of dense tensors."""
+
+import ctypes
+
+import torch
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES: dict[str, torch.dtype] = {
+    dtype_name(value): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype)
+}
+
+
+def dense_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return a strided CPU tensor's row-major bytes, uncopied if it is contiguous."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if not tensor.nbytes:
+        return memoryview(b"")
+    # Not through numpy(), which lacks some dtypes and pins the storage's size.
+    array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")
