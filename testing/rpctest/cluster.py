@@ -1,0 +1,197 @@
+"""A rank's view of the test that it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pytest
+
+from rpctest import messages
+from rpctest.runtimes import runtime_for
+
+if TYPE_CHECKING:
+    from rpctest.rank.control import Control
+    from rpctest.spec import Spec
+
+T = TypeVar("T")
+
+UNSUPPORTED = "unsupported"
+_LONGEST_POLL = 0.05
+
+_current: Cluster | None = None
+
+
+class NotInRankError(RuntimeError):
+    """The cluster was asked for outside a rank."""
+
+
+def current_cluster() -> Cluster:
+    """Return this rank's cluster, in any thread: a remote function's, for one."""
+    if _current is None:
+        raise NotInRankError(
+            "there is no cluster here: it exists only in the ranks of a test that "
+            "is decorated with rpctest.dist_init and run by pytest"
+        )
+    return _current
+
+
+def set_current_cluster(cluster: Cluster) -> None:
+    global _current
+    _current = cluster
+
+
+def _answer() -> None:
+    """Do nothing, on a peer."""
+
+
+class Cluster:
+    """The `cluster` fixture. It coordinates outside RPC, so it works when RPC fails."""
+
+    def __init__(
+        self,
+        rank: int,
+        job: messages.Job,
+        spec: Spec,
+        files: messages.RunFiles,
+        control: Control,
+    ) -> None:
+        self.rank = rank
+        self.world_size = job.world_size
+        self.backend = job.backend
+        self._spec = spec
+        self._files = files
+        self._control = control
+        self._runtime = runtime_for(job.backend)
+        self._starts = 0
+
+    def __repr__(self) -> str:
+        return f"<Cluster: rank {self.rank} of {self.world_size} on {self.backend}>"
+
+    def name(self, rank: int) -> str:
+        """Return the worker name of `rank`."""
+        return f"worker{rank}"
+
+    @property
+    def rpc(self) -> ModuleType:
+        return self._runtime.module("rpc")
+
+    @property
+    def autograd(self) -> ModuleType:
+        return self._runtime.module("autograd")
+
+    @property
+    def optim(self) -> ModuleType:
+        return self._runtime.module("optim")
+
+    @property
+    def init_method(self) -> str:
+        """An unused rendezvous. It moves on with each `init_rpc` of this cluster."""
+        return self._files.rendezvous(f"rpc-{self._starts}")
+
+    @property
+    def rpc_backend(self) -> Any:
+        """The `backend` argument of `rpc.init_rpc` for the backend under test."""
+        return self._runtime.backend_argument()
+
+    def rpc_backend_options(self, **fields: Any) -> Any:
+        """Return options for `rpc.init_rpc`: the test's, changed by `fields`."""
+        defaults = {"init_method": self.init_method, **self._spec.rpc_options}
+        return self._runtime.options(**(defaults | fields))
+
+    def init_rpc(self, name: str | None = None, **options: Any) -> None:
+        """Start RPC in a test that has `setup_rpc=False`.
+
+        `options` are `rank`, `world_size` and fields of the backend's options.
+        """
+        rank = options.pop("rank", self.rank)
+        world_size = options.pop("world_size", self.world_size)
+        name = self.name(self.rank) if name is None else name
+        self._start_rpc(name, rank, world_size, self.rpc_backend_options(**options))
+
+    def _start_rpc(
+        self, name: str, rank: int, world_size: int | None, options: Any
+    ) -> None:
+        if options.init_method == self.init_method:
+            self._starts += 1
+        self.rpc.init_rpc(
+            name,
+            backend=self.rpc_backend,
+            rank=rank,
+            world_size=world_size,
+            rpc_backend_options=options,
+        )
+
+    def counters(self) -> dict[str, int]:
+        """Return this rank's `rpc.debug_counters()`, on any backend."""
+        return self._runtime.counters()
+
+    def barrier(self) -> None:
+        """Wait until every live rank has got here, or has finished the test."""
+        self._control.ask(messages.Barrier())
+
+    def post(self, flag: str, value: Any = None) -> None:
+        """Raise `flag` for all ranks and for good, with a value to pass on."""
+        self._control.ask(messages.Post(flag, pickle.dumps(value)))
+
+    def wait(self, flag: str) -> Any:
+        """Wait until some rank has posted `flag`, and return its value."""
+        return pickle.loads(self._control.ask(messages.Wait(flag)))
+
+    def wait_until(
+        self, predicate: Callable[[], T], what: str, timeout: float = 20
+    ) -> T:
+        """Return the first true value of `predicate()`, or fail, naming `what`."""
+        __tracebackhide__ = True
+        deadline = time.monotonic() + timeout
+        pause = 0.001
+        while not (value := predicate()):
+            if time.monotonic() > deadline:
+                pytest.fail(f"waited {timeout:g} s in vain for: {what}")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL)
+        return value
+
+    def kill(self, rank: int) -> None:
+        """Send SIGKILL to `rank`, and return once it is dead. The test goes on."""
+        self._control.ask(messages.Kill(self._checked(rank)))
+
+    def freeze(self, rank: int) -> contextlib.AbstractContextManager[Any]:
+        """Stop `rank` with SIGSTOP, until `resume` or the end of the `with` block."""
+        self._control.ask(messages.Freeze(self._checked(rank)))
+        scope = contextlib.ExitStack()
+        scope.callback(self.resume, rank)
+        return scope
+
+    def resume(self, rank: int) -> None:
+        """Let a frozen rank run again."""
+        self._control.ask(messages.Resume(self._checked(rank)))
+
+    def wait_until_node_failure(self, rank: int) -> None:
+        """Wait until calls to `rank` fail or, without RPC, until it is dead."""
+        if self._checked(rank) == self.rank:
+            raise ValueError(f"rank {rank} cannot wait for its own failure")
+        if not self._runtime.is_initialized():
+            self._control.ask(messages.AwaitDeath(rank))
+            return
+        self.wait_until(
+            lambda: self._is_unreachable(rank),
+            f"the failure of rank {rank}",
+            timeout=float("inf"),
+        )
+
+    def _is_unreachable(self, rank: int) -> bool:
+        try:
+            self.rpc.rpc_sync(rank, _answer, timeout=1)
+        except RuntimeError as error:
+            return self._runtime.means_peer_is_gone(error)
+        return False
+
+    def _checked(self, rank: int) -> int:
+        if rank not in range(self.world_size):
+            raise ValueError(f"no rank {rank!r}: ranks are 0 to {self.world_size - 1}")
+        return rank

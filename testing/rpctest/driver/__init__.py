@@ -1,0 +1,1 @@
+"""What runs in the pytest process: it starts ranks, coordinates and reports."""

@@ -1,0 +1,149 @@
+"""Starts the server, and asks it for ranks."""
+
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+import pytest
+
+from rpctest import messages
+from rpctest.server import kill_group
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_RANK_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # ranks share the cores, and a thread pool survives no fork
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "TP_SOCKET_IFNAME": _LOOPBACK,
+}
+_STARTUP_SECONDS = 600
+_EXIT_SECONDS = 10
+
+
+def rank_environment() -> dict[str, str]:
+    return _RANK_DEFAULTS | dict(os.environ)
+
+
+def channel_pair() -> tuple[Connection, socket.socket]:
+    """Return our end of a new channel, and the end to hand over."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    theirs.setblocking(True)
+    return Connection(ours.detach()), theirs
+
+
+class Launcher:
+    """Owns one server process, which warms up in the background."""
+
+    def __init__(
+        self, config: pytest.Config, files: Iterable[Path], backends: Iterable[str]
+    ) -> None:
+        default_method = "fork" if sys.platform == "linux" else "spawn"
+        spawn = (config.getoption("rpc_start_method") or default_method) == "spawn"
+        plan = messages.ServerPlan(
+            spawn, _pytest_command(config), list(map(str, files)), list(backends)
+        )
+        self.directory = Path(tempfile.mkdtemp(prefix="rpctest-"))
+        plan_file = self.directory / "plan.pickle"
+        plan_file.write_bytes(pickle.dumps(plan))
+        self._log = self.directory / "server.log"
+        self._ready = False
+        self.channel, theirs = channel_pair()
+        environment = rank_environment() | {
+            messages.PLAN_VARIABLE: str(plan_file),
+            messages.CHANNEL_VARIABLE: str(theirs.fileno()),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
+        spawner = [sys.executable, "-P", "-m", "rpctest.server"]
+        with theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                spawner if spawn else plan.pytest_command,
+                cwd=config.invocation_params.dir,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                # It must outlive a signal to pytest's group, to end the ranks.
+                start_new_session=True,
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.channel.closed and self._process.poll() is None
+
+    def start_rank(
+        self, request: messages.StartRank, descriptors: Sequence[int]
+    ) -> None:
+        self._await_ready()
+        self.channel.send(request)
+        for descriptor in descriptors:
+            send_handle(self.channel, descriptor, self._process.pid)
+
+    def failure(self) -> BaseException:
+        """End a server that stopped answering, and return the error to raise."""
+        output = self._log.read_text(errors="replace")
+        self.close()
+        return pytest.fail.Exception(
+            f"the process that starts ranks failed (exit code "
+            f"{self._process.returncode}). Its output:\n{output}",
+            pytrace=False,
+        )
+
+    def close(self) -> None:
+        """End the server, which first ends any rank."""
+        self.channel.close()
+        try:
+            self._process.wait(_EXIT_SECONDS if self._ready else 0)
+        except subprocess.TimeoutExpired:
+            kill_group(self._process.pid)
+            self._process.wait()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def _await_ready(self) -> None:
+        if self._ready:
+            return
+        try:
+            ready = self.channel.poll(_STARTUP_SECONDS) and self.channel.recv()
+        except EOFError:
+            ready = None
+        if not ready:
+            raise self.failure()
+        self._ready = True
+        if ready.threads:
+            warnings.warn(
+                f"importing the tests started threads ({', '.join(ready.threads)}) "
+                "that forked ranks will not have; start them in a fixture, or use "
+                "--rpc-start-method spawn",
+                pytest.PytestWarning,
+                stacklevel=1,
+            )
+
+
+def _pytest_command(config: pytest.Config) -> list[str]:
+    """Return the user's pytest command, without what only the driver should do."""
+    plugins = config.pluginmanager
+    overrides = ["-p", "rpctest.rank.plugin", "--capture=no", "--color=no"]
+    if hasattr(config.option, "numprocesses"):
+        overrides += ["--numprocesses=0", "--dist=no"]
+    if hasattr(config.option, "no_cov"):
+        overrides += ["--no-cov", "--cov-reset"]
+    if plugins.has_plugin("logging"):
+        overrides += [f"--log-file={os.devnull}"]
+    if plugins.has_plugin("terminal"):
+        overrides += ["--no-header"]
+    for plugin in config.invocation_params.plugins or ():
+        if isinstance(plugin, str):
+            overrides += ["-p", plugin]
+    arguments = [str(argument) for argument in config.invocation_params.args]
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    arguments[end:end] = overrides
+    return [sys.executable, "-P", "-m", "pytest", *arguments]

@@ -1,0 +1,132 @@
+"""The processes of one run, as the driver sees them."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+from rpctest import messages
+from rpctest.driver.launcher import Launcher, channel_pair
+
+_REAP_SECONDS = 30
+
+
+@dataclass
+class Rank:
+    number: int
+    channel: Connection
+    pid: int | None = None
+    exit_code: int | None = None
+    killed: bool = False  # on purpose: by the test, or by the driver
+    frozen: bool = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self.exit_code is None
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # the server will report its death
+            self.channel.send(message)
+
+    def signal(self, number: int) -> None:
+        if self.is_alive and self.pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.killed |= self.is_alive
+        self.signal(signal.SIGKILL)
+
+
+class Ranks:
+    """Starts the ranks of a job, and turns what they do into one stream of events."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self.files = messages.RunFiles(Path(tempfile.mkdtemp(dir=launcher.directory)))
+        self.all: list[Rank] = []
+
+    @property
+    def alive(self) -> list[Rank]:
+        return [rank for rank in self.all if rank.is_alive]
+
+    def start(self, job: messages.Job, capture: bool) -> None:
+        self.files.job.write_bytes(pickle.dumps(job))
+        for number in range(job.world_size):
+            ours, theirs = channel_pair()
+            with theirs, contextlib.ExitStack() as opened:
+                streams = [1, 2]
+                if capture:
+                    streams = [
+                        opened.enter_context(path.open("ab")).fileno()
+                        for kind in ("stdout", "stderr")
+                        for path in [self.files.of_rank(number, kind)]
+                    ]
+                request = messages.StartRank(str(self.files.directory), number)
+                self._launcher.start_rank(request, [theirs.fileno(), *streams])
+            self.all.append(Rank(number, ours))
+
+    def events(self, timeout: float | None) -> Iterator[tuple[Rank, object]]:
+        """Wait for something to happen, and yield it with the rank that it concerns."""
+        server = self._launcher.channel
+        # The server names every process before any rank can ask to kill one.
+        starting = any(rank.pid is None for rank in self.all)
+        listening = [r for r in self.alive if not (starting or r.channel.closed)]
+        ready = wait([server, *(rank.channel for rank in listening)], timeout)
+        for rank in listening:
+            if rank.channel in ready:
+                yield from self._receive(rank)
+        if server in ready:
+            yield from self._receive_from_server()
+
+    def _receive(self, rank: Rank) -> Iterator[tuple[Rank, object]]:
+        try:
+            message = rank.channel.recv()
+        except (EOFError, OSError):
+            rank.channel.close()
+        else:
+            yield rank, message
+
+    def _receive_from_server(self) -> Iterator[tuple[Rank, object]]:
+        try:
+            message = self._launcher.channel.recv()
+        except (EOFError, OSError):
+            for rank in self.alive:
+                rank.kill()
+            raise self._launcher.failure() from None
+        if isinstance(message, messages.Started):
+            self.all[message.rank].pid = message.pid
+            return
+        (rank,) = (rank for rank in self.alive if rank.pid == message.pid)
+        if isinstance(message, messages.Exited):
+            while not rank.channel.closed and rank.channel.poll():
+                yield from self._receive(rank)
+            rank.exit_code = message.code
+        else:
+            rank.frozen = True
+        yield rank, message
+
+    def read(self, rank: int, kind: str) -> str:
+        path = self.files.of_rank(rank, kind)
+        return path.read_text("utf-8", errors="replace") if path.exists() else ""
+
+    def close(self) -> None:
+        """Leave no process and no file."""
+        deadline = time.monotonic() + _REAP_SECONDS
+        while self.alive and self._launcher.is_alive:
+            for rank in self.alive:
+                rank.kill()
+            for _ in self.events(timeout=1):
+                pass
+            if time.monotonic() > deadline:
+                self._launcher.close()
+        for rank in self.all:
+            rank.channel.close()
+        shutil.rmtree(self.files.directory, ignore_errors=True)

@@ -1,0 +1,186 @@
+"""What the pytest process (the driver), the server and the ranks tell each other."""
+
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# In the environment of a pytest process that the driver started: where to find
+# its `ServerPlan`, and the descriptor that it answers on.
+PLAN_VARIABLE = "RPCTEST_PLAN"
+CHANNEL_VARIABLE = "RPCTEST_CHANNEL"
+# In that of a spawned rank only: its `StartRank`, as JSON.
+RANK_VARIABLE = "RPCTEST_RANK"
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    """What the server does before it starts any rank."""
+
+    spawn: bool
+    pytest_command: list[str]
+    files: list[str]
+    backends: list[str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of one test, which all of its ranks read from a file."""
+
+    key: str
+    backend: str
+    world_size: int
+    environment: dict[str, str]
+    working_directory: str
+    import_path: list[str]
+    shared_fixtures: dict[tuple[str, str], bytes]
+    chaos_seed: int | None
+    coverage_config: bytes | None
+    debug_rank: int | None
+    debug_failures: bool
+
+
+class RunFiles(NamedTuple):
+    """The folder of one run. Files survive a crash, which messages may not."""
+
+    directory: Path
+
+    @property
+    def job(self) -> Path:
+        return self.directory / "job.pickle"
+
+    def of_rank(self, rank: int, kind: str) -> Path:
+        return self.directory / f"{rank}.{kind}"
+
+    def rendezvous(self, name: str) -> str:
+        return f"file://{self.directory / name}"
+
+
+# Between the driver and the server.
+
+
+class Ready(NamedTuple):
+    threads: list[str]  # those that imports started, which a fork leaves behind
+
+
+class StartRank(NamedTuple):
+    """Followed by three descriptors: the rank's channel, stdout and stderr."""
+
+    directory: str
+    rank: int
+
+
+class Started(NamedTuple):
+    rank: int
+    pid: int
+
+
+class Stopped(NamedTuple):
+    pid: int
+
+
+class Exited(NamedTuple):
+    pid: int
+    code: int  # negative for a signal
+
+
+# From a rank to the driver. Each `Request` gets one `Reply`.
+
+
+class Stage(enum.Enum):
+    """The points at which the harness brings all ranks together."""
+
+    BODY_STARTS = enum.auto()
+    BODY_ENDED = enum.auto()
+    TEARDOWN = enum.auto()
+
+
+class Gather(NamedTuple):
+    stage: Stage
+    value: Any = None
+
+
+class Barrier(NamedTuple):
+    pass
+
+
+class Post(NamedTuple):
+    flag: str
+    value: bytes
+
+
+class Wait(NamedTuple):
+    flag: str
+
+
+class Kill(NamedTuple):
+    rank: int
+
+
+class Freeze(NamedTuple):
+    rank: int
+
+
+class Resume(NamedTuple):
+    rank: int
+
+
+class AwaitDeath(NamedTuple):
+    rank: int
+
+
+class Prompt(NamedTuple):
+    """Show a debugger's output, and read its next command if it wants one."""
+
+    text: str
+    wants_input: bool
+
+
+class Request(NamedTuple):
+    id: int
+    action: Any
+
+
+class Reply(NamedTuple):
+    id: int
+    value: Any = None
+    refusal: str | None = None  # why the test is being ended instead
+
+
+class Verdict(enum.Enum):
+    FAILED = enum.auto()
+    CRASHED = enum.auto()
+    SKIPPED = enum.auto()
+    XFAILED = enum.auto()
+    ABORTED = enum.auto()  # ended by the harness because of another rank
+
+
+class Problem(NamedTuple):
+    """Why a rank did not simply pass."""
+
+    verdict: Verdict
+    phase: str
+    summary: str
+    detail: str = ""
+    location: str = ""
+    # Whether the error could be a symptom of a peer's death.
+    may_follow_a_crash: bool = False
+
+
+@dataclass
+class Finished:
+    """A rank's last message."""
+
+    warnings: list[tuple[str, bytes, str, int]] = field(default_factory=list)
+    properties: list[tuple[str, object]] = field(default_factory=list)
+    faults: dict[str, int] = field(default_factory=dict)
+    coverage: bytes | None = None
+
+
+class TakeSnapshot(NamedTuple):
+    """From the driver, when the test hangs."""
+
+
+class Snapshot(NamedTuple):
+    calls: list[str]
+    stacks: str

@@ -1,0 +1,71 @@
+"""Turns a pytest process into the fork server or, when spawned, into one rank.
+
+Either way it has collected the tests with the user's own options and conftest
+files, so that a rank runs its test through pytest itself.
+"""
+
+import gc
+import json
+import os
+import sys
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import pytest
+
+from rpctest import messages, server
+from rpctest.plugin import RANK_PLUGIN
+from rpctest.rank.preload import Preloaded
+from rpctest.rank.runner import RankRunner
+from rpctest.spec import key_of
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config,
+) -> Generator[None, None, None]:
+    early_config.pluginmanager.register(_Collector(server.load_plan()), RANK_PLUGIN)
+    return (yield)
+
+
+class _Collector:
+    def __init__(self, plan: messages.ServerPlan) -> None:
+        self._plan = plan
+        self._preloaded = None if plan.spawn else Preloaded(plan.backends)
+        self._items: dict[str, pytest.Item] = {}
+        self._errors: list[str] = []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        session.config.args = self._plan.files
+        session.config.option.pyargs = False
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items[key_of(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        self._config = session.config
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self._plan.spawn:
+            request = json.loads(os.environ[messages.RANK_VARIABLE])
+            channel = int(os.environ[messages.CHANNEL_VARIABLE])
+            self._become_rank(messages.StartRank(*request), channel)
+        # A collection in a rank would otherwise copy every page that holds an object.
+        gc.freeze()
+        server.serve(self._become_rank)
+
+    def _become_rank(self, request: messages.StartRank, channel: int) -> NoReturn:
+        os.set_inheritable(channel, False)
+        if self._preloaded:
+            self._preloaded.reseed()
+        runner = RankRunner(self._config, request, Connection(channel))
+        self._config.pluginmanager.unregister(self)
+        self._config.pluginmanager.register(runner, RANK_PLUGIN)
+        runner.run(self._items, self._errors)

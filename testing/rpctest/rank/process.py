@@ -1,0 +1,44 @@
+"""Makes a rank's process look as the pytest process did when the test began."""
+
+import faulthandler
+import io
+import logging
+import os
+import signal
+import sys
+
+import pytest
+
+from rpctest import messages
+
+# The driver sends these: to end the test's body, and to get stacks without the GIL.
+ABORT_SIGNAL = signal.SIGUSR2
+DUMP_SIGNAL = signal.SIGUSR1
+
+
+def prepare_process(
+    config: pytest.Config, job: messages.Job, files: messages.RunFiles, rank: int
+) -> None:
+    for name in os.environ.keys() - job.environment.keys():
+        del os.environ[name]
+    os.environ.update(job.environment)
+    os.chdir(job.working_directory)
+    sys.path[:] = job.import_path
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+    # A shell starts background jobs with SIGINT ignored, and children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    dump = os.open(files.of_rank(rank, "stacks"), os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(dump, all_threads=False)
+    faulthandler.register(DUMP_SIGNAL, dump)
+
+    if pytest_logging := config.pluginmanager.get_plugin("logging-plugin"):
+        handler = logging.FileHandler(
+            files.of_rank(rank, "log"), encoding="utf-8", delay=True
+        )
+        handler.setFormatter(pytest_logging.formatter)
+        handler.setLevel(pytest_logging.log_level or logging.NOTSET)
+        logging.getLogger().addHandler(handler)

@@ -1,0 +1,48 @@
+"""Shows where a rank's threads are."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import _pytest
+import pluggy
+
+import rpctest
+
+_KIT = Path(rpctest.__file__).parent
+# Frames from these say how a test or a thread was started, not where it is.
+_LAUNCHERS = (
+    "<frozen runpy>",
+    str(Path(_pytest.__file__).parent.with_name("pytest")),
+    str(Path(_pytest.__file__).parent),
+    str(Path(pluggy.__file__).parent),
+    str(_KIT / "rank"),
+    str(_KIT / "server.py"),
+)
+_THREAD_STARTERS = ("_bootstrap", "_bootstrap_inner", "run")
+
+
+def format_threads(threads: Iterable[threading.Thread]) -> str:
+    """Return the threads' stacks. Threads in the same place share one."""
+    frames = sys._current_frames()
+    names_by_stack: dict[str, list[str]] = {}
+    for thread in threads:
+        if frame := frames.get(thread.ident or 0):
+            shown = filter(_is_telling, traceback.extract_stack(frame))
+            stack = "".join(traceback.format_list(list(shown)))
+            names_by_stack.setdefault(stack, []).append(thread.name)
+    return "\n".join(
+        f"Thread {', '.join(names)}:\n{stack.rstrip() or '  waiting for other ranks'}"
+        for stack, names in names_by_stack.items()
+    )
+
+
+def _is_telling(frame: traceback.FrameSummary) -> bool:
+    if frame.filename == threading.__file__:
+        return frame.name not in _THREAD_STARTERS
+    return not any(
+        frame.filename == path or frame.filename.startswith(f"{path}/")
+        for path in _LAUNCHERS
+    )

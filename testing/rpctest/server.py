@@ -1,0 +1,125 @@
+"""The parent of all ranks: it starts them, reaps them, and lets none outlive pytest.
+
+To fork, `serve` runs inside a pytest process that has collected the tests (see
+`rpctest.rank.plugin`). To spawn, this module is the program.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import NoReturn
+
+from rpctest import messages
+
+BecomeRank = Callable[[messages.StartRank, int], None]
+
+
+def load_plan() -> messages.ServerPlan:
+    return pickle.loads(Path(os.environ[messages.PLAN_VARIABLE]).read_bytes())
+
+
+def serve(become_rank: BecomeRank) -> NoReturn:
+    """Start ranks on request, until the driver closes the channel or dies."""
+    server = _Server(become_rank)
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            server.run()
+    finally:
+        server.end_ranks()
+    os._exit(0)
+
+
+def kill_group(pid: int) -> None:
+    """Kill a rank and whatever it started."""
+    # macOS refuses to signal a group of zombies.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class _Server:
+    def __init__(self, become_rank: BecomeRank) -> None:
+        self._become_rank = become_rank
+        self._channel = Connection(int(os.environ[messages.CHANNEL_VARIABLE]))
+        self._wakeup, self._signals = socket.socketpair()
+        self._ranks: set[int] = set()
+
+    def run(self) -> None:
+        self._signals.setblocking(False)
+        signal.set_wakeup_fd(self._signals.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._channel.send(messages.Ready([t.name for t in threading.enumerate()[1:]]))
+        while True:
+            ready = wait([self._channel, self._wakeup])
+            if self._wakeup in ready:
+                self._wakeup.recv(4096)
+                self._reap()
+            if self._channel in ready:
+                self._start(self._channel.recv())
+
+    def end_ranks(self) -> None:
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGKILL)
+            kill_group(pid)
+        for pid in self._ranks:
+            os.waitpid(pid, 0)
+
+    def _start(self, request: messages.StartRank) -> None:
+        descriptors = [recv_handle(self._channel) for _ in range(3)]
+        pid = os.fork()
+        if pid == 0:
+            self._run_child(request, *descriptors)
+        self._ranks.add(pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._channel.send(messages.Started(request.rank, pid))
+
+    def _run_child(
+        self, request: messages.StartRank, channel: int, stdout: int, stderr: int
+    ) -> NoReturn:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for own in (self._channel, self._wakeup, self._signals):
+                own.close()
+            for source, target in ((stdout, 1), (stderr, 2)):
+                os.dup2(source, target)
+                os.close(source)
+            self._become_rank(request, channel)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        for rank_pid in list(self._ranks):
+            pid, status = os.waitpid(rank_pid, os.WNOHANG | os.WUNTRACED)
+            if pid == 0:
+                continue
+            if os.WIFSTOPPED(status):
+                self._channel.send(messages.Stopped(pid))
+                continue
+            self._ranks.remove(pid)
+            kill_group(pid)
+            self._channel.send(messages.Exited(pid, os.waitstatus_to_exitcode(status)))
+
+
+def _become_new_interpreter(request: messages.StartRank, channel: int) -> None:
+    command = load_plan().pytest_command
+    os.set_inheritable(channel, True)
+    os.environ[messages.CHANNEL_VARIABLE] = str(channel)
+    os.environ[messages.RANK_VARIABLE] = json.dumps(request)
+    os.execv(command[0], command)
+
+
+if __name__ == "__main__":
+    serve(_become_new_interpreter)

@@ -1,0 +1,71 @@
+"""The scope rules: which fixtures the pytest process sets up, and which each rank."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+import pytest
+
+FixtureKey = tuple[str, str]
+
+
+def fixture_key(fixturedef: pytest.FixtureDef[Any]) -> FixtureKey:
+    return fixturedef.argname, fixturedef.func.__qualname__
+
+
+def is_shared(fixturedef: pytest.FixtureDef[Any]) -> bool:
+    """Whether the pytest process sets the fixture up, and the ranks get a copy."""
+    if fixturedef.argname in ("tmp_path", "tmp_path_factory"):
+        return True
+    return fixturedef.scope != "function" and not _is_pytests_own(fixturedef)
+
+
+def is_for_ranks_only(fixturedef: pytest.FixtureDef[Any]) -> bool:
+    """Whether the pytest process leaves the fixture out for a `dist_init` test."""
+    return fixturedef.scope == "function" and not is_shared(fixturedef)
+
+
+def _is_pytests_own(fixturedef: pytest.FixtureDef[Any]) -> bool:
+    # These include `setup_class` and its like, which act only by side effects.
+    return fixturedef.func.__module__.startswith("_pytest.")
+
+
+def supply(
+    fixturedef: pytest.FixtureDef[Any], request: Any, value: object
+) -> tuple[object]:
+    """Answer `pytest_fixture_setup` with `value`, so that the fixture does not run."""
+    fixturedef.cached_result = (value, fixturedef.cache_key(request), None)
+    # pytest reads the cache; any result but None only ends the hook.
+    return (value,)
+
+
+def pack_shared(item: pytest.Function) -> dict[FixtureKey, bytes]:
+    """Pickle the values of the shared fixtures that were set up for `item`."""
+    info = item._fixtureinfo
+    fixturedefs = [found for chain in info.name2fixturedefs.values() for found in chain]
+    wanted = set(info.argnames).union(
+        *(found.argnames for found in fixturedefs if not is_shared(found))
+    )
+    packed = {}
+    for fixturedef in filter(is_shared, fixturedefs):
+        if fixturedef.cached_result is None:
+            continue  # overridden by a closer fixture
+        value = fixturedef.cached_result[0] if fixturedef.argname in wanted else None
+        packed[fixture_key(fixturedef)] = _pack(fixturedef, value)
+    return packed
+
+
+def _pack(fixturedef: pytest.FixtureDef[Any], value: object) -> bytes:
+    if isinstance(value, pytest.TempPathFactory):
+        value.getbasetemp()  # or each rank would make, or clear, its own
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise pytest.fail.Exception(
+            f"the {fixturedef.scope}-scoped fixture {fixturedef.argname!r} cannot "
+            "work across processes: it is set up once, in the pytest process, and "
+            f"its value cannot be pickled for the ranks ({error}). Give it function "
+            "scope to set it up in each rank, or have it return something plain, "
+            "such as a path or an address.",
+            pytrace=False,
+        ) from None
