@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from rpctest import messages
 from rpctest.runtimes import runtime_for
 
 if TYPE_CHECKING:
+    from rpcbackends.transports import Connection, Faults
     from rpctest.rank.control import Control
     from rpctest.spec import Spec
 
@@ -68,6 +70,11 @@ class Cluster:
         self._control = control
         self._runtime = runtime_for(job.backend)
         self._starts = 0
+        self._faults = self._runtime.new_faults()
+        if self._faults and job.chaos_seed is not None:
+            # Not the whole key: its path differs from one machine to the next.
+            test = job.key.partition("::")[2]
+            self._faults.chaos(f"{job.chaos_seed} {test} {rank}")
 
     def __repr__(self) -> str:
         return f"<Cluster: rank {self.rank} of {self.world_size} on {self.backend}>"
@@ -89,6 +96,13 @@ class Cluster:
         return self._runtime.module("optim")
 
     @property
+    def faults(self) -> Faults:
+        """The faults of what this rank sends. Skips the test on `tensorpipe`."""
+        if self._faults is None:
+            pytest.skip(f"{UNSUPPORTED}: {self.backend} takes no faults")
+        return self._faults
+
+    @property
     def init_method(self) -> str:
         """An unused rendezvous. It moves on with each `init_rpc` of this cluster."""
         return self._files.rendezvous(f"rpc-{self._starts}")
@@ -100,8 +114,16 @@ class Cluster:
 
     def rpc_backend_options(self, **fields: Any) -> Any:
         """Return options for `rpc.init_rpc`: the test's, changed by `fields`."""
-        defaults = {"init_method": self.init_method, **self._spec.rpc_options}
-        return self._runtime.options(**(defaults | fields))
+        fields = {"init_method": self.init_method, **self._spec.rpc_options, **fields}
+        if self._faults:
+            wrap_first = fields.get("wrap_connection")
+            fields["wrap_connection"] = functools.partial(self._wrap, wrap_first)
+        return self._runtime.options(**fields)
+
+    def _wrap(self, wrap_first: Any, connection: Connection, peer: str) -> Connection:
+        if wrap_first:
+            connection = wrap_first(connection, peer)
+        return self.faults.wrap(connection, peer)
 
     def init_rpc(self, name: str | None = None, **options: Any) -> None:
         """Start RPC in a test that has `setup_rpc=False`.

@@ -115,7 +115,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if config.option.collectonly or config.pluginmanager.has_plugin(RANK_PLUGIN):
         return
-    if items := [item for item in session.items if spec_of(item)]:
+    functions = [item for item in session.items if isinstance(item, pytest.Function)]
+    if items := list(filter(spec_of, functions)):
         from rpctest.driver.plugin import Driver
 
         config.pluginmanager.register(Driver(config, items, selected_backends(config)))

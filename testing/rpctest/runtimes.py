@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rpcbackends.transports import Feature
+    from rpcbackends.transports import Faults, Feature
 
 TENSORPIPE = "tensorpipe"
 
@@ -33,6 +33,9 @@ class Runtime:
 
     def features(self) -> frozenset[Feature]:
         return self.module("transports").load_transport(self.name).features
+
+    def new_faults(self) -> Faults | None:
+        return self.module("transports").Faults() if self.supports_faults else None
 
     def backend_argument(self) -> Any:
         return self.name

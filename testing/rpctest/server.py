@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 import threading
@@ -35,6 +36,10 @@ def serve(become_rank: BecomeRank) -> NoReturn:
             server.run()
     finally:
         server.end_ranks()
+        # The driver cannot, if it was killed.
+        shutil.rmtree(
+            Path(os.environ[messages.PLAN_VARIABLE]).parent, ignore_errors=True
+        )
     os._exit(0)
 
 

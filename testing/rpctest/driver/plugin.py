@@ -13,7 +13,7 @@ import pytest
 
 from rpctest import coverage_relay, messages, sharing
 from rpctest.cluster import UNSUPPORTED, NotInRankError
-from rpctest.driver import report
+from rpctest.driver import chaos, report
 from rpctest.driver.launcher import Launcher, rank_environment
 from rpctest.driver.ranks import Ranks
 from rpctest.driver.run import Run
@@ -31,11 +31,12 @@ class Driver:
     def __init__(
         self,
         config: pytest.Config,
-        items: Sequence[pytest.Item],
+        items: Sequence[pytest.Function],
         backends: Sequence[str],
     ) -> None:
         self._config = config
         self._backends = backends
+        self._chaos_seed = config.stash.get(chaos.SEED, None)
         self._new_launcher = functools.partial(
             Launcher, config, dict.fromkeys(item.path for item in items), backends
         )
@@ -115,6 +116,8 @@ class Driver:
     def _check_support(self, spec: Spec, backend: str) -> None:
         if backend == TENSORPIPE and not torch_has_tensorpipe():
             raise report.skip(f"{UNSUPPORTED}: this torch has no TensorPipe")
+        if self._chaos_seed is not None and not runtime_for(backend).supports_faults:
+            raise report.skip(f"{UNSUPPORTED}: {backend} takes no faults")
         if spec.requires:
             features = runtime_for(backend).features()
             if missing := [f.name for f in spec.requires if f not in features]:
@@ -131,7 +134,7 @@ class Driver:
             working_directory=os.getcwd(),
             import_path=sys.path,
             shared_fixtures=sharing.pack_shared(item),
-            chaos_seed=None,
+            chaos_seed=self._chaos_seed,
             coverage_config=coverage_relay.export_config(),
             debug_rank=self._config.getoption("rpc_debug_rank"),
             debug_failures=self._config.getoption("usepdb", False),
@@ -143,8 +146,12 @@ class Driver:
                 text = run.ranks.read(rank.number, kind)
                 item.add_report_section(f"{when}, rank {rank.number}", kind, text)
         run.ranks.close()
-        _relay(item, [run.finished[rank] for rank in sorted(run.finished)])
-        if outcome := report.outcome(run.findings, run.hang, ""):
+        results = [run.finished[rank] for rank in sorted(run.finished)]
+        _relay(item, results)
+        note = ""
+        if self._chaos_seed is not None:
+            note = chaos.record(item, self._chaos_seed, (r.faults for r in results))
+        if outcome := report.outcome(run.findings, run.hang, note):
             raise outcome
 
 

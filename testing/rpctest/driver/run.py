@@ -70,7 +70,7 @@ class Run:
         """End the run early, letting ranks tear their fixtures down if they can."""
         meetings = self._meetings
         if self._phase != "teardown":
-            # A rank that failed keeps serving, so that the others' errors are their own.
+            # A rank that failed keeps serving, or it would cause more errors.
             self._wait(lambda: meetings.all_at(Stage.BODY_ENDED), grace)
             self._ending = True
             for rank in self._still_in_body():

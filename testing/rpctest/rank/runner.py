@@ -76,6 +76,8 @@ class RankRunner:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         if measurement:
             self._finished.coverage = coverage_relay.finish(measurement)
+        if self._runtime.supports_faults:
+            self._finished.faults = self.cluster.faults.counts()
         self._finished.properties = [
             (name, value if isinstance(value, int | float | None) else str(value))
             for name, value in item.user_properties
@@ -168,6 +170,8 @@ class RankRunner:
         spec, runtime = self._spec, self._runtime
         patience = float(self._config.getini("rpctest_leak_timeout"))
         self._drop_test_references()
+        if runtime.supports_faults:
+            self.cluster.faults.heal()
         survivors = self._control.ask(Gather(Stage.TEARDOWN))
         graceful = spec.clean_shutdown and (
             runtime.shuts_down_without_dead_peers

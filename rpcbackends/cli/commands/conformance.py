@@ -1,0 +1,137 @@
+"""Check backends against the conformance suite.
+
+Each case runs in real worker processes. The exit status is 0 only if no case failed.
+"""
+
+import argparse
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+_TENSORPIPE = "tensorpipe"
+_USAGE_ERROR = 2
+# Each job runs four processes at a time, and keeps two more that have loaded torch.
+_MOST_JOBS_BY_DEFAULT = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        action="append",
+        metavar="NAME",
+        help="a backend to check; repeatable (default: all that are installed, "
+        f"and torch's own runtime as '{_TENSORPIPE}')",
+    )
+    parser.add_argument(
+        "--topic", action="append", default=[], help="run only this topic; repeatable"
+    )
+    parser.add_argument(
+        "-k", metavar="EXPRESSION", help="run only the cases that match, as in pytest"
+    )
+    parser.add_argument(
+        "-x", "--exitfirst", action="store_true", help="stop at the first failure"
+    )
+    parser.add_argument(
+        "-n",
+        "--jobs",
+        type=_positive,
+        default=min(_usable_cores(), _MOST_JOBS_BY_DEFAULT),
+        metavar="N",
+        help="cases to run at a time (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--chaos",
+        "--rpc-chaos",
+        metavar="SEED",
+        help="drop, delay, duplicate and reorder messages by this seed, or 'random'",
+    )
+    parser.add_argument(
+        "--known-failures",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a TOML file of cases that are expected to fail; repeatable",
+    )
+    for name in ("JSON", "JUnit", "HTML"):
+        parser.add_argument(
+            f"--{name.lower()}",
+            type=_writable,
+            metavar="FILE",
+            help=f"write the report as {name}",
+        )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("pytest", "xdist"))):
+        print(
+            "rpcbackends conformance needs pytest and pytest-xdist, which come with "
+            "the `test` extra: pip install 'rpcbackends[test]'",
+            file=sys.stderr,
+        )
+        return _USAGE_ERROR
+    command = [sys.executable, "-P", "-m", "rpctest.conformance"]
+    with subprocess.Popen(command + _pytest_arguments(arguments)) as suite:
+        # Ctrl-C reaches pytest too, which then reports what has run so far.
+        handlers = {
+            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
+            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: suite.terminate()),
+        }
+        status = suite.wait()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return status if status >= 0 else 128 - status
+
+
+def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
+    options = {
+        "--rpc-backend": arguments.backend or _default_backends(arguments),
+        "--topic": arguments.topic,
+        "--known-failures": arguments.known_failures,
+        "--rpc-chaos": [arguments.chaos],
+        "--conformance-json": [arguments.json],
+        "--conformance-html": [arguments.html],
+        "--junitxml": [arguments.junit],
+        "--numprocesses": [arguments.jobs if arguments.jobs > 1 else None],
+        "--maxfail": [1 if arguments.exitfirst else None],
+    }
+    return [
+        f"{option}={value}"
+        for option, values in options.items()
+        for value in values
+        if value is not None
+    ] + (["-k", arguments.k] if arguments.k else [])
+
+
+def _default_backends(arguments: argparse.Namespace) -> list[str]:
+    import torch
+
+    from rpcbackends.transports import backend_names
+
+    bindings = getattr(torch._C, "_distributed_rpc", None)
+    # No fault can be injected into torch's runtime.
+    with_torch = hasattr(bindings, "TensorPipeAgent") and arguments.chaos is None
+    return backend_names() + [_TENSORPIPE] * with_torch
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, not {text!r}")
+    return int(text)
+
+
+def _writable(text: str) -> Path:
+    """Refuse a bad path now, not after minutes of work."""
+    path = Path(text).absolute()
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
+    return path

@@ -1,0 +1,166 @@
+"""The connection that carries out what `Faults` decides."""
+
+import contextlib
+import enum
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rpcbackends.transports.base import Connection, Frame
+from rpcbackends.wire.kinds import Kind
+
+# How long a reordered frame waits for another to overtake it.
+_REORDER_SECONDS = 0.02
+
+
+class Action(enum.Enum):
+    DROP = "dropped"
+    DELAY = "delayed"
+    DUPLICATE = "duplicated"
+    REORDER = "reordered"
+    HOLD = "held"
+
+
+class Verdict(NamedTuple):
+    action: Action
+    seconds: float = 0
+    rule: object = None
+
+
+class Judge(NamedTuple):
+    """What a connection asks of the rules."""
+
+    is_idle: Callable[[], bool]
+    is_cut_off: Callable[[str], bool]
+    verdict: Callable[[Kind | None, str], Verdict | None]
+    is_in_force: Callable[[object], bool]
+
+
+class _Late(NamedTuple):
+    due: float
+    order: int
+    frame: Frame
+
+
+class FaultyConnection(Connection):
+    """Passes frames through untouched while no rule is in force."""
+
+    def __init__(self, inner: Connection, peer: str, judge: Judge) -> None:
+        self.is_closed = False
+        self._inner = inner
+        self._peer = peer
+        self._judge = judge
+        # The inner connection takes one sender at a time, and the courier is a second.
+        self._sending = threading.Lock()
+        self._changed = threading.Condition()
+        self._late: list[_Late] = []
+        self._order = itertools.count()
+        self._held: list[tuple[object, Frame]] = []
+        self._overtakable: _Late | None = None
+        self._courier: threading.Thread | None = None
+
+    def send(self, frames: Sequence[Frame]) -> None:
+        if not self._judge.is_idle():
+            with self._changed:
+                frames = [sent for frame in frames for sent in self._apply(frame)]
+        if frames:
+            with self._sending:
+                self._inner.send(frames)
+
+    def try_send(self, frame: Frame) -> bool:
+        if not (self._judge.is_idle() and self._sending.acquire(blocking=False)):
+            return False
+        try:
+            return self._inner.try_send(frame)
+        finally:
+            self._sending.release()
+
+    def receive(self) -> Sequence[Frame]:
+        while True:
+            frames = self._inner.receive()
+            if not self._judge.is_cut_off(self._peer):
+                return frames
+
+    def allocate_shared(self, size: int) -> memoryview | None:
+        return self._inner.allocate_shared(size)
+
+    def close(self) -> None:
+        with self._changed:
+            self.is_closed = True
+            self._late.clear()
+            self._held.clear()
+            self._overtakable = None
+            self._changed.notify()
+        self._inner.close()
+
+    def release_held(self) -> None:
+        """Send the frames of the rules that have ended."""
+        with self._changed:
+            held, self._held = self._held, []
+            for rule, frame in held:
+                if self._judge.is_in_force(rule):
+                    self._held.append((rule, frame))
+                else:
+                    self._send_later(frame, 0)
+
+    def _apply(self, frame: Frame) -> list[Frame]:
+        """Return what to send now in place of `frame`."""
+        verdict = self._judge.verdict(frame.kind, self._peer)
+        if verdict is None:
+            return [frame, *self._take_overtaken()]
+        match verdict.action:
+            case Action.DUPLICATE:
+                return [frame, _copy(frame), *self._take_overtaken()]
+            case Action.DELAY:
+                self._send_later(_copy(frame), verdict.seconds)
+            case Action.HOLD:
+                self._held.append((verdict.rule, _copy(frame)))
+            case Action.REORDER:
+                if overtaken := self._take_overtaken():
+                    return [frame, *overtaken]
+                self._overtakable = self._send_later(_copy(frame), _REORDER_SECONDS)
+        return []
+
+    def _take_overtaken(self) -> list[Frame]:
+        late, self._overtakable = self._overtakable, None
+        if late is None or late not in self._late:
+            return []
+        self._late.remove(late)
+        heapq.heapify(self._late)
+        return [late.frame]
+
+    def _send_later(self, frame: Frame, seconds: float) -> _Late:
+        late = _Late(time.monotonic() + seconds, next(self._order), frame)
+        heapq.heappush(self._late, late)
+        self._changed.notify()
+        if self._courier is None:
+            self._courier = threading.Thread(
+                target=self._deliver, name="rpcbackends-faults", daemon=True
+            )
+            self._courier.start()
+        return late
+
+    def _deliver(self) -> None:
+        # The runtime learns of a broken connection from its own send or receive.
+        with contextlib.suppress(OSError):
+            while frame := self._next_due():
+                if not self._judge.is_cut_off(self._peer):
+                    with self._sending:
+                        self._inner.send([frame])
+
+    def _next_due(self) -> Frame | None:
+        with self._changed:
+            while not self.is_closed:
+                remaining = self._late[0].due - time.monotonic() if self._late else None
+                if remaining is not None and remaining <= 0:
+                    return heapq.heappop(self._late).frame
+                self._changed.wait(remaining)
+        return None
+
+
+def _copy(frame: Frame) -> Frame:
+    """The sender may reuse its buffers once any copy of the frame has arrived."""
+    return frame._replace(buffers=[memoryview(bytearray(b)) for b in frame.buffers])
