@@ -156,7 +156,7 @@ class Faults:
             fault.end()
 
     def counts(self) -> dict[str, int]:
-        """Return how many `frames` met a rule, and how many were `dropped` and so on."""
+        """Count the `frames` sent under any rule, and those `dropped` and so on."""
         with self._changed:
             return dict(self._counts)
 
