@@ -20,7 +20,7 @@ class ServerPlan:
     spawn: bool
     pytest_command: list[str]
     files: list[str]
-    backends: list[str]
+    preloaded_backends: list[str]  # with none, torch is not loaded either
 
 
 @dataclass(frozen=True)

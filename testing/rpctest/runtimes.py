@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,10 @@ class Runtime:
         return self.module("rpc").RpcBackendOptions(**fields)
 
     def is_initialized(self) -> bool:
-        return self.module("rpc").is_initialized()
+        return self._is_imported() and self.module("rpc").is_initialized()
+
+    def _is_imported(self) -> bool:
+        return f"{self.package}.rpc" in sys.modules
 
     def counters(self) -> dict[str, int]:
         return self.module("rpc").debug_counters()
@@ -88,7 +92,7 @@ class TorchRuntime(Runtime):
         return self.module("rpc").TensorPipeRpcBackendOptions(**fields)
 
     def is_initialized(self) -> bool:
-        return self.module("rpc")._is_current_rpc_agent_set()
+        return self._is_imported() and self.module("rpc")._is_current_rpc_agent_set()
 
     def counters(self) -> dict[str, int]:
         rpc = self.module("rpc")

@@ -48,8 +48,9 @@ class Launcher:
     ) -> None:
         default_method = "fork" if sys.platform == "linux" else "spawn"
         spawn = (config.getoption("rpc_start_method") or default_method) == "spawn"
+        preloaded = [] if spawn else list(backends)
         plan = messages.ServerPlan(
-            spawn, _pytest_command(config), list(map(str, files)), list(backends)
+            spawn, _pytest_command(config), list(map(str, files)), preloaded
         )
         self.directory = Path(tempfile.mkdtemp(prefix="rpctest-"))
         plan_file = self.directory / "plan.pickle"

@@ -37,9 +37,9 @@ class Driver:
         self._config = config
         self._backends = backends
         self._chaos_seed = config.stash.get(chaos.SEED, None)
-        self._new_launcher = functools.partial(
-            Launcher, config, dict.fromkeys(item.path for item in items), backends
-        )
+        files = dict.fromkeys(item.path for item in items)
+        preloaded = backends if _need_torch(items) else []
+        self._new_launcher = functools.partial(Launcher, config, files, preloaded)
         self._launcher = self._new_launcher()
         config.add_cleanup(lambda: self._launcher.close())
         for item in items:
@@ -153,6 +153,13 @@ class Driver:
             note = chaos.record(item, self._chaos_seed, (r.faults for r in results))
         if outcome := report.outcome(run.findings, run.hang, note):
             raise outcome
+
+
+def _need_torch(items: Sequence[pytest.Item]) -> bool:
+    specs = filter(None, map(spec_of, items))
+    return "torch" in sys.modules or any(
+        spec.setup_rpc or spec.setup_process_group for spec in specs
+    )
 
 
 def _world_size_of_class(item: pytest.Function) -> int:

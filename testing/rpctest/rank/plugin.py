@@ -32,7 +32,8 @@ def pytest_load_initial_conftests(
 class _Collector:
     def __init__(self, plan: messages.ServerPlan) -> None:
         self._plan = plan
-        self._preloaded = None if plan.spawn else Preloaded(plan.backends)
+        backends = plan.preloaded_backends
+        self._preloaded = Preloaded(backends) if backends else None
         self._items: dict[str, pytest.Item] = {}
         self._errors: list[str] = []
 

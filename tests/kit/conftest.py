@@ -1,0 +1,35 @@
+import sys
+import textwrap
+
+import pytest
+
+PREAMBLE = """\
+import os, signal, subprocess, sys, threading, time, warnings
+import pytest
+from rpctest import ExecMode, RpcAgentTestFixture, current_cluster, dist_init
+
+plain = dist_init(world_size=3, setup_rpc=False)
+"""
+
+
+@pytest.fixture
+def write_tests(pytester, monkeypatch):
+    """Write a test module. Its `plain` tests need no torch, so they start quickly."""
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def write(source):
+        return pytester.makepyfile(test_it=PREAMBLE + textwrap.dedent(source))
+
+    return write
+
+
+@pytest.fixture
+def run_tests(pytester, write_tests):
+    """Run a test module as a user would."""
+
+    def run(source, *arguments, **options):
+        write_tests(source)
+        command = [sys.executable, "-m", "pytest", "--basetemp=temp", *arguments]
+        return pytester.run(*command, timeout=300, **options)
+
+    return run
