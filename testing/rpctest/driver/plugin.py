@@ -54,6 +54,17 @@ class Driver:
             return sharing.supply(fixturedef, request, None)
         return None
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        # With --pdb the rank opens the debugger; this process has nothing to show.
+        plugins = self._config.pluginmanager
+        post_mortem = plugins.unregister(name="pdbinvoke") if spec_of(item) else None
+        try:
+            return (yield)
+        finally:
+            if post_mortem:
+                plugins.register(post_mortem, "pdbinvoke")
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(
         self, item: pytest.Function

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rpctest import messages
 from rpctest.driver.launcher import Launcher, channel_pair
+from rpctest.server import kill_group
 
 _REAP_SECONDS = 30
 
@@ -43,6 +44,8 @@ class Rank:
     def kill(self) -> None:
         self.killed |= self.is_alive
         self.signal(signal.SIGKILL)
+        if self.is_alive and self.pid is not None:
+            kill_group(self.pid)
 
 
 class Ranks:
