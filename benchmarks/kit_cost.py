@@ -37,10 +37,9 @@ class TestTrivial(MultiProcessTestCase):
         self._spawn_processes()
 
     def trivial(self):
-        options = rpc.TensorPipeRpcBackendOptions(init_method="file://" + self.file_name)
-        rpc.init_rpc(
-            f"worker{{self.rank}}", rank=self.rank, world_size=4, rpc_backend_options=options
-        )
+        options = rpc.TensorPipeRpcBackendOptions()
+        options.init_method = "file://" + self.file_name
+        rpc.init_rpc(f"worker{{self.rank}}", None, self.rank, 4, options)
         assert rpc.get_worker_info().id == self.rank
         rpc.shutdown()
 
@@ -81,8 +80,8 @@ def main() -> None:
         )
         cost = statistics.median(rest)
         print(
-            f"rpctest, {backend}: {cost:.3f} s a test, 1/{baseline / cost:.0f} of that; "
-            f"the first test took {first:.1f} s"
+            f"rpctest, {backend}: {cost:.3f} s a test, 1/{baseline / cost:.0f} of that"
+            f" (the first, with the warm-up: {first:.1f} s)"
         )
 
 
