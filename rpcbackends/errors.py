@@ -8,6 +8,7 @@ __all__ = [
     "RpcTimeoutError",
     "SerializationError",
     "ShutdownError",
+    "UnknownWorkerError",
     "WorkerLostError",
 ]
 
@@ -41,3 +42,7 @@ class AuthenticationError(RpcError):
 
 class SerializationError(RpcError):
     """A value could not be encoded or decoded."""
+
+
+class UnknownWorkerError(RpcError, ValueError):
+    """No worker of that name or rank has been in the group."""

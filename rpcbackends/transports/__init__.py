@@ -1,11 +1,23 @@
 """Backends: the interface that they implement, and how they are found."""
 
-from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
+from rpcbackends.transports.base import (
+    Connection,
+    Endpoint,
+    Feature,
+    Frame,
+    Tls,
+    Transport,
+)
 from rpcbackends.transports.faults import Fault, Faults
-from rpcbackends.transports.registry import backend_names, load_transport
+from rpcbackends.transports.registry import (
+    DEFAULT_BACKEND,
+    backend_names,
+    load_transport,
+)
 from rpcbackends.wire.kinds import Kind
 
 __all__ = [
+    "DEFAULT_BACKEND",
     "Connection",
     "Endpoint",
     "Fault",
@@ -13,6 +25,7 @@ __all__ = [
     "Feature",
     "Frame",
     "Kind",
+    "Tls",
     "Transport",
     "backend_names",
     "load_transport",

@@ -5,6 +5,7 @@ The handshake, ordering, resending, chunking and flow control are the runtime's.
 
 import abc
 import enum
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -19,6 +20,8 @@ class Feature(enum.Enum):
     FAILURE_DETECTION = "failure_detection"
     # Connections can be opened at any time, so workers can join a running group.
     DYNAMIC_MEMBERSHIP = "dynamic_membership"
+    # `Endpoint.tls` is honoured.
+    TLS = "tls"
 
 
 class Frame(NamedTuple):
@@ -36,6 +39,11 @@ class Connection(abc.ABC):
     At most one thread sends and one receives at a time; any thread may close.
     Frames may be lost, repeated or reordered, but never altered.
     """
+
+    # Whether a break may be the network's fault, so that dialling again can help.
+    resumable = False
+    # Whether it breaks by itself after `Endpoint.silence_timeout` without an answer.
+    detects_silence = False
 
     @abc.abstractmethod
     def send(self, frames: Sequence[Frame]) -> None:
@@ -62,18 +70,35 @@ class Connection(abc.ABC):
     def allocate_shared(self, size: int) -> memoryview | None:
         """Return memory that this connection can send without copying, if it has any.
 
-        Optional. Such buffers are sent whole, whatever their size.
+        Optional, with `is_shared`. Such buffers are sent whole, whatever their size.
         """
         return None
+
+    def is_shared(self, buffer: memoryview) -> bool:
+        """Say whether the buffer is one that `allocate_shared` returned."""
+        return False
+
+
+@dataclass(frozen=True)
+class Tls:
+    """The PEM files for mutual TLS. Members are those whom `authority` certified."""
+
+    authority: str | os.PathLike[str]
+    certificate: str | os.PathLike[str]
+    key: str | os.PathLike[str]
+    # The name that peers' certificates must carry; by default the host dialled.
+    server_name: str | None = None
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a transport listens."""
+    """Where a transport listens, and how it connects."""
 
     bind_host: str  # an IP address of this machine
     advertised_host: str  # what peers dial; usually the same
     ports: Sequence[int] = (0,)  # take the first that is free; 0 means any
+    tls: Tls | None = None
+    silence_timeout: float | None = None  # seconds; None leaves it to the transport
 
 
 class Transport(abc.ABC):
@@ -90,8 +115,18 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def connect(self, address: str, timeout: float) -> Connection:
-        """Open a connection to a listening peer, or raise `OSError`."""
+        """Open a connection to a listening peer, or raise `OSError`.
+
+        `ConnectionRefusedError` means that nobody listens there any more.
+        """
 
     @abc.abstractmethod
     def close(self) -> None:
         """Stop listening and end the transport's threads. Connections close first."""
+
+    def disown(self) -> None:
+        """Drop the sockets that a forked child inherited, without disturbing them.
+
+        Optional. While a child holds them, peers cannot see the parent die.
+        """
+        return

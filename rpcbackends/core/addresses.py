@@ -1,0 +1,82 @@
+"""Which of this machine's addresses a worker listens on."""
+
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+from pathlib import Path
+
+from rpcbackends.core.options import RpcBackendOptions
+
+LOOPBACK = "127.0.0.1"
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_wildcard(address: str) -> bool:
+    return ipaddress.ip_address(address).is_unspecified
+
+
+def resolve(host: str) -> str:
+    """Return one IP address of a host; IPv4 first, so that every rank picks alike."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise ValueError(f"cannot resolve the host name {host!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def route_to(address: str) -> str:
+    """Return our own address on the way to another. Sends nothing."""
+    if is_loopback(address):
+        return address if ":" in address else LOOPBACK
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))
+        return probe.getsockname()[0]
+
+
+def configured_host(options: RpcBackendOptions) -> str | None:
+    if options.bind_host is not None:
+        return resolve(options.bind_host)
+    if options.interface is not None:
+        return _interface_address(options.interface.partition(",")[0])
+    return None
+
+
+def _interface_address(interface: str) -> str:
+    known = [name for _, name in socket.if_nameindex()]
+    if interface not in known:
+        raise ValueError(
+            f"there is no network interface {interface!r}, only {', '.join(known)}"
+        )
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        request = struct.pack("256s", interface.encode())
+        try:
+            answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)
+        except OSError:
+            return _interface_ipv6_address(interface)
+    return socket.inet_ntoa(answer[20:24])
+
+
+def _interface_ipv6_address(interface: str) -> str:
+    table = Path("/proc/net/if_inet6")
+    for line in table.read_text().splitlines() if table.exists() else ():
+        digits, *_, name = line.split()
+        address = ipaddress.IPv6Address(int(digits, 16))
+        if name == interface and not address.is_link_local:
+            return str(address)
+    raise ValueError(f"the network interface {interface!r} has no address")
+
+
+def loopback_identity() -> str:
+    """Return a string that two processes share if they have the same loopback."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()  # not Linux, so there are no namespaces

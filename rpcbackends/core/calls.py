@@ -1,0 +1,304 @@
+"""The caller's side: the table of calls in flight, each of which ends exactly once."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rpcbackends.core.cell import Cell, MakeError
+from rpcbackends.core.executor import acquire
+from rpcbackends.core.extensions import CallSite, Passenger
+from rpcbackends.core.futures import Future, remember
+from rpcbackends.core.members import Member
+from rpcbackends.core.peer import Peer
+from rpcbackends.core.references import Handle
+from rpcbackends.core.timers import Timer
+from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends.wire.failures import unpack_error
+from rpcbackends.wire.kinds import Kind
+from rpcbackends.wire.names import display_name, importable_name
+from rpcbackends.wire.values import Encoded, Payload
+
+if TYPE_CHECKING:
+    from rpcbackends.core.agent import Agent
+
+FETCH_NAME = "RRef.to_here"
+_NO_PASSENGERS: dict[str, Passenger] = {}
+
+# How a request's value is laid out.
+ARGS, ARGS_AND_KWARGS, WITH_FUNCTION = range(3)
+
+
+class Request(NamedTuple):
+    kind: Kind
+    function: str  # importable unless the layout is WITH_FUNCTION
+    layout: int
+    value: Any
+    target: Any
+
+
+def request_for(
+    kind: Kind, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> Request:
+    name = importable_name(function)
+    if name is None:
+        value = (function, args, kwargs or {})
+        return Request(kind, display_name(function), WITH_FUNCTION, value, function)
+    if kwargs:
+        return Request(kind, name, ARGS_AND_KWARGS, (args, kwargs), function)
+    return Request(kind, name, ARGS, args, function)
+
+
+class Call:
+    """A call in flight. Whoever takes it out of the table sets its outcome."""
+
+    __slots__ = (
+        "failure",
+        "function",
+        "id",
+        "notes",
+        "on_end",
+        "passengers",
+        "payload",
+        "peer",
+        "started",
+        "timeout",
+        "timer",
+    )
+
+    on_end: Callable[[], Any]
+    payload: Payload
+    notes: dict[str, Any]
+
+    def __init__(
+        self, id: int, peer: Peer, function: str, timeout: float | None
+    ) -> None:
+        self.id = id
+        self.peer = peer
+        self.function = function
+        self.timeout = timeout
+        self.started = time.monotonic()
+        self.passengers = _NO_PASSENGERS
+        self.failure: MakeError | None = None
+        self.timer: Timer | None = None
+
+    def remaining(self) -> float | None:
+        if self.timeout is None:
+            return None
+        return max(self.started + self.timeout - time.monotonic(), 0)
+
+    def timed_out(self, what: str = "RPC") -> MakeError:
+        return functools.partial(
+            RpcTimeoutError,
+            f"{what} ran for more than set timeout ({self.timeout:g} s): "
+            f"{self.function} on {self.peer.member.name} timed out",
+        )
+
+
+class Calls:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._ids = itertools.count()
+        self.table: dict[int, Call] = {}
+        agent.on_message(Kind.RESULT, self._on_result)
+        agent.on_message(Kind.ERROR, self._on_error)
+
+    def call_and_wait(
+        self,
+        peer: Peer,
+        request: Request,
+        timeout: float | None,
+        subject: Any = None,
+        unless_failed: Cell | None = None,
+    ) -> Any:
+        """Make a call on this thread. It fails along with `unless_failed`, if given."""
+        call = Call(next(self._ids), peer, request.function, timeout)
+        ended = threading.Lock()
+        ended.acquire()
+        call.on_end = ended.release
+        try:
+            prepared = self._prepare(call, request, blocking=True)
+            self._send(call, request, prepared, subject)
+            del prepared
+            if unless_failed is not None:
+                self._fail_along(call.id, unless_failed)
+            if not acquire(ended, call.remaining()):
+                self.fail(call.id, call.timed_out())
+                ended.acquire()
+            return self._result(call)
+        finally:
+            self.table.pop(call.id, None)
+            for passenger in call.passengers.values():
+                passenger.finish()
+
+    def call(
+        self, peer: Peer, request: Request, timeout: float | None, subject: Any = None
+    ) -> Future[Any]:
+        call = Call(next(self._ids), peer, request.function, timeout)
+        future: Future[Any] = Future()
+        call.on_end = functools.partial(
+            self._agent.callbacks.submit, self._settle, call, future.settle
+        )
+        self._send(call, request, self._prepare_or_finish(call, request), subject)
+        self._start_timer(call, "RPC")
+        return future
+
+    def create(self, peer: Peer, request: Request, timeout: float | None) -> Handle:
+        """Start a `remote` call, and return the handle to its value."""
+        agent = self._agent
+        call = Call(next(self._ids), peer, request.function, timeout)
+        prepared = self._prepare_or_finish(call, request)
+        id, creation = agent.references.new_id(), Cell()
+        if prepared is None:  # the owner will never hear of it
+            self._settle(call, creation.settle, call.timed_out())
+            creation.result()
+        handle = agent.references.first_handle(peer.member, id)
+        handle.creation = creation
+        if call.passengers:
+            call.on_end = functools.partial(
+                agent.callbacks.submit, self._settle, call, creation.settle
+            )
+        else:
+            call.on_end = lambda: creation.settle(None, call.failure)
+        self._send(call, request, prepared, id)
+        self._start_timer(call, "RRef creation via rpc.remote()")
+        return handle
+
+    def fail(self, id: int, failure: MakeError) -> None:
+        if (call := self.table.pop(id, None)) is not None:
+            call.failure = failure
+            self._end(call)
+
+    def fail_all(self, failure: MakeError, peer: Peer | None = None) -> None:
+        for call in list(self.table.values()):
+            if peer is None or call.peer is peer:
+                self.fail(call.id, failure)
+
+    def _prepare(
+        self, call: Call, request: Request, blocking: bool
+    ) -> tuple[Encoded, dict[str, Any] | None] | None:
+        """Capture the arguments. Returns None if the callee had no room in time."""
+        agent, peer = self._agent, call.peer
+        if not peer.credits.wait(call.timeout):
+            return None
+        site = CallSite(
+            request.kind, peer.member, call.function, request.target, blocking
+        )
+        for key, extension in agent.extensions.items():
+            if (passenger := extension.start_call(site)) is not None:
+                call.passengers = {**call.passengers, key: passenger}
+        device_map = agent.device_maps.get(peer.member.name)
+        encoded = Encoded(request.value, peer.allocate, device_map)
+        if not call.passengers:
+            return encoded, None
+        passengers = call.passengers.items()
+        return encoded, {key: p.pack(encoded.tensors) for key, p in passengers}
+
+    def _prepare_or_finish(
+        self, call: Call, request: Request
+    ) -> tuple[Encoded, dict[str, Any] | None] | None:
+        try:
+            return self._prepare(call, request, blocking=False)
+        except BaseException:
+            for passenger in call.passengers.values():
+                passenger.finish()
+            raise
+
+    def _send(
+        self,
+        call: Call,
+        request: Request,
+        prepared: tuple[Encoded, dict[str, Any] | None] | None,
+        subject: Any,
+    ) -> None:
+        agent = self._agent
+        self.table[call.id] = call
+        # Only now: a shutdown or a loss that comes later finds it in the table.
+        if agent.stopped:
+            self.fail(call.id, agent.shutdown_error)
+        elif prepared is None:
+            self.fail(call.id, call.timed_out())
+        else:
+            encoded, notes = prepared
+            fields = (call.id, call.function, request.layout, subject, notes)
+            try:
+                agent.send(call.peer, request.kind, fields, encoded, spend=True)
+            except WorkerLostError:
+                self.fail(call.id, call.peer.lost_error)
+            except Exception as error:
+                self.fail(call.id, remember(error))
+                raise
+
+    def _start_timer(self, call: Call, what: str) -> None:
+        if (remaining := call.remaining()) is not None:
+            expire = functools.partial(self._expire, call.id, what)
+            call.timer = self._agent.timers.call_later(remaining, expire)
+            if call.id not in self.table:
+                call.timer.cancel()
+
+    def _expire(self, id: int, what: str) -> None:
+        if (call := self.table.get(id)) is not None:
+            self.fail(id, call.timed_out(what))
+
+    def _fail_along(self, id: int, other: Cell) -> None:
+        def check() -> None:
+            if other.failure is not None:
+                self.fail(id, other.failure)
+
+        other.when_done(check)
+
+    def _on_result(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
+        id, notes = fields
+        if (call := self.table.pop(id, None)) is not None:
+            call.payload, call.notes = value, notes
+            self._end(call)
+
+    def _on_error(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
+        id, packed = fields
+        self.fail(id, functools.partial(unpack_error, packed))
+
+    def _end(self, call: Call) -> None:
+        if call.timer is not None:
+            call.timer.cancel()
+        self._agent.record_call(
+            "outgoing", call.peer.member.name, call.function, call.started, call.failure
+        )
+        on_end = call.on_end
+        del call.on_end  # it may refer to the call
+        on_end()
+
+    def _result(self, call: Call) -> Any:
+        if call.failure is not None:
+            raise call.failure()
+        payload = call.payload
+        del call.payload
+        device_map = self._agent.reverse_device_maps.get(call.peer.member.name)
+        if not call.passengers and device_map is None:
+            return payload.load()
+        tensors = payload.tensors(device_map)
+        for key, passenger in call.passengers.items():
+            if call.notes and key in call.notes:
+                passenger.unpack(call.notes[key], tensors)
+        return payload.load(tensors)
+
+    def _settle(
+        self,
+        call: Call,
+        settle: Callable[[Any, MakeError | None], Any],
+        failure: MakeError | None = None,
+    ) -> None:
+        value, failure = None, failure or call.failure
+        try:
+            if failure is None:
+                value = self._result(call)
+        except BaseException as error:
+            failure = remember(error)
+        try:
+            for passenger in call.passengers.values():
+                passenger.finish()
+        finally:
+            settle(value, failure)

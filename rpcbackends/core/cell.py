@@ -1,0 +1,81 @@
+"""The outcome of work that may not have finished."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from rpcbackends.core.executor import acquire
+
+# A failure is kept as a way to make an exception. One kept and raised would pin the
+# frames of whoever waited for it, with their RRefs.
+MakeError = Callable[[], BaseException]
+
+
+class Cell:
+    """Set once, from any thread. It takes no lock: each step is one atomic operation."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_outcomes")
+
+    def __init__(self) -> None:
+        self._outcomes: list[tuple[Any, MakeError | None]] = []
+        self._callbacks: list[Callable[[], Any]] = []
+
+    @property
+    def done(self) -> bool:
+        return bool(self._outcomes)
+
+    @property
+    def failure(self) -> MakeError | None:
+        return self._outcomes[0][1] if self._outcomes else None
+
+    def settle(self, value: Any = None, failure: MakeError | None = None) -> bool:
+        """Set the outcome and run the callbacks. Returns False if it was already set."""
+        if not self.claim(value, failure):
+            return False
+        self.notify()
+        return True
+
+    def claim(self, value: Any, failure: MakeError | None) -> bool:
+        outcome = (value, failure)
+        self._outcomes.append(outcome)
+        return self._outcomes[0] is outcome
+
+    def notify(self) -> None:
+        callbacks = self._callbacks
+        while callbacks:
+            try:
+                callback = callbacks.pop(0)
+            except IndexError:
+                return
+            callback()
+
+    def when_done(self, callback: Callable[[], Any]) -> None:
+        """Call back once: now if it is set, or else on the thread that sets it."""
+        self._callbacks.append(callback)
+        if self._outcomes and self._withdraw(callback):
+            callback()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if self._outcomes:
+            return True
+        alarm = threading.Lock()
+        alarm.acquire()
+        wake = alarm.release
+        self._callbacks.insert(0, wake)  # waiters do not queue behind callbacks
+        try:
+            return bool(self._outcomes) or acquire(alarm, timeout)
+        finally:
+            self._withdraw(wake)
+
+    def result(self) -> Any:
+        value, failure = self._outcomes[0]
+        if failure is not None:
+            raise failure()
+        return value
+
+    def _withdraw(self, callback: Callable[[], Any]) -> bool:
+        try:
+            self._callbacks.remove(callback)
+        except ValueError:  # `notify` took it
+            return False
+        return True

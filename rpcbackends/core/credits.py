@@ -1,0 +1,54 @@
+"""Back-pressure: a caller may have only so much waiting in a callee's queue."""
+
+import threading
+
+from rpcbackends.core.executor import blocking
+
+WINDOW_BYTES = 128 << 20
+_CALL_OVERHEAD = 2048  # roughly what a queued call costs in objects, on both sides
+
+
+class Credits:
+    """Both directions between this worker and one peer.
+
+    A call is paid back when it starts to run, not when it ends, so calls that wait
+    for later calls cannot deadlock.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._repaid = threading.Condition(self._lock)
+        self._spent = self._owed = 0
+        self._closed = False
+
+    def wait(self, timeout: float | None) -> bool:
+        """Wait for room. Any call may then go, however large."""
+        if self._spent < WINDOW_BYTES:
+            return True
+        with blocking(), self._repaid:
+            return self._repaid.wait_for(
+                lambda: self._spent < WINDOW_BYTES or self._closed, timeout
+            )
+
+    def spend(self, size: int) -> None:
+        with self._lock:
+            self._spent += size + _CALL_OVERHEAD
+
+    def owe(self, size: int) -> int:
+        """Note that one of the peer's calls started; return what to pay back now."""
+        with self._lock:
+            self._owed += size + _CALL_OVERHEAD
+            if self._owed < WINDOW_BYTES // 4:
+                return 0
+            amount, self._owed = self._owed, 0
+            return amount
+
+    def repay(self, amount: int) -> None:
+        with self._lock:
+            self._spent -= amount
+            self._repaid.notify_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._repaid.notify_all()

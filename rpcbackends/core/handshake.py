@@ -1,0 +1,131 @@
+"""The start of every connection: who is calling whom, and proof of the secret.
+
+    dialler                                 listener
+    hello: version, identities, nonce  ->
+                                       <-   challenge: nonce
+    proof                              ->
+                                       <-   verdict: its own proof, or a refusal
+
+Each proof is an HMAC of both nonces and the hello, so it is useless anywhere else.
+Nothing here is unpickled.
+"""
+
+import contextlib
+import hmac
+import secrets
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+
+from rpcbackends.core.members import Member
+from rpcbackends.errors import AuthenticationError
+from rpcbackends.transports import Connection, Frame
+from rpcbackends.wire.kinds import PROTOCOL_VERSION, Kind
+from rpcbackends.wire.packets import ProtocolError
+
+Purpose = Literal["join", "resume", "check", "status"]
+
+_NONCE_BYTES = 32
+_MOST_MESSAGE_BYTES = 4096
+
+
+class Hello(NamedTuple):
+    purpose: Purpose
+    member: Member
+    address: str
+    target: int | None  # the incarnation that the dialler expects to reach
+
+
+class Conversation:
+    """Plain messages, one at a time, over a connection with no link yet."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.unread: list[Frame] = []
+
+    def say(self, **fields: Any) -> bytes:
+        header = msgpack.packb(fields)
+        self.connection.send([Frame(header, (), Kind.HELLO)])
+        return header
+
+    def hear(self, most: int = _MOST_MESSAGE_BYTES) -> tuple[dict[str, Any], bytes]:
+        while not self.unread:
+            self.unread = list(self.connection.receive())
+        header = self.unread.pop(0).header
+        try:
+            fields = msgpack.unpackb(header) if len(header) <= most else None
+        except (ValueError, TypeError, msgpack.UnpackException):
+            fields = None
+        if not isinstance(fields, dict):
+            raise ProtocolError("what it sent is not a handshake")
+        if "unauthenticated" in fields:
+            raise AuthenticationError(str(fields["unauthenticated"]))
+        if "incompatible" in fields:
+            raise ProtocolError(str(fields["incompatible"]))
+        if "refused" in fields:
+            raise ConnectionRefusedError(str(fields["refused"]))
+        return fields, header
+
+    def wait_for_hang_up(self) -> None:
+        """Closing first could lose our last words, so let the other side do it."""
+        with contextlib.suppress(OSError):
+            self.connection.receive()
+
+
+def _field(fields: dict[str, Any], name: str, kind: Any) -> Any:
+    if not isinstance(value := fields.get(name), kind):
+        raise ProtocolError(f"its handshake has no valid {name}")
+    return value
+
+
+def _proof(secret: bytes, role: bytes, transcript: Sequence[bytes]) -> bytes:
+    return hmac.digest(secret, msgpack.packb([role, *transcript]), "sha256")
+
+
+def introduce(conversation: Conversation, hello: Hello, secret: bytes) -> None:
+    """The dialler's side. A listener that is not the one wanted refuses."""
+    said = conversation.say(
+        version=PROTOCOL_VERSION,
+        nonce=secrets.token_bytes(_NONCE_BYTES),
+        purpose=hello.purpose,
+        address=hello.address,
+        target=hello.target,
+        **hello.member._asdict(),
+    )
+    transcript = said, conversation.hear()[1]
+    conversation.say(proof=_proof(secret, b"dialler", transcript))
+    proof = _field(conversation.hear()[0], "proof", bytes)
+    if not hmac.compare_digest(proof, _proof(secret, b"listener", transcript)):
+        raise AuthenticationError("the worker that answered does not know the secret")
+
+
+def interview(
+    conversation: Conversation, me: Member, secret: bytes
+) -> tuple[Hello, bytes]:
+    """The listener's side, up to the verdict. Returns the proof to send with a yes."""
+    fields, heard = conversation.hear()
+    if (version := _field(fields, "version", int)) != PROTOCOL_VERSION:
+        problem = f"protocol versions differ: {version} and {PROTOCOL_VERSION}"
+        conversation.say(incompatible=problem)
+        raise ProtocolError(problem)
+    member = Member(
+        _field(fields, "name", str),
+        _field(fields, "rank", int),
+        _field(fields, "id", int),
+    )
+    hello = Hello(
+        _field(fields, "purpose", str),
+        member,
+        _field(fields, "address", str),
+        _field(fields, "target", int | None),
+    )
+    if hello.target not in (None, me.id):
+        conversation.say(refused="another worker has that address now")
+        raise ConnectionRefusedError("it wanted an earlier worker at this address")
+    transcript = heard, conversation.say(nonce=secrets.token_bytes(_NONCE_BYTES))
+    proof = _field(conversation.hear()[0], "proof", bytes)
+    if not hmac.compare_digest(proof, _proof(secret, b"dialler", transcript)):
+        conversation.say(unauthenticated="the two workers do not have the same secret")
+        raise AuthenticationError("it does not have the same secret")
+    return hello, _proof(secret, b"listener", transcript)

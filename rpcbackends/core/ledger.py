@@ -1,0 +1,176 @@
+"""Distributed reference counting, as a state machine with no I/O or lock.
+
+Every copy of an RRef outside its owner is a hold. Its id names the worker that made
+it, its parent. A parent tells the owner of a new hold before it releases its own,
+and the link keeps that order, so a value with a live hold always has some hold on
+record. A release that overtakes the news of its hold is kept, and cancels it.
+
+A worker can die having passed a copy on, before the owner hears of it. So the owner
+keeps a dead worker's holds until every survivor has listed what it got from there.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Id = tuple[int, int]  # the incarnation that made it, and a serial number
+
+
+class Op(enum.IntEnum):
+    HOLD = 0  # (value, hold, holder)
+    RELEASE = 1  # (value, hold)
+    AUDIT = 2  # (dead worker,)
+    REPORT = 3  # (dead worker, [(value, hold), ...])
+
+
+class _Account:
+    __slots__ = ("holders", "released_early")
+
+    def __init__(self) -> None:
+        self.holders: dict[Id, int] = {}
+        self.released_early: set[Id] = set()
+
+
+class Ledger:
+    """One worker's books: the values that it owns, and the holds that it has.
+
+    `send(worker, message)` must deliver exactly once and in order. `on_needed(value,
+    flag)` is told when a value gains its first hold or loses its last.
+    """
+
+    def __init__(
+        self,
+        me: int,
+        send: Callable[[int, tuple[Any, ...]], None],
+        on_needed: Callable[[Id, bool], None],
+    ) -> None:
+        self._me = me
+        self._send = send
+        self._on_needed = on_needed
+        self._accounts: dict[Id, _Account] = {}
+        self._held: dict[Id, tuple[int, Id]] = {}  # hold: (owner, value)
+        self._live: set[int] = set()
+        self._dead: set[int] = set()
+        self._awaited: set[tuple[int, int]] = set()  # (survivor, dead worker)
+        self._asked: set[tuple[int, int]] = set()  # (owner, worker not yet dead here)
+
+    @property
+    def owned_count(self) -> int:
+        return len(self._accounts)
+
+    @property
+    def held_count(self) -> int:
+        return len(self._held)
+
+    def joined(self, worker: int) -> None:
+        self._live.add(worker)
+
+    def grant(self, owner: int, value: Id, hold: Id, holder: int) -> None:
+        """Record a copy that is about to be sent. Our own hold must still stand."""
+        if owner == self._me:
+            self.add_hold(value, hold, holder)
+        else:
+            self._send(owner, (Op.HOLD, value, hold, holder))
+
+    def take(self, owner: int, value: Id, hold: Id) -> None:
+        """A copy has arrived, or `remote` has made the first."""
+        if owner == self._me:
+            self._remove_hold(value, hold)  # an owner needs no hold
+        elif owner not in self._dead:
+            self._held[hold] = owner, value
+
+    def release(self, hold: Id) -> None:
+        if (found := self._held.pop(hold, None)) is not None:
+            owner, value = found
+            self._send(owner, (Op.RELEASE, value, hold))
+
+    def add_hold(self, value: Id, hold: Id, holder: int) -> None:
+        account = self._open(value)
+        if hold in account.released_early:
+            account.released_early.remove(hold)
+        elif holder not in self._dead or self._awaited:
+            account.holders[hold] = holder
+        self._close_if_empty(value)
+
+    def receive(self, sender: int, message: Sequence[Any]) -> None:
+        match message:
+            case Op.HOLD, value, hold, holder:
+                self.add_hold(value, hold, holder)
+            case Op.RELEASE, value, hold:
+                self._remove_hold(value, hold)
+            case Op.AUDIT, dead if dead in self._live:
+                self._asked.add((sender, dead))
+            case Op.AUDIT, dead:
+                self._report(sender, dead)
+            case Op.REPORT, dead, holds:
+                self._reconcile(sender, dead, holds)
+                self._awaited.discard((sender, dead))
+                self._settle()
+            case _:
+                raise ValueError(f"not a reference-counting message: {message!r}")
+
+    def lost(self, dead: int) -> None:
+        """A worker is gone, and none of its messages will be received any more."""
+        self._live.discard(dead)
+        self._dead.add(dead)
+        self._held = {hold: of for hold, of in self._held.items() if of[0] != dead}
+        self._awaited = {pair for pair in self._awaited if pair[0] != dead}
+        for survivor in self._live:
+            self._awaited.add((survivor, dead))
+            self._send(survivor, (Op.AUDIT, dead))
+        for owner, _ in [pair for pair in self._asked if pair[1] == dead]:
+            self._asked.remove((owner, dead))
+            self._report(owner, dead)
+        self._reconcile(self._me, dead, ())
+        self._settle()
+
+    def _report(self, owner: int, dead: int) -> None:
+        holds = [
+            (value, hold)
+            for hold, (its_owner, value) in self._held.items()
+            if its_owner == owner and hold[0] == dead
+        ]
+        self._send(owner, (Op.REPORT, dead, holds))
+
+    def _reconcile(self, holder: int, dead: int, holds: Iterable[Sequence[Id]]) -> None:
+        """Make the holds that `holder` got from `dead` exactly those listed."""
+        listed = {hold: value for value, hold in holds}
+        for hold, value in listed.items():
+            self._open(value).holders[hold] = holder
+        for value, account in list(self._accounts.items()):
+            for hold, its_holder in list(account.holders.items()):
+                if its_holder == holder and hold[0] == dead and hold not in listed:
+                    del account.holders[hold]
+            self._close_if_empty(value)
+
+    def _settle(self) -> None:
+        if self._awaited:
+            return
+        dead = self._dead
+        for value, account in list(self._accounts.items()):
+            account.holders = {
+                h: w for h, w in account.holders.items() if w not in dead
+            }
+            account.released_early = {
+                hold for hold in account.released_early if hold[0] not in dead
+            }
+            self._close_if_empty(value)
+
+    def _remove_hold(self, value: Id, hold: Id) -> None:
+        account = self._open(value)
+        if account.holders.pop(hold, None) is None:
+            account.released_early.add(hold)
+        self._close_if_empty(value)
+
+    def _open(self, value: Id) -> _Account:
+        account = self._accounts.get(value)
+        if account is None:
+            account = self._accounts[value] = _Account()
+            self._on_needed(value, True)
+        return account
+
+    def _close_if_empty(self, value: Id) -> None:
+        account = self._accounts[value]
+        if not account.holders and not account.released_early:
+            del self._accounts[value]
+            self._on_needed(value, False)

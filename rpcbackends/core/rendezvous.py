@@ -1,0 +1,243 @@
+"""How workers learn of each other through the store. It holds only JSON.
+
+A store can outlive a group, so any key may be stale. In a fixed group each rank
+writes its record, then a digest of all the records that it sees. Its own record has
+a new incarnation, so a rank whose digest is the same is certainly alive and current.
+"""
+
+import collections
+import hashlib
+import itertools
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from rpcbackends.core.members import Member
+from rpcbackends.core.store import MeetingPoint
+from rpcbackends.errors import RpcError, RpcTimeoutError
+from rpcbackends.wire.kinds import PROTOCOL_VERSION
+
+logger = logging.getLogger(__name__)
+
+_FIRST_REPORT_SECONDS = 10.0
+_LINGER_SECONDS = 3.0
+
+
+class Record(NamedTuple):
+    name: str
+    rank: int
+    id: int
+    world_size: int | None
+    backend: str
+    loopback: str  # equal for workers that can reach each other over loopback
+    route: str  # its own address on the way to the store
+    address: str = ""
+    version: int = PROTOCOL_VERSION
+
+    @property
+    def member(self) -> Member:
+        return Member(self.name, self.rank, self.id)
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Record":
+        try:
+            fields = json.loads(data)
+            return cls(*(fields[name] for name in cls._fields))
+        except (ValueError, KeyError, TypeError) as error:
+            raise RpcError("the store holds a record that is no worker's") from error
+
+    def check_compatible(self, other: "Record") -> None:
+        for setting in ("backend", "version"):
+            if (ours := getattr(self, setting)) != (theirs := getattr(other, setting)):
+                raise RpcError(
+                    f"workers differ in {setting}: {self.name} has {ours} and "
+                    f"{other.name} has {theirs}"
+                )
+
+
+class Patience:
+    """The deadline of one start-up. It logs who is awaited, and names them at the end."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._start = time.monotonic()
+        self._report_at = _FIRST_REPORT_SECONDS
+
+    @property
+    def remaining(self) -> float:
+        return max(self._start + self._seconds - time.monotonic(), 0.001)
+
+    def check(self, awaited: Callable[[], str]) -> None:
+        elapsed = time.monotonic() - self._start
+        if elapsed >= self._seconds:
+            raise RpcTimeoutError(
+                f"init_rpc timed out after {self._seconds:g} s waiting for {awaited()}"
+            )
+        if elapsed >= self._report_at:
+            self._report_at = elapsed + min(elapsed, 60)
+            logger.warning("after %.0f s, still waiting for %s", elapsed, awaited())
+
+    def attempts(self, awaited: Callable[[], str]) -> Iterator[None]:
+        start = time.monotonic()
+        while True:
+            yield
+            self.check(awaited)
+            time.sleep(min(0.001 + (time.monotonic() - start) / 10, 0.25))
+
+
+def name_ranks(ranks: Any) -> str:
+    ranks = sorted(ranks)
+    shown = ", ".join(map(str, ranks[:32])) + (" and more" if len(ranks) > 32 else "")
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+
+
+class Rendezvous:
+    def __init__(self, point: MeetingPoint, patience: Patience) -> None:
+        self._point = point
+        self._patience = patience
+        self._store: Any = None
+        self._missing = set(range(point.world_size or 0)) - {point.rank}
+        self._digest = ""
+
+    def close(self) -> None:
+        self._store = None
+
+    def _awaited(self) -> str:
+        if self._store is not None:
+            return f"{name_ranks(self._missing)} to join at {self._point}"
+        absent = f" ({name_ranks(self._missing)} did not join)" if self._missing else ""
+        return f"rank 0 to serve the rendezvous at {self._point}{absent}"
+
+    def gather(self, mine: Record) -> list[Record]:
+        """Return the record of every rank of a fixed group."""
+        records: dict[int, Record] = {}
+        for _ in self._patience.attempts(self._awaited):
+            try:
+                if self._store is None:
+                    if (store := self._point.open()) is None:
+                        continue
+                    self._store, records, self._digest = store, {}, ""
+                    del store
+                    self._store.set(f"rank/{mine.rank}", mine.encode())
+                if self._agree(mine, records):
+                    break
+            except dist.DistError as error:
+                logger.info("lost the rendezvous, and will try again: %s", error)
+                self._store = None
+        return [records[rank] for rank in sorted(records)]
+
+    def _agree(self, mine: Record, records: dict[int, Record]) -> bool:
+        store, ranks = self._store, range(mine.world_size or 0)
+        present = [r for r in ranks if r in records or store.check([f"rank/{r}"])]
+        found = store.multi_get([f"rank/{rank}" for rank in present])
+        for rank, record in zip(present, map(Record.decode, found), strict=True):
+            if record.world_size != mine.world_size and record != records.get(rank):
+                # It may be stale, so the conflict counts only if it answers.
+                store.set(f"conflict/{record.id}", mine.encode())
+            records[rank] = record
+        if records[mine.rank] != mine:
+            other = records[mine.rank].name
+            raise RpcError(f"rank {mine.rank} is not unique: {other!r} also claims it")
+        if store.check([f"conflict/{mine.id}"]):
+            self._raise_conflict(mine, Record.decode(store.get(f"conflict/{mine.id}")))
+        self._missing = set(ranks) - records.keys()
+        if self._missing:
+            return False
+        digest = hashlib.sha256(b"".join(found)).hexdigest()[:32]
+        if digest != self._digest:
+            self._digest = digest
+            store.set(f"view/{mine.rank}", digest)
+        views = self._read_each("view")
+        self._missing = {rank for rank in ranks if views.get(rank) != digest}
+        return not self._missing
+
+    def _read_each(self, prefix: str) -> dict[int, str]:
+        keys = {r: f"{prefix}/{r}" for r in range(self._point.world_size or 0)}
+        if not self._store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        values = self._store.multi_get(list(keys.values())) if keys else []
+        return {rank: value.decode() for rank, value in zip(keys, values, strict=True)}
+
+    def _raise_conflict(self, mine: Record, other: Record) -> None:
+        self._store.set(f"conflict/{other.id}", mine.encode())
+        if self._point.is_host:
+            time.sleep(0.5)  # the store ends with us, and the other must read that
+        raise RpcError(
+            f"workers differ in world_size: {mine.name} has {mine.world_size} and "
+            f"{other.name} has {other.world_size}"
+        )
+
+    def exchange(self, mine: Record, listen: Callable[[], str]) -> list[str]:
+        """Return what `listen` gives on each rank. If it fails on one, all raise."""
+        ranks = range(mine.world_size or 0)
+        key = f"{self._digest}/{mine.rank}"
+        try:
+            try:
+                self._store.set(key, json.dumps({"address": listen()}))
+            except Exception as error:
+                self._store.set(key, json.dumps({"error": f"{mine.name}: {error}"}))
+                self._linger()
+                raise
+            for _ in self._patience.attempts(self._awaited):
+                answers = {
+                    r: json.loads(a) for r, a in self._read_each(self._digest).items()
+                }
+                for answer in answers.values():
+                    if "error" in answer:
+                        self._linger()
+                        raise RpcError(f"the group cannot start. {answer['error']}")
+                self._missing = set(ranks) - answers.keys()
+                if not self._missing:
+                    break
+        except dist.DistError as error:
+            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
+        return [answers[rank]["address"] for rank in ranks]
+
+    def _linger(self) -> None:
+        """Keep our store up until the others have read why the start failed."""
+        key, deadline = f"{self._digest}/told", time.monotonic() + _LINGER_SECONDS
+        told = self._store.add(key, 1)
+        while self._point.is_host and told < (self._point.world_size or 0):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.01)
+            told = self._store.add(key, 0)
+
+    def enlist(self, mine: Record) -> list[Record]:
+        """Add our record to a dynamic group's, and return all earlier ones."""
+        for _ in self._patience.attempts(self._awaited):
+            try:
+                self._store = self._store or self._point.open()
+                if self._store is not None:
+                    break
+            except dist.DistError as error:
+                logger.info("lost the rendezvous, and will try again: %s", error)
+        earlier = []
+        try:
+            for slot in itertools.count():
+                found = self._store.compare_set(f"member/{slot}", "", mine.encode())
+                if (record := Record.decode(found)) == mine:
+                    break
+                earlier.append(record)
+        except dist.DistError as error:
+            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
+        return earlier
+
+
+def check_roster(mine: Record, records: list[Record]) -> None:
+    ranks_by_name = collections.defaultdict(list)
+    for record in records:
+        mine.check_compatible(record)
+        ranks_by_name[record.name].append(record.rank)
+    for name, ranks in ranks_by_name.items():
+        if len(ranks) > 1:
+            raise RpcError(
+                f"the worker name {name!r} is not unique: {name_ranks(ranks)} have it"
+            )

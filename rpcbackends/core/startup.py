@@ -1,0 +1,163 @@
+"""Joining a group: meet at the store, listen, then connect to every member."""
+
+import logging
+import socket
+from collections.abc import Callable
+
+from rpcbackends.core import addresses
+from rpcbackends.core.group import HANDSHAKE_SECONDS, Group
+from rpcbackends.core.members import Member
+from rpcbackends.core.options import RpcBackendOptions
+from rpcbackends.core.rendezvous import (
+    Patience,
+    Record,
+    Rendezvous,
+    check_roster,
+    name_ranks,
+)
+from rpcbackends.core.secret import choose_secret
+from rpcbackends.core.store import MeetingPoint
+from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.transports import Endpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Startup:
+    def __init__(
+        self,
+        group: Group,
+        point: MeetingPoint,
+        backend: str,
+        options: RpcBackendOptions,
+    ) -> None:
+        self._group = group
+        self._options = options
+        self._point = point
+        self._patience = Patience(options.init_timeout)
+        self._rendezvous = Rendezvous(point, self._patience)
+        self._configured_host = addresses.configured_host(options)
+        route = addresses.route_to(point.host or addresses.LOOPBACK)
+        # Checked now, so that a mistake does not first wait for the others.
+        choose_secret(options, self._configured_host or route)
+        self._record = Record(
+            *group.me, point.world_size, backend, addresses.loopback_identity(), route
+        )
+
+    def close(self) -> None:
+        self._rendezvous.close()
+
+    def connect_to_fixed_group(self) -> None:
+        group, mine = self._group, self._record
+        records = self._rendezvous.gather(mine)
+
+        def listen() -> str:
+            check_roster(mine, records)
+            return self._listen(records, frozenset(r.member for r in records))
+
+        where = self._rendezvous.exchange(mine, listen)
+        for record in records[: mine.rank]:
+            try:
+                self._connect(
+                    record.member, where[record.rank], self._patience.remaining
+                )
+            except OSError as error:
+                self._patience.check(
+                    lambda: f"rank {record.rank} to answer"
+                )  # noqa: B023
+                raise WorkerLostError(
+                    f"cannot connect to {record.name} at {where[record.rank]}: {error}",
+                    record.name,
+                ) from None
+
+        def absent() -> list[int]:
+            for peer in list(group.by_id.values()):
+                if peer.why_lost is not None:
+                    raise peer.lost_error()
+            return [record.rank for record in records if record.id not in group.by_id]
+
+        self._wait_until_none(absent, "connect")
+        # Nobody is ready until the store is closed, so its address is free for reuse
+        # by the time that any `init_rpc` returns.
+        self._rendezvous.close()
+
+    def wait_until_all_ready(self, ready: set[int]) -> None:
+        def unready() -> list[int]:
+            peers = self._group.live.items()
+            return [peer.member.rank for id_, peer in peers if id_ not in ready]
+
+        self._wait_until_none(unready, "finish connecting")
+
+    def connect_to_dynamic_group(self) -> None:
+        mine = self._record._replace(address=self._listen([], None))
+        earlier = self._rendezvous.enlist(mine)
+        if not self._point.is_host:
+            self._rendezvous.close()
+        timeout = min(self._patience.remaining, HANDSHAKE_SECONDS)
+        others = []
+        for record in earlier:
+            if record.name != mine.name and record.rank != mine.rank:
+                others.append(record)
+            elif self._answers(record, timeout):
+                taken = f"name {mine.name!r}" if record.name == mine.name else "rank"
+                raise RpcError(f"the {taken} is not unique: {record.member} has it")
+        for record in others:
+            mine.check_compatible(record)
+            try:
+                self._connect(record.member, record.address, timeout)
+            except OSError as error:
+                logger.info("%s is no longer in the group: %s", record.name, error)
+
+    def _answers(self, record: Record, timeout: float) -> bool:
+        try:
+            dialled = self._group.dial(record.member, record.address, "check", timeout)
+        except OSError:
+            return False
+        dialled.connection.close()
+        return True
+
+    def _connect(self, member: Member, address: str, timeout: float) -> None:
+        try:
+            self._group.connect(member, address, timeout)
+        except AuthenticationError as error:
+            raise AuthenticationError(f"cannot join {member.name}: {error}") from None
+
+    def _wait_until_none(self, ranks: Callable[[], list[int]], to_do: str) -> None:
+        with self._group.changed:
+            while awaited := ranks():
+                self._patience.check(lambda: f"{name_ranks(awaited)} to {to_do}")
+                self._group.changed.wait(min(self._patience.remaining, 1))
+
+    def _listen(self, records: list[Record], expected: frozenset[Member] | None) -> str:
+        options = self._options
+        reachable = self._reachable_host(records)
+        host = self._configured_host or reachable
+        advertised = reachable if addresses.is_wildcard(host) else host
+        endpoint = Endpoint(
+            host,
+            options.advertised_host or advertised,
+            options.ports or (0,),
+            options.tls,
+            options.silence_timeout,
+        )
+        return self._group.listen(endpoint, choose_secret(options, host), expected)
+
+    def _reachable_host(self, records: list[Record]) -> str:
+        """The way to the store, unless that is loopback and some peers are far."""
+        mine = self._record
+        far = [record for record in records if record.loopback != mine.loopback]
+        configured = self._configured_host
+        if configured is not None and not addresses.is_wildcard(configured):
+            return configured
+        if not far or not addresses.is_loopback(mine.route):
+            return mine.route
+        for record in far:
+            if not addresses.is_loopback(record.route):
+                return addresses.route_to(record.route)
+        host = addresses.resolve(self._options.advertised_host or socket.gethostname())
+        if addresses.is_loopback(host):
+            raise ValueError(
+                f"{far[0].name} is on another host, and this one's name resolves to "
+                "loopback: set RPCBACKENDS_INTERFACE or the option bind_host"
+            )
+        return host

@@ -1,0 +1,152 @@
+"""The key-value store that an `init_method` names."""
+
+import errno
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from urllib.parse import parse_qs, unquote, urlparse
+
+import torch.distributed as dist
+
+from rpcbackends.core import addresses
+from rpcbackends.errors import RpcError
+from rpcbackends.transports.sockets import join_address
+
+_OPERATION_TIMEOUT = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class MeetingPoint:
+    rank: int
+    world_size: int | None  # None in a group that workers join and leave
+    path: str | None = None
+    host: str | None = None  # an IP address
+    port: int = 0
+    is_host: bool = False  # whether this process serves the store
+
+    def __str__(self) -> str:
+        return self.path or join_address(self.host or "", self.port)
+
+    def open(self) -> dist.Store | None:
+        """Return the store, or None if whoever serves it has not started yet."""
+        store: dist.Store
+        if self.path is not None:
+            store = dist.FileStore(self.path, self.world_size or -1)
+        elif self.is_host:
+            store = self._serve()
+        elif self._is_listening():
+            store = dist.TCPStore(
+                str(self.host), self.port, None, False, _OPERATION_TIMEOUT
+            )
+        else:
+            return None
+        return dist.PrefixStore("rpcbackends", store)
+
+    def _is_listening(self) -> bool:
+        # torch's own retries sleep for long, print warnings and ignore Ctrl-C.
+        try:
+            with socket.create_connection((self.host, self.port), timeout=2) as probe:
+                return probe.getsockname() != probe.getpeername()  # not to itself
+        except OSError:
+            return False
+
+    def _serve(self) -> dist.Store:
+        host = str(self.host)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            # Left to itself, torch would listen on every interface.
+            listener = socket.create_server((host, self.port), family=family).detach()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise RpcError(
+                    f"rank 0 serves the rendezvous, but cannot listen on {self}: {error}"
+                ) from None
+            listener = None  # fine if it is a process group of this very process
+        try:
+            return dist.TCPStore(
+                host,
+                self.port,
+                is_master=True,
+                timeout=_OPERATION_TIMEOUT,
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=listener,
+            )
+        except dist.DistError as error:
+            raise RpcError(
+                f"rank 0 cannot serve the rendezvous on {self}, which another "
+                f"process may be using: {error}"
+            ) from None
+
+
+def parse(init_method: str, rank: int, world_size: int | None) -> MeetingPoint:
+    """Combine the URL, the arguments and, for `env://`, the environment."""
+    url = urlparse(init_method)
+    if url.scheme not in ("env", "tcp", "file"):
+        raise ValueError(
+            f"init_method must start with env://, tcp:// or file://: {init_method!r}"
+        )
+    query = parse_qs(url.query)
+
+    def setting(name: str) -> int | None:
+        text = query.get(name, [None])[0]
+        if text is None and url.scheme == "env":
+            name = name.upper()
+            text = os.environ.get(name)
+        return _integer(name, text) if text else None
+
+    if rank == -1:
+        if (found := setting("rank")) is None:
+            raise ValueError(
+                "init_rpc needs a rank: pass rank=, or set RANK for env://"
+            )
+        rank = found
+    if world_size in (None, -1):
+        world_size = setting("world_size")
+    if world_size is not None and world_size < 1:
+        raise ValueError(f"world_size must be at least 1, not {world_size}")
+    if rank < 0 or (world_size is not None and rank >= world_size):
+        raise ValueError(f"rank {rank} is out of range for world_size {world_size}")
+
+    if url.scheme == "file":
+        path = unquote(url.netloc + url.path)
+        if not os.path.isdir(os.path.dirname(path) or ".") or os.path.isdir(
+            path or "."
+        ):
+            raise ValueError(f"{init_method!r} must name a file in an existing folder")
+        return MeetingPoint(rank, world_size, path=path)
+    if url.scheme == "tcp":
+        host, port = url.hostname, url.port
+        if host is None or port is None:
+            raise ValueError(f"{init_method!r} must have the form tcp://HOST:PORT")
+    else:
+        host = _required("MASTER_ADDR").strip("[]")
+        port = _integer("MASTER_PORT", _required("MASTER_PORT"))
+    if not 0 < port < 2**16:
+        raise ValueError(f"the rendezvous port must be from 1 to 65535, not {port}")
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
+        str(port) == os.environ.get("MASTER_PORT")
+    )
+    address = addresses.resolve(host)
+    if addresses.is_wildcard(address):
+        address = "::1" if ":" in address else addresses.LOOPBACK
+    return MeetingPoint(
+        rank, world_size, None, address, port, is_host=rank == 0 and not launcher_serves
+    )
+
+
+def _required(variable: str) -> str:
+    if not (value := os.environ.get(variable)):
+        raise ValueError(
+            f"init_method env:// needs the environment variable {variable}: set it, "
+            "or pass an init_method such as tcp://127.0.0.1:29500"
+        )
+    return value
+
+
+def _integer(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be an integer, not {text!r}") from None

@@ -1,0 +1,178 @@
+"""Joining a group and leaving it."""
+
+import atexit
+import contextlib
+import enum
+import importlib
+import operator
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+
+from rpcbackends.core import store
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.core.executor import in_pool_thread
+from rpcbackends.core.options import RpcBackendOptions, check_seconds
+from rpcbackends.errors import RpcError
+from rpcbackends.observe.report import report_failure
+from rpcbackends.rpc.rref import wrap_handle
+from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
+
+# Named, not imported, because they are built on this package. A worker must take part
+# in autograd even if its own code never mentions it.
+_EXTENSION_MODULES: tuple[str, ...] = ()
+_WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")
+_EXIT_PATIENCE = 0.5
+
+_starting = threading.Lock()
+
+
+class BackendType(enum.StrEnum):
+    """The built-in backends. `backend=` also takes any installed backend's name."""
+
+    GRPC = "grpc"
+    PROCESS_GROUP = "process_group"
+    HYBRID = "hybrid"
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | str | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+) -> None:
+    """Join a group under `name`, and return when this worker can call every other.
+
+    With `env://`, rank and world size default to `RANK` and `WORLD_SIZE`. A group
+    with no world size is dynamic: workers join and leave at any time.
+    """
+    options = (
+        RpcBackendOptions() if rpc_backend_options is None else rpc_backend_options
+    )
+    if not isinstance(options, RpcBackendOptions):
+        raise TypeError(
+            f"rpc_backend_options must be an RpcBackendOptions, not {options!r}"
+        )
+    options.validate()
+    if not isinstance(name, str):
+        raise TypeError(f"a worker's name must be a string, not {name!r}")
+    if not _WORKER_NAME.fullmatch(name):
+        raise ValueError(f"the worker name {name!r} must match {_WORKER_NAME.pattern}")
+    if not isinstance(backend, str | None):
+        raise TypeError(f"backend must be a BackendType or a name, not {backend!r}")
+    backend = str(DEFAULT_BACKEND if backend is None else backend)
+    transport = load_transport(backend)
+    size = None if world_size is None else _integer("world_size", world_size)
+    point = store.parse(options.init_method, _integer("rank", rank), size)
+    if (
+        point.world_size is None
+        and Feature.DYNAMIC_MEMBERSHIP not in transport.features
+    ):
+        raise ValueError(f"the {backend} backend needs a world_size")
+    if options.tls is not None and Feature.TLS not in transport.features:
+        raise ValueError(f"the {backend} backend has no TLS")
+    for module in _EXTENSION_MODULES:
+        importlib.import_module(module)
+
+    with _starting:
+        if (running := find_agent()) is not None:
+            raise RpcError(
+                f"RPC is already initialized, as {running.me.name}: call shutdown first"
+            )
+        agent = Agent(name, point, backend, transport(), options, wrap_handle)
+        try:
+            agent.start()
+        except BaseException as error:
+            agent.stop(f"it could not start ({_summary(error)})")
+            raise
+
+
+def is_initialized() -> bool:
+    """Say whether this process is in a group."""
+    return find_agent() is not None
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leave the group.
+
+    A graceful shutdown goes on serving until every live worker has called it and no
+    call is left anywhere; in a dynamic group, until this worker's own work is done.
+    After `timeout` seconds, unless that is 0, it leaves anyway and raises
+    `RpcTimeoutError`. Otherwise it leaves now, and waiting calls raise.
+    """
+    agent = current_agent()
+    check_seconds("timeout", timeout)
+    if not graceful:
+        agent.stop("it shut down without waiting")
+        return
+    if in_pool_thread():
+        raise RpcError(
+            "a graceful shutdown waits for every function and callback, so it cannot "
+            "run inside one: signal the main thread, or pass graceful=False"
+        )
+    try:
+        agent.leaving.wait_until_finished(timeout or None)
+    except BaseException as error:
+        agent.stop(f"it gave up a graceful shutdown ({_summary(error)})")
+        raise
+    agent.stop("it shut down", patience=1.0)
+
+
+@contextlib.contextmanager
+def session(
+    name: str,
+    backend: BackendType | str | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+    *,
+    reporter: Callable[[BaseException], None] | None = None,
+) -> Iterator[None]:
+    """`init_rpc` on entry, and always `shutdown` on exit.
+
+    After an exception it leaves without waiting, tells the peers why, logs one
+    traceback, passes the exception to `reporter`, and lets it propagate.
+    """
+    init_rpc(name, backend, rank, world_size, rpc_backend_options)
+    agent = current_agent()
+    try:
+        yield
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            agent.stop(f"it failed with {_summary(error)}")
+            report_failure(error, f"worker {name}", reporter)
+        raise
+    finally:
+        if not agent.stopped:
+            shutdown()
+
+
+def _summary(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0][:500]
+    text = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+# Registered at import, so that it runs after a program's own `atexit(shutdown)`.
+@atexit.register
+def _leave_at_exit() -> None:
+    if (agent := find_agent()) is not None:
+        agent.stop("it exited without calling shutdown", patience=_EXIT_PATIENCE)
+
+
+def _unlock_after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)

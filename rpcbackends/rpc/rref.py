@@ -1,0 +1,255 @@
+"""References to values that live on another worker."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.calls import ARGS, FETCH_NAME, Request
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.futures import Future
+from rpcbackends.core.peer import Peer
+from rpcbackends.core.references import Handle
+from rpcbackends.core.serving import RETURNS_FUTURE, Deferred
+from rpcbackends.errors import (
+    RpcError,
+    RpcTimeoutError,
+    SerializationError,
+    WorkerLostError,
+)
+from rpcbackends.rpc.calls import Worker, make_request
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
+from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
+from rpcbackends.wire.kinds import Kind
+from rpcbackends.wire.pickling import Reference
+
+T = TypeVar("T")
+
+_FETCH = Request(Kind.FETCH, FETCH_NAME, ARGS, (), None)
+
+
+def remote(
+    to: Worker,
+    func: Callable[..., T],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> "RRef[T]":
+    """Start `func(*args, **kwargs)` on the worker `to`, which keeps the result.
+
+    Returns an `RRef` at once. If the function fails, or has not ended within
+    `timeout`, fetching the value raises that error.
+    """
+    agent = current_agent()
+    request = make_request(Kind.REMOTE, func, args, kwargs)
+    peer = find_peer(agent, to)
+    return wrap_handle(agent.calls.create(peer, request, seconds_for(agent, timeout)))
+
+
+def wrap_handle(handle: Handle) -> "RRef[Any]":
+    rref: RRef[Any] = object.__new__(RRef)
+    rref._handle = handle
+    return rref
+
+
+class RRef(Reference, Generic[T]):
+    """A reference to a value on one worker, its owner.
+
+    It can be passed in any call or result. The owner frees the value when the last
+    reference anywhere is gone. `RRef(value)` makes this worker the owner.
+    """
+
+    def __init__(self, value: T, type_hint: Any = None) -> None:
+        self._handle = current_agent().references.own(value)
+
+    def owner(self) -> WorkerInfo:
+        return info_of(self._handle.owner)
+
+    def owner_name(self) -> str:
+        return self._handle.owner.name
+
+    def is_owner(self) -> bool:
+        return self._handle.cell is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """Say whether the owner has answered the `remote` call that returned this.
+
+        A reference that was received, or that is on its owner, is always confirmed.
+        """
+        creation = self._handle.creation
+        if creation is None or self.is_owner():
+            return True
+        return creation.done and creation.failure is None
+
+    def local_value(self) -> T:
+        """On the owner, wait for the value and return it, uncopied."""
+        handle = self._handle
+        if handle.cell is None:
+            raise RpcError(
+                f"Can't call RRef.local_value() on a non-owner: the value is on "
+                f"{handle.owner.name}, so use to_here()"
+            )
+        handle.cell.wait()
+        return handle.cell.result()
+
+    def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
+        """Wait for the value and return a copy, or on the owner the value itself."""
+        handle = self._handle
+        cell, creation = handle.cell, handle.creation
+        if creation is not None and creation.failure is not None:
+            raise creation.failure()
+        if cell is not None and cell.done:
+            return cell.result()
+        agent = self._agent()
+        seconds = seconds_for(agent, timeout)
+        # Without a timeout of its own, it gives up when `remote` does.
+        limit = creation if is_unset(timeout) else None
+        if cell is None:
+            peer = self._owner_peer(agent)
+            return agent.calls.call_and_wait(peer, _FETCH, seconds, handle.id, limit)
+        if not (limit or cell).wait(seconds):
+            raise RpcTimeoutError(
+                f"RRef.to_here ran for more than set timeout ({seconds:g} s): "
+                "it timed out waiting for the value to be made"
+            )
+        if limit is not None:
+            limit.result()
+        return cell.result()
+
+    def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Return a proxy whose methods run on the owner and return their results."""
+        return _Proxy(self, RRef._call_and_wait, timeout)
+
+    def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Return a proxy whose methods run on the owner and return futures."""
+        return _Proxy(self, RRef._call, timeout)
+
+    def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Return a proxy whose methods run on the owner and return RRefs."""
+        return _Proxy(self, RRef._create, timeout)
+
+    def backward(
+        self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False
+    ) -> None:
+        """Run a backward pass from the value, which is a scalar tensor.
+
+        Without a context it is an ordinary local one, which only the owner can run.
+        """
+        if self.is_owner():
+            _backward(self, dist_autograd_ctx_id, retain_graph)
+        elif dist_autograd_ctx_id == -1:
+            raise RpcError(
+                "User RRefs require 'dist_autograd_ctx_id' to be specified: only the "
+                "owner can run a local backward pass"
+            )
+        else:
+            arguments = (self, dist_autograd_ctx_id, retain_graph)
+            self._call_and_wait(_backward, arguments, UNSET_RPC_TIMEOUT)
+
+    def __repr__(self) -> str:
+        creator, serial = self._handle.id
+        return f"RRef(owner={self.owner_name()}, id={creator:x}.{serial})"
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "an RRef can be pickled only as part of a call or its result, since the "
+            "owner must count every copy"
+        )
+
+    def __copy__(self) -> "RRef[T]":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RRef[T]":
+        return self
+
+    def _creation_future(self) -> Future[None]:
+        """Return a future that ends with the `remote` call behind this reference."""
+        future: Future[None] = Future()
+        creation = self._handle.creation
+        if creation is None:
+            future.set_result(None)
+        elif creation.done:
+            future.settle(None, creation.failure)
+        else:
+            submit = self._agent().callbacks.submit
+            creation.when_done(lambda: submit(future.settle, None, creation.failure))
+        return future
+
+    def _agent(self) -> Agent:
+        agent = self._handle.references.agent
+        if agent.stopped:
+            raise agent.shutdown_error()
+        return agent
+
+    def _owner_peer(self, agent: Agent) -> Peer:
+        # By incarnation: a worker that has since taken the name is not the owner.
+        owner = self._handle.owner
+        if (peer := agent.group.by_id.get(owner.id)) is None:
+            raise WorkerLostError(f"worker {owner.name!r} is gone", owner.name)
+        return peer
+
+    def _on_owner(
+        self, kind: Kind, function: Any, args: tuple[Any, ...], timeout: float
+    ) -> tuple[Peer, Request, float | None]:
+        agent = self._agent()
+        request = make_request(kind, function, args, None)
+        return self._owner_peer(agent), request, seconds_for(agent, timeout)
+
+    def _call_and_wait(
+        self, function: Any, args: tuple[Any, ...], timeout: float
+    ) -> Any:
+        call = self._on_owner(Kind.CALL, function, args, timeout)
+        limit = self._handle.creation if is_unset(timeout) else None
+        return self._agent().calls.call_and_wait(*call, unless_failed=limit)
+
+    def _call(
+        self, function: Any, args: tuple[Any, ...], timeout: float
+    ) -> Future[Any]:
+        return self._agent().calls.call(
+            *self._on_owner(Kind.CALL, function, args, timeout)
+        )
+
+    def _create(
+        self, function: Any, args: tuple[Any, ...], timeout: float
+    ) -> "RRef[Any]":
+        call = self._on_owner(Kind.REMOTE, function, args, timeout)
+        return wrap_handle(self._agent().calls.create(*call))
+
+
+class _Proxy:
+    def __init__(
+        self, rref: RRef[Any], send: Callable[..., Any], timeout: float
+    ) -> None:
+        self.__send = functools.partial(send, rref, timeout=timeout)
+        self.__rref = rref
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self.__send(call_method, (self.__rref, name, kwargs or None, *args))
+
+        return method
+
+
+def call_method(
+    rref: RRef[Any], name: str, kwargs: dict[str, Any] | None, /, *args: Any
+) -> Any:
+    method = getattr(rref.local_value(), name)
+    result = method(*args, **(kwargs or {}))
+    return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
+
+
+def _backward(rref: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    root = rref.local_value()
+    if not isinstance(root, torch.Tensor):
+        raise RpcError(
+            f"RRef should contain a tensor for .backward(), not {type(root).__name__}"
+        )
+    if context_id == -1:
+        root.backward(retain_graph=retain_graph)
+    else:
+        # By name, because autograd is built on this package.
+        autograd = importlib.import_module("rpcbackends.autograd")
+        autograd.backward(context_id, [root], retain_graph)

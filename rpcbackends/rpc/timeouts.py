@@ -1,0 +1,21 @@
+"""The meaning of a `timeout` argument."""
+
+import math
+
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.options import check_seconds
+
+UNSET_RPC_TIMEOUT = -1.0  # use the worker's `rpc_timeout`
+
+
+def is_unset(timeout: float | None) -> bool:
+    return timeout is None or timeout == UNSET_RPC_TIMEOUT
+
+
+def seconds_for(agent: Agent, timeout: float | None) -> float | None:
+    """Return the limit in seconds, or None for no limit."""
+    if timeout is None or timeout == UNSET_RPC_TIMEOUT:
+        timeout = agent.options.rpc_timeout
+    else:
+        check_seconds("timeout", timeout)
+    return None if timeout == 0 or timeout == math.inf else float(timeout)

@@ -1,0 +1,57 @@
+"""Naming workers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.members import Member
+from rpcbackends.core.peer import Peer
+from rpcbackends.errors import UnknownWorkerError
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class WorkerInfo:
+    """A worker's name, and its rank as `id`."""
+
+    name: str
+    id: int
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+def info_of(member: Member) -> WorkerInfo:
+    return WorkerInfo(member.name, member.rank)
+
+
+def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
+    """Return the `WorkerInfo` of the named worker, or of this one."""
+    agent = current_agent()
+    if worker_name is None:
+        return info_of(agent.me)
+    return info_of(find_peer(agent, worker_name).member)
+
+
+def get_worker_infos() -> list[WorkerInfo]:
+    """Return the live workers, this one included, in order of rank."""
+    return [info_of(member) for member in current_agent().members()]
+
+
+def find_peer(agent: Agent, worker: Any) -> Peer:
+    group = agent.group
+    if isinstance(worker, str):
+        peer = group.by_name.get(worker)
+    elif isinstance(worker, WorkerInfo):
+        peer = group.by_name.get(worker.name)
+    elif isinstance(worker, int) and not isinstance(worker, bool):
+        peer = group.by_rank.get(worker)
+    else:
+        raise TypeError(f"a worker is a name, a rank or a WorkerInfo, not {worker!r}")
+    if peer is None:
+        names = [member.name for member in agent.members()]
+        shown = ", ".join(names[:16]) + (" and more" if len(names) > 16 else "")
+        raise UnknownWorkerError(
+            f"Unknown destination worker {worker!r}: the group has {shown}"
+        )
+    return peer

@@ -1,0 +1,242 @@
+"""The `process_group` backend: each connection is a private gloo group of two.
+
+gloo shapes this file. A timed-out wait closes a whole group, and only a receive
+from one rank notices that rank's death: hence a group per pair. A receive must be
+posted with room enough, so a packet starts with a head of bounded size.
+"""
+
+import collections
+import contextlib
+import logging
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
+from rpcbackends.transports.sockets import (
+    Acceptor,
+    hang_up,
+    join_address,
+    listen_tcp,
+    split_address,
+)
+from rpcbackends.wire import packets
+from rpcbackends.wire.buffers import pool
+
+logger = logging.getLogger(__name__)
+
+_HEAD_BYTES = 128 << 10
+_PACKETS_READ = struct.Struct("<Q")  # starts each head
+_TABLE_START = _PACKETS_READ.size + packets.TABLE_LENGTH.size
+_MOST_UNCONFIRMED = 8
+_DATA_TAG, _UNUSED_TAG = 0, 1
+_PAIRING_TIMEOUT = timedelta(seconds=60)
+# An idle receive fails at its timeout, and gloo counts that in nanoseconds.
+_FOREVER = timedelta(days=100 * 365)
+_GREETING = b"rpcbackends-gloo"
+_FIELD_LENGTH = struct.Struct("<H")
+
+
+def _read_exactly(link: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (piece := link.recv(size - len(data))):
+            raise ConnectionError("the peer hung up while pairing")
+        data += piece
+    return data
+
+
+class _SocketStore(dist.Store):
+    """Lets a pair swap gloo's addresses over a plain socket."""
+
+    def __init__(self, link: socket.socket) -> None:
+        super().__init__()
+        self._link = link
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = value
+        for field in (key.encode(), value):
+            self._link.sendall(_FIELD_LENGTH.pack(len(field)) + field)
+
+    def get(self, key: str) -> bytes:
+        while key not in self._values:
+            name = self._read_field().decode(errors="replace")
+            self._values[name] = self._read_field()
+            if len(self._values) > 16:
+                raise packets.ProtocolError("too many keys while pairing")
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def _read_field(self) -> bytes:
+        (size,) = _FIELD_LENGTH.unpack(_read_exactly(self._link, 2))
+        return _read_exactly(self._link, size)
+
+
+def _as_tensor(buffer: memoryview | bytearray) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+class _Pair(Connection):
+    def __init__(self, group: dist.ProcessGroupGloo) -> None:
+        self._group: Any = group
+        self._peer = 1 - group.rank()
+        self._closed = False
+        self._head = bytearray(_HEAD_BYTES)
+        self._head_tensors = [_as_tensor(self._head)]
+        # gloo cannot say that a send is done without blocking, so each head tells
+        # how many packets its sender has read.
+        self._unconfirmed: collections.deque[list[Any]] = collections.deque()
+        self._packets_sent = self._packets_read = self._packets_confirmed = 0
+
+    def send(self, frames: Sequence[Frame]) -> None:
+        self._start_sending(frames)
+        try:
+            while len(self._unconfirmed) > 1:
+                for work in self._unconfirmed[0]:
+                    work.wait(_FOREVER)
+                self._unconfirmed.popleft()
+        except RuntimeError as error:
+            raise _broken(error) from None
+
+    def try_send(self, frame: Frame) -> bool:
+        if self._packets_sent - self._packets_confirmed >= _MOST_UNCONFIRMED:
+            return False
+        self._start_sending((frame,))
+        return True
+
+    def _start_sending(self, frames: Sequence[Frame]) -> None:
+        while len(self._unconfirmed) > self._packets_sent - self._packets_confirmed:
+            self._unconfirmed.popleft()
+        table = [(frame.header, [len(b) for b in frame.buffers]) for frame in frames]
+        head = bytearray(_PACKETS_READ.pack(self._packets_read))
+        head += packets.pack_table(table)
+        pieces: list[Any] = [head]
+        if len(head) > _HEAD_BYTES:
+            pieces = [head[:_HEAD_BYTES], head[_HEAD_BYTES:]]
+        for frame in frames:
+            pieces += [bytearray(b) if b.readonly else b for b in frame.buffers]
+        works: list[Any] = []
+        self._unconfirmed.append(works)
+        self._packets_sent += 1
+        try:
+            for piece in pieces:
+                works.append(
+                    self._group.send([_as_tensor(piece)], self._peer, _DATA_TAG)
+                )
+        except RuntimeError as error:
+            raise _broken(error) from None
+
+    def receive(self) -> Sequence[Frame]:
+        try:
+            return self._read_packet()
+        except RuntimeError as error:
+            raise _broken(error) from None
+
+    def _read_packet(self) -> list[Frame]:
+        head = self._head
+        self._post(self._head_tensors).wait(_FOREVER)
+        (self._packets_confirmed,) = _PACKETS_READ.unpack_from(head)
+        end = _TABLE_START + packets.table_length(head, _PACKETS_READ.size)
+        table = head[_TABLE_START:end]
+        if end > _HEAD_BYTES:
+            rest = bytearray(end - _HEAD_BYTES)
+            self._post([_as_tensor(rest)]).wait(_FOREVER)
+            table += rest
+        frames = [
+            Frame(header, [pool.allocate(size) for size in sizes])
+            for header, sizes in packets.unpack_table(table)
+        ]
+        for work in [self._post([_as_tensor(b)]) for f in frames for b in f.buffers]:
+            work.wait(_FOREVER)
+        self._packets_read += 1
+        return frames
+
+    def _post(self, tensors: list[torch.Tensor]) -> Any:
+        return self._group.recv(tensors, self._peer, _DATA_TAG)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        # Only a timeout makes gloo close its sockets and release blocked threads.
+        with contextlib.suppress(RuntimeError):
+            unused = [_as_tensor(bytearray(1))]
+            work = self._group.recv(unused, self._peer, _UNUSED_TAG)
+            work.wait(timedelta(milliseconds=1))
+
+
+def _broken(error: RuntimeError) -> ConnectionError:
+    return ConnectionError(f"the gloo connection broke: {error}")
+
+
+class GlooTransport(Transport):
+    features = frozenset({Feature.FAILURE_DETECTION, Feature.DYNAMIC_MEMBERSHIP})
+
+    def __init__(self) -> None:
+        self._device: Any = None
+        self._acceptor: Acceptor | None = None
+        self._pairing: dict[socket.socket, threading.Thread] = {}
+
+    def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
+        def pair_and_accept(link: socket.socket) -> None:
+            try:
+                accept(self._pair(link, rank=0))
+            except OSError as error:
+                logger.warning("refused a connection: %s", error)
+            finally:
+                del self._pairing[link]
+
+        def on_socket(link: socket.socket) -> None:
+            thread = self._pairing[link] = threading.Thread(
+                target=pair_and_accept,
+                args=(link,),
+                name="rpcbackends-pairing",
+                daemon=True,
+            )
+            thread.start()
+
+        listener = listen_tcp(endpoint)
+        self._device = dist.ProcessGroupGloo.create_device(
+            hostname=endpoint.bind_host, lazy_init=False
+        )
+        self._acceptor = Acceptor(listener, on_socket)
+        return join_address(endpoint.advertised_host, listener.getsockname()[1])
+
+    def connect(self, address: str, timeout: float) -> Connection:
+        link = socket.create_connection(split_address(address), timeout)
+        return self._pair(link, rank=1)
+
+    def _pair(self, link: socket.socket, rank: int) -> Connection:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._threads = [self._device], 0
+        options._timeout = _PAIRING_TIMEOUT
+        with link:
+            link.settimeout(_PAIRING_TIMEOUT.total_seconds())
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link.sendall(_GREETING)
+            if _read_exactly(link, len(_GREETING)) != _GREETING:
+                raise packets.ProtocolError("that is no process_group worker")
+            store = _SocketStore(link)
+            try:
+                return _Pair(gloo(store, rank, 2, options))
+            except RuntimeError as error:
+                raise _broken(error) from None
+
+    def close(self) -> None:
+        if self._acceptor is not None:
+            self._acceptor.close()
+        for link, thread in list(self._pairing.items()):
+            hang_up(link)
+            thread.join(timeout=1)
+        self._device = self._acceptor = None

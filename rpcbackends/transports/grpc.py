@@ -1,0 +1,267 @@
+"""The `grpc` backend: each connection is one two-way stream of proto/link.proto."""
+
+import concurrent.futures
+import errno
+import os
+import queue
+import ssl
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from rpcbackends.errors import AuthenticationError, RpcError
+from rpcbackends.transports.base import (
+    Connection,
+    Endpoint,
+    Feature,
+    Frame,
+    Tls,
+    Transport,
+)
+from rpcbackends.transports.sockets import join_address, no_free_port
+from rpcbackends.wire import packets
+from rpcbackends.wire.generated import link_pb2
+
+_SERVICE = link_pb2.DESCRIPTOR.services_by_name["Link"]
+_METHOD = _SERVICE.methods_by_name["Exchange"]
+# A Packet's one field is framed here: protobuf would copy it twice more each way.
+_FRAMES_TAG = bytes([link_pb2.Packet.FRAMES_FIELD_NUMBER << 3 | 2])
+_MOST_MESSAGE_BYTES = packets.MOST_TABLE_BYTES + packets.MOST_BUFFER_BYTES + 64
+
+_STOP_GRACE = 0.5
+_SILENCE_TIMEOUT = 20.0
+# A link of ours goes quiet for as long as its calls take, so any ping is fine.
+_COMMON_OPTIONS = [
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.max_receive_message_length", _MOST_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MOST_MESSAGE_BYTES),
+]
+_SERVER_OPTIONS = [
+    ("grpc.http2.min_ping_interval_without_data_ms", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.so_reuseport", 0),  # or two workers could share a port unawares
+]
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits a backoff
+]
+
+_started_in: int | None = None  # the process that first made a gRPC object
+
+
+def encode_packet(frames: Sequence[Frame]) -> bytes:
+    table = [(frame.header, [len(b) for b in frame.buffers]) for frame in frames]
+    pieces: list[Any] = [packets.pack_table(table)]
+    for frame in frames:
+        pieces += frame.buffers
+    size = sum(map(len, pieces))
+    prefix = bytearray(_FRAMES_TAG)
+    while size > 0x7F:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return b"".join([prefix, *pieces])
+
+
+def decode_packet(message: bytes) -> list[Frame]:
+    if message[:1] != _FRAMES_TAG:
+        raise packets.ProtocolError("a message is not a Packet")
+    start = 2
+    while start < min(len(message), 6) and message[start - 1] & 0x80:
+        start += 1
+    data = memoryview(message)[start:]
+    offset = packets.TABLE_LENGTH.size + packets.table_length(data)
+    frames = []
+    for header, sizes in packets.unpack_table(data[packets.TABLE_LENGTH.size : offset]):
+        buffers = []
+        for size in sizes:
+            buffers.append(data[offset : offset + size])
+            offset += size
+        frames.append(Frame(header, buffers))
+    if offset != len(data):
+        raise packets.ProtocolError(f"a packet of {len(data)} bytes claims {offset}")
+    return frames
+
+
+class _Stream(Connection):
+    """Either end of an Exchange call. A thread of gRPC's drains `outgoing`."""
+
+    resumable = True
+    detects_silence = True
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._room = threading.Lock()  # held while a message is in the queue
+        self._closed = False
+        self._incoming: Iterator[bytes] = iter(())
+        self._cancel: Callable[[], Any] = lambda: None
+
+    def attach(self, incoming: Iterator[bytes], cancel: Callable[[], Any]) -> None:
+        self._incoming, self._cancel = incoming, cancel
+
+    def outgoing(self) -> Iterator[bytes]:
+        while (message := self._queue.get()) is not None:
+            self._make_room()
+            yield message
+
+    def _make_room(self) -> None:
+        try:
+            self._room.release()
+        except RuntimeError:
+            return  # `close` came first
+
+    def send(self, frames: Sequence[Frame]) -> None:
+        message = encode_packet(frames)
+        if not self._closed:
+            self._room.acquire()
+        if self._closed:
+            raise ConnectionError("the gRPC stream is closed")
+        self._queue.put(message)
+
+    def try_send(self, frame: Frame) -> bool:
+        message = encode_packet((frame,))
+        if not self._room.acquire(blocking=False):
+            return False
+        self._queue.put(message)
+        return True
+
+    def receive(self) -> Sequence[Frame]:
+        try:
+            return decode_packet(next(self._incoming))
+        except StopIteration:
+            raise ConnectionError("the gRPC stream ended") from None
+        except grpc.RpcError as error:
+            raise _connection_error(error) from None
+
+    def close(self) -> None:
+        self._closed = True
+        self._queue.put(None)
+        self._make_room()
+        self._cancel()
+
+
+def _connection_error(error: grpc.RpcError) -> ConnectionError:
+    details = error.details() if isinstance(error, grpc.Call) else "it was cancelled"
+    if os.strerror(errno.ECONNREFUSED) in (details or ""):
+        return ConnectionRefusedError(details)
+    return ConnectionError(f"the gRPC stream broke: {details}")
+
+
+class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
+    """The standard pool's threads would hold up exit, and refuse work during it."""
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def run() -> None:
+            future.set_result(fn(*args, **kwargs))
+
+        threading.Thread(target=run, name="rpcbackends-grpc", daemon=True).start()
+        return future
+
+
+def _keepalive_options(silence_timeout: float) -> list[tuple[str, Any]]:
+    # gRPC's own threads answer pings, so a peer that holds the GIL still does.
+    interval = max(round(silence_timeout * 1000 / 4), 1)
+    return [
+        ("grpc.keepalive_time_ms", interval),
+        ("grpc.keepalive_timeout_ms", 3 * interval),
+        ("grpc.http2.ping_timeout_ms", 3 * interval),
+    ]
+
+
+def _credentials(tls: Tls) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials]:
+    try:
+        # gRPC would report a bad file only as a port that it cannot bind.
+        check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        check.load_verify_locations(tls.authority)
+        check.load_cert_chain(tls.certificate, tls.key, password="")
+    except OSError as error:
+        raise AuthenticationError(f"cannot use {tls}: {error}") from None
+    authority, certificate, key = (
+        Path(path).read_bytes() for path in (tls.authority, tls.certificate, tls.key)
+    )
+    return (
+        grpc.ssl_server_credentials([(key, certificate)], authority, True),
+        grpc.ssl_channel_credentials(authority, key, certificate),
+    )
+
+
+class GrpcTransport(Transport):
+    features = frozenset(Feature)
+
+    def __init__(self) -> None:
+        global _started_in
+        if _started_in not in (None, os.getpid()):
+            raise RpcError(
+                "gRPC cannot start in a process that was forked after its parent had "
+                "used it: start this process with the 'spawn' method instead"
+            )
+        _started_in = os.getpid()
+        self._server: grpc.Server | None = None
+        self._channel_options: list[tuple[str, Any]] = []
+        self._channel_credentials: grpc.ChannelCredentials | None = None
+
+    def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
+        def exchange(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            stream = _Stream()
+            stream.attach(requests, context.cancel)
+            accept(stream)
+            return stream.outgoing()
+
+        options: list[tuple[str, Any]] = [
+            *_COMMON_OPTIONS,
+            *_keepalive_options(endpoint.silence_timeout or _SILENCE_TIMEOUT),
+        ]
+        self._channel_options = options + _CHANNEL_OPTIONS
+        credentials = None
+        if endpoint.tls is not None:
+            credentials, self._channel_credentials = _credentials(endpoint.tls)
+            if name := endpoint.tls.server_name:
+                self._channel_options.append(("grpc.ssl_target_name_override", name))
+        methods = {_METHOD.name: grpc.stream_stream_rpc_method_handler(exchange)}
+        server = grpc.server(
+            _ThreadPerCall(),
+            [grpc.method_handlers_generic_handler(_SERVICE.full_name, methods)],
+            options=options + _SERVER_OPTIONS,
+        )
+        for wanted in endpoint.ports:
+            address = join_address(endpoint.bind_host, wanted)
+            try:
+                if credentials is None:
+                    port = server.add_insecure_port(address)
+                else:
+                    port = server.add_secure_port(address, credentials)
+            except RuntimeError:
+                continue
+            server.start()
+            self._server = server
+            return join_address(endpoint.advertised_host, port)
+        raise no_free_port(endpoint)
+
+    def connect(self, address: str, timeout: float) -> Connection:
+        # A failure to connect shows at the first `receive`, in the handshake.
+        options, credentials = self._channel_options, self._channel_credentials
+        if credentials is None:
+            channel = grpc.insecure_channel(address, options)
+        else:
+            channel = grpc.secure_channel(address, credentials, options)
+        stream = _Stream()
+        method: Any = channel.stream_stream(f"/{_SERVICE.full_name}/{_METHOD.name}")
+        stream.attach(method(stream.outgoing()), channel.close)
+        return stream
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server is None:
+            return
+        try:
+            # With no grace at all, gRPC prints a complaint in every peer.
+            server.stop(_STOP_GRACE).wait(_STOP_GRACE + 1)
+        except RuntimeError:  # a grace needs a thread, which Python refuses at exit
+            server.stop(None)

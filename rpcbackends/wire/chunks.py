@@ -1,0 +1,96 @@
+"""Large messages as a run of bounded chunks.
+
+The first chunk's head is `(body, sizes)`, where `sizes` are those of the message's
+buffers. A body too large for the head travels as one more buffer, at the end.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import msgpack
+
+from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.kinds import Kind
+from rpcbackends.wire.packets import ProtocolError
+
+CHUNK_BYTES = 1 << 20
+MOST_MESSAGE_BYTES = 1 << 40
+MOST_BUFFERS = 500_000
+_MOST_INLINE_BODY = 64 << 10
+
+
+def split(
+    body: bytes, buffers: Sequence[memoryview]
+) -> Iterator[tuple[bytes, list[memoryview]]]:
+    """Yield each chunk's head and pieces. Only buffers above a chunk's size are cut."""
+    inline = len(body) <= _MOST_INLINE_BODY
+    if not inline:
+        buffers = [*buffers, memoryview(body)]
+    head = msgpack.packb((body if inline else None, [len(b) for b in buffers]))
+    pieces: list[memoryview] = []
+    room = CHUNK_BYTES
+    for buffer in buffers:
+        for start in range(0, len(buffer), CHUNK_BYTES):
+            piece = buffer[start : start + CHUNK_BYTES]
+            if len(piece) > room:
+                yield head, pieces
+                head, pieces, room = b"", [], CHUNK_BYTES
+            pieces.append(piece)
+            room -= len(piece)
+    yield head, pieces
+
+
+def writable(buffer: memoryview) -> memoryview:
+    """Return the buffer itself, or a copy if it cannot be a tensor's storage."""
+    if not buffer.readonly:
+        return buffer
+    copy = pool.allocate(len(buffer))
+    copy[:] = buffer
+    return copy
+
+
+class Assembler:
+    """Joins chunks, given in order, into messages."""
+
+    def __init__(self) -> None:
+        self._kind: Kind | None = None
+        self._body: bytes | None = None
+        self._sizes: Sequence[int] = ()
+        self._buffers: list[memoryview] = []
+        self._filled = 0  # of the last buffer, if that is incomplete
+
+    def add(
+        self, kind: Kind, head: bytes | memoryview, pieces: Sequence[memoryview]
+    ) -> tuple[Kind, bytes | memoryview, list[memoryview]] | None:
+        """Return the message's kind, body and buffers, if this chunk completes it."""
+        if (kind is Kind.CHUNK) != (self._kind is not None):
+            raise ProtocolError("a chunk is out of place")
+        if self._kind is None:
+            self._body, self._sizes = msgpack.unpackb(head)
+            if not (
+                all(type(size) is int and size > 0 for size in self._sizes)
+                and sum(self._sizes) <= MOST_MESSAGE_BYTES
+                and len(self._sizes) <= MOST_BUFFERS + 1
+            ):
+                raise ProtocolError("a message's sizes are beyond the limits")
+            self._kind = kind
+        for piece in pieces:
+            self._place(piece)
+        if self._filled or len(self._buffers) < len(self._sizes):
+            return None
+        kind, buffers, body = self._kind, self._buffers, self._body
+        self._kind, self._buffers, self._body = None, [], None
+        return kind, buffers.pop() if body is None else body, buffers
+
+    def _place(self, piece: memoryview) -> None:
+        if not self._filled:
+            size = self._sizes[len(self._buffers)]
+            if len(piece) == size:
+                self._buffers.append(writable(piece))
+                return
+            # Only address space: pages are backed as the data arrives.
+            self._buffers.append(pool.allocate(size))
+        buffer, end = self._buffers[-1], self._filled + len(piece)
+        if end > len(buffer):
+            raise ProtocolError("a chunk holds more data than its message declared")
+        buffer[self._filled : end] = piece
+        self._filled = end % len(buffer)

@@ -1,0 +1,91 @@
+"""Functions and classes that travel by name, so that the callee uses its own."""
+
+import importlib
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rpcbackends.errors import SerializationError
+
+NAMED_TYPES = (
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    type,
+    torch.jit.ScriptFunction,
+)
+
+_names: dict[Any, str] = {}
+
+
+def importable_name(target: Any) -> str | None:
+    """Return "module:qualified.name" if importing that gives `target`."""
+    if not isinstance(target, NAMED_TYPES):
+        return None
+    try:
+        return _names[target]
+    except KeyError:
+        name = _find_name(target)
+    except TypeError:  # a builtin method of an unhashable object
+        return None
+    if name is not None:
+        _names[target] = name
+    return name
+
+
+def _find_name(target: Any) -> str | None:
+    if isinstance(target, torch.jit.ScriptFunction):
+        path = target.qualified_name.split(".")[1:]  # after "__torch__"
+        path = [part for part in path if not part.startswith("___torch_mangle")]
+        module_name, candidates = ".".join(path[:-1]) or "__main__", path[-1:]
+    else:
+        module_name = getattr(target, "__module__", None) or ""
+        candidates = [target.__qualname__, target.__name__]
+    module = sys.modules.get(module_name)
+    if module is None or _travels_by_value(module_name, module):
+        return None
+    for candidate in candidates:
+        found: Any = module
+        for part in candidate.split("."):
+            found = getattr(found, part, None)
+        if found is target:
+            # A spawned child knows its script by both names, its parent by one.
+            return f"{module_name.replace('__mp_main__', '__main__')}:{candidate}"
+    return None
+
+
+def _travels_by_value(name: str, module: types.ModuleType) -> bool:
+    if name == "__main__" and not hasattr(module, "__file__"):
+        return True  # an interactive session
+    return any(
+        name == chosen or name.startswith(f"{chosen}.")
+        for chosen in cloudpickle.list_registry_pickle_by_value()
+    )
+
+
+def resolve(name: str) -> Any:
+    """Import what `importable_name` named."""
+    module_name, _, path = name.partition(":")
+    try:
+        module = sys.modules.get(module_name)
+        if module is not None and (found := getattr(module, path, None)) is not None:
+            return found
+        # This also waits for a module that another thread is still importing.
+        found = importlib.import_module(module_name)
+        for part in path.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError) as error:
+        raise SerializationError(
+            f"cannot find {module_name}.{path}, which was sent by name and so must "
+            f"be defined on this worker too: {error}"
+        ) from error
+    return found
+
+
+def display_name(function: Any) -> str:
+    """Return a short name for logs and metrics, for any callable."""
+    name = getattr(function, "__qualname__", None) or type(function).__qualname__
+    module = getattr(function, "__module__", None)
+    return f"{module}:{name}" if module else name

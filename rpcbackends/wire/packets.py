@@ -1,0 +1,54 @@
+"""A batch of frames as bytes, for transports that carry only bytes.
+
+A packet is the length of its table (4 bytes, little-endian), the table, then each
+frame's buffers in order. The table is a msgpack list of `(header, buffer sizes)`.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+TABLE_LENGTH = struct.Struct("<I")
+# The link layer stays far below these. They bound what bad bytes can make us allocate.
+MOST_TABLE_BYTES = 8 << 20
+MOST_BUFFER_BYTES = 8 << 20
+
+Table = Sequence[tuple[bytes, Sequence[Any]]]
+
+
+class ProtocolError(ConnectionError):
+    """The other end sent bytes that no worker of this version would send."""
+
+
+def pack_table(table: Table) -> bytes:
+    packed = msgpack.packb(table)
+    return TABLE_LENGTH.pack(len(packed)) + packed
+
+
+def table_length(start: bytes | bytearray | memoryview, offset: int = 0) -> int:
+    if len(start) - offset < TABLE_LENGTH.size:
+        raise ProtocolError("a packet is too short to hold its own length")
+    (length,) = TABLE_LENGTH.unpack_from(start, offset)
+    if length > MOST_TABLE_BYTES:
+        raise ProtocolError(f"a packet's table claims {length} bytes")
+    return length
+
+
+def unpack_table(data: bytes | bytearray | memoryview) -> Table:
+    try:
+        table = msgpack.unpackb(data, use_list=False)
+        total = 0
+        for header, sizes in table:
+            if type(header) is not bytes or type(sizes) is not tuple:
+                raise ValueError("an entry is not a header and sizes")
+            for size in sizes:
+                if type(size) is not int or size <= 0:
+                    raise ValueError(f"a buffer's size is {size!r}")
+                total += size
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a packet's table is malformed: {error}") from error
+    if total > MOST_BUFFER_BYTES:
+        raise ProtocolError(f"a packet claims {total} bytes of buffers")
+    return table

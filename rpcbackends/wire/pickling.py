@@ -1,0 +1,170 @@
+"""Pickles in which tensors and RRefs are only indexes into the message's tables."""
+
+import copyreg
+import functools
+import io
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rpcbackends.wire.names import NAMED_TYPES, importable_name, resolve
+
+PROTOCOL = 5
+
+
+class Reference:
+    """The base of RRef: an object that the runtime, not pickle, carries."""
+
+    __slots__ = ()
+
+
+class _Tables(threading.local):
+    """What the pickle that this thread is loading refers to."""
+
+    tensors: Sequence[torch.Tensor] = ()
+    references: Sequence[Reference] = ()
+
+
+_tables = _Tables()
+
+
+class NamingPickler(cloudpickle.Pickler):
+    """cloudpickle, except that whatever can be imported goes by name."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, NAMED_TYPES):
+            if (name := importable_name(obj)) is not None:
+                is_script = isinstance(obj, torch.jit.ScriptFunction)
+                return (resolve, (name,)) if is_script else NotImplemented
+            if isinstance(obj, torch.jit.ScriptFunction):
+                return _load_script_function, (obj.save_to_buffer(),)
+            return super().reducer_override(obj)
+        if isinstance(obj, torch.jit.ScriptModule):
+            saved = io.BytesIO()
+            torch.jit.save(obj, saved)
+            return _load_script_module, (saved.getvalue(),)
+        if isinstance(obj, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
+            return resolve, (f"torch:ops.{obj}",)
+        return NotImplemented
+
+
+class MessagePickler(NamingPickler):
+    """Collects the tensors and references that it meets, each one once."""
+
+    def __init__(
+        self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
+    ) -> None:
+        super().__init__(file, PROTOCOL, buffer_callback)
+        self.tensors: list[torch.Tensor] = []
+        self.references: list[Reference] = []
+        self._module_parameters: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.Tensor:
+            self.tensors.append(obj)
+            return _tensor_at, (len(self.tensors) - 1,)
+        if isinstance(obj, torch.Tensor):
+            return self._reduce_subclass(obj)
+        if isinstance(obj, Reference):
+            self.references.append(obj)
+            return _reference_at, (len(self.references) - 1,)
+        if isinstance(obj, torch.nn.Module) and not isinstance(
+            obj, torch.jit.ScriptModule
+        ):
+            self._module_parameters.update(map(id, obj._parameters.values()))
+        return super().reducer_override(obj)
+
+    def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
+        kind = type(tensor)
+        if tensor.is_nested:
+            self.tensors.append(tensor)
+            return _tensor_at, (len(self.tensors) - 1,)
+        if kind is torch.nn.Parameter:
+            # A module travels as a copy, whose parameters must stay leaves.
+            copied = id(tensor) in self._module_parameters
+            self.tensors.append(tensor.detach() if copied else tensor)
+            arguments = (len(self.tensors) - 1, tensor.requires_grad)
+            return (
+                _parameter_at,
+                arguments,
+                tensor.__dict__ or None,
+                None,
+                None,
+                _update,
+            )
+        if tensor.requires_grad and _pickles_as_a_plain_tensor(kind):
+            # torch's own pickling would cut it out of the graph.
+            self.tensors.append(tensor.as_subclass(torch.Tensor))
+            arguments = (len(self.tensors) - 1, kind)
+            return _subclass_at, arguments, tensor.__dict__ or None, None, None, _update
+        return NotImplemented
+
+
+def _pickles_as_a_plain_tensor(kind: type) -> bool:
+    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__torch_dispatch__")
+    return kind not in copyreg.dispatch_table and all(
+        getattr(kind, hook) is getattr(torch.Tensor, hook) for hook in hooks
+    )
+
+
+def loads(
+    data: bytes | memoryview,
+    buffers: Iterable[Any],
+    tensors: Sequence[torch.Tensor],
+    references: Sequence[Reference],
+) -> Any:
+    # Unpickling can run user code, and that can make a call and load its result.
+    outer = _tables.tensors, _tables.references
+    _tables.tensors, _tables.references = tensors, references
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        _tables.tensors, _tables.references = outer
+
+
+def dumps_whole(value: Any) -> bytes:
+    """Pickle a value with everything in band."""
+    file = io.BytesIO()
+    NamingPickler(file, PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+def _tensor_at(index: int) -> torch.Tensor:
+    return _tables.tensors[index]
+
+
+def _reference_at(index: int) -> Reference:
+    return _tables.references[index]
+
+
+def _parameter_at(index: int, requires_grad: bool) -> torch.Tensor:
+    tensor = _tables.tensors[index]
+    if tensor.grad_fn is not None:
+        return tensor  # linked to the sender's graph, which no Parameter can be
+    return torch.nn.Parameter(tensor, requires_grad)
+
+
+def _subclass_at(index: int, kind: type[torch.Tensor]) -> torch.Tensor:
+    tensor = _tables.tensors[index]
+    if tensor.grad_fn is not None:
+        return tensor.as_subclass(kind)
+    return tensor.detach().as_subclass(kind).requires_grad_(tensor.requires_grad)
+
+
+def _update(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+def _load_script_module(saved: bytes) -> torch.jit.ScriptModule:
+    return torch.jit.load(io.BytesIO(saved))
+
+
+@functools.lru_cache(maxsize=64)
+def _load_script_function(saved: bytes) -> Callable[..., Any]:
+    # torch saves a function as the `forward` of a module.
+    return _load_script_module(saved)

@@ -1,0 +1,245 @@
+"""Tensors of every dtype and layout, as plain descriptions and raw bytes.
+
+A description is `(layout, device, requires_grad, *parts)`. A dense part is
+`(dtype, shape, arrangement, data)`, where `data` is the bytes themselves or the
+index of a buffer.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rpcbackends.errors import SerializationError
+from rpcbackends.wire.buffers import address_of
+from rpcbackends.wire.dense import DTYPES
+
+INLINE_BYTES = 16 << 10  # up to here, data travels inside the message's header
+
+Allocate = Callable[[int], memoryview]
+DeviceMap = Mapping[torch.device, torch.device]
+
+_CPU = torch.device("cpu")
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ROW_COMPRESSED = {"csr": torch.sparse_csr, "bsr": torch.sparse_bsr}
+_COMPRESSED = {"csc": torch.sparse_csc, "bsc": torch.sparse_bsc, **_ROW_COMPRESSED}
+_COMPRESSED_NAMES = {layout: name for name, layout in _COMPRESSED.items()}
+
+
+class TensorWriter:
+    """Describes tensors, and copies their data so that later changes do not travel."""
+
+    __slots__ = ("_allocate", "_device_map", "buffers")
+
+    def __init__(self, allocate: Allocate, device_map: DeviceMap | None) -> None:
+        self._allocate = allocate
+        self._device_map = device_map
+        self.buffers: list[memoryview] = []
+
+    def describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        requires_grad = tensor.requires_grad
+        device = None
+        if not tensor.is_cpu or self._device_map:
+            source = tensor.device
+            device = str((self._device_map or {}).get(source, source))
+            if tensor.is_meta:
+                shape = (tuple(tensor.shape), tensor.stride())
+                return "meta", None, requires_grad, _DTYPE_NAMES[tensor.dtype], *shape
+            tensor = tensor.detach().cpu()
+        if tensor.layout is torch.strided and not (
+            tensor.is_quantized or tensor.is_nested
+        ):
+            return "dense", device, requires_grad, self._dense(tensor)
+        layout, *parts = self._composite(tensor.detach())
+        return layout, device, requires_grad, *parts
+
+    def keep(self, data: bytes | memoryview) -> bytes | int:
+        """Copy bytes into the message, and return what stands for them."""
+        if len(data) <= INLINE_BYTES:
+            return bytes(data)
+        self._new_buffer(len(data))[:] = data
+        return len(self.buffers) - 1
+
+    def _new_buffer(self, size: int) -> memoryview:
+        self.buffers.append(self._allocate(size))
+        return self.buffers[-1]
+
+    def _dense(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        dtype, shape = _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+        arrangement = None
+        if not tensor.is_contiguous():
+            tensor, arrangement = _in_memory_order(tensor.detach())
+        size = tensor.nbytes
+        as_stored = not (tensor.is_conj() or tensor.is_neg()) and (
+            arrangement is None or tensor.is_contiguous()
+        )
+        if size <= INLINE_BYTES:
+            if not as_stored:
+                tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+            data = ctypes.string_at(_address(tensor), size) if size else b""
+            return dtype, shape, arrangement, data
+        buffer = self._new_buffer(size)
+        if as_stored:
+            ctypes.memmove(address_of(buffer), _address(tensor), size)
+        else:
+            _over(buffer, tensor.dtype, tensor.shape).copy_(tensor.detach())
+        return dtype, shape, arrangement, len(self.buffers) - 1
+
+    def _composite(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        dense, layout = self._dense, tensor.layout
+        if tensor.is_nested:
+            parts = [dense(part) for part in tensor.unbind()]
+            return "nested", layout is torch.jagged, _DTYPE_NAMES[tensor.dtype], parts
+        if tensor.is_quantized:
+            values = dense(tensor.int_repr())
+            if tensor.qscheme() is torch.per_tensor_affine:
+                return "quantized", values, tensor.q_scale(), tensor.q_zero_point()
+            scales = dense(tensor.q_per_channel_scales())
+            zeros = dense(tensor.q_per_channel_zero_points())
+            return "per_channel", values, scales, zeros, tensor.q_per_channel_axis()
+        if tensor.is_mkldnn:
+            return "mkldnn", dense(tensor.to_dense())
+        shape = tuple(tensor.shape)
+        if layout is torch.sparse_coo:
+            indices, values = dense(tensor._indices()), dense(tensor._values())
+            return "coo", shape, indices, values, tensor.is_coalesced()
+        name = _COMPRESSED_NAMES[layout]
+        if name in _ROW_COMPRESSED:
+            indexes = tensor.crow_indices(), tensor.col_indices()
+        else:
+            indexes = tensor.ccol_indices(), tensor.row_indices()
+        return name, shape, *map(dense, indexes), dense(tensor.values())
+
+
+def _address(tensor: torch.Tensor) -> int:
+    address = tensor.data_ptr()
+    if not address:
+        raise SerializationError("a tensor whose storage was freed cannot be sent")
+    return address
+
+
+def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...]]:
+    """Drop repeated elements, order dimensions by stride, and say how to undo it."""
+    strides = tensor.stride()
+    repeated = [
+        dim for dim, size in enumerate(tensor.shape) if size > 1 and not strides[dim]
+    ]
+    for dim in repeated:
+        tensor = tensor.narrow(dim, 0, 1)
+    order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+    tensor = tensor.permute(order)
+    return tensor, (order, repeated, not tensor.is_contiguous())
+
+
+def _over(buffer: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Return a tensor over the buffer's memory that autograd does not see as a view."""
+    flat = torch.frombuffer(buffer, dtype=dtype)
+    return flat if len(shape) == 1 else flat.resize_(shape)
+
+
+def read_tensor(
+    description: Sequence[Any],
+    buffers: Sequence[memoryview],
+    device_map: DeviceMap | None = None,
+) -> torch.Tensor:
+    """Build the tensor described, as a leaf. Large ones keep their buffer as storage."""
+    layout, device, requires_grad = description[:3]
+    if layout == "dense":
+        tensor = _read_dense(description[3], buffers)
+    else:
+        tensor = _read_composite(layout, description[3:], buffers)
+    if device is not None or (device_map and not tensor.is_meta):
+        source = _CPU if device is None else torch.device(device)
+        tensor = tensor.to((device_map or {}).get(source, source))
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _read_dense(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Tensor:
+    dtype_name, shape, arrangement, data = part
+    dtype = DTYPES[dtype_name]
+    stored = shape
+    if arrangement is not None:
+        order, repeated, has_gaps = arrangement
+        stored = [1 if dim in repeated else shape[dim] for dim in order]
+    if type(data) is not bytes:
+        data = buffers[data]
+    size = len(data)
+    if math.prod(stored) * dtype.itemsize != size or (stored and min(stored) < 0):
+        raise SerializationError(
+            f"{size} bytes are not a {dtype_name} tensor of shape {list(shape)}"
+        )
+    if type(data) is bytes:
+        tensor = torch.empty(stored, dtype=dtype, device=_CPU)
+        if size:
+            ctypes.memmove(tensor.data_ptr(), data, size)
+    else:
+        tensor = _over(data, dtype, stored)
+    if arrangement is None:
+        return tensor
+    tensor = tensor.permute([order.index(dim) for dim in range(len(shape))])
+    if has_gaps and tensor.is_contiguous():
+        tensor = _with_gaps(tensor)
+    return tensor.expand(shape).detach()
+
+
+def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an equal tensor that is not contiguous, as the sender's was not."""
+    sizes = list(tensor.shape)
+    wide = [dim for dim, size in enumerate(sizes) if size > 1]
+    if len(wide) < 2:
+        return tensor.new_zeros([*sizes, 2])[..., 0].copy_(tensor)
+    sizes[wide[-1]] += 1
+    return (
+        tensor.new_zeros(sizes).narrow(wide[-1], 0, sizes[wide[-1]] - 1).copy_(tensor)
+    )
+
+
+def _read_composite(
+    layout: str, parts: Sequence[Any], buffers: Sequence[memoryview]
+) -> torch.Tensor:
+    def dense(part: Sequence[Any]) -> torch.Tensor:
+        return _read_dense(part, buffers)
+
+    match layout, *parts:
+        case "coo", shape, indices, values, coalesced:
+            return torch.sparse_coo_tensor(
+                dense(indices),
+                dense(values),
+                shape,
+                device=_CPU,
+                is_coalesced=coalesced,
+                check_invariants=True,
+            )
+        case name, shape, compressed, plain, values if name in _COMPRESSED:
+            # Unchecked: torch's own operations return unsorted indices, which its
+            # check refuses.
+            return torch.sparse_compressed_tensor(
+                dense(compressed),
+                dense(plain),
+                dense(values),
+                shape,
+                layout=_COMPRESSED[name],
+                device=_CPU,
+                check_invariants=False,
+            )
+        case "meta", dtype, shape, strides:
+            return torch.empty_strided(
+                shape, strides, dtype=DTYPES[dtype], device="meta"
+            )
+        case "nested", jagged, dtype, pieces:
+            return torch.nested.nested_tensor(
+                [dense(piece) for piece in pieces],
+                dtype=DTYPES[dtype],
+                layout=torch.jagged if jagged else torch.strided,
+            )
+        case "quantized", values, scale, zero:
+            return torch._make_per_tensor_quantized_tensor(dense(values), scale, zero)
+        case "per_channel", values, scales, zeros, axis:
+            return torch._make_per_channel_quantized_tensor(
+                dense(values), dense(scales), dense(zeros), axis
+            )
+        case "mkldnn", values:
+            return dense(values).to_mkldnn()  # type: ignore[attr-defined]
+    raise SerializationError(f"a tensor of layout {layout!r} cannot be read")
