@@ -99,7 +99,7 @@ class Cluster:
     def faults(self) -> Faults:
         """The faults of what this rank sends. Skips the test on `tensorpipe`."""
         if self._faults is None:
-            pytest.skip(f"{UNSUPPORTED}: {self.backend} takes no faults")
+            pytest.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
         return self._faults
 
     @property

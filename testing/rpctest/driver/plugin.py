@@ -128,12 +128,12 @@ class Driver:
         if backend == TENSORPIPE and not torch_has_tensorpipe():
             raise report.skip(f"{UNSUPPORTED}: this torch has no TensorPipe")
         if self._chaos_seed is not None and not runtime_for(backend).supports_faults:
-            raise report.skip(f"{UNSUPPORTED}: {backend} takes no faults")
+            raise report.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
         if spec.requires:
             features = runtime_for(backend).features()
             if missing := [f.name for f in spec.requires if f not in features]:
                 raise report.skip(
-                    f"{UNSUPPORTED}: {backend} lacks {', '.join(missing)}"
+                    f"{UNSUPPORTED}: the backend lacks {', '.join(missing)}"
                 )
 
     def _job(self, item: pytest.Function, spec: Spec, backend: str) -> messages.Job:

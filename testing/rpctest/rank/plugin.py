@@ -25,12 +25,16 @@ from rpctest.spec import key_of
 def pytest_load_initial_conftests(
     early_config: pytest.Config,
 ) -> Generator[None, None, None]:
-    early_config.pluginmanager.register(_Collector(server.load_plan()), RANK_PLUGIN)
+    # Registered here, once, since that takes milliseconds.
+    runner = RankRunner(early_config)
+    early_config.pluginmanager.register(runner, RANK_PLUGIN)
+    early_config.pluginmanager.register(_Collector(server.load_plan(), runner))
     return (yield)
 
 
 class _Collector:
-    def __init__(self, plan: messages.ServerPlan) -> None:
+    def __init__(self, plan: messages.ServerPlan, runner: RankRunner) -> None:
+        self._runner = runner
         self._plan = plan
         backends = plan.preloaded_backends
         self._preloaded = Preloaded(backends) if backends else None
@@ -50,8 +54,7 @@ class _Collector:
             self._errors.append(report.longreprtext)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        self._config = session.config
+    def pytest_runtestloop(self) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         if self._plan.spawn:
@@ -66,7 +69,5 @@ class _Collector:
         os.set_inheritable(channel, False)
         if self._preloaded:
             self._preloaded.reseed()
-        runner = RankRunner(self._config, request, Connection(channel))
-        self._config.pluginmanager.unregister(self)
-        self._config.pluginmanager.register(runner, RANK_PLUGIN)
-        runner.run(self._items, self._errors)
+        self._runner.join(request, Connection(channel))
+        self._runner.run(self._items, self._errors)

@@ -32,15 +32,16 @@ from rpctest.spec import spec_of
 class RankRunner:
     """The pytest plugin of a rank."""
 
-    def __init__(
-        self, config: pytest.Config, request: messages.StartRank, channel: Connection
-    ) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._config = config
+
+    def join(self, request: messages.StartRank, channel: Connection) -> None:
+        """Make this process the rank that was asked for."""
         self._rank = request.rank
         self._files = messages.RunFiles(Path(request.directory))
         self._job: messages.Job = pickle.loads(self._files.job.read_bytes())
         self._runtime = runtime_for(self._job.backend)
-        prepare_process(config, self._job, self._files, self._rank)
+        prepare_process(self._config, self._job, self._files, self._rank)
         self._interruptible = False
         signal.signal(ABORT_SIGNAL, self._on_abort_signal)
         self._control = Control(channel, self._snapshot)
@@ -220,8 +221,7 @@ class RankRunner:
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str
     ) -> None:
-        # Registering this plugin replays the warnings of collection.
-        if when == "runtest":
+        if when == "runtest":  # the driver has its own from collection
             self._finished.warnings.append(
                 (
                     str(warning_message.message),
