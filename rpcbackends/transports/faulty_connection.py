@@ -50,6 +50,8 @@ class FaultyConnection(Connection):
 
     def __init__(self, inner: Connection, peer: str, judge: Judge) -> None:
         self.is_closed = False
+        self.resumable = inner.resumable
+        self.detects_silence = inner.detects_silence
         self._inner = inner
         self._peer = peer
         self._judge = judge
@@ -87,6 +89,9 @@ class FaultyConnection(Connection):
     def allocate_shared(self, size: int) -> memoryview | None:
         return self._inner.allocate_shared(size)
 
+    def is_shared(self, buffer: memoryview) -> bool:
+        return self._inner.is_shared(buffer)
+
     def close(self) -> None:
         with self._changed:
             self.is_closed = True
@@ -113,15 +118,17 @@ class FaultyConnection(Connection):
             return [frame, *self._take_overtaken()]
         match verdict.action:
             case Action.DUPLICATE:
-                return [frame, _copy(frame), *self._take_overtaken()]
+                return [frame, frame, *self._take_overtaken()]
             case Action.DELAY:
-                self._send_later(_copy(frame), verdict.seconds)
+                self._send_later(self._copy(frame), verdict.seconds)
             case Action.HOLD:
-                self._held.append((verdict.rule, _copy(frame)))
+                self._held.append((verdict.rule, self._copy(frame)))
             case Action.REORDER:
                 if overtaken := self._take_overtaken():
                     return [frame, *overtaken]
-                self._overtakable = self._send_later(_copy(frame), _REORDER_SECONDS)
+                self._overtakable = self._send_later(
+                    self._copy(frame), _REORDER_SECONDS
+                )
         return []
 
     def _take_overtaken(self) -> list[Frame]:
@@ -160,7 +167,11 @@ class FaultyConnection(Connection):
                 self._changed.wait(remaining)
         return None
 
-
-def _copy(frame: Frame) -> Frame:
-    """The sender may reuse its buffers once any copy of the frame has arrived."""
-    return frame._replace(buffers=[memoryview(bytearray(b)) for b in frame.buffers])
+    def _copy(self, frame: Frame) -> Frame:
+        """The sender may reuse its own buffers once a resent frame has arrived."""
+        return frame._replace(
+            buffers=[
+                buffer if self.is_shared(buffer) else memoryview(bytearray(buffer))
+                for buffer in frame.buffers
+            ]
+        )

@@ -72,7 +72,6 @@ def selected_backends(config: pytest.Config) -> list[str]:
     """Return the backends that this run tests."""
     if _BACKENDS not in config.stash:
         from rpcbackends import transports
-        from rpcbackends.transports.registry import DEFAULT_BACKEND
 
         known = [*transports.backend_names(), TENSORPIPE]
         chosen = list(dict.fromkeys(config.getoption("rpc_backend")))
@@ -81,7 +80,7 @@ def selected_backends(config: pytest.Config) -> list[str]:
                 raise pytest.UsageError(
                     f"unknown backend {name!r}; choose from {', '.join(known)}"
                 )
-        config.stash[_BACKENDS] = chosen or [DEFAULT_BACKEND]
+        config.stash[_BACKENDS] = chosen or [transports.DEFAULT_BACKEND]
     return config.stash[_BACKENDS]
 
 

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from rpcbackends.transports import backend_names
-from rpcbackends.transports.registry import DEFAULT_BACKEND
+from rpcbackends.transports import DEFAULT_BACKEND, backend_names
 from rpctest.runtimes import torch_has_tensorpipe
 from tests.kit.backends import EXAMPLE, Conformance
 

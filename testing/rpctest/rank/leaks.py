@@ -34,7 +34,9 @@ def leaked_references(runtime: Runtime, control: Control, patience: float) -> li
     deadline = time.monotonic() + patience
     pause = 0.0005
     while True:
-        counters = runtime.counters() if runtime.is_initialized() else {}
+        running = runtime.is_initialized()
+        busy = running and bool(runtime.describe_calls())
+        counters = runtime.counters() if running else {}
         leaks = [
             f"{what}: {counters[name]}"
             for name, what in _LEAKABLE.items()
@@ -42,7 +44,7 @@ def leaked_references(runtime: Runtime, control: Control, patience: float) -> li
         ]
         state = (
             bool(leaks),
-            counters.get("calls_in_flight"),
+            busy,
             time.monotonic() > deadline,
         )
         states = control.ask(messages.Gather(messages.Stage.TEARDOWN, state))

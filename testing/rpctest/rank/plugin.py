@@ -4,7 +4,6 @@ Either way it has collected the tests with the user's own options and conftest
 files, so that a rank runs its test through pytest itself.
 """
 
-import gc
 import json
 import os
 import sys
@@ -16,7 +15,7 @@ import pytest
 
 from rpctest import messages, server
 from rpctest.plugin import RANK_PLUGIN
-from rpctest.rank.preload import Preloaded
+from rpctest.rank.preload import Preloaded, make_forks_cheap
 from rpctest.rank.runner import RankRunner
 from rpctest.spec import key_of
 
@@ -61,8 +60,7 @@ class _Collector:
             request = json.loads(os.environ[messages.RANK_VARIABLE])
             channel = int(os.environ[messages.CHANNEL_VARIABLE])
             self._become_rank(messages.StartRank(*request), channel)
-        # A collection in a rank would otherwise copy every page that holds an object.
-        gc.freeze()
+        make_forks_cheap()
         server.serve(self._become_rank)
 
     def _become_rank(self, request: messages.StartRank, channel: int) -> NoReturn:

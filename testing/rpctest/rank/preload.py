@@ -1,8 +1,11 @@
 """What the server imports once, so that no rank has to."""
 
-import importlib
+import ctypes
+import gc
 import importlib.util
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from rpctest.runtimes import runtime_for
 
@@ -13,6 +16,24 @@ _IMPORTED_LAZILY = (
     "torch.profiler._cupti_monitor",
     "torch.testing",
 )
+
+_MADV_COLLAPSE = 25
+
+
+def make_forks_cheap() -> None:
+    # A collection in a rank would otherwise copy every page that holds an object.
+    gc.freeze()
+    if sys.platform != "linux":
+        return
+    # Forking and exiting cost by the page, and take a third of the time with huge
+    # ones. It is only advice: a kernel that cannot follow it changes nothing.
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions, _, _, _, *name = line.split()
+        if permissions == b"rw-p" and name in ([], [b"[heap]"]):
+            start, end = (int(address, 16) for address in span.split(b"-"))
+            madvise(start, end - start, _MADV_COLLAPSE)
 
 
 class Preloaded:
