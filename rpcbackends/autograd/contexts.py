@@ -1,0 +1,200 @@
+"""The life of a context: opened on one worker, joined by others, released on all.
+
+A release travels the way that the calls did: each worker passes it to those that it
+called. It can overtake a call, so it also says which of the opener's contexts are
+closed, and a late call does not bring one back. A worker whose caller dies asks the
+opener to send it the release instead. The opener's death releases everything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.graph import Graph
+from rpcbackends.autograd.scope import active_context, current_context
+from rpcbackends.errors import ShutdownError, WorkerLostError
+from rpcbackends.wire.kinds import Kind
+
+if TYPE_CHECKING:
+    from rpcbackends.autograd.passes import Pass, PassId
+    from rpcbackends.core.agent import Agent
+    from rpcbackends.core.members import Member
+
+RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
+
+
+class Notice(enum.IntEnum):
+    """The first field of a CONTEXT message."""
+
+    RELEASE = 0
+    ADOPT = 1  # the sender lost the worker that would have told it of the release
+
+
+class Closed(NamedTuple):
+    """An opener has closed its contexts below `end`, apart from those `still_open`."""
+
+    end: int = 0
+    still_open: tuple[int, ...] = ()
+
+    def covers(self, context_id: int) -> bool:
+        return context_id < self.end and context_id not in self.still_open
+
+    def age(self) -> tuple[int, int]:
+        return self.end, -len(self.still_open)
+
+
+class Context:
+    """One context's state on one worker."""
+
+    def __init__(self, context_id: int, opener: int, caller: int) -> None:
+        self.id = context_id
+        self.opener = opener
+        self.caller = caller  # who brought it here, and so owes us the release
+        self.graph = Graph(context_id)
+        self.gradients = GradientStore()
+        self.replicas: set[Any] = set()  # DistributedDataParallel modules that ran
+        self.lock = threading.Lock()  # for what follows; never held for long
+        self.released = False
+        self.callees: set[int] = set()
+        self.passes: dict[PassId, Pass] = {}
+        self.aborted: set[PassId] = set()
+
+    def add_callee(self, worker: int) -> bool:
+        """Promise a worker the release. Return False if it has already been sent."""
+        with self.lock:
+            if not self.released:
+                self.callees.add(worker)
+            return not self.released
+
+    def running_passes(self) -> list[Pass]:
+        with self.lock:
+            return list(self.passes.values())
+
+
+class ContextTable:
+    """The contexts that are alive on this worker."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._lock = threading.Lock()
+        self._contexts: dict[int, Context] = {}
+        self._opened_here: set[int] = set()
+        self._closed: dict[int, Closed] = {}  # by opener
+        # A worker that takes over a rank must not reuse its predecessor's ids.
+        serial = agent.me.id % (1 << RANK_SHIFT - 1)
+        self._next_id = agent.me.rank << RANK_SHIFT | serial
+
+    def all(self) -> list[Context]:
+        with self._lock:
+            return list(self._contexts.values())
+
+    def get(self, context_id: int) -> Context | None:
+        return self._contexts.get(context_id)
+
+    def find(self, context_id: int) -> Context:
+        if not isinstance(context_id, int):
+            raise TypeError(f"context_id must be an int, not {context_id!r:.80}")
+        context = self.get(context_id)
+        if context is None:
+            raise RuntimeError(
+                f"Could not find autograd context with id: {context_id}. It has been "
+                f"released, or no call has brought it to {self._agent.me.name}"
+            )
+        return context
+
+    def open(self) -> Context:
+        """Start a context, and make it this thread's current one."""
+        if (outer := current_context()) is not None:
+            raise RuntimeError(
+                f"Already have an autograd context id for this thread ({outer.id}): "
+                "contexts do not nest, and a callee runs in that of its caller"
+            )
+        me = self._agent.me.id
+        with self._lock:
+            context = Context(self._next_id, me, me)
+            self._next_id += 1
+            self._contexts[context.id] = context
+            self._opened_here.add(context.id)
+        active_context.set(context)
+        return context
+
+    def join(self, context_id: int, opener: int, caller: int) -> Context | None:
+        """Return the context that a call names, or None if the call came too late."""
+        with self._lock:
+            context = self._contexts.get(context_id)
+            if context is not None or self._closed_by(opener).covers(context_id):
+                return context
+            context = self._contexts[context_id] = Context(context_id, opener, caller)
+        # Looking after the entry is made leaves no moment at which a loss is missed.
+        for worker in {opener, caller}:
+            if not self._agent.is_alive(worker):
+                self._outlive(context, worker)
+        return None if context.released else context
+
+    def release(self, context: Context, reason: Exception | None = None) -> None:
+        """Drop a context here and on those we called. Its passes fail with `reason`."""
+        if active_context.get() is context:
+            active_context.set(None)
+        with self._lock:
+            if self._contexts.pop(context.id, None) is None:
+                return
+            self._opened_here.discard(context.id)
+        with context.lock:
+            context.released = True
+        for running in context.running_passes():
+            running.fail(reason or released_error(context.id))
+        for worker in context.callees - {self._agent.me.id, context.opener}:
+            self._send_release(worker, context.id, context.opener)
+
+    def on_message(self, sender: Member, fields: Any, payload: Any) -> None:
+        notice, context_id, opener, *rest = fields
+        if notice == Notice.ADOPT:
+            context = self.get(context_id)
+            if context is None or not context.add_callee(sender.id):
+                self._send_release(sender.id, context_id, opener)
+            return
+        with self._lock:
+            known = self._closed_by(opener)
+            self._closed[opener] = max(known, Closed(*rest), key=Closed.age)
+            context = self._contexts.get(context_id)
+        if context is not None:
+            self.release(context)
+
+    def on_member_lost(self, worker: int) -> None:
+        with self._lock:
+            self._closed.pop(worker, None)
+        for context in self.all():
+            self._outlive(context, worker)
+
+    def _outlive(self, context: Context, lost: int) -> None:
+        if lost == context.opener:
+            self.release(context, self._agent.lost_error(lost))
+        elif lost == context.caller:
+            fields = Notice.ADOPT.value, context.id, context.opener
+            notify(self._agent, context.opener, Kind.CONTEXT, fields)
+
+    def _closed_by(self, opener: int) -> Closed:
+        if opener == self._agent.me.id:
+            return Closed(self._next_id, tuple(self._opened_here))
+        return self._closed.get(opener, Closed())
+
+    def _send_release(self, worker: int, context_id: int, opener: int) -> None:
+        with self._lock:
+            fields = Notice.RELEASE.value, context_id, opener, *self._closed_by(opener)
+        notify(self._agent, worker, Kind.CONTEXT, fields)
+
+
+def released_error(context_id: int) -> RuntimeError:
+    return RuntimeError(
+        f"Autograd context {context_id} was released during its backward pass"
+    )
+
+
+def notify(agent: Agent, worker: int, kind: Kind, fields: tuple[Any, ...]) -> None:
+    """Post news that has no point once the worker, or this one, is gone."""
+    with contextlib.suppress(WorkerLostError, ShutdownError):
+        agent.post(worker, kind, fields)

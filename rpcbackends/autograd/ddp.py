@@ -1,0 +1,99 @@
+"""DistributedDataParallel in a distributed pass.
+
+Its reducer averages what it finds in `.grad`. So for the length of one run, the
+context's gradients are swapped into the `.grad` of the module's parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from rpcbackends.autograd.scope import current_context
+
+if TYPE_CHECKING:
+    from rpcbackends.autograd.contexts import Context
+    from rpcbackends.autograd.gradients import GradientStore
+
+_lock = threading.Lock()
+_seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_in_a_pass: set[DistributedDataParallel] = set()
+
+
+@functools.cache
+def watch_modules() -> None:
+    """Wrap DDP's forward: nothing in a graph tells that a reducer is listening."""
+    forward = DistributedDataParallel.forward
+
+    @functools.wraps(forward)
+    def watched(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            with _lock:
+                _seen.add(self)
+            if (context := current_context()) is not None:
+                context.replicas.add(self)
+        return forward(self, *args, **kwargs)
+
+    DistributedDataParallel.forward = watched  # type: ignore[method-assign]
+
+
+def modules_in(context: Context) -> list[DistributedDataParallel]:
+    """Return the modules that ran in a context, or whose parameters it has reached."""
+    if not _seen:
+        return []
+    with _lock:
+        modules = list(_seen)
+    leaves = context.graph.leaves
+    return [
+        module
+        for module in modules
+        if module in context.replicas or any(p in leaves for p in module.parameters())
+    ]
+
+
+@contextlib.contextmanager
+def reducing(
+    modules: list[DistributedDataParallel], store: GradientStore
+) -> Iterator[set[torch.Tensor]]:
+    """Let the modules' reducers work on `store`. Gives the parameters concerned."""
+    with _lock:
+        if not _in_a_pass.isdisjoint(modules):
+            raise RuntimeError(
+                "A DistributedDataParallel module cannot take part in two backward "
+                "passes at once"
+            )
+        _in_a_pass.update(modules)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_in_a_pass.difference_update, modules)
+        parameters: set[torch.Tensor] = set()
+        for module in modules:
+            for parameter in set(module.parameters()) - parameters:
+                parameters.add(parameter)
+                in_bucket = module.gradient_as_bucket_view
+                undo.enter_context(_swapped(parameter, store, in_bucket))
+        yield parameters
+
+
+@contextlib.contextmanager
+def _swapped(
+    parameter: torch.Tensor, store: GradientStore, in_bucket: bool
+) -> Iterator[None]:
+    earlier = parameter.grad
+    # The reducer writes over a bucket, and over any `.grad` that is a view of it.
+    backup = earlier.clone() if in_bucket and earlier is not None else None
+    parameter.grad = store.take(parameter)
+    try:
+        yield
+    finally:
+        if parameter.grad is not None:
+            store.add(parameter, parameter.grad, keep=not in_bucket)
+        if earlier is not None and backup is not None:
+            earlier.copy_(backup)
+        parameter.grad = earlier

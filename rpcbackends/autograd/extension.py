@@ -1,0 +1,178 @@
+"""Plugs autograd into an agent: its part in calls, and its own messages."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from rpcbackends.autograd import ancestors, ddp
+from rpcbackends.autograd.contexts import Context, ContextTable, released_error
+from rpcbackends.autograd.gradients import measure_unshared_gradients
+from rpcbackends.autograd.graph import Links, edges_of
+from rpcbackends.autograd.passes import (
+    Aborted,
+    Header,
+    Payload,
+    Report,
+    RootPass,
+    WorkerPass,
+    report_failure,
+)
+from rpcbackends.autograd.scope import Within, current_context
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.extensions import CallSite, Extension, Passenger
+from rpcbackends.errors import ShutdownError
+from rpcbackends.wire.failures import unpack_error
+from rpcbackends.wire.kinds import Kind
+
+if TYPE_CHECKING:
+    from rpcbackends.core.agent import Agent
+    from rpcbackends.core.members import Member
+
+
+class _Linker(Passenger):
+    """Links the tensors of one call into a context. Both sides work alike."""
+
+    def __init__(self, context: Context, peer: int, grad_mode: bool) -> None:
+        self._context = context
+        self._peer = peer
+        self._grad_mode = grad_mode  # the caller's
+
+    def pack(self, tensors: list[torch.Tensor]) -> Any:
+        context = self._context
+        linked = self._grad_mode and not context.released
+        links = context.graph.send(tensors) if linked else None
+        return context.id, context.opener, self._grad_mode, links
+
+    def unpack(self, note: Any, tensors: list[torch.Tensor]) -> None:
+        if note is not None and (links := note[3]) is not None:
+            self._context.graph.receive(self._peer, Links(*links), tensors)
+
+    def scope(self) -> Within:
+        return Within(self._context, None if self._grad_mode else False)
+
+
+class Autograd(Extension):
+    key = "autograd"
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.contexts = ContextTable(agent)
+        self._pass_numbers = itertools.count()
+        # Its own pool, since the calls that wait for a pass can fill the agent's.
+        pool = agent.new_executor("autograd", agent.options.num_worker_threads)
+        self._submit = pool.submit
+        agent.on_message(Kind.CONTEXT, self.contexts.on_message)
+        agent.on_message(Kind.GRADIENT, self._on_gradient)
+        agent.on_message(Kind.BACKWARD, self._on_report)
+        ddp.watch_modules()
+
+    def start_call(self, site: CallSite) -> Passenger | None:
+        context = current_context()
+        if context is None or not context.add_callee(site.peer.id):
+            return None
+        return _Linker(context, site.peer.id, torch.is_grad_enabled())
+
+    def serve_call(self, site: CallSite, note: Any) -> Passenger:
+        context_id, opener, grad_mode, _ = note
+        context = self.contexts.join(context_id, opener, site.peer.id)
+        if context is None:
+            return Passenger()
+        return _Linker(context, site.peer.id, grad_mode)
+
+    def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_call_within, current_context(), callback)
+
+    def on_member_lost(self, member: Member) -> None:
+        for context in self.contexts.all():
+            for running in context.running_passes():
+                running.on_member_lost(member.id)
+        self.contexts.on_member_lost(member.id)
+
+    def counters(self) -> dict[str, int]:
+        return {"autograd_contexts": len(self.contexts.all())}
+
+    def count_running_passes(self) -> int:
+        return sum(len(context.passes) for context in self.contexts.all())
+
+    def close(self) -> None:
+        for context in self.contexts.all():
+            reason = ShutdownError(f"{self.agent.me.name} shut down in a backward pass")
+            self.contexts.release(context, reason)
+
+    def backward(
+        self, context: Context, roots: list[torch.Tensor], retain_graph: bool
+    ) -> None:
+        measure_unshared_gradients()
+        pass_id = self.agent.me.id, next(self._pass_numbers)
+        with context.graph.lock:
+            component, live = context.graph.walk(edges_of(roots))
+            header = Header(context.id, pass_id, retain_graph, ancestors.pack(live))
+            own = RootPass(self.agent, self._submit, context, header, component)
+        own.run(roots)
+
+    def _on_gradient(self, sender: Member, fields: Any, payload: Payload) -> None:
+        *rest, message, last = fields
+        header = Header(*rest)
+        context = self.contexts.get(header.context_id)
+        running = context.passes.get(header.pass_id) if context else None
+        if running is not None:
+            running.deliver(message, payload)
+            if last:
+                cast(RootPass, running).on_finished(sender.id)
+        elif header.pass_id[0] != self.agent.me.id:
+            self._submit(self._take_part, header, message, payload)
+
+    def _take_part(self, header: Header, message: int, payload: Payload) -> None:
+        """Plan this worker's part in a pass, unless an earlier message just has."""
+        try:
+            measure_unshared_gradients()
+            context = self.contexts.get(header.context_id)
+            if context is None:
+                raise released_error(header.context_id)
+            with context.graph.lock:
+                if (running := context.passes.get(header.pass_id)) is not None:
+                    running.deliver(message, payload)
+                    return
+                part = WorkerPass(self.agent, self._submit, context, header)
+                if not part.register():
+                    return
+        except Exception as error:
+            report_failure(self.agent, header, error)
+        else:
+            part.start(message, payload)
+
+    def _on_report(self, sender: Member, fields: Any, payload: Payload) -> None:
+        kind, context_id, pass_id, detail = fields
+        context = self.contexts.get(context_id)
+        if context is None:
+            return
+        with context.lock:
+            running = context.passes.get(pass_id)
+            if kind == Report.ABORT:
+                context.aborted.add(pass_id)
+        if running is None:
+            return
+        if kind == Report.FINISHED:
+            cast(RootPass, running).on_finished(sender.id)
+        elif kind == Report.ABORT:
+            running.fail(Aborted())
+        else:
+            # Rebuilding an exception can run user code, which a reader must not.
+            self._submit(lambda: running.fail(unpack_error(detail)))
+
+
+def _call_within(
+    context: Context | None, callback: Callable[..., Any], *args: Any
+) -> Any:
+    with Within(context):
+        return callback(*args)
+
+
+def current_autograd() -> Autograd:
+    """Return the running agent's extension, or raise ShutdownError."""
+    return cast(Autograd, current_agent().extensions[Autograd.key])

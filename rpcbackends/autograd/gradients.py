@@ -1,0 +1,163 @@
+"""Takes the gradients of a pass from the leaves, and keeps them for the context."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from rpcbackends.autograd.scope import active_run
+
+_DIVERTED = "rpcbackends.diverted"
+_EXEMPT = "_rpcbackends_exempt"
+
+Gradients = tuple[torch.Tensor | None, ...]
+
+
+class GradientStore:
+    """The gradients of one context on one worker."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+
+    def add(self, leaf: torch.Tensor, gradient: torch.Tensor, keep: bool) -> None:
+        """Add to a leaf's gradient. With `keep`, the tensor need not be copied."""
+        with self._lock:
+            total = self._sums.get(leaf)
+            if total is None:
+                self._sums[leaf] = gradient if keep else _copy_for(leaf, gradient)
+            elif total.layout == torch.strided:
+                total.add_(gradient)
+            else:
+                self._sums[leaf] = gradient + total  # dense + sparse, not the reverse
+
+    def scale(self, leaves: Iterable[torch.Tensor], factor: float) -> None:
+        with self._lock:
+            for leaf in leaves:
+                total = self._sums[leaf]
+                # Sparse values may be a view of something that others still hold.
+                in_place = total.layout == torch.strided
+                self._sums[leaf] = total.mul_(factor) if in_place else total * factor
+
+    def take(self, leaf: torch.Tensor) -> torch.Tensor | None:
+        with self._lock:
+            return self._sums.pop(leaf, None)
+
+    def snapshot(self) -> dict[torch.Tensor, torch.Tensor]:
+        with self._lock:
+            return dict(self._sums)
+
+
+def divert_to_context(node: Any, leaf: torch.Tensor) -> None:
+    """Make a leaf's AccumulateGrad node serve whichever pass is running it.
+
+    A full backward with this hook, unlike `autograd.grad`, runs the node's other
+    hooks and allows reentrant checkpoints. Outside a pass the hook does nothing.
+    """
+    metadata = node.metadata
+    if _DIVERTED not in metadata and not hasattr(leaf, _EXEMPT):
+        # Should two threads both get here, the second hook finds nothing to take.
+        node.register_prehook(functools.partial(_collect, leaf))
+        metadata[_DIVERTED] = True
+
+
+def exempt_from_contexts(leaves: Iterable[torch.Tensor]) -> None:
+    """Let these short-lived leaves have their gradients in `.grad`, even in a pass."""
+    for leaf in leaves:
+        setattr(leaf, _EXEMPT, True)
+
+
+def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
+    run = active_run.get()
+    if run is None:
+        return None
+    if leaf._post_accumulate_grad_hooks:
+        _OutsidePasses.guard(leaf._post_accumulate_grad_hooks)
+    if leaf in run.reduced:
+        return None
+    if gradients[0] is not None and not run.failed:
+        keep = _may_keep(leaf, _count_holders(gradients), gradients[0], run.storages)
+        run.context.gradients.add(leaf, gradients[0], keep)
+    return (None,)
+
+
+class _OutsidePasses:
+    """A post-accumulate hook reads `.grad`, where a pass leaves nothing."""
+
+    def __init__(self, hook: Callable[[torch.Tensor], None]) -> None:
+        self._hook = hook
+
+    @classmethod
+    def guard(cls, hooks: dict[int, Any]) -> None:
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, cls):
+                hooks[key] = cls(hook)
+
+    def __call__(self, leaf: torch.Tensor) -> None:
+        if active_run.get() is None:
+            self._hook(leaf)
+
+
+def _copy_for(leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    if leaf.layout == gradient.layout == torch.strided:
+        return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
+    return gradient.clone()
+
+
+def _may_keep(
+    leaf: torch.Tensor, holders: tuple[int, ...], gradient: torch.Tensor, seen: set[int]
+) -> bool:
+    """Whether a gradient is laid out like its leaf, and can be nobody else's buffer."""
+    if not holders:
+        return False
+    if gradient.is_sparse:
+        data = gradient._values()
+        fits = data.is_contiguous() and gradient._indices().is_contiguous()
+    else:
+        data = gradient
+        fits = leaf.layout == torch.strided and gradient.stride() == leaf.stride()
+    storage = data.untyped_storage()
+    address = storage.data_ptr()
+    first = address not in seen
+    seen.add(address)
+    # Memory that torch cannot resize was lent to it, by NumPy for one.
+    whole = storage.resizable() and storage.nbytes() == data.nbytes
+    return first and fits and whole and holders in _unshared
+
+
+def _count_holders(gradients: Any) -> tuple[int, ...]:
+    """Count the references, from Python and C++, to a gradient and to its memory."""
+    gradient: Any = gradients[0]
+    if type(gradients[0]) is not torch.Tensor:
+        return ()
+    counts = sys.getrefcount(gradient), gradient._use_count()
+    if gradient.layout != torch.strided:
+        return counts if gradient.is_sparse else ()
+    memory = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata)
+    base = gradient._base
+    if base is None:
+        return *counts, memory
+    return *counts, memory, sys.getrefcount(base), base._use_count()
+
+
+# What `_count_holders` gives for gradients that only the engine holds.
+_unshared: set[tuple[int, ...]] = set()
+
+
+def measure_unshared_gradients() -> None:
+    """Learn those counts, which differ between versions of torch and of Python."""
+    if _unshared:
+        return
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+        weight = torch.ones(1, 1, requires_grad=True)
+        row = torch.zeros(1, dtype=torch.long)
+        dense, view = weight * 2, weight.t() * 2
+        sparse = torch.nn.functional.embedding(row, weight, sparse=True)
+        node: Any = torch.autograd.graph.get_gradient_edge(weight).node
+        node.register_prehook(lambda found: _unshared.add(_count_holders(found)))
+        with torch.autograd.set_multithreading_enabled(False):
+            for output in (dense, view, sparse):
+                output.sum().backward()

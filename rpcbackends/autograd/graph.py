@@ -1,0 +1,208 @@
+"""One worker's share of a context's graph, recorded as messages come and go.
+
+Every tensor that leaves carries its ancestors: the sends, on any worker, that its
+gradient will reach. So the ancestors of the roots are exactly the sends that take part
+in a pass, and nobody has to ask. The walk that finds them also joins into components
+the sends that share a node, since one backward of the engine has to serve those.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import CheckpointFunction
+
+from rpcbackends.autograd import ancestors
+from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
+from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
+from rpcbackends.autograd.nodes import ANCHOR, Origin, Recv, Send, record
+from rpcbackends.autograd.scope import Within, active_run
+
+Node = Any  # torch has no common base class for them
+Edge = tuple[Node, int]
+
+_LEAF_NODE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_RECV_NODE = Recv._backward_cls
+_CHECKPOINT_NODE = CheckpointFunction._backward_cls
+
+
+class Component:
+    """A member of a union-find forest."""
+
+    __slots__ = ("_parent",)
+
+    def __init__(self) -> None:
+        self._parent: Component | None = None
+
+    def find(self) -> Component:
+        member = self
+        while (parent := member._parent) is not None:
+            member._parent = parent._parent or parent
+            member = member._parent
+        return member
+
+    def join(self, other: Component) -> None:
+        mine, theirs = self.find(), other.find()
+        if mine is not theirs:
+            mine._parent = theirs
+
+
+class Sent(NamedTuple):
+    """One tensor that left. Its number is its place in `Graph.sent`."""
+
+    token: torch.Tensor  # its grad_fn is the Send node
+    message: int  # the number of the first send of the same message
+    stamp: int  # the message's Lamport time
+    component: Component
+
+
+class Links(NamedTuple):
+    """What a message says about its tensors that require grad."""
+
+    message: int
+    stamp: int
+    positions: list[int]  # among all of its tensors
+    ancestors: list[PackedAncestors]
+
+
+class Graph:
+    def __init__(self, context_id: int) -> None:
+        self.lock = threading.RLock()
+        self.sent: list[Sent] = []
+        self.received: list[Node] = []  # one Recv node for each message
+        self.leaves: dict[torch.Tensor, list[Component]] = {}
+        self.meets_other_workers = False
+        self._context_id = context_id
+        self._clock = 0
+        self._visited: dict[Node, tuple[Component, Ancestors]] = {}
+
+    def send(self, tensors: list[torch.Tensor]) -> tuple[Any, ...] | None:
+        """Record the tensors of an outgoing message, and return its `Links`."""
+        positions = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
+        if not positions:
+            return None
+        with self.lock:
+            self._clock += 1
+            message = len(self.sent)
+            upstream = []
+            for position in positions:
+                token = record(Send, tensors[position], len(self.sent))
+                component, found = self.walk([(token.grad_fn, 0)])
+                self.sent.append(Sent(token, message, self._clock, component))
+                upstream.append(ancestors.pack(found))
+            return message, self._clock, positions, upstream
+
+    def receive(self, sender: int, links: Links, tensors: list[torch.Tensor]) -> None:
+        """Replace an incoming message's tensors with ones that lead back to it."""
+        found = [ancestors.unpack(packed) for packed in links.ancestors]
+        for number, upstream in enumerate(found, links.message):
+            upstream[sender] = upstream.get(sender, 0) | 1 << number
+        origin = Origin(self._context_id, sender, links.message, found)
+        linked = record(Recv, ANCHOR, [tensors[i] for i in links.positions], origin)
+        node = linked[0].grad_fn
+        _rank_above_gates(node)
+        with self.lock:
+            self._clock = max(self._clock, links.stamp)
+            self.received.append(node)
+        for position, tensor in zip(links.positions, linked, strict=True):
+            tensors[position] = tensor
+
+    def walk(self, start: Iterable[Edge]) -> tuple[Component, Ancestors]:
+        """Return the component and the ancestors of some edges. Hold the lock.
+
+        Each node is entered once per context. The stack is explicit, since a graph
+        can be far deeper than Python's.
+        """
+        component, visited, union = Component(), self._visited, ancestors.union
+        stack: list[tuple[Node, Iterator[Edge], Ancestors]] = []
+        node, edges, found = None, iter(start), NO_ANCESTORS
+        while True:
+            for child, slot in edges:
+                kind = type(child)
+                if child is None:
+                    continue
+                if kind is _LEAF_NODE:
+                    self._reach_leaf(child, component)
+                elif kind is _RECV_NODE:
+                    found = union(found, self._reach_recv(child, slot, component))
+                elif (known := visited.get(child)) is not None:
+                    if known[0] is not component:
+                        component.join(known[0])
+                    found = union(found, known[1])
+                else:
+                    _rank_above_gates(child)
+                    if kind is _CHECKPOINT_NODE:
+                        _Recomputation.install(child)
+                    stack.append((node, edges, found))
+                    node, edges, found = child, iter(child.next_functions), NO_ANCESTORS
+                    break
+            else:
+                if not stack:
+                    return component, found
+                visited[node] = component, found
+                node, edges, above = stack.pop()
+                found = union(found, above)
+
+    def _reach_leaf(self, node: Node, component: Component) -> None:
+        leaf = node.variable
+        divert_to_context(node, leaf)
+        users = self.leaves.setdefault(leaf, [])
+        if not users or users[-1] is not component:
+            users.append(component)
+
+    def _reach_recv(self, node: Node, slot: int, component: Component) -> Ancestors:
+        self.meets_other_workers = True
+        component.join(self._visited.setdefault(node, (component, NO_ANCESTORS))[0])
+        origin: Origin = node.origin
+        # A node of another context raises if a pass gets as far as running it.
+        ours = origin.context_id == self._context_id
+        return origin.ancestors[slot] if ours else NO_ANCESTORS
+
+
+def edges_of(values: Iterable[Any]) -> list[Edge]:
+    """Return the edges that lead into those of the values that require grad."""
+    return [
+        (value.grad_fn or get_gradient_edge(value).node, value.output_nr)
+        for value in values
+        if isinstance(value, torch.Tensor) and value.requires_grad
+    ]
+
+
+def _rank_above_gates(node: Node) -> None:
+    # Each thread numbers its nodes from zero, and a tie with a gate could deadlock.
+    if not node._sequence_nr():
+        node._set_sequence_nr(1)
+
+
+class _Recomputation:
+    """The function of a reentrant checkpoint, whose graph exists only in backward."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    @classmethod
+    def install(cls, node: Node) -> None:
+        if not isinstance(node.run_function, cls):
+            node.run_function = cls(node.run_function)
+
+    def __call__(self, *inputs: Any) -> Any:
+        run = active_run.get()
+        if run is None:
+            return self._function(*inputs)
+        # The checkpoint reads the gradients of its inputs from their `.grad`.
+        exempt_from_contexts(item for item in inputs if isinstance(item, torch.Tensor))
+        with Within(run.context):
+            outputs = self._function(*inputs)
+        results = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+        recomputed = Graph(run.context.id)
+        recomputed.walk(edges_of(results))
+        if recomputed.meets_other_workers:
+            raise RuntimeError(
+                "A reentrant checkpoint cannot make calls, or use a remote tensor that "
+                "is not one of its arguments. Pass use_reentrant=False"
+            )
+        return outputs

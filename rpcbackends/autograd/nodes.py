@@ -1,0 +1,113 @@
+"""The three kinds of node that join the workers' graphs into one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import Function
+
+from rpcbackends.autograd.ancestors import Ancestors
+from rpcbackends.autograd.scope import active_run
+
+# An input that requires grad, for nodes that have no real one. It gets no gradient.
+with torch.inference_mode(False):
+    ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+class Origin(NamedTuple):
+    """Where the outputs of a Recv node came from."""
+
+    context_id: int
+    sender: int
+    message: int  # the number of the message's first send; the others follow it
+    ancestors: list[Ancestors]  # of each output, its own send included
+
+
+def _token() -> torch.Tensor:
+    """Return a tensor that serves only as a handle on the node that made it."""
+    return torch.empty((), dtype=torch.float32, device="cpu")
+
+
+class Send(Function):
+    """Stands for one tensor that left this worker, and feeds in its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, number: int) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.number = number
+        ctx.device = tensor.device
+        return _token()
+
+    @staticmethod
+    def backward(ctx: Any, *unused: Any) -> tuple[torch.Tensor | None, None]:
+        run = active_run.get()
+        assert run is not None, "only a pass holds the token of a Send node"
+        gradient = run.arrived.pop(ctx.number)
+        return None if gradient is None else gradient.to(ctx.device), None
+
+
+class Recv(Function):
+    """Stands for the tensors of one message that arrived, and returns their gradients.
+
+    They come in a list and leave detached, so that autograd takes them for new
+    tensors, not views of its inputs, and lets the callee change them in place.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor], origin: Origin
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.origin = origin
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
+        run = active_run.get()
+        context_id = ctx.origin.context_id
+        if run is None or run.context.id != context_id:
+            raise RuntimeError(
+                "This backward pass reached a tensor that came from another worker in "
+                f"autograd context {context_id}. Only the distributed backward() of "
+                "that context can go through it; detach() it for any other use"
+            )
+        run.send_back(ctx.origin, [_on_host(gradient) for gradient in gradients])
+        return None, None, None
+
+
+def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    # The Send node knows the device, so gradients need no device map.
+    return gradient if gradient is None or gradient.is_meta else gradient.cpu()
+
+
+class Gate(Function):
+    """Holds back the Send nodes of one message, and the next gate, until it arrives."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, wait: Callable[[], None], *tokens: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.wait = wait
+        return _token()
+
+    @staticmethod
+    def backward(ctx: Any, *unused: Any) -> tuple[None, ...]:
+        ctx.wait()
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def make_gate(wait: Callable[[], None], tokens: list[torch.Tensor]) -> torch.Tensor:
+    """Return the token of a gate that runs only when no other node can."""
+    gate = record(Gate, wait, *tokens)
+    # The engine takes the ready node with the highest sequence number.
+    gate.grad_fn._set_sequence_nr(0)
+    return gate
+
+
+def record(node: type[Function], *arguments: Any) -> Any:
+    """Apply one of these nodes, whatever the grad mode of the thread at hand."""
+    if torch.is_grad_enabled():
+        return node.apply(*arguments)
+    with torch.inference_mode(False), torch.enable_grad():
+        return node.apply(*arguments)

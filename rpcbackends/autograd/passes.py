@@ -1,0 +1,354 @@
+"""A backward pass, as the root sees it and as each other worker does.
+
+Gradients flow one way and are never answered. Each worker reports to the root once:
+that it has finished, or why it failed. After a failure the root aborts the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import queue
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from rpcbackends.autograd import ancestors, ddp
+from rpcbackends.autograd.contexts import Context, notify, released_error
+from rpcbackends.autograd.graph import Component
+from rpcbackends.autograd.nodes import Origin, make_gate
+from rpcbackends.autograd.plan import make_plan
+from rpcbackends.autograd.scope import active_run
+from rpcbackends.core.executor import blocking
+from rpcbackends.errors import RpcTimeoutError
+from rpcbackends.wire.failures import pack_error
+from rpcbackends.wire.kinds import Kind
+
+if TYPE_CHECKING:
+    from rpcbackends.core.agent import Agent
+
+PassId = tuple[int, int]  # the root, and a number of its choosing
+Gradients = list[torch.Tensor | None]
+Payload = Any  # `load()` gives the Gradients of one message
+
+
+class Report(enum.IntEnum):
+    """The first field of a BACKWARD message."""
+
+    FINISHED = 0
+    FAILED = 1
+    ABORT = 2
+
+
+class Header(NamedTuple):
+    """Travels with every gradient, so that any of them can start a worker's part."""
+
+    context_id: int
+    pass_id: PassId
+    retain_graph: bool
+    live: ancestors.PackedAncestors
+
+
+class Aborted(Exception):
+    """Unwinds a run of a pass that has failed elsewhere."""
+
+
+class Run:
+    """One backward of torch's engine: what its nodes and hooks need to find."""
+
+    def __init__(self, owner: Pass) -> None:
+        self.context = owner.context
+        self.send_back = owner.send_back
+        self.arrived: dict[int, torch.Tensor | None] = {}  # by the number of the send
+        self.reduced: set[torch.Tensor] = set()  # leaves that DDP looks after
+        self.storages: set[int] = set()  # of the gradients that leaves were offered
+        self._owner = owner
+
+    @property
+    def failed(self) -> bool:
+        return self._owner.failed
+
+    def load(self, message: int, payload: Payload) -> None:
+        self.arrived.update(enumerate(payload.load(), message))
+
+    def execute(self, roots: list[torch.Tensor], retain_graph: bool) -> None:
+        token = active_run.set(self)
+        try:
+            # On a device's own thread, nodes would neither find the run nor keep to
+            # the order that makes gates safe.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward(roots, retain_graph=retain_graph)
+        finally:
+            active_run.reset(token)
+
+
+class Pass:
+    """One worker's part in a pass. Make it with the lock of the graph held."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        submit: Callable[..., None],
+        context: Context,
+        header: Header,
+        roots: Component | None = None,
+    ) -> None:
+        self.context = context
+        self.failed = False
+        self._agent = agent
+        self._submit = submit
+        self._header = header
+        self._root = header.pass_id[0]
+        self._live = ancestors.unpack(header.live)
+        self._replicas = ddp.modules_in(context)
+        mine = ancestors.sends_of(self._live, agent.me.id)
+        self._plan = make_plan(context.graph, mine, roots, bool(self._replicas))
+        self._has_gated_run = bool(self._plan.gated) or self._plan.roots_are_gated
+        self._runs_left = len(self._plan.direct) + self._has_gated_run
+        self._answered: set[tuple[int, int]] = set()
+        # Only one thread of a pass ever waits. It gets messages and errors here.
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._early: dict[int, Payload] = {}
+
+    def register(self) -> bool:
+        """Start to receive messages and failures. Return False if it is too late."""
+        context = self.context
+        with context.lock:
+            if self._header.pass_id in context.aborted:
+                return False
+            context.passes[self._header.pass_id] = self
+        if context.released:
+            self.fail(released_error(context.id))
+        for worker in (self._root, *self._live):
+            if not self._agent.is_alive(worker):
+                self.on_member_lost(worker)
+        return not self.failed
+
+    def deliver(self, message: int, payload: Payload) -> None:
+        """Take the gradients of one message. Safe on a reader thread."""
+        if message in self._plan.gated:
+            self._events.put((message, payload))
+        else:
+            self._submit(self._attempt, self._run_direct, message, payload)
+
+    def on_member_lost(self, worker: int) -> None:
+        if worker == self._root or worker in self._live:
+            self.fail(self._agent.lost_error(worker))
+
+    def fail(self, error: BaseException) -> None:
+        """End the pass here, and tell whoever has to know. The first error counts."""
+        context = self.context
+        with context.lock:
+            if context.passes.pop(self._header.pass_id, None) is None:
+                return
+            context.aborted.add(self._header.pass_id)
+            self.failed = True
+        self._announce(error)
+
+    def send_back(self, origin: Origin, gradients: Gradients) -> None:
+        """Return the gradients of a received message to its sender."""
+        if self.failed:
+            raise Aborted
+        key = origin.sender, origin.message
+        live = self._live.get(origin.sender, 0) >> origin.message
+        if key in self._answered or not live & (1 << len(gradients)) - 1:
+            raise RuntimeError(
+                "A backward that was started inside a distributed pass reached a "
+                "tensor from another worker. Such a nested backward must stay local"
+            )
+        self._answered.add(key)
+        self._dispatch(origin, gradients)
+
+    def _announce(self, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def _finish_run(self) -> None:
+        raise NotImplementedError
+
+    def _next_event(self) -> Any:
+        raise NotImplementedError
+
+    def _dispatch(
+        self, origin: Origin, gradients: Gradients, last: bool = False
+    ) -> None:
+        fields = *self._header, origin.message, last
+        self._agent.post(origin.sender, Kind.GRADIENT, fields, gradients)
+
+    def _attempt(self, step: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if not self.failed:
+                step(*arguments)
+        except BaseException as error:  # a hook's SystemExit must reach the root too
+            self.fail(error)
+
+    def _run_direct(self, message: int, payload: Payload) -> None:
+        run = Run(self)
+        run.load(message, payload)
+        tokens = list(self._plan.direct[message].values())
+        run.execute(tokens, self._header.retain_graph)
+        self._finish_run()
+
+    def _run_gated(self, roots: list[torch.Tensor]) -> None:
+        run = Run(self)
+        chain: list[torch.Tensor] = []
+        for message, tokens in reversed(self._plan.gated.items()):
+            wait = functools.partial(self._wait_at_gate, run, message)
+            chain = [make_gate(wait, [*chain, *tokens.values()])]
+        with contextlib.ExitStack() as stack:
+            if self._replicas:
+                reducing = ddp.reducing(self._replicas, self.context.gradients)
+                run.reduced = stack.enter_context(reducing)
+            run.execute([*roots, *chain], self._header.retain_graph)
+        self._finish_run()
+
+    def _wait_at_gate(self, run: Run, message: int) -> None:
+        while message not in self._early:
+            if (event := self._next_event()) is not None:
+                self._early[event[0]] = event[1]
+        run.load(message, self._early.pop(message))
+
+    def _count_run(self) -> bool:
+        """Note that a run has ended, and return whether it was the last."""
+        with self.context.lock:
+            self._runs_left -= 1
+            return not self._runs_left
+
+    def _retire(self) -> bool:
+        """End the pass here. Return False if a failure came first."""
+        with self.context.lock:
+            return self.context.passes.pop(self._header.pass_id, None) is not None
+
+
+class WorkerPass(Pass):
+    """The part of a worker other than the root. It runs on the autograd pool."""
+
+    _held: tuple[Origin, Gradients] | None = None
+
+    def start(self, message: int, payload: Payload) -> None:
+        """Begin with the first message to arrive, on the thread that planned."""
+        if message in self._plan.gated:
+            self.deliver(message, payload)
+            self._attempt(self._run_gated, [])
+            return
+        if self._has_gated_run:
+            self._submit(self._attempt, self._run_gated, [])
+        self._attempt(self._run_direct, message, payload)
+
+    def _dispatch(
+        self, origin: Origin, gradients: Gradients, last: bool = False
+    ) -> None:
+        # A final direct run waits for nobody, so its last gradient for the root can
+        # be kept a moment, and double as the report.
+        final = self._runs_left == 1 and not self._has_gated_run
+        if not final or origin.sender != self._root:
+            super()._dispatch(origin, gradients)
+            return
+        earlier, self._held = self._held, (origin, gradients)
+        if earlier is not None:
+            super()._dispatch(*earlier)
+
+    def _finish_run(self) -> None:
+        if not self._count_run():
+            return
+        if self._held is not None:
+            super()._dispatch(*self._held, last=True)
+            self._retire()
+        elif self._retire():
+            report(self._agent, self._root, Report.FINISHED, self._header)
+
+    def _announce(self, error: BaseException) -> None:
+        self._events.put(None)
+        if not isinstance(error, Aborted):
+            report_failure(self._agent, self._header, error)
+
+    def _next_event(self) -> Any:
+        # No deadline: the root has one, and its abort or its death ends this wait.
+        if self.failed:
+            raise Aborted
+        with blocking():
+            return self._events.get()
+
+
+class RootPass(Pass):
+    """The part of the worker that called `backward`, mostly on the calling thread."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._others = set(self._live) - {self._root}
+        self._unfinished = set(self._others)
+        self._error: BaseException | None = None
+
+    def run(self, roots: list[torch.Tensor]) -> None:
+        try:
+            if self.register():
+                self._attempt(self._drive, roots)
+        except BaseException as interruption:
+            self.fail(interruption)
+            raise
+        if not self._retire():
+            # Another thread may be between marking the failure and handing it over.
+            while self._error is None:
+                self._events.get()
+            try:
+                raise self._error
+            finally:
+                self._error = None  # its traceback holds this frame
+
+    def deliver(self, message: int, payload: Payload) -> None:
+        if self._has_gated_run:
+            super().deliver(message, payload)
+        else:
+            self._events.put((message, payload))  # the calling thread is free for it
+
+    def on_finished(self, worker: int) -> None:
+        self._unfinished.discard(worker)
+        self._events.put(None)
+
+    def _drive(self, roots: list[torch.Tensor]) -> None:
+        if not self._plan.roots_are_gated:
+            Run(self).execute(roots, self._header.retain_graph)
+            roots = []
+        if self._has_gated_run:
+            self._run_gated(roots)
+        while self._runs_left or self._unfinished:
+            if (event := self._next_event()) is not None:
+                self._run_direct(*event)
+
+    def _finish_run(self) -> None:
+        if self._count_run():
+            self._events.put(None)
+
+    def _announce(self, error: BaseException) -> None:
+        self._error = error
+        self._events.put(None)
+        for worker in self._others:
+            report(self._agent, worker, Report.ABORT, self._header)
+
+    def _next_event(self) -> Any:
+        if self.failed:
+            raise Aborted
+        timeout = self._agent.options.rpc_timeout
+        try:
+            with blocking():
+                return self._events.get(timeout=timeout or None)
+        except queue.Empty:
+            waiting = set(self._unfinished) or {self._root}
+            names = sorted(self._agent.member(worker).name for worker in waiting)
+            raise RpcTimeoutError(
+                f"The backward pass timed out after {timeout:g} s without news, "
+                f"waiting for {', '.join(names)}"
+            ) from None
+
+
+def report(
+    agent: Agent, to: int, kind: Report, header: Header, detail: Any = None
+) -> None:
+    fields = kind.value, header.context_id, header.pass_id, detail
+    notify(agent, to, Kind.BACKWARD, fields)
+
+
+def report_failure(agent: Agent, header: Header, error: BaseException) -> None:
+    detail = pack_error(error, agent.me.name)
+    report(agent, header.pass_id[0], Report.FAILED, header, detail)

@@ -1,0 +1,62 @@
+"""Divides one worker's part of a pass into backward runs of torch's engine.
+
+A component that one message feeds runs directly, when that message arrives. All the
+others share one run, in which a gate waits for each message, latest stamp first. That
+cannot deadlock: of the messages outstanding anywhere, the one with the latest stamp
+depends only on messages that have been delivered.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from rpcbackends.autograd.graph import Component, Graph, Sent
+
+ROOTS = -1  # stands for the roots, as if they were a message
+
+Feeds = dict[int, dict[int, torch.Tensor]]  # message -> number of a send -> its token
+
+
+class Plan(NamedTuple):
+    direct: Feeds
+    gated: Feeds  # in the order of the gates
+    roots_are_gated: bool
+
+
+def make_plan(
+    graph: Graph, live: list[int], roots: Component | None, single_run: bool
+) -> Plan:
+    """Plan for the `live` sends, and for the roots if they are here. Hold the lock."""
+    sends = [(number, graph.sent[number]) for number in live]
+    feeders: dict[Component, set[int]] = {}
+    for _, sent in sends:
+        feeders.setdefault(sent.component.find(), set()).add(sent.message)
+    if roots is not None:
+        feeders.setdefault(roots.find(), set()).add(ROOTS)
+
+    together = list(feeders.values())
+    if len(feeders) > 1:
+        together += _feeders_of_hooked_leaves(graph, feeders)
+    gated = set().union(*(group for group in together if single_run or len(group) > 1))
+
+    plan = Plan({}, {}, ROOTS in gated)
+    for number, sent in sorted(sends, key=_latest_first):
+        feeds = plan.gated if sent.message in gated else plan.direct
+        feeds.setdefault(sent.message, {})[number] = sent.token
+    return plan
+
+
+def _latest_first(send: tuple[int, Sent]) -> int:
+    return -send[1].stamp
+
+
+def _feeders_of_hooked_leaves(
+    graph: Graph, feeders: dict[Component, set[int]]
+) -> list[set[int]]:
+    """A leaf's hooks must run once, on the sum, so its users have to share a run."""
+    groups = []
+    for leaf, users in graph.leaves.items():
+        if len(users) > 1 and leaf._backward_hooks:
+            components = {user.find() for user in users}
+            groups.append(set().union(*(feeders.get(c, ()) for c in components)))
+    return groups
