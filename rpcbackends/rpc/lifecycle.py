@@ -22,7 +22,7 @@ from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
 
 # Named, not imported, because they are built on this package. A worker must take part
 # in autograd even if its own code never mentions it.
-_EXTENSION_MODULES: tuple[str, ...] = ()
+_EXTENSION_MODULES: tuple[str, ...] = ("rpcbackends.autograd",)
 _WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")
 _EXIT_PATIENCE = 0.5
 
