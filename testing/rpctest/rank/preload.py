@@ -9,8 +9,14 @@ from pathlib import Path
 
 from rpctest.runtimes import runtime_for
 
-# torch imports these on the first backward pass or optimizer, which takes seconds.
+# Each rank would import these on first use. torch's take seconds: the first optimizer
+# and the first backward pass need them.
 _IMPORTED_LAZILY = (
+    "encodings.idna",
+    "grpc._channel",
+    "grpc._interceptor",
+    "grpc._server",
+    "grpc._utilities",
     "torch._dynamo",
     "torch.fx.experimental.symbolic_shapes",
     "torch.profiler._cupti_monitor",
