@@ -178,9 +178,9 @@ def test_start_and_shutdown_print_nothing(cluster, capfd):
 
 def assert_every_use_raises(rpc, error_type):
     for start in (rpc.rpc_sync, rpc.rpc_async, rpc.remote):
-        with pytest.raises(error_type, match="init_rpc"):
+        with pytest.raises(error_type, match="not been initialized"):
             start("worker0", own_name)
-    with pytest.raises(error_type, match="init_rpc"):
+    with pytest.raises(error_type, match="not been initialized"):
         rpc.get_worker_info()
 
 
@@ -494,10 +494,11 @@ rpc.init_rpc(
 
 
 @contextlib.contextmanager
-def script(cluster, world_size, ending):
+def script(cluster, folder, world_size, ending):
     """Run a program that joins as the last rank, and check that it exits quietly."""
+    (path := folder / "script.py").write_text(SCRIPT + ending)
     arguments = [cluster.backend, cluster.init_method, str(world_size)]
-    command = [sys.executable, "-c", SCRIPT + ending, *arguments]
+    command = [sys.executable, path, *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield
@@ -520,15 +521,15 @@ running.wait()
 
 
 @dist_init(world_size=1, setup_rpc=False)
-def test_script_that_forgets_shutdown_exits_cleanly(cluster):
-    with script(cluster, 1, FORGETS_SHUTDOWN):
+def test_script_that_forgets_shutdown_exits_cleanly(cluster, tmp_path):
+    with script(cluster, tmp_path, 1, FORGETS_SHUTDOWN):
         pass
 
 
 @dist_init(world_size=1, setup_rpc=False)
-def test_script_serves_from_an_exit_handler(cluster):
+def test_script_serves_from_an_exit_handler(cluster, tmp_path):
     with (
-        script(cluster, 2, "atexit.register(rpc.shutdown)"),
+        script(cluster, tmp_path, 2, "atexit.register(rpc.shutdown)"),
         session(cluster, cluster.init_method, world_size=2),
     ):
         cluster.wait_until(

@@ -169,14 +169,14 @@ def test_fetch_can_be_repeated_after_its_timeout(cluster):
 def test_rref_whose_creation_timed_out_raises_when_fetched(cluster):
     rref = cluster.rpc.remote("worker1", hold, timeout=SHORT_TIMEOUT)
     with times_out_then_release(RpcTimeoutError):
-        rref.to_here(timeout=NO_TIMEOUT)
+        rref.to_here()
 
 
 @dist_init(world_size=1)
 def test_remote_to_self_times_out(cluster):
     rref = cluster.rpc.remote("worker0", hold, timeout=SHORT_TIMEOUT)
     with times_out_then_release(RpcTimeoutError):
-        rref.to_here(timeout=NO_TIMEOUT)
+        rref.to_here()
     assert cluster.rpc.remote("worker0", own_name).to_here() == "worker0"
 
 
