@@ -1,0 +1,78 @@
+"""The servers of the service's benchmark, each for a process of its own."""
+
+import hashlib
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import grpc
+import torch
+from torch import nn
+
+from rpcbackends.service import Limits, ModuleHandler, TensorServer
+from rpcbackends.service.frames import keep_frame_memory_warm
+
+BARE_METHOD = "/bench.Bare/Echo"
+OVERLOAD_QUEUE = 8
+OVERLOAD_HANDLER_SECONDS = 0.01
+
+
+def serve_bare(pipe: Connection) -> None:
+    def echo(request: bytes, _context: Any) -> bytes:
+        hashlib.sha256(request).digest()
+        reply = request
+        hashlib.sha256(reply).digest()
+        return reply
+
+    # The service does this for itself, so its peer gets the same allocator.
+    keep_frame_memory_warm()
+    server = grpc.server(ThreadPoolExecutor(10), options=[("grpc.so_reuseport", 0)])
+    methods: dict[str, Any] = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("bench.Bare", methods)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    _answer_until_closed(pipe, f"127.0.0.1:{port}")
+    server.stop(None).wait()
+
+
+def serve_models(pipe: Connection, widths: Sequence[int]) -> None:
+    torch.set_num_threads(1)
+    handlers: dict[str, Any] = {"echo": lambda x: x}
+    for width in widths:
+        layers = [m for _ in range(4) for m in (nn.Linear(width, width), nn.ReLU())]
+        mlp = nn.Sequential(*layers[:-1])
+        handlers[f"plain{width}"] = ModuleHandler(mlp)
+        handlers[f"batched{width}"] = ModuleHandler(mlp, max_batch_size=64)
+    with TensorServer(handlers) as server:
+        _answer_until_closed(pipe, str(server.endpoint))
+
+
+def serve_slowly(pipe: Connection, favoured: Sequence[str]) -> None:
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        time.sleep(OVERLOAD_HANDLER_SECONDS)
+        return x[:1]
+
+    with TensorServer(
+        {"slow": slow},
+        limits=Limits(max_queue=OVERLOAD_QUEUE),
+        priority=lambda request: request.caller in favoured,
+    ) as server:
+        _answer_until_closed(pipe, str(server.endpoint))
+
+
+def _answer_until_closed(pipe: Connection, address: str) -> None:
+    """Send the address, then the CPU seconds and peak bytes whenever asked."""
+    pipe.send(address)
+    unit = 1 if sys.platform == "darwin" else 1024
+    try:
+        while pipe.recv():
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+            pipe.send((time.process_time(), peak))
+    except EOFError:
+        return

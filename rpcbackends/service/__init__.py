@@ -1,0 +1,53 @@
+"""Signed, pickle-free Forward and Backward between peers that do not trust each other.
+
+See docs/service.md.
+"""
+
+from rpcbackends.service.calling.breaker import Backoff
+from rpcbackends.service.calling.client import RemoteHandler, Result, TensorClient
+from rpcbackends.service.calling.peer import HandlerInfo
+from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.calling.pool import ClientPool, PoolResult
+from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
+from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.schema import IMAGE, TENSOR, TEXT, Schema, TensorSpec
+from rpcbackends.service.serializer import Modality, deserialize, serialize
+from rpcbackends.service.serving.handlers import Handler, ModuleHandler
+from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.request import Request, current_requests
+from rpcbackends.service.serving.server import TensorServer
+from rpcbackends.service.stats import CallStats, Stats
+from rpcbackends.service.tls import Tls
+
+__all__ = [
+    "IMAGE",
+    "TENSOR",
+    "TEXT",
+    "Backoff",
+    "CallStats",
+    "ClientPool",
+    "Endpoint",
+    "Handler",
+    "HandlerInfo",
+    "Identity",
+    "Limits",
+    "Modality",
+    "ModuleHandler",
+    "Outcome",
+    "Policy",
+    "PoolResult",
+    "RemoteHandler",
+    "Request",
+    "Result",
+    "ReturnCode",
+    "Schema",
+    "ServiceError",
+    "Stats",
+    "TensorClient",
+    "TensorServer",
+    "TensorSpec",
+    "Tls",
+    "current_requests",
+    "deserialize",
+    "serialize",
+]

@@ -1,0 +1,1 @@
+"""The client and the pool: signed exchanges, policies and the autograd node."""

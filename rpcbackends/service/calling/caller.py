@@ -1,0 +1,171 @@
+"""What a client and a pool share: channels, threads and statistics."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+from typing import Any, Self
+
+from rpcbackends.errors import ShutdownError
+from rpcbackends.service.calling.attempt import Attempt
+from rpcbackends.service.calling.breaker import PEER_FAULTS, Backoff
+from rpcbackends.service.calling.dialer import Dialer
+from rpcbackends.service.calling.peer import HandlerInfo, Peer
+from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
+from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.options import require_positive
+from rpcbackends.service.stats import Stats, StatsBook
+from rpcbackends.service.tls import Tls
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BACKOFF = Backoff()
+MAX_PEERS_IN_STATS = 4096
+
+
+class PeerFault(ServiceError):
+    """A failure that is the peer's, although its code need not be."""
+
+
+class Caller:
+    """The base of `TensorClient` and `ClientPool`. Safe to share between threads."""
+
+    def __init__(
+        self,
+        identity: Identity | None,
+        policy: Policy | None,
+        tls: Tls | None,
+        backoff: Backoff | None,
+        max_reply_bytes: int,
+        max_channels: int,
+        max_concurrency: int,
+    ) -> None:
+        require_positive(max_channels=max_channels, max_concurrency=max_concurrency)
+        self.identity = identity or Identity.generate()
+        self.policy = policy or Policy()
+        self._dialer = Dialer(self.identity, tls, backoff, max_reply_bytes)
+        self._max_channels = max_channels
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._peers: OrderedDict[Endpoint, Peer] = OrderedDict()
+        self._users: Counter[Endpoint] = Counter()
+        self._stats = StatsBook(MAX_PEERS_IN_STATS)
+        self._threads = ThreadPoolExecutor(max_concurrency, "rpcbackends-service-call")
+        # Each call in the background holds a copy of its tensors, so few may pile up.
+        self._slots = threading.Semaphore(max_concurrency)
+
+    def stats(self) -> Stats:
+        """Return the counts of calls, in all and by each server's public key."""
+        return self._stats.snapshot()
+
+    def close(self, wait: bool = True) -> None:
+        """Close the channels. May be repeated.
+
+        Backward calls that run in the background finish first, if `wait` is set.
+        """
+        try:
+            if wait:
+                self._threads.shutdown()
+        finally:
+            with self._lock:
+                self._is_closed = True
+                peers, self._peers = self._peers, OrderedDict()
+            for peer in peers.values():
+                peer.close()
+            self._threads.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(wait=error is None)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ShutdownError(f"the {type(self).__name__} has been closed")
+
+    def _known_handlers(self, endpoint: Endpoint) -> dict[str, HandlerInfo]:
+        with self._lock:
+            return self._peers[endpoint].handlers if endpoint in self._peers else {}
+
+    def _submit(self, function: Callable[[], Any]) -> Future:
+        self._slots.acquire()
+        try:
+            future = self._threads.submit(function)
+        except BaseException:
+            self._slots.release()
+            raise
+        future.add_done_callback(lambda _: self._slots.release())
+        return future
+
+    @contextlib.contextmanager
+    def _using(self, endpoint: Endpoint) -> Iterator[Peer]:
+        with self._lock:
+            self._check_open()
+            peer = self._peers.pop(endpoint, None) or Peer(endpoint, self._dialer)
+            self._peers[endpoint] = peer
+            self._users[endpoint] += 1
+        try:
+            yield peer
+        finally:
+            for idle in self._leave(endpoint):
+                idle.close()
+
+    def _leave(self, endpoint: Endpoint) -> list[Peer]:
+        """Stop using a channel, and take out the longest-idle ones beyond the cap."""
+        with self._lock:
+            self._users[endpoint] -= 1
+            if not self._users[endpoint]:
+                del self._users[endpoint]
+            excess = len(self._peers) - self._max_channels
+            if excess <= 0:
+                return []
+            idle = [known for known in self._peers if known not in self._users]
+            return [self._peers.pop(known) for known in idle[:excess]]
+
+    def _attempt(
+        self, endpoint: Endpoint, attempt: Attempt, step: Callable[[Peer], Any]
+    ) -> tuple[Any, Outcome]:
+        """Run one step against a peer, behind its breaker, and record the outcome."""
+        try:
+            with self._using(endpoint) as peer:
+                value = _behind_breaker(peer, step)
+        except ServiceError as error:
+            return None, self._record(endpoint, attempt, error.code, error.message)
+        except ShutdownError as error:
+            code = ReturnCode.CANCELLED
+            return None, self._record(endpoint, attempt, code, str(error))
+        return value, self._record(endpoint, attempt, ReturnCode.SUCCESS, "ok")
+
+    def _record(
+        self, endpoint: Endpoint, attempt: Attempt, code: ReturnCode, message: str
+    ) -> Outcome:
+        outcome = Outcome(code, message, time.monotonic() - attempt.usage.started)
+        self._stats.record(endpoint.public_key, attempt.usage, code, outcome.seconds)
+        logger.debug("%s: %r, %r", endpoint, outcome, attempt.usage)
+        return outcome
+
+
+def _behind_breaker(peer: Peer, step: Callable[[Peer], Any]) -> Any:
+    is_probe = peer.breaker.enter()
+    code, is_fault = ReturnCode.CANCELLED, False
+    try:
+        value = step(peer)
+        code = ReturnCode.SUCCESS
+        return value
+    except ServiceError as error:
+        code = error.code
+        is_fault = code in PEER_FAULTS or isinstance(error, PeerFault)
+        raise
+    finally:
+        peer.breaker.leave(is_probe, code, is_fault)

@@ -1,0 +1,138 @@
+"""`TensorClient`: one server's handlers, as modules."""
+
+import dataclasses
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from rpcbackends.service.calling.attempt import Attempt
+from rpcbackends.service.calling.breaker import Backoff
+from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller
+from rpcbackends.service.calling.graph import Plan, run_forward
+from rpcbackends.service.calling.legs import Arguments, Leg
+from rpcbackends.service.calling.peer import HandlerInfo
+from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.codes import Outcome
+from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
+from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.schema import Schema
+from rpcbackends.service.stats import Usage
+from rpcbackends.service.tls import Tls
+
+MAX_BACKGROUND_CALLS = 16
+
+
+@dataclass(frozen=True)
+class Result(Outcome):
+    """A Forward's outcome and `output`.
+
+    `backward` completes in the backward pass, with None if nothing was sent.
+    """
+
+    output: Any
+    backward: "Future[Outcome | None]"
+
+    @classmethod
+    def _of(cls, leg: Leg, output: Any) -> "Result":
+        code, message, seconds = vars(leg.outcome).values()
+        return cls(code, message, seconds, output, leg.backward_outcome)
+
+
+class TensorClient(Caller):
+    """Calls one server. It connects on the first call; close it when done.
+
+    Without an `identity` it signs with a new random one. `backoff=None` switches
+    the circuit breaker off.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint | str,
+        *,
+        identity: Identity | None = None,
+        policy: Policy | None = None,
+        tls: Tls | None = None,
+        backoff: Backoff | None = DEFAULT_BACKOFF,
+        max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
+    ) -> None:
+        self.endpoint = Endpoint.parse(endpoint)
+        super().__init__(
+            identity, policy, tls, backoff, max_reply_bytes, 1, MAX_BACKGROUND_CALLS
+        )
+
+    def module(
+        self, name: str, *, schema: Schema | None = None, **policy: Any
+    ) -> "RemoteHandler":
+        """Return the handler `name` as a module, without contacting the server.
+
+        Replies are checked against `schema`, or else against the one that the server
+        publishes. Other keywords replace fields of the client's policy.
+        """
+        return RemoteHandler(
+            self, name, schema, dataclasses.replace(self.policy, **policy)
+        )
+
+    def describe(self) -> dict[str, HandlerInfo]:
+        """Ask the server for its handlers, by name."""
+        usage = Usage(is_backward=False)
+        with self._using(self.endpoint) as peer:
+            peer.describe(Attempt(usage, usage.started + self.policy.timeout), True)
+            return dict(peer.handlers)
+
+    def is_serving(self) -> bool:
+        """Run the standard gRPC health check, which is not signed."""
+        with self._using(self.endpoint) as peer:
+            return peer.is_serving(self.policy.timeout)
+
+
+class RemoteHandler(nn.Module):
+    """A server's handler in the caller's autograd graph. See `TensorClient.module`.
+
+    `last_forward` and `last_backward` are the outcomes of its latest calls.
+    """
+
+    def __init__(
+        self, client: TensorClient, name: str, schema: Schema | None, policy: Policy
+    ) -> None:
+        super().__init__()
+        self.client = client
+        self.name = name
+        self.schema = schema
+        self.policy = policy
+        # Setting an attribute of a module is slow.
+        self._latest: dict[str, Outcome] = {}
+
+    @property
+    def last_forward(self) -> Outcome | None:
+        return self._latest.get("forward")
+
+    @property
+    def last_backward(self) -> Outcome | None:
+        return self._latest.get("backward")
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs).output
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Result:
+        """Call the handler, and return its output with the code, message and time."""
+        leg = Leg(self.client.endpoint, self.name, self.schema, self.policy)
+        plan = Plan(self.client, [leg], self.policy, on_backward=self._note_backward)
+        try:
+            [output] = run_forward(
+                plan, [Arguments(args, kwargs, self.schema, self.policy)]
+            )
+        finally:
+            self._latest["forward"] = leg.outcome
+        return Result._of(leg, output)
+
+    def _note_backward(self, outcome: Outcome) -> None:
+        self._latest["backward"] = outcome
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r} at {self.client.endpoint.address}"
+
+    def __deepcopy__(self, memo: dict) -> "RemoteHandler":
+        """Share the client, so that a model that holds this module can be copied."""
+        return RemoteHandler(self.client, self.name, self.schema, self.policy)

@@ -1,0 +1,200 @@
+"""A Forward to one peer and its Backward, with every check on what comes back."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from rpcbackends.errors import SerializationError
+from rpcbackends.service import numerics
+from rpcbackends.service.calling.attempt import Attempt
+from rpcbackends.service.calling.caller import PeerFault
+from rpcbackends.service.calling.peer import HandlerInfo, Peer
+from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError, printable
+from rpcbackends.service.identity import Endpoint
+from rpcbackends.service.numerics import Gradients
+from rpcbackends.service.schema import (
+    Mismatch,
+    Schema,
+    check_gradients,
+    check_inputs,
+    check_not_empty,
+    check_outputs,
+    zero_outputs,
+)
+from rpcbackends.service.serializer import (
+    COMPRESSIONS,
+    Modality,
+    Packed,
+    Payload,
+    decode,
+    encode,
+    pack,
+)
+from rpcbackends.wire.generated import service_pb2 as pb
+
+
+class Arguments:
+    """A call's arguments, checked and encoded once however many peers get them."""
+
+    def __init__(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        schema: Schema | None,
+        policy: Policy,
+    ) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        self.packed = Packed(b"", [])
+        self.payload = Payload()
+        # Set if the arguments cannot be sent, which is no peer's fault.
+        self.error: ServiceError | None = None
+        modality = Modality.UNSPECIFIED if schema is None else schema.modality
+        try:
+            self.packed = pack([self.args, self.kwargs], modality, "[args, kwargs]")
+            check_not_empty(args, kwargs, self.packed.tensors)
+            if schema is not None:
+                check_inputs(schema, args, kwargs)
+            self.payload = encode(self.packed, COMPRESSIONS[policy.compression])
+        except SerializationError as error:
+            self.error = ServiceError(ReturnCode.REQUEST_SERIALIZATION, str(error))
+        except Mismatch as error:
+            self.error = ServiceError(ReturnCode.REQUEST_SHAPE, str(error))
+        except ServiceError as error:
+            self.error = ServiceError(error.code, error.message)
+
+
+class Leg:
+    """One peer's part in a call. It keeps no tensors: those are the graph's."""
+
+    def __init__(
+        self, endpoint: Endpoint, handler: str, schema: Schema | None, policy: Policy
+    ) -> None:
+        if not isinstance(handler, str):
+            raise TypeError(f"a handler's name is a str, not {type(handler).__name__}")
+        self.endpoint = endpoint
+        self.handler = handler
+        self.policy = policy
+        self.outcome = Outcome(ReturnCode.NO_RETURN, "not called yet", 0.0)
+        self.backward_outcome: Future[Outcome | None] = Future()
+        self.has_backward = True
+        self._own_schema = schema
+        self._schema = schema
+        self._forward_nonce = b""
+
+    def error(self, outcome: Outcome, method: str) -> ServiceError:
+        where = f"{method} of {self.handler!r} at {self.endpoint.address}"
+        return ServiceError(outcome.code, f"{where}: {outcome.message}")
+
+    def adopt(self, handlers: Mapping[str, HandlerInfo]) -> None:
+        if (info := handlers.get(self.handler)) is not None:
+            self._schema = self._own_schema or info.schema
+            self.has_backward = info.has_backward
+
+    def forward(self, arguments: Arguments, attempt: Attempt, peer: Peer) -> Packed:
+        header = self._header(pb.METHOD_FORWARD)
+        data = peer.call(header, arguments.payload, attempt)
+        self._forward_nonce = header.nonce
+        output, value = _decode(data)
+        if value is None:
+            raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply holds None")
+        peer.describe(attempt)  # The reply may have shown that the schema changed.
+        self.adopt(peer.handlers)
+        if self._schema is not None:
+            try:
+                sizes = check_inputs(self._schema, arguments.args, arguments.kwargs)
+                check_outputs(self._schema, value, sizes)
+            except Mismatch as error:
+                raise _wrong_shape(error) from error
+        finite = self._finite(output.tensors, arguments.packed.tensors, attempt)
+        return output._replace(tensors=finite)
+
+    def zeros(self, arguments: Arguments, max_bytes: int) -> Packed | None:
+        """Return what stands in for a failed Forward, if its shape is known."""
+        if self._schema is None:
+            return None
+        try:
+            sizes = check_inputs(self._schema, arguments.args, arguments.kwargs)
+            return pack(zero_outputs(self._schema, sizes, max_bytes))
+        except (Mismatch, NotImplementedError):  # Some dtypes cannot be zeroed.
+            return None
+
+    def encode_backward(self, inputs: Packed, gradients: Gradients) -> Payload:
+        dense = [
+            g.to_dense() if g is not None and g.is_sparse else g for g in gradients
+        ]
+        value = [*inputs.value(), dense]
+        try:
+            return encode(
+                pack(value, inputs.modality), COMPRESSIONS[self.policy.compression]
+            )
+        except SerializationError as error:
+            raise ServiceError(ReturnCode.REQUEST_SERIALIZATION, str(error)) from error
+
+    def backward(
+        self,
+        payload: Payload,
+        inputs: Sequence[torch.Tensor],
+        output_gradients: Gradients,
+        attempt: Attempt,
+        peer: Peer,
+    ) -> Gradients:
+        header = self._header(pb.METHOD_BACKWARD)
+        header.forward_nonce = self._forward_nonce
+        _, gradients = _decode(peer.call(header, payload, attempt))
+        try:
+            check_gradients(gradients, inputs)
+        except Mismatch as error:
+            raise _wrong_shape(error) from error
+        wanted = [
+            gradient if tensor.requires_grad else None
+            for gradient, tensor in zip(gradients, inputs, strict=True)
+        ]
+        finite = self._finite(wanted, [*inputs, *output_gradients], attempt)
+        if self.policy.gradients == "clip":
+            return numerics.clip(finite, self.policy.max_gradient_norm)
+        return finite
+
+    def _header(self, method: pb.Method) -> pb.RequestHeader:
+        return pb.RequestHeader(
+            method=method,
+            handler=self.handler,
+            reply_compression=COMPRESSIONS[self.policy.compression],
+        )
+
+    def _finite(self, received: Gradients, sent: Gradients, attempt: Attempt) -> Any:
+        """Apply the policy for NaN and infinity."""
+        if _all_finite(received):
+            return received
+        attempt.usage.non_finite = True
+        if self.policy.non_finite == "allow":
+            return received
+        if self.policy.non_finite == "zero":
+            return [t if t is None else numerics.zero_non_finite(t) for t in received]
+        if _all_finite(sent):
+            raise PeerFault(ReturnCode.NON_FINITE, "the reply holds NaN or infinity")
+        raise ServiceError(
+            ReturnCode.NON_FINITE, "the reply holds NaN or infinity, as the request did"
+        )
+
+
+def _all_finite(tensors: Gradients) -> bool:
+    return all(numerics.is_finite(tensor) for tensor in tensors if tensor is not None)
+
+
+def _wrong_shape(error: Mismatch) -> ServiceError:
+    return ServiceError(ReturnCode.RESPONSE_SHAPE, printable(str(error)))
+
+
+def _decode(data: memoryview) -> tuple[Packed, Any]:
+    if not data:
+        raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply has no payload")
+    try:
+        packed = decode(data)
+        for tensor in packed.tensors:
+            tensor.requires_grad_(False)
+        return packed, packed.value()
+    except SerializationError as error:
+        raise ServiceError(ReturnCode.RESPONSE_DESERIALIZATION, str(error)) from error

@@ -1,0 +1,291 @@
+"""The channel to one server: signs requests, and accepts only its signed replies."""
+
+import hashlib
+import math
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from rpcbackends.errors import SerializationError
+from rpcbackends.service import frames
+from rpcbackends.service.calling.attempt import Attempt
+from rpcbackends.service.calling.breaker import Breaker
+from rpcbackends.service.calling.dialer import Dialer
+from rpcbackends.service.codes import ReturnCode, ServiceError, printable
+from rpcbackends.service.identity import Endpoint, is_signed_by
+from rpcbackends.service.schema import Schema, schema_from_proto
+from rpcbackends.service.serializer import MAX_MANIFEST_BYTES, Payload
+from rpcbackends.service.stats import Usage
+from rpcbackends.wire.generated import service_pb2 as pb
+
+_GRPC_CODES = {
+    grpc.StatusCode.DEADLINE_EXCEEDED: ReturnCode.TIMEOUT,
+    grpc.StatusCode.UNAVAILABLE: ReturnCode.UNAVAILABLE,
+    # Not by us, so a stopping server dropped the call.
+    grpc.StatusCode.CANCELLED: ReturnCode.UNAVAILABLE,
+    grpc.StatusCode.UNIMPLEMENTED: ReturnCode.NOT_IMPLEMENTED,
+    grpc.StatusCode.UNAUTHENTICATED: ReturnCode.UNAUTHENTICATED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ReturnCode.TOO_LARGE,
+}
+# A bound on how fast two machines' clocks drift apart, in seconds a second.
+_MAX_DRIFT = 0.001
+
+
+class HandlerInfo(NamedTuple):
+    """What a server publishes about a handler."""
+
+    schema: Schema | None
+    has_backward: bool
+
+
+class _Session(NamedTuple):
+    """What the latest reply told of the server."""
+
+    id: bytes
+    revision: int
+    max_timeout: float
+    # The server's clock minus time.monotonic(), and when that was learnt.
+    clock_offset: float
+    learnt: float
+
+
+class Peer:
+    def __init__(self, endpoint: Endpoint, dialer: Dialer) -> None:
+        self.endpoint = endpoint
+        self.breaker = Breaker(dialer.backoff)
+        # The latest description. It may be out of date.
+        self.handlers: dict[str, HandlerInfo] = {}
+        self._dialer = dialer
+        self._key = bytes.fromhex(endpoint.public_key)
+        self._own_key = bytes.fromhex(dialer.identity.public_key)
+        self._channel = dialer.open(endpoint)
+        self._is_closed = False
+        self._stubs: dict[tuple[str, int], Any] = {}
+        now = time.monotonic()
+        self._session = _Session(b"", 0, math.inf, time.time() - now, now)
+        self._described: tuple[bytes, int] | None = None
+        self._describing = threading.Lock()
+        self._small_replies: set[tuple[int, str]] = set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._channel.close()
+
+    def is_serving(self, timeout: float) -> bool:
+        request = health_pb2.HealthCheckRequest(service=frames.SERVICE_NAME)
+        try:
+            reply = health_pb2_grpc.HealthStub(self._channel).Check(request, timeout)
+        except grpc.RpcError:
+            return False
+        return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+    def describe(self, attempt: Attempt, refresh: bool = False) -> None:
+        """Bring `handlers` up to date, if a reply has shown that it is not."""
+        if not refresh and self._described == self._session[:2]:
+            return
+        while not self._describing.acquire(timeout=min(attempt.seconds_left(), 0.1)):
+            pass
+        try:
+            if refresh or self._described != self._session[:2]:
+                header = pb.RequestHeader(method=pb.METHOD_DESCRIBE)
+                reply, payload = self._exchange(header, Payload(), attempt)
+                self.handlers = _read_description(payload)
+                self._described = reply.session, reply.revision
+        finally:
+            self._describing.release()
+
+    def call(
+        self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+    ) -> memoryview:
+        """Return the payload of a successful reply, or raise ServiceError."""
+        self.describe(attempt)
+        return self._exchange(header, payload, attempt)[1]
+
+    def _exchange(
+        self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+    ) -> tuple[pb.ReplyHeader, memoryview]:
+        reply, data = self._send(header, payload, attempt)
+        # The request never ran: the server has restarted, or our clock was unset.
+        if reply.code == pb.STALE and (
+            header.method == pb.METHOD_DESCRIBE or reply.session != header.session
+        ):
+            reply, data = self._send(header, payload, attempt)
+        if reply.code == pb.SUCCESS:
+            return reply, data
+        message = printable(reply.message) or "the reply gives no reason"
+        if reply.code not in pb.ReturnCode.values():
+            raise ServiceError(
+                ReturnCode.UNKNOWN_ERROR, f"code {reply.code}: {message}"
+            )
+        raise ServiceError(ReturnCode(reply.code), message)
+
+    def _send(
+        self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+    ) -> tuple[pb.ReplyHeader, memoryview]:
+        is_describe = header.method == pb.METHOD_DESCRIBE
+        usage = Usage(is_backward=False) if is_describe else attempt.usage
+        route = header.method, header.handler
+        is_small = payload.size <= frames.CHUNK_BYTES
+        # A blocking unary call is much the cheapest, as it needs no other thread.
+        header.single_frame_reply = (
+            is_small and route in self._small_replies and not attempt.is_cancellable
+        )
+        self._address(header, payload, attempt)
+        encoded = header.SerializeToString()
+        signature = self._dialer.identity.sign(frames.REQUEST_CONTEXT + encoded)
+        outgoing = _counted(frames.write_frames(encoded, signature, payload), usage)
+        rpc = None
+        try:
+            if header.single_frame_reply:
+                rpc_reply = self._start("unary_unary", header, next(outgoing), attempt)
+                incoming = iter([rpc_reply])
+            else:
+                kind = "unary_stream" if is_small else "stream_stream"
+                request = next(outgoing) if is_small else outgoing
+                incoming = rpc = self._start(kind, header, request, attempt)
+                attempt.follow(rpc)
+            reply, data = self._receive(incoming, encoded, is_describe, usage)
+        except grpc.RpcError as error:
+            attempt.seconds_left()
+            raise self._translate(error) from None
+        except (frames.FrameError, DecodeError) as error:
+            raise ServiceError(ReturnCode.INVALID_RESPONSE, str(error)) from error
+        finally:
+            if rpc is not None:
+                rpc.cancel()
+                attempt.follow(None)
+        if reply.code == pb.SUCCESS and len(data) <= frames.CHUNK_BYTES:
+            self._small_replies.add(route)
+        else:
+            self._small_replies.discard(route)
+        return reply, data
+
+    def _address(
+        self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+    ) -> None:
+        session = self._session
+        deadline = min(attempt.deadline, time.monotonic() + 0.99 * session.max_timeout)
+        header.version = frames.PROTOCOL_VERSION
+        header.sender = self._own_key
+        header.recipient = self._key
+        header.session = session.id
+        header.deadline_ms = math.ceil((deadline + session.clock_offset) * 1000)
+        header.nonce = secrets.token_bytes(frames.NONCE_BYTES)
+        header.payload_size = payload.size
+        header.payload_sha256 = payload.sha256
+        header.max_reply_bytes = self._dialer.max_reply_bytes
+
+    def _start(
+        self, kind: str, header: pb.RequestHeader, request: Any, attempt: Attempt
+    ) -> Any:
+        timeout = attempt.seconds_left()
+        try:
+            if (stub := self._stubs.get((kind, header.method))) is None:
+                path = f"/{frames.SERVICE_NAME}/{frames.METHOD_NAMES[header.method]}"
+                stub = getattr(self._channel, kind)(path)
+                self._stubs[kind, header.method] = stub
+            return stub(request, timeout=timeout)
+        except ValueError:
+            if self._is_closed:
+                raise _closed() from None
+            raise
+
+    def _translate(self, error: grpc.RpcError) -> ServiceError:
+        if self._is_closed:
+            return _closed()
+        code = _GRPC_CODES.get(error.code(), ReturnCode.UNKNOWN_ERROR)
+        return ServiceError(
+            code, printable(f"gRPC {error.code().name}: {error.details()}")
+        )
+
+    def _receive(
+        self, incoming: Iterator[bytes], request: bytes, is_describe: bool, usage: Usage
+    ) -> tuple[pb.ReplyHeader, memoryview]:
+        def read() -> pb.Frame:
+            if (message := next(incoming, None)) is None:
+                raise frames.FrameError("the reply ended early")
+            usage.bytes_in += len(message)
+            return frames.parse_frame(message)
+
+        frame = read()
+        header = self._verify(frame, request)
+        self._learn(header)
+        limit = MAX_MANIFEST_BYTES if is_describe else self._dialer.max_reply_bytes
+        if header.payload_size > limit:
+            raise frames.FrameError(
+                f"the reply has {header.payload_size} bytes, over {limit}"
+            )
+        assembly = frames.Assembly(header.payload_size, header.payload_sha256)
+        assembly.add(frame.data)
+        while assembly.missing:
+            assembly.add(read().data)
+        if not assembly.is_intact():
+            raise frames.FrameError("the payload is not the one that was signed")
+        if header.code == pb.SUCCESS and next(incoming, None) is not None:
+            raise frames.FrameError("the reply goes on after its payload")
+        return header, assembly.buffer
+
+    def _verify(self, frame: pb.Frame, request: bytes) -> pb.ReplyHeader:
+        header = pb.ReplyHeader.FromString(frame.header)
+        if header.version not in (0, frames.PROTOCOL_VERSION):
+            raise ServiceError(
+                ReturnCode.WRONG_RESPONSE_VERSION,
+                f"the server speaks protocol {header.version}, "
+                f"not {frames.PROTOCOL_VERSION}",
+            )
+        if header.sender and header.sender != self._key:
+            raise ServiceError(
+                ReturnCode.MISADDRESSED,
+                f"the server there gives its key as {header.sender[:32].hex()}",
+            )
+        signed = frames.REPLY_CONTEXT + frame.header
+        if not header.version or not is_signed_by(self._key, signed, frame.signature):
+            raise frames.FrameError("the reply is not signed by the endpoint's key")
+        if header.request_sha256 != hashlib.sha256(request).digest():
+            raise frames.FrameError("the reply answers another request")
+        # They go into the next request's header, which must stay well formed.
+        if len(header.session) > 64 or not 0 <= header.time_ms < 2**62:
+            raise frames.FrameError("the reply's session or time is out of range")
+        return header
+
+    def _learn(self, header: pb.ReplyHeader) -> None:
+        old, now = self._session, time.monotonic()
+        offset = header.time_ms / 1000 - now
+        if header.session == old.id and header.code != pb.STALE:
+            # A slow reply understates the clock, which would cut later calls short.
+            offset = max(offset, old.clock_offset - _MAX_DRIFT * (now - old.learnt))
+        max_timeout = header.max_timeout_ms / 1000
+        self._session = _Session(
+            header.session, header.revision, max_timeout, offset, now
+        )
+
+
+def _closed() -> ServiceError:
+    return ServiceError(ReturnCode.CANCELLED, "the client has been closed")
+
+
+def _counted(messages: Iterator[bytes], usage: Usage) -> Iterator[bytes]:
+    for message in messages:
+        usage.bytes_out += len(message)
+        yield message
+
+
+def _read_description(payload: memoryview) -> dict[str, HandlerInfo]:
+    try:
+        return {
+            info.name: HandlerInfo(
+                schema_from_proto(info.schema) if info.HasField("schema") else None,
+                info.has_backward,
+            )
+            for info in pb.Description.FromString(bytes(payload)).handlers
+        }
+    except (DecodeError, SerializationError) as error:
+        raise ServiceError(
+            ReturnCode.RESPONSE_DESERIALIZATION, printable(f"bad description: {error}")
+        ) from error

@@ -1,0 +1,137 @@
+"""`ClientPool`: one call to many servers."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rpcbackends.service.calling.breaker import Backoff
+from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller
+from rpcbackends.service.calling.client import Result
+from rpcbackends.service.calling.graph import Plan, run_forward
+from rpcbackends.service.calling.legs import Arguments, Leg
+from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.codes import ReturnCode
+from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
+from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.options import require_positive
+from rpcbackends.service.schema import Schema
+from rpcbackends.service.tls import Tls
+
+
+class PoolResult(tuple[Result, ...]):
+    """One `Result` for each endpoint, in order, and their columns."""
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [result.output for result in self]
+
+    @property
+    def codes(self) -> list[ReturnCode]:
+        return [result.code for result in self]
+
+    @property
+    def messages(self) -> list[str]:
+        return [result.message for result in self]
+
+    @property
+    def times(self) -> list[float]:
+        return [result.seconds for result in self]
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """True for each endpoint that succeeded."""
+        return torch.tensor([result.ok for result in self])
+
+
+class ClientPool(Caller):
+    """Calls many servers at once. Close it when done.
+
+    It keeps the `max_channels` most recently used channels, and never closes a busy
+    one. At most `max_concurrency` calls run at a time. The other options are those
+    of `TensorClient`.
+    """
+
+    def __init__(
+        self,
+        *,
+        identity: Identity | None = None,
+        policy: Policy | None = None,
+        tls: Tls | None = None,
+        backoff: Backoff | None = DEFAULT_BACKOFF,
+        max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
+        max_channels: int = 500,
+        max_concurrency: int = 256,
+    ) -> None:
+        super().__init__(
+            identity,
+            policy,
+            tls,
+            backoff,
+            max_reply_bytes,
+            max_channels,
+            max_concurrency,
+        )
+
+    @property
+    def channels(self) -> list[Endpoint]:
+        """The endpoints with an open channel, least recently used first."""
+        with self._lock:
+            return list(self._peers)
+
+    def forward(
+        self,
+        endpoints: Sequence[Endpoint | str],
+        handler: str | Sequence[str],
+        inputs: Any,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        schema: Schema | None = None,
+        quorum: int | None = None,
+        backward_quorum: int | None = None,
+        grace: float = 0.0,
+        **policy: Any,
+    ) -> PoolResult:
+        """Call `handler` at every endpoint, as one node of the autograd graph.
+
+        A list of handlers or of `inputs` has one item for each endpoint; anything
+        else goes to all. An input that is a tuple holds several arguments.
+
+        Calls still running `grace` seconds after `quorum` have succeeded are
+        cancelled, and likewise for `backward_quorum`. A failed call's output is
+        None, and ServiceError is raised only if fewer than the quorum succeed, or
+        none. With `on_failure="zeros"` the output is zeros and nothing is raised.
+        Other keywords replace fields of the pool's policy.
+        """
+        if isinstance(endpoints, str | Endpoint) or not endpoints:
+            raise ValueError("endpoints must be a list with at least one endpoint")
+        count = len(endpoints)
+        require_positive(grace=grace or None)
+        for name, size in ("quorum", quorum), ("backward_quorum", backward_quorum):
+            if size is not None and size not in range(1, count + 1):
+                raise ValueError(f"{name} must be from 1 to {count}, not {size}")
+        chosen = dataclasses.replace(self.policy, **policy) if policy else self.policy
+        names = [handler] * count if isinstance(handler, str) else handler
+        _require_one_each(names, "handlers", count)
+        legs = [
+            Leg(Endpoint.parse(endpoint), name, schema, chosen)
+            for endpoint, name in zip(endpoints, names, strict=True)
+        ]
+
+        def encode(given: Any) -> Arguments:
+            args = given if isinstance(given, tuple) else (given,)
+            return Arguments(args, kwargs or {}, schema, chosen)
+
+        if isinstance(inputs, list):
+            _require_one_each(inputs, "inputs", count)
+            arguments = [encode(given) for given in inputs]
+        else:
+            arguments = [encode(inputs)] * count
+        plan = Plan(self, legs, chosen, quorum, backward_quorum, grace)
+        return PoolResult(map(Result._of, legs, run_forward(plan, arguments)))
+
+
+def _require_one_each(items: Sequence[Any], what: str, count: int) -> None:
+    if len(items) != count:
+        raise ValueError(f"got {len(items)} {what} for {count} endpoints")

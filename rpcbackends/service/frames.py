@@ -1,0 +1,106 @@
+"""Signs a header, cuts its payload into frames, and puts frames together again."""
+
+import functools
+import hashlib
+from collections.abc import Iterator
+
+import numpy
+from google.protobuf.message import DecodeError
+
+from rpcbackends.service.serializer import Payload
+from rpcbackends.wire.generated import service_pb2 as pb
+
+PROTOCOL_VERSION = 1
+SERVICE_NAME = "rpcbackends.service.v1.TensorService"
+METHOD_NAMES = {
+    pb.METHOD_DESCRIBE: "Describe",
+    pb.METHOD_FORWARD: "Forward",
+    pb.METHOD_BACKWARD: "Backward",
+}
+
+# Signed ahead of a header, so that a signature has no second meaning.
+REQUEST_CONTEXT = b"rpcbackends.service.request\0"
+REPLY_CONTEXT = b"rpcbackends.service.reply\0"
+
+NONCE_BYTES = 16
+MAX_HEADER_BYTES = 16 << 10
+CHUNK_BYTES = 2 << 20
+MAX_FRAME_BYTES = 4 << 20
+DEFAULT_MAX_PAYLOAD_BYTES = 256 << 20
+# gRPC cannot carry a larger message, and a reply may be asked for as one.
+MAX_PAYLOAD_BYTES = (2 << 30) - (1 << 20)
+
+_DATA_TAG = bytes([pb.Frame.DATA_FIELD_NUMBER << 3 | 2])
+
+
+class FrameError(ValueError):
+    """Frames are malformed, or disagree with their header."""
+
+
+def write_frames(
+    header: bytes, signature: bytes, payload: Payload, chunk_bytes: int = CHUNK_BYTES
+) -> Iterator[bytes]:
+    """Yield serialized frames. Writing `data` by hand saves three copies of it."""
+    head = pb.Frame(header=header, signature=signature).SerializeToString()
+    parts: list[memoryview] = []
+    size = 0
+    for piece in (memoryview(piece) for piece in payload.pieces):
+        while size + len(piece) > chunk_bytes:
+            parts.append(piece[: chunk_bytes - size])
+            piece = piece[chunk_bytes - size :]
+            yield b"".join([head, _DATA_TAG, _varint(chunk_bytes), *parts])
+            head, parts, size = b"", [], 0
+        parts.append(piece)
+        size += len(piece)
+    yield b"".join([head, _DATA_TAG, _varint(size), *parts])
+
+
+def _varint(number: int) -> bytearray:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return encoded
+
+
+def parse_frame(message: bytes) -> pb.Frame:
+    try:
+        frame = pb.Frame.FromString(message)
+    except DecodeError as error:
+        raise FrameError("a frame is not valid protobuf") from error
+    if len(frame.header) > MAX_HEADER_BYTES:
+        raise FrameError(f"the header is over {MAX_HEADER_BYTES} bytes")
+    return frame
+
+
+class Assembly:
+    """A payload on its way in. Check `size` against a limit before making one."""
+
+    def __init__(self, size: int, sha256: bytes) -> None:
+        # Untouched pages cost nothing, so a claimed size alone uses no memory.
+        self.buffer = numpy.empty(size, numpy.uint8).data
+        self.missing = size
+        self._expected = sha256
+        self._digest = hashlib.sha256()
+
+    def add(self, data: bytes) -> None:
+        if len(data) > self.missing:
+            raise FrameError("the frames hold more data than the header announces")
+        start = len(self.buffer) - self.missing
+        self.buffer[start : start + len(data)] = data
+        self._digest.update(data)
+        self.missing -= len(data)
+
+    def is_intact(self) -> bool:
+        return self._digest.digest() == self._expected
+
+
+@functools.cache
+def keep_frame_memory_warm() -> None:
+    """Make glibc reuse the memory of frames, which it would hand back to the kernel.
+
+    Faulting those pages in again costs as much as hashing them. Freeing one large
+    block, as any program may, raises glibc's thresholds to that size.
+    """
+    numpy.empty(8 * CHUNK_BYTES, numpy.uint8)

@@ -1,0 +1,145 @@
+"""Key pairs, their files, and the endpoints that name a server by its key."""
+
+import json
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import (
+    Ed25519PrivateKey,
+    Ed25519PublicKey,
+)
+
+logger = logging.getLogger(__name__)
+
+KEY_FILE_FORMAT = "rpcbackends-key"
+KEY_FILE_VERSION = 1
+
+_KEY = re.compile(r"[0-9a-f]{64}")
+_ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
+
+
+class Identity:
+    """An Ed25519 key pair. Peers know it by `public_key`: 64 hex digits."""
+
+    def __init__(self, private_key: Ed25519PrivateKey) -> None:
+        self._private_key = private_key
+        self.public_key = private_key.public_key().public_bytes_raw().hex()
+
+    def __repr__(self) -> str:
+        return f"Identity(public_key={self.public_key!r})"
+
+    @classmethod
+    def generate(cls) -> "Identity":
+        """Make a new random identity."""
+        return cls(Ed25519PrivateKey.generate())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Identity":
+        """Read a key file. A damaged one raises ValueError."""
+        path = Path(path).expanduser()
+        try:
+            identity = cls(_parse_key_file(path.read_bytes()))
+        except ValueError as error:
+            raise ValueError(f"{path} is not a usable key file: {error}") from None
+        if path.stat().st_mode & 0o077:
+            logger.warning("Other users can access %s: run chmod 600 on it", path)
+        return identity
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a key file with mode 0600. Raise FileExistsError if one is there."""
+        fields = {
+            "format": KEY_FILE_FORMAT,
+            "version": KEY_FILE_VERSION,
+            "public_key": self.public_key,
+            "private_key": self._private_key.private_bytes_raw().hex(),
+        }
+        path = Path(path).expanduser()
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with open(descriptor, "w", encoding="ascii") as file:
+                file.write(json.dumps(fields, indent=2) + "\n")
+                file.flush()
+                os.fsync(descriptor)
+        except BaseException:
+            path.unlink()
+            raise
+
+    def sign(self, message: bytes) -> bytes:
+        """Return the 64-byte signature of `message`."""
+        return self._private_key.sign(message)
+
+
+def _parse_key_file(content: bytes) -> Ed25519PrivateKey:
+    # No message here may quote the file, which holds a secret.
+    try:
+        fields = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its JSON is broken at line {error.lineno}") from None
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text") from None
+    if not isinstance(fields, dict) or fields.get("format") != KEY_FILE_FORMAT:
+        raise ValueError(f'its "format" is not "{KEY_FILE_FORMAT}"')
+    if fields.get("version") != KEY_FILE_VERSION:
+        raise ValueError(
+            f'its "version" is not the number {KEY_FILE_VERSION}; '
+            "a newer release of rpcbackends may read it"
+        )
+    secret = _checked_key(fields.get("private_key"), 'its "private_key"')
+    public = _checked_key(fields.get("public_key"), 'its "public_key"')
+    private_key = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+    if private_key.public_key().public_bytes_raw().hex() != public:
+        raise ValueError("its public and private keys do not belong together")
+    return private_key
+
+
+def _checked_key(text: object, what: str) -> str:
+    if isinstance(text, str) and _KEY.fullmatch(key := text.strip().lower()):
+        return key
+    raise ValueError(f"{what} must be 64 hex digits")
+
+
+def checked_public_key(text: str) -> str:
+    """Return a public key in its usual spelling, or raise ValueError."""
+    return _checked_key(text, f"the public key {text!r}")
+
+
+def is_signed_by(public_key: bytes, message: bytes, signature: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, message)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a server listens, and the key that its replies must be signed with.
+
+    As text it is `PUBLIC_KEY@HOST:PORT`.
+    """
+
+    address: str
+    public_key: str
+
+    def __post_init__(self) -> None:
+        match = _ADDRESS.fullmatch(self.address)
+        if not match or not 0 < int(match[2]) < 65536:
+            raise ValueError(f"the address {self.address!r} is not HOST:PORT")
+        object.__setattr__(self, "public_key", checked_public_key(self.public_key))
+
+    def __str__(self) -> str:
+        return f"{self.public_key}@{self.address}"
+
+    @classmethod
+    def parse(cls, text: "str | Endpoint") -> "Endpoint":
+        """Read `PUBLIC_KEY@HOST:PORT`."""
+        if isinstance(text, Endpoint):
+            return text
+        if not isinstance(text, str) or "@" not in text:
+            raise ValueError(f"an endpoint is PUBLIC_KEY@HOST:PORT, not {text!r}")
+        public_key, _, address = text.strip().partition("@")
+        return cls(address, public_key)

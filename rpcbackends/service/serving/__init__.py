@@ -1,0 +1,1 @@
+"""The server: admission, the queue, batching and handlers."""

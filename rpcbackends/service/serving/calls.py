@@ -1,0 +1,348 @@
+"""Takes each incoming call from its first frame to its signed reply."""
+
+import asyncio
+import collections
+import contextlib
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import grpc
+
+from rpcbackends.errors import SerializationError
+from rpcbackends.service.codes import ReturnCode, ServiceError, printable
+from rpcbackends.service.frames import (
+    MAX_FRAME_BYTES,
+    Assembly,
+    FrameError,
+    parse_frame,
+)
+from rpcbackends.service.schema import schema_to_proto
+from rpcbackends.service.serializer import Packed, Payload, encode, manifest_size
+from rpcbackends.service.serving.gate import Gate, ask
+from rpcbackends.service.serving.handlers import Handler
+from rpcbackends.service.serving.jobs import Job, read_work
+from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.request import Request
+from rpcbackends.service.serving.scheduler import Scheduler
+from rpcbackends.service.stats import StatsBook, Usage
+from rpcbackends.wire.generated import service_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+# Payloads with more plain data than this are decoded off the event loop.
+_QUICK_MANIFEST_BYTES = 8 << 10
+
+Reply = tuple[ReturnCode, str, list[bytes]]
+
+
+class Servicer:
+    """The state that a server's calls share. It lives on the event loop."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        limits: Limits,
+        priority: Callable[[Request], float] | None,
+        ageing: float,
+    ) -> None:
+        self.gate = gate
+        self.limits = limits
+        self.handlers: dict[str, Handler] = {}
+        self.revision = 0
+        self.stats = StatsBook(limits.max_callers)
+        self.scheduler = Scheduler(limits, self._wake_loop)
+        self.is_draining = False
+        self.calls: set[_Call] = set()
+        self.unverified: dict[_Call, None] = {}
+        self.finished: collections.deque[tuple[_Call, Reply]] = collections.deque()
+        self._priority = priority
+        self._ageing = ageing
+        self._created = time.monotonic()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def serve(self, method: int, _frames: Any, context: Any) -> None:
+        self._loop = asyncio.get_running_loop()
+        if len(self.unverified) >= self.limits.max_unverified:
+            # Dropping the oldest keeps silent callers from locking others out.
+            oldest = next(iter(self.unverified))
+            del self.unverified[oldest]
+            oldest.interrupt(ServiceError(ReturnCode.OVERLOADED, "no header came"))
+        call = _Call(self, method, context)
+        self.calls.add(call)
+        self.unverified[call] = None
+        try:
+            await call.run()
+        finally:
+            self.calls.discard(call)
+            self.unverified.pop(call, None)
+
+    async def finish_calls(self, timeout: float) -> None:
+        """Wait for the calls that have been admitted so far."""
+        tasks = [call.task for call in self.calls if call not in self.unverified]
+        if tasks and timeout > 0:
+            await asyncio.wait(tasks, timeout=timeout)
+
+    def priority_of(self, request: Request) -> float:
+        base = 0.0 if self._priority is None else ask(self._priority, request, _number)
+        # Lowering newcomers gives the same order as raising those who wait.
+        return base - self._ageing * (time.monotonic() - self._created)
+
+    def describe(self) -> Payload:
+        description = pb.Description(
+            max_request_bytes=self.limits.max_request_bytes,
+            max_reply_bytes=self.limits.max_reply_bytes,
+        )
+        for name, handler in self.handlers.items():
+            description.handlers.add(
+                name=name,
+                has_backward=handler.has_backward,
+                schema=handler.schema and schema_to_proto(handler.schema),
+            )
+        return Payload([description.SerializeToString()])
+
+    def _wake_loop(self) -> None:
+        if self._loop is not None:
+            # A handler may outlast the server, and with it the loop.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        while self.finished:
+            call, reply = self.finished.popleft()
+            if not call.reply.done():
+                call.reply.set_result(reply)
+
+
+def _number(priority: float) -> float:
+    if math.isnan(priority):
+        raise ValueError("the priority is NaN")
+    return float(priority)
+
+
+class _Call:
+    def __init__(self, servicer: Servicer, method: int, context: Any) -> None:
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.task = cast(asyncio.Task, asyncio.current_task())
+        self._servicer = servicer
+        self._limits = servicer.limits
+        self._method = method
+        self._context = context
+        self._usage = Usage(is_backward=method == pb.METHOD_BACKWARD)
+        self._request_sha256 = b""
+        self._header = pb.RequestHeader()
+        self._request: Request | None = None
+        self._job: Job | None = None
+        # One timer ends every wait, and `_expiry` is the reason that it then gives.
+        self._timer: asyncio.Timeout | None = None
+        self._expiry = ReturnCode.TIMEOUT, "no header came"
+
+    async def run(self) -> None:
+        try:
+            await self._write(await self._recorded_answer())
+        finally:
+            self._release()
+
+    async def _recorded_answer(self) -> list[bytes]:
+        try:
+            code, message, frames = await self._answer()
+        except asyncio.CancelledError:
+            # gRPC reports a passed deadline, too, as a cancellation.
+            is_late = self._request and time.monotonic() >= self._request.deadline
+            code = ReturnCode.TIMEOUT if is_late else ReturnCode.CANCELLED
+            self._record(code, "the caller left")
+            raise
+        self._usage.bytes_out = sum(map(len, frames))
+        self._record(code, message)
+        if code is ReturnCode.SUCCESS and self._job is not None:
+            self._job.work = None
+            self._servicer.scheduler.resize(self._job, self._usage.bytes_out)
+        else:
+            self._release()
+        return frames
+
+    def _release(self) -> None:
+        if self._job is not None:
+            self._servicer.scheduler.release(self._job)
+            self._job = None
+
+    def interrupt(self, error: ServiceError) -> None:
+        """End the call with `error`, unless it has its reply already."""
+        if self._timer is not None and not self._timer.expired():
+            self._expire_at(0, error.code, error.message)
+            self._timer = None
+            self._release()
+
+    def _expire_at(self, when: float, code: ReturnCode, message: str) -> None:
+        if self._timer is None:  # Interrupted, though the timer has yet to fire.
+            raise ServiceError(*self._expiry)
+        self._timer.reschedule(when)
+        self._expiry = code, message
+
+    async def _answer(self) -> Reply:
+        try:
+            async with asyncio.timeout(self._limits.stall_timeout) as self._timer:
+                return await self._process()
+        except TimeoutError:
+            return self._seal(*self._expiry)
+        except ServiceError as error:
+            return self._seal(error.code, error.message)
+        except FrameError as error:
+            return self._seal(ReturnCode.INVALID_REQUEST, str(error))
+        except Exception:
+            logger.exception("The server failed on %r", self._request)
+            return self._seal(ReturnCode.UNKNOWN_ERROR, "the server failed")
+        finally:
+            self._timer = None
+
+    async def _process(self) -> Reply:
+        request, assembly = await self._admit()
+        if self._method == pb.METHOD_DESCRIBE:
+            return self._seal(ReturnCode.SUCCESS, "", self._servicer.describe())
+        scheduler = self._servicer.scheduler
+        handler = self._find_handler(request)
+        priority = self._servicer.priority_of(request)
+        job = self._job = Job(
+            request, handler, priority, self._complete, self.interrupt
+        )
+        scheduler.reserve(job, request.size)
+        while assembly.missing:
+            stalled = time.monotonic() + self._limits.stall_timeout
+            self._expire_at(
+                min(stalled, request.deadline),
+                ReturnCode.TIMEOUT,
+                "the payload did not arrive in time",
+            )
+            if not (data := (await self._read()).data):
+                raise FrameError("a frame after the first has no data")
+            self._add(assembly, data)
+        self._await_handler_until(request.deadline)
+        if manifest_size(assembly.buffer) <= _QUICK_MANIFEST_BYTES:
+            work = read_work(assembly.buffer, request, handler)
+        else:
+            work = await asyncio.to_thread(read_work, assembly.buffer, request, handler)
+        if (size := sum(tensor.nbytes for tensor in work.tensors())) > request.size:
+            self._check_size(size, "decompressed request")
+            scheduler.resize(job, request.size + size)
+        job.work = work
+        scheduler.announce(job)
+        return await self.reply
+
+    async def _admit(self) -> tuple[Request, Assembly]:
+        frame = await self._read()
+        self._servicer.unverified.pop(self, None)
+        gate = self._servicer.gate
+        self._request_sha256 = hashlib.sha256(frame.header).digest()
+        header = self._header = gate.verify(frame, self._method)
+        request = gate.identify(header)
+        # A copy with altered data must not use up the nonce of the original.
+        is_too_large = request.size > self._limits.max_request_bytes
+        assembly = Assembly(0 if is_too_large else request.size, header.payload_sha256)
+        if not is_too_large:
+            self._add(assembly, frame.data)
+        self._request = request
+        gate.admit(request, header)
+        self._check_size(request.size, "request")
+        if self._servicer.is_draining:
+            raise ServiceError(ReturnCode.NOT_SERVING, "the server is stopping")
+        return request, assembly
+
+    async def _read(self) -> pb.Frame:
+        message = await self._context.read()
+        if not isinstance(message, bytes):
+            raise FrameError(
+                f"the request ended early, or a frame was over {MAX_FRAME_BYTES} bytes"
+            )
+        self._usage.bytes_in += len(message)
+        return parse_frame(message)
+
+    def _add(self, assembly: Assembly, data: bytes) -> None:
+        assembly.add(data)
+        if not assembly.missing and not assembly.is_intact():
+            raise ServiceError(
+                ReturnCode.UNAUTHENTICATED, "the payload is not the one that was signed"
+            )
+
+    def _check_size(self, size: int, what: str) -> None:
+        limit = min(self._limits.max_request_bytes, self._limits.max_queue_bytes)
+        if size > limit:
+            raise ServiceError(
+                ReturnCode.TOO_LARGE, f"the {what} has {size} bytes, over {limit}"
+            )
+
+    def _find_handler(self, request: Request) -> Handler:
+        handler = self._servicer.handlers.get(request.handler)
+        if handler is None:
+            raise ServiceError(
+                ReturnCode.NOT_SERVING,
+                f"no handler is named {request.handler!r}; "
+                f"the server has {sorted(self._servicer.handlers)}",
+            )
+        if self._usage.is_backward and not handler.has_backward:
+            raise ServiceError(
+                ReturnCode.NOT_IMPLEMENTED, f"{request.handler!r} has no backward"
+            )
+        return handler
+
+    def _await_handler_until(self, deadline: float) -> None:
+        limits, is_backward = self._limits, self._usage.is_backward
+        own = limits.backward_timeout if is_backward else limits.forward_timeout
+        if own is not None and (until := time.monotonic() + own) < deadline:
+            message = f"no result within the server's limit of {own:g} s"
+            self._expire_at(until, ReturnCode.HANDLER_TIMEOUT, message)
+        else:
+            self._expire_at(deadline, ReturnCode.TIMEOUT, "the deadline passed")
+
+    def _complete(self, result: Packed | ServiceError) -> None:
+        """Build the reply on the worker's thread, while the result is still its own."""
+        if isinstance(result, ServiceError):
+            reply = self._seal(result.code, result.message)
+        else:
+            reply = self._seal_result(result)
+        self._servicer.finished.append((self, reply))
+
+    def _seal_result(self, result: Packed) -> Reply:
+        limit = min(
+            self._limits.max_reply_bytes, self._header.max_reply_bytes or math.inf
+        )
+        try:
+            payload = encode(result, self._header.reply_compression)
+        except SerializationError as error:
+            return self._seal(ReturnCode.RESPONSE_SERIALIZATION, str(error))
+        if payload.size > limit:
+            message = f"the reply has {payload.size} bytes, over {limit}"
+            return self._seal(ReturnCode.TOO_LARGE, message)
+        return self._seal(ReturnCode.SUCCESS, "", payload)
+
+    def _seal(
+        self, code: ReturnCode, message: str, payload: Payload | None = None
+    ) -> Reply:
+        message = printable(message) or "ok"
+        header = pb.ReplyHeader(
+            request_sha256=self._request_sha256,
+            code=code.name,
+            message=message,
+            revision=self._servicer.revision,
+        )
+        single_frame = self._header.single_frame_reply
+        frames = self._servicer.gate.seal(header, payload or Payload(), single_frame)
+        return code, message, frames
+
+    async def _write(self, frames: list[bytes]) -> None:
+        try:
+            for frame in frames:
+                chunks = 1 + len(frame) // MAX_FRAME_BYTES
+                async with asyncio.timeout(self._limits.stall_timeout * chunks):
+                    await self._context.write(frame)
+        except (TimeoutError, grpc.aio.BaseError) as error:
+            logger.debug("The reply to %r was not taken: %r", self._request, error)
+
+    def _record(self, code: ReturnCode, message: str) -> None:
+        seconds = time.monotonic() - self._usage.started
+        if self._method != pb.METHOD_DESCRIBE:
+            caller = self._request.caller if self._request else None
+            self._servicer.stats.record(caller, self._usage, code, seconds)
+        logger.debug("%r: %s in %.4f s: %s", self._request, code.name, seconds, message)

@@ -1,0 +1,199 @@
+"""Decides from a request's header whether it may come in, and signs replies."""
+
+import heapq
+import logging
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from rpcbackends.service import frames
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.identity import Identity, checked_public_key, is_signed_by
+from rpcbackends.service.serializer import COMPRESSIONS, Payload
+from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.request import Request
+from rpcbackends.wire.generated import service_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_METHODS: dict[int, Any] = {n: name.lower() for n, name in frames.METHOD_NAMES.items()}
+
+
+class Gate:
+    """Any thread may seal a reply. All else runs on the server's event loop."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        limits: Limits,
+        allow: Iterable[str] | None,
+        deny: Iterable[str],
+        authorize: Callable[[Request], bool] | None,
+    ) -> None:
+        self._identity = identity
+        self._key = bytes.fromhex(identity.public_key)
+        self._max_timeout_ms = round(limits.max_timeout * 1000)
+        self._allow = None if allow is None else _key_set(allow)
+        self._deny = _key_set(deny)
+        self._authorize = authorize
+        # Nonces die with the process, so requests to an earlier one must too.
+        self._session = secrets.token_bytes(16)
+        # A clock that stepped back would revive requests whose nonces had expired.
+        self._epoch = time.time() - time.monotonic()
+        self._nonces = _NonceSet(limits.max_nonces)
+        self._rates = _RateLimiter(limits)
+
+    def now_ms(self) -> int:
+        return int((self._epoch + time.monotonic()) * 1000)
+
+    def verify(self, frame: pb.Frame, method: int) -> pb.RequestHeader:
+        """Return the header, if it is signed, meant for this call, and still valid."""
+        try:
+            header = pb.RequestHeader.FromString(frame.header)
+        except DecodeError as error:
+            raise frames.FrameError("the header is not valid protobuf") from error
+        if not frame.header:
+            raise ServiceError(ReturnCode.UNAUTHENTICATED, "the request has no header")
+        if header.version != frames.PROTOCOL_VERSION:
+            raise ServiceError(
+                ReturnCode.WRONG_VERSION,
+                f"the server speaks protocol {frames.PROTOCOL_VERSION}, "
+                f"not {header.version}",
+            )
+        signed = frames.REQUEST_CONTEXT + frame.header
+        if not is_signed_by(header.sender, signed, frame.signature):
+            raise ServiceError(ReturnCode.UNAUTHENTICATED, "the signature is wrong")
+        if header.recipient != self._key:
+            raise ServiceError(ReturnCode.MISADDRESSED, "signed for another server")
+        if header.method != method:
+            raise ServiceError(ReturnCode.MISADDRESSED, "signed for another method")
+        if len(header.nonce) != frames.NONCE_BYTES:
+            raise frames.FrameError(f"the nonce must be {frames.NONCE_BYTES} bytes")
+        if header.reply_compression not in COMPRESSIONS.values():
+            raise frames.FrameError("reply_compression is unknown")
+        self._check_freshness(header)
+        return header
+
+    def _check_freshness(self, header: pb.RequestHeader) -> None:
+        left_ms = header.deadline_ms - self.now_ms()
+        if header.method != pb.METHOD_DESCRIBE and header.session != self._session:
+            reason = "signed for another session of this server"
+        elif left_ms <= 0:
+            reason = f"the deadline passed {-left_ms} ms ago"
+        elif left_ms > self._max_timeout_ms:
+            reason = f"the deadline is more than {self._max_timeout_ms} ms ahead"
+        else:
+            return
+        raise ServiceError(ReturnCode.STALE, reason)
+
+    def identify(self, header: pb.RequestHeader) -> Request:
+        """Return a verified request for the first and only time."""
+        if header.sender + header.nonce in self._nonces:
+            raise ServiceError(ReturnCode.REPLAYED, "this nonce has been used")
+        is_backward = header.method == pb.METHOD_BACKWARD
+        return Request(
+            caller=header.sender.hex(),
+            method=_METHODS[header.method],
+            handler=header.handler,
+            size=header.payload_size,
+            deadline=header.deadline_ms / 1000 - self._epoch,
+            call_id=header.forward_nonce if is_backward else header.nonce,
+        )
+
+    def admit(self, request: Request, header: pb.RequestHeader) -> None:
+        """Apply the lists and the rate limit, and use up the nonce."""
+        if request.caller in self._deny:
+            raise ServiceError(ReturnCode.DENIED, "the caller is on the deny list")
+        if self._allow is not None and request.caller not in self._allow:
+            raise ServiceError(
+                ReturnCode.SENDER_UNKNOWN, "the caller is not on the allow list"
+            )
+        # The refusals below may not last, so a copy must not get a second chance.
+        self._nonces.add(header.sender + header.nonce, request.deadline)
+        if self._authorize is not None and not ask(self._authorize, request, bool):
+            raise ServiceError(ReturnCode.DENIED, "the caller may not make this call")
+        self._rates.charge(request)
+
+    def seal(
+        self, header: pb.ReplyHeader, payload: Payload, single_frame: bool
+    ) -> list[bytes]:
+        """Complete and sign a reply's header, and return the reply's frames."""
+        header.version = frames.PROTOCOL_VERSION
+        header.sender = self._key
+        header.payload_size = payload.size
+        header.payload_sha256 = payload.sha256
+        header.session = self._session
+        header.time_ms = self.now_ms()
+        header.max_timeout_ms = self._max_timeout_ms
+        encoded = header.SerializeToString()
+        signature = self._identity.sign(frames.REPLY_CONTEXT + encoded)
+        chunk_bytes = payload.size if single_frame else frames.CHUNK_BYTES
+        return list(frames.write_frames(encoded, signature, payload, chunk_bytes))
+
+
+def ask(callback: Callable[[Request], Any], request: Request, convert: Callable) -> Any:
+    """Run one of the owner's callbacks. If it fails, so does the request."""
+    try:
+        return convert(callback(request))
+    except Exception as error:
+        logger.warning("%r failed on %r", callback, request, exc_info=True)
+        raise ServiceError(ReturnCode.HANDLER_ERROR, repr(error)) from error
+
+
+def _key_set(keys: Iterable[str]) -> frozenset[str]:
+    if isinstance(keys, str):
+        raise TypeError("allow and deny take a collection of public keys, not one")
+    return frozenset(map(checked_public_key, keys))
+
+
+class _NonceSet:
+    """Remembers each nonce until its request would be stale anyway."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._seen: set[bytes] = set()
+        self._expiries: list[tuple[float, bytes]] = []
+
+    def __contains__(self, nonce: bytes) -> bool:
+        return nonce in self._seen
+
+    def add(self, nonce: bytes, deadline: float) -> None:
+        # The margin covers the rounding of deadlines to milliseconds.
+        expired = time.monotonic() - 0.01
+        while self._expiries and self._expiries[0][0] < expired:
+            self._seen.remove(heapq.heappop(self._expiries)[1])
+        if len(self._seen) >= self._capacity:
+            raise ServiceError(ReturnCode.OVERLOADED, "the table of nonces is full")
+        self._seen.add(nonce)
+        heapq.heappush(self._expiries, (deadline, nonce))
+
+
+class _RateLimiter:
+    """A token bucket per caller. Describe, which clients call unasked, has its own."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._rate = limits.rate
+        self._burst = limits.burst or max(limits.rate or 0, 1)
+        self._capacity = 2 * limits.max_callers
+        self._buckets: OrderedDict[tuple, tuple[float, float]] = OrderedDict()
+
+    def charge(self, request: Request) -> None:
+        if self._rate is None:
+            return
+        now = time.monotonic()
+        key = request.caller, request.method == "describe"
+        tokens, updated = self._buckets.pop(key, (self._burst, now))
+        tokens = min(self._burst, tokens + (now - updated) * self._rate)
+        self._buckets[key] = tokens - (tokens >= 1), now
+        if len(self._buckets) > self._capacity:
+            self._buckets.popitem(last=False)
+        if tokens < 1:
+            raise ServiceError(
+                ReturnCode.RATE_LIMITED,
+                f"over {self._rate:g} calls a second; "
+                f"try again in {(1 - tokens) / self._rate:.3g} s",
+            )

@@ -1,0 +1,153 @@
+"""The bounded priority queue, and the threads that serve it."""
+
+import bisect
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.serving.handlers import Handler
+from rpcbackends.service.serving.jobs import Job, run_jobs
+from rpcbackends.service.serving.limits import Limits
+
+logger = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """Serves the highest priority first, and equal ones in their order of arrival.
+
+    A job takes its place before its payload arrives, so that a refusal is quick and
+    memory stays bounded. Nothing here blocks the event loop that calls it.
+    """
+
+    def __init__(self, limits: Limits, after_batch: Callable[[], None]) -> None:
+        self._limits = limits
+        self._after_batch = after_batch
+        self._changed = threading.Condition()
+        self._waiting: list[Job] = []
+        self._held: dict[Job, int] = {}
+        self._held_bytes = 0
+        self._running: Counter[Handler] = Counter()
+        self._gathering = 0
+        self._closed = False
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self._waiting)
+
+    def start(self, workers: int) -> None:
+        for index in range(workers):
+            name = f"rpcbackends-service-worker-{index}"
+            self._threads.append(
+                threading.Thread(target=self._serve, name=name, daemon=True)
+            )
+            self._threads[-1].start()
+
+    def close(self, timeout: float) -> None:
+        """End the workers, waiting up to `timeout` for handlers that still run."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def reserve(self, job: Job, size: int) -> None:
+        """Give a job its place, at the cost of lower priorities if need be."""
+        with self._changed:
+            excess_jobs = len(self._waiting) + 1 - self._limits.max_queue
+            excess_bytes = self._held_bytes + size - self._limits.max_queue_bytes
+            victims = []
+            for other in reversed(self._waiting):
+                if (
+                    max(excess_jobs, excess_bytes) <= 0
+                    or other.priority >= job.priority
+                ):
+                    break
+                victims.append(other)
+                excess_jobs -= 1
+                excess_bytes -= self._held[other]
+            if max(excess_jobs, excess_bytes) > 0:
+                raise ServiceError(ReturnCode.OVERLOADED, "the queue is full")
+            for victim in victims:
+                self.release(victim)
+                reason = "a request of higher priority took its place in the queue"
+                victim.evict(ServiceError(ReturnCode.OVERLOADED, reason))
+            bisect.insort(self._waiting, job, key=lambda other: -other.priority)
+            self._held[job] = size
+            self._held_bytes += size
+
+    def resize(self, job: Job, size: int) -> None:
+        """Count what a job holds now: its decompressed tensors, or its reply."""
+        with self._changed:
+            if job in self._held:
+                self._held_bytes += size - self._held[job]
+                self._held[job] = size
+
+    def announce(self, job: Job) -> None:
+        """Wake a worker for a job whose work has arrived."""
+        with self._changed:
+            if self._gathering:
+                self._changed.notify_all()
+            elif self._is_runnable(job):
+                self._changed.notify()
+
+    def release(self, job: Job) -> None:
+        """Forget a job. If it has not started, it never will."""
+        with self._changed:
+            job.abandoned = True
+            self._held_bytes -= self._held.pop(job, 0)
+            if job in self._waiting:
+                self._waiting.remove(job)
+
+    def _is_runnable(self, job: Job) -> bool:
+        has_room = self._running[job.handler] < job.handler.concurrency
+        return has_room and job.work is not None
+
+    def _serve(self) -> None:
+        while batch := self._next_batch():
+            handler = batch[0].handler
+            try:
+                run_jobs(batch)
+            except Exception:
+                logger.exception("The server failed to finish a batch")
+            del batch  # An idle worker must not keep tensors alive.
+            with self._changed:
+                self._running -= Counter([handler])
+            self._after_batch()
+
+    def _next_batch(self) -> list[Job]:
+        with self._changed:
+            while not self._closed:
+                first = next(filter(self._is_runnable, self._waiting), None)
+                if first is not None:
+                    self._waiting.remove(first)
+                    self._running[first.handler] += 1
+                    return self._gather(first)
+                self._changed.wait()
+            return []
+
+    def _gather(self, first: Job) -> list[Job]:
+        batch, handler = [first], first.handler
+        if first.work is None or first.work.batch_key is None:
+            return batch
+        room = (handler.max_batch_size or 0) - first.work.rows
+        leave_at = min(time.monotonic() + handler.batch_wait, first.request.deadline)
+        while True:
+            for job in list(self._waiting):
+                if job.handler is not handler or job.work is None:
+                    continue
+                if job.work.batch_key == first.work.batch_key and job.work.rows <= room:
+                    self._waiting.remove(job)
+                    batch.append(job)
+                    room -= job.work.rows
+            patience = leave_at - time.monotonic()
+            if room <= 0 or patience <= 0 or self._closed:
+                return batch
+            self._gathering += 1
+            self._changed.wait(patience)
+            self._gathering -= 1

@@ -1,0 +1,240 @@
+"""`TensorServer`: its options, its handlers and its life cycle."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from torch import nn
+
+from rpcbackends.observe.report import report_failure
+from rpcbackends.service import frames
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.options import require_positive
+from rpcbackends.service.serving.calls import Servicer
+from rpcbackends.service.serving.gate import Gate
+from rpcbackends.service.serving.handlers import Handler, ModuleHandler
+from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.loop import shared_loop
+from rpcbackends.service.serving.request import Request
+from rpcbackends.service.stats import Stats
+from rpcbackends.service.tls import Tls, server_credentials
+
+Servable = Handler | nn.Module | Callable[..., Any]
+
+MAX_NAME_CHARACTERS = 256
+# The time that last replies get to leave, and idle workers to end.
+_FAREWELL_SECONDS = 1.0
+
+_GRPC_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", frames.MAX_FRAME_BYTES),
+    ("grpc.keepalive_time_ms", 100_000),
+]
+
+
+class TensorServer:
+    """Serves named handlers to callers that sign their requests.
+
+    A handler is a `Handler`, a `ModuleHandler`, a module or a forward function.
+    `priority` ranks verified requests, highest first; those that wait gain
+    `priority_ageing` a second. A caller must be in `allow`, if that is given, not
+    in `deny`, and accepted by `authorize`. Both callbacks must be quick.
+
+    As a context manager it starts, and on leaving drains for up to `drain_timeout`
+    seconds and stops. After an exception it stops at once, logs it, passes it to
+    `reporter` and lets it propagate.
+    """
+
+    def __init__(
+        self,
+        handlers: Mapping[str, Servable] | None = None,
+        *,
+        identity: Identity | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        tls: Tls | None = None,
+        limits: Limits | None = None,
+        workers: int = 4,
+        priority: Callable[[Request], float] | None = None,
+        priority_ageing: float = 0.0,
+        allow: Iterable[str] | None = None,
+        deny: Iterable[str] = (),
+        authorize: Callable[[Request], bool] | None = None,
+        drain_timeout: float = 30.0,
+        reporter: Callable[[BaseException], None] | None = None,
+    ) -> None:
+        require_positive(
+            workers=workers,
+            priority_ageing=priority_ageing or None,
+            drain_timeout=drain_timeout or None,
+        )
+        if not 0 <= port < 65536:
+            raise ValueError(f"port must be from 0 to 65535, not {port}")
+        if not isinstance(handlers, Mapping | None):
+            raise TypeError('handlers must be a dict, as in {"name": module}')
+        self.identity = identity or Identity.generate()
+        self._host = f"[{host}]" if ":" in host and "[" not in host else host
+        self._port = port
+        self._credentials = server_credentials(tls) if tls else None
+        self._workers = workers
+        self._drain_timeout = drain_timeout
+        self._reporter = reporter
+        limits = limits or Limits()
+        gate = Gate(self.identity, limits, allow, deny, authorize)
+        self._servicer = Servicer(gate, limits, priority, priority_ageing)
+        self._lock = threading.RLock()
+        self._handlers_lock = threading.Lock()
+        self._resources = contextlib.ExitStack()
+        self._endpoint: Endpoint | None = None
+        self._stopped = threading.Event()
+        for name, handler in (handlers or {}).items():
+            self.add(name, handler)
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The address that the server listens on, and its public key."""
+        if self._endpoint is None:
+            raise RuntimeError("the server has no endpoint until it has started")
+        return self._endpoint
+
+    @property
+    def queue_depth(self) -> int:
+        """The number of requests that are arriving or waiting."""
+        return self._servicer.scheduler.depth
+
+    def stats(self) -> Stats:
+        """Return the counts of calls. Unverified ones are in the total alone."""
+        return self._servicer.stats.snapshot()
+
+    def add(self, name: str, handler: Servable) -> None:
+        """Serve `handler` from now on, in place of any other of that name."""
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARACTERS:
+            raise ValueError(
+                f"a handler's name has 1 to {MAX_NAME_CHARACTERS} characters, "
+                f"unlike {name!r}"
+            )
+        if isinstance(handler, nn.Module):
+            handler = ModuleHandler(handler)
+        elif not isinstance(handler, Handler):
+            handler = Handler(handler)
+        with self._handlers_lock:
+            self._publish({**self._servicer.handlers, name: handler})
+
+    def remove(self, name: str) -> None:
+        """Refuse new calls to a handler. Those already admitted go on."""
+        with self._handlers_lock:
+            handlers = dict(self._servicer.handlers)
+            del handlers[name]
+            self._publish(handlers)
+
+    def _publish(self, handlers: dict[str, Handler]) -> None:
+        self._servicer.handlers = handlers
+        self._servicer.revision += 1
+
+    def start(self) -> Self:
+        """Listen and serve in the background. A server starts only once."""
+        with self._lock, contextlib.ExitStack() as resources:
+            if self._endpoint is not None or self._stopped.is_set():
+                raise RuntimeError("a server starts only once: make a new one")
+            frames.keep_frame_memory_warm()
+            self._loop = resources.enter_context(shared_loop())
+            port = self._run(self._listen())
+            self._servicer.scheduler.start(self._workers)
+            self._endpoint = Endpoint(f"{self._host}:{port}", self.identity.public_key)
+            self._resources = resources.pop_all()
+            atexit.register(self._stop_at_exit)
+        return self
+
+    def stop(self, drain_timeout: float | None = None) -> None:
+        """Refuse new calls, let admitted ones finish, and close. May be repeated."""
+        timeout = self._drain_timeout if drain_timeout is None else drain_timeout
+        with self._lock:
+            if self._endpoint is None or self._stopped.is_set():
+                self._stopped.set()
+                return
+            atexit.unregister(self._stop_at_exit)
+            with self._resources:
+                self._resources.callback(self._stopped.set)
+                try:
+                    self._run(self._drain(timeout))
+                finally:  # Ctrl-C ends the draining, not the closing.
+                    self._run(self._close())
+                    self._servicer.scheduler.close(_FAREWELL_SECONDS)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the server has stopped, and say whether it has."""
+        return self._stopped.wait(timeout)
+
+    def __enter__(self) -> Self:
+        is_running = self._endpoint is not None and not self._stopped.is_set()
+        return self if is_running else self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.stop()
+            return
+        try:
+            self.stop(0)
+        finally:
+            report_failure(error, "The tensor server's block", self._reporter)
+
+    def _stop_at_exit(self) -> None:
+        self.stop(0)
+
+    def _run(self, coroutine: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    async def _listen(self) -> int:
+        server = grpc.aio.server(options=_GRPC_OPTIONS)
+        methods: dict[str, Any] = {
+            name: grpc.stream_stream_rpc_method_handler(
+                functools.partial(self._servicer.serve, method)
+            )
+            for method, name in frames.METHOD_NAMES.items()
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(frames.SERVICE_NAME, methods)]
+        )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        await self._health.set(
+            frames.SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING
+        )
+        address = f"{self._host}:{self._port}"
+        try:
+            if self._credentials is None:
+                port = server.add_insecure_port(address)
+            else:
+                port = server.add_secure_port(address, self._credentials)
+        except RuntimeError as error:
+            raise OSError(
+                f"cannot listen on {address}: the port is taken, the host is not "
+                "this machine, or the TLS files do not match"
+            ) from error
+        await server.start()
+        self._server = server
+        return port
+
+    async def _drain(self, timeout: float) -> None:
+        self._servicer.is_draining = True
+        await self._health.enter_graceful_shutdown()
+        await self._servicer.finish_calls(timeout)
+
+    async def _close(self) -> None:
+        for call in list(self._servicer.calls):
+            call.interrupt(ServiceError(ReturnCode.NOT_SERVING, "the server stopped"))
+        await self._server.stop(_FAREWELL_SECONDS)
+        del self._server
