@@ -1,0 +1,52 @@
+"""Train, validate, checkpoint, stop and resume a job. See docs/training.md."""
+
+from rpcbackends.training.callbacks import (
+    Callback,
+    JsonLinesLog,
+    ProgressBar,
+    TensorBoard,
+)
+from rpcbackends.training.checkpoints import Checkpoint, CheckpointStore
+from rpcbackends.training.errors import (
+    CheckpointError,
+    InvalidHyperparameters,
+    MetricError,
+    SequenceError,
+    TrainingError,
+    WorkloadTimeoutError,
+)
+from rpcbackends.training.metrics import Objective
+from rpcbackends.training.runner import Runner
+from rpcbackends.training.trial import Trial
+from rpcbackends.training.workloads import (
+    ExitReason,
+    Progress,
+    Result,
+    Workload,
+    WorkloadKind,
+    schedule,
+)
+
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointStore",
+    "ExitReason",
+    "InvalidHyperparameters",
+    "JsonLinesLog",
+    "MetricError",
+    "Objective",
+    "Progress",
+    "ProgressBar",
+    "Result",
+    "Runner",
+    "SequenceError",
+    "TensorBoard",
+    "TrainingError",
+    "Trial",
+    "Workload",
+    "WorkloadKind",
+    "WorkloadTimeoutError",
+    "schedule",
+]

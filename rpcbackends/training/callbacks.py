@@ -1,0 +1,181 @@
+"""Observers of a run, and the three that come with it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from rpcbackends.observe import Guard
+from rpcbackends.training.metrics import WEIGHT
+from rpcbackends.training.workloads import Progress, Result, Workload, WorkloadKind
+
+
+class Callback:
+    """Override the events of interest. They come after the metrics have been checked.
+
+    A callback runs on the chief. With `every_rank`, the other ranks, which have no
+    results, get the `begin` events and `on_trial_end(None)`.
+    """
+
+    every_rank = False
+
+    def on_trial_begin(self, progress: Progress) -> None:
+        """The trial is built and, if `progress.step` says so, restored."""
+
+    def on_step_begin(self, workload: Workload) -> None: ...
+
+    def on_step_end(self, result: Result) -> None: ...
+
+    def on_validation_begin(self, workload: Workload) -> None: ...
+
+    def on_validation_end(self, result: Result) -> None: ...
+
+    def on_checkpoint_begin(self, workload: Workload) -> None: ...
+
+    def on_checkpoint_end(self, result: Result) -> None: ...
+
+    def on_trial_end(self, result: Result | None) -> None:
+        """The run is over, in whatever way. `result` is its last."""
+
+
+_EVENTS = {
+    WorkloadKind.TRAIN: "step",
+    WorkloadKind.VALIDATE: "validation",
+    WorkloadKind.CHECKPOINT: "checkpoint",
+}
+
+
+class Observers:
+    """The callbacks of a run. Those asked for raise; a default one is switched off."""
+
+    def __init__(self, asked: Iterable[Callback], default: Iterable[Callback]) -> None:
+        self._guarded = [
+            (callback, Guard(f"training.{type(callback).__name__}", strict=strict))
+            for callbacks, strict in ((default, False), (asked, True))
+            for callback in callbacks
+        ]
+        self._have_begun = False
+
+    def trial_begins(self, progress: Progress) -> None:
+        self._have_begun = True
+        self._notify("on_trial_begin", progress)
+
+    def begins(self, workload: Workload) -> None:
+        if event := _EVENTS.get(workload.kind):
+            self._notify(f"on_{event}_begin", workload)
+
+    def ends(self, workload: Workload, result: Result) -> None:
+        if event := _EVENTS.get(workload.kind):
+            self._notify(f"on_{event}_end", result)
+
+    def trial_ends(self, result: Result | None) -> None:
+        if not self._have_begun:
+            return
+        with contextlib.ExitStack() as each:  # all may clean up, though one raises
+            for callback, guard in reversed(self._guarded):
+                each.callback(guard(cleanup=True)(callback.on_trial_end), result)
+
+    def _notify(self, event: str, argument: Any) -> None:
+        for callback, guard in self._guarded:
+            guard.call(getattr(callback, event), argument)
+
+
+class ProgressBar(Callback):
+    """Batches done and the latest metrics. By default it shows only on a terminal."""
+
+    def __init__(self, total_batches: int | None = None, **tqdm_options: Any) -> None:
+        self._options = {"total": total_batches, "unit": "batch", "disable": None}
+        self._options.update(tqdm_options)
+        self._bar: Any = None
+        self._shown: dict[str, float] = {}
+
+    def on_trial_begin(self, progress: Progress) -> None:
+        self._bar = tqdm(initial=progress.batches_done, **self._options)  # type: ignore[call-overload]
+
+    def on_step_end(self, result: Result) -> None:
+        self._show(_scalars(result.metrics))
+        self._bar.update(len(result.batch_metrics))
+
+    def on_validation_end(self, result: Result) -> None:
+        self._show(_scalars(result.metrics, "val_"))
+
+    def on_trial_end(self, result: Result | None) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self, scalars: Iterable[tuple[str, float]]) -> None:
+        self._shown.update((n, v) for n, v in scalars if not n.endswith(WEIGHT))
+        self._bar.set_postfix(self._shown, refresh=False)
+
+
+class JsonLinesLog(Callback):
+    """Appends each result to a file. A resumed run repeats the steps that it lost."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._last: Result | None = None
+
+    def on_trial_begin(self, progress: Progress) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "a+b") as file:
+            # A crash can leave half a line, which must not swallow the next.
+            if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                file.write(b"\n")
+
+    def _append(self, result: Result | None) -> None:
+        if result is not None and result is not self._last:
+            self._last = result
+            with open(self._path, "ab") as file:
+                file.write(result.to_json().encode() + b"\n")
+
+    on_step_end = on_validation_end = on_checkpoint_end = on_trial_end = _append
+
+
+class TensorBoard(Callback):
+    """Writes scalars: those of training for each batch, and of validation as val_*."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise ImportError(
+                "This callback needs the extra: pip install 'rpcbackends[tensorboard]'"
+            ) from error
+        self._open = functools.partial(SummaryWriter, os.fspath(folder))
+        self._writer: Any = None
+
+    def on_trial_begin(self, progress: Progress) -> None:
+        # Hides what an earlier run wrote after the checkpoint that this one is from.
+        self._writer = self._open(purge_step=progress.batches_done + 1)
+
+    def on_step_end(self, result: Result) -> None:
+        assert result.workload is not None
+        first = result.workload.batches_done + 1
+        for batch, metrics in enumerate(result.batch_metrics, first):
+            self._write(_scalars(metrics), batch)
+        self._writer.flush()
+
+    def on_validation_end(self, result: Result) -> None:
+        assert result.workload is not None
+        self._write(_scalars(result.metrics, "val_"), result.workload.batches_done)
+        self._writer.flush()
+
+    def on_trial_end(self, result: Result | None) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _write(self, scalars: Iterable[tuple[str, float]], batch: int) -> None:
+        for name, value in scalars:
+            self._writer.add_scalar(name, value, batch)
+
+
+def _scalars(metrics: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in metrics.items():
+        if isinstance(value, int | float):
+            yield name if name.startswith(prefix) else prefix + name, value

@@ -1,0 +1,179 @@
+"""The side of a run that every rank has: its trial, which does as the chief says."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.futures import Future
+
+from rpcbackends import rpc
+from rpcbackends.training import state
+from rpcbackends.training.callbacks import Observers
+from rpcbackends.training.checkpoints import Checkpoint, Files, write_shard
+from rpcbackends.training.errors import MetricError, TrainingError
+from rpcbackends.training.metrics import Metrics, Normalizer, check_batches
+from rpcbackends.training.trial import Trial
+from rpcbackends.training.workloads import Progress, Workload
+
+_GRACE_SECONDS = 5.0  # for a trial that is still busy when its run ends
+
+
+class Answer(NamedTuple):
+    value: Any
+    wants_to_stop: bool
+    dropped: set[str]  # metrics that were bytes
+
+
+class Host:
+    """Runs a trial on a thread of its own, so that a deadline can end any run."""
+
+    def __init__(self, make_trial: Callable[[], Trial], observers: Observers) -> None:
+        self.over = threading.Event()
+        self.failure: str | None = None  # why the chief ended the run
+        self._was_signalled = False
+        self._make_trial = make_trial
+        self._observers = observers
+        self._me = rpc.get_worker_info()
+        self._normalizer = Normalizer()
+        self._trial: Trial | None = None
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._obey, name="rpcbackends-trial", daemon=True
+        )
+        self._thread.start()
+
+    def submit(self, order: str, arguments: tuple[Any, ...]) -> Future[Any]:
+        """Queue a call of one of the methods below. Its future gives an Answer."""
+        outcome: Future[Any] = Future()
+        self._orders.put(functools.partial(self._perform, order, arguments, outcome))
+        return outcome
+
+    def on_sigterm(self, *_: Any) -> None:
+        self._was_signalled = True  # there may be no trial yet
+        if (trial := self._trial) is not None:
+            trial.request_stop()
+
+    def end(self, failure: str | None) -> None:
+        self.failure = failure
+        self.over.set()
+
+    def close(self) -> None:
+        self.over.set()
+        self._orders.put(None)
+        self._thread.join(_GRACE_SECONDS)
+
+    def _obey(self) -> None:
+        while order := self._orders.get():
+            order()
+        self._trial = None  # lets go of its RRefs
+
+    def _perform(self, order: str, arguments: Any, outcome: Future[Any]) -> None:
+        try:
+            value = getattr(self, order)(*arguments)
+        except Exception as error:
+            outcome.set_exception(error)
+        except BaseException as error:  # sys.exit() would end only this thread
+            outcome.set_exception(TrainingError(f"The trial raised {error!r}"))
+        else:
+            stop = self._was_signalled or self.trial.stop_requested
+            outcome.set_result(Answer(value, stop, self._normalizer.dropped))
+
+    @property
+    def trial(self) -> Trial:
+        assert self._trial is not None, "the first order builds it"
+        return self._trial
+
+    def build(self) -> None:
+        trial = self._make_trial()
+        if not isinstance(trial, Trial):
+            raise TypeError(f"Expected a Trial, not a {type(trial).__name__}")
+        self._trial = trial
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        shard = checkpoint.load(self._me.id)
+        self._random_state = shard["random"]
+        state.restore(self.trial.stateful(), shard["trial"], "stateful()")
+
+    def begin(self, progress: Progress, restored: bool) -> None:
+        # Only now: while restoring, another rank may have built a module here.
+        if restored:
+            state.restore_random_state(self._random_state)
+        self._observers.trial_begins(progress)
+
+    def train(self, workload: Workload) -> list[Metrics] | None:
+        self._observers.begins(workload)
+        first = workload.batches_done
+        batches = range(first, first + workload.batches)
+        reported = self.trial.train(batches)
+        if reported is None:
+            return None
+        name = self._me.name
+        if isinstance(reported, Mapping) or not isinstance(reported, Iterable):
+            raise MetricError(f"{name} must return or yield one dict for each batch")
+        entries = []
+        # One more than is due: a generator runs to its end, and an excess shows.
+        for batch, entry in enumerate(
+            itertools.islice(reported, len(batches) + 1), first
+        ):
+            if self.over.is_set():
+                break
+            source = f"The metrics of {name} for batch {batch}"
+            entries.append(self._normalizer.entry(entry, source))
+        # A generator that yields nothing is that of a rank which only serves.
+        if not entries and isinstance(reported, Iterator):
+            return None
+        check_batches(entries, batches, name)
+        return entries
+
+    def validate(self, workload: Workload) -> Metrics | None:
+        self._observers.begins(workload)
+        reported = self.trial.validate()
+        source = f"The validation metrics of {self._me.name}"
+        return None if reported is None else self._normalizer.entry(reported, source)
+
+    def checkpoint(self, workload: Workload, folder: Path) -> Files:
+        self._observers.begins(workload)
+        shard = {
+            "trial": state.capture(self.trial.stateful(), "stateful()"),
+            "random": state.capture_random_state(),
+        }
+        return write_shard(folder, self._me.id, shard)
+
+
+# A host waits here until the chief, which may start sooner or later, claims it.
+_unclaimed: list[Host] = []
+_arrival = threading.Condition()
+
+
+def offer(host: Host) -> None:
+    with _arrival:
+        _unclaimed[:] = [host]
+        _arrival.notify_all()
+
+
+def claim(timeout: float) -> rpc.RRef[Host] | None:
+    with _arrival:
+        if _arrival.wait_for(
+            lambda: _unclaimed and not _unclaimed[0].over.is_set(), timeout
+        ):
+            return rpc.RRef(_unclaimed.pop())
+    return None
+
+
+@rpc.functions.async_execution
+def perform(host: rpc.RRef[Host], order: str, arguments: Any) -> Future[Any]:
+    return host.local_value().submit(order, arguments)
+
+
+def end(host: rpc.RRef[Host], failure: str | None) -> None:
+    host.local_value().end(failure)
+
+
+def ping() -> None:
+    """The other ranks call this on the chief, to learn of its death."""

@@ -1,0 +1,140 @@
+"""The entry point, which every rank calls."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
+
+from rpcbackends import rpc
+from rpcbackends.errors import WorkerLostError
+from rpcbackends.training import host
+from rpcbackends.training.callbacks import (
+    Callback,
+    JsonLinesLog,
+    Observers,
+    ProgressBar,
+)
+from rpcbackends.training.checkpoints import CheckpointStore
+from rpcbackends.training.chief import Chief, Settings
+from rpcbackends.training.errors import TrainingError
+from rpcbackends.training.metrics import Objective, check_choice
+from rpcbackends.training.trial import Trial
+from rpcbackends.training.workloads import Progress, Result, Workload
+
+CHIEF_RANK = 0
+LOG_NAME = "results.jsonl"
+_PING_SECONDS = 0.5
+
+
+class Runner:
+    """Drives one trial on every rank of the RPC group. Rank 0 is the chief.
+
+    `make_trial` is the class of the trial, or any function that builds one. With
+    `checkpoints`, a folder or a store, a run resumes from the last good checkpoint.
+    `non_finite` says what becomes of NaN and infinity in metrics, the objective apart.
+
+    An error in one of `callbacks` ends the run. With `default_callbacks` there is also
+    a progress bar and, beside the checkpoints, a log, whose errors never do.
+    """
+
+    def __init__(
+        self,
+        make_trial: Callable[[], Trial],
+        *,
+        checkpoints: CheckpointStore | str | os.PathLike[str] | None = None,
+        objective: Objective | str | None = None,
+        non_finite: Literal["null", "raise"] = "null",
+        callbacks: Iterable[Callback] = (),
+        default_callbacks: bool = True,
+        start_timeout: float = 1800.0,
+    ) -> None:
+        if not callable(make_trial):
+            raise TypeError("Give the Runner the trial's class, not a trial")
+        check_choice("non_finite", non_finite, ("null", "raise"))
+        if not 0 < start_timeout < math.inf:
+            raise ValueError("start_timeout must be positive and finite")
+        self._callbacks = list(callbacks)
+        for callback in self._callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"Expected a Callback, not {callback!r:.80}")
+        if not (checkpoints is None or isinstance(checkpoints, CheckpointStore)):
+            checkpoints = CheckpointStore(checkpoints)
+        if isinstance(objective, str):
+            objective = Objective(objective)
+        self._settings = Settings(checkpoints, objective, non_finite, start_timeout)
+        self._make_trial = make_trial
+        self._wants_defaults = default_callbacks
+        self._chief: Chief | None = None
+        self.results: list[Result] = []  # so far; it is there after an error, too
+
+    @property
+    def progress(self) -> Progress:
+        """Where the job stands, on the chief. A generator of workloads can read it."""
+        return self._chief.progress if self._chief else Progress()
+
+    def run(self, workloads: Iterable[Workload]) -> list[Result]:
+        """Do the workloads that the last checkpoint lacks. Call it on every rank.
+
+        Only the chief reads them, one at a time, and gets their results. An error on
+        any rank is raised there, and the other ranks raise TrainingError.
+        """
+        self.results = []
+        is_chief = rpc.get_worker_info().id == CHIEF_RANK
+        local = [c for c in self._callbacks if c.every_rank and not is_chief]
+        observers = Observers(local, default=())
+        with contextlib.ExitStack() as stack:
+            stack.callback(observers.trial_ends, None)
+            own = stack.enter_context(
+                contextlib.closing(host.Host(self._make_trial, observers))
+            )
+            stack.enter_context(_stopping_on_sigterm(own))
+            host.offer(own)
+            if is_chief:
+                everyone = Observers(self._callbacks, self._defaults(workloads))
+                self._chief = Chief(self._settings, everyone, self.results)
+                self._chief.run(workloads)
+            else:
+                _follow_chief(own)
+        return self.results
+
+    def _defaults(self, workloads: Iterable[Workload]) -> list[Callback]:
+        if not self._wants_defaults:
+            return []
+        defaults: list[Callback] = []
+        if not any(isinstance(callback, ProgressBar) for callback in self._callbacks):
+            known = workloads if isinstance(workloads, Sequence) else ()
+            ends = (
+                w.batches_done + w.batches for w in known if isinstance(w, Workload)
+            )
+            defaults.append(ProgressBar(max(ends, default=None)))
+        if self._settings.store is not None:
+            defaults.append(JsonLinesLog(self._settings.store.path / LOG_NAME))
+        return defaults
+
+
+def _follow_chief(own: host.Host) -> None:
+    while not own.over.wait(_PING_SECONDS):
+        try:
+            rpc.rpc_sync(CHIEF_RANK, host.ping, timeout=0)
+        except WorkerLostError:
+            if not own.over.is_set():
+                raise
+    if own.failure is not None:
+        raise TrainingError(f"The chief ended the run: {own.failure}")
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm(own: host.Host) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python lets only the main thread handle signals
+        return
+    earlier = signal.signal(signal.SIGTERM, own.on_sigterm)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)

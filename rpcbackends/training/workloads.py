@@ -1,0 +1,178 @@
+"""What a job is asked to do, in what order it may be asked, and how it answers."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from rpcbackends.training.errors import SequenceError
+
+if TYPE_CHECKING:
+    from rpcbackends.training.checkpoints import Checkpoint
+
+DEFAULT_TIMEOUT = 3600.0
+
+
+class WorkloadKind(enum.StrEnum):
+    TRAIN = "train"
+    VALIDATE = "validate"
+    CHECKPOINT = "checkpoint"
+    TERMINATE = "terminate"
+
+
+class ExitReason(enum.StrEnum):
+    USER_CANCELLED = "user_cancelled"
+    INVALID_HYPERPARAMETERS = "invalid_hyperparameters"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One unit of work for every rank."""
+
+    kind: WorkloadKind
+    step: int  # training adds one; the other kinds repeat it
+    batches_done: int  # before this workload
+    batches: int = 0  # to train on
+    timeout: float = DEFAULT_TIMEOUT  # in seconds
+    trial_id: str = ""
+    experiment_id: str = ""
+
+    def __post_init__(self) -> None:
+        if self.kind not in tuple(WorkloadKind):
+            known = ", ".join(WorkloadKind)
+            raise ValueError(f"Unknown kind of workload {self.kind!r}: use {known}")
+        object.__setattr__(self, "kind", WorkloadKind(self.kind))
+        trains = self.kind is WorkloadKind.TRAIN
+        check_count("step", self.step, int(trains))
+        check_count("batches_done", self.batches_done, 0)
+        check_count("batches", self.batches, int(trains))
+        if self.batches and not trains:
+            raise ValueError(f"A {self.kind} workload has no batches")
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"timeout must be positive and finite, not {self.timeout}")
+
+    def __str__(self) -> str:
+        return f"{self.kind} (step {self.step})"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a job stands. A checkpoint records it."""
+
+    step: int = 0
+    batches_done: int = 0
+    validated: bool = False  # since the last training
+    objective: float | None = None  # of that validation
+    trial_id: str | None = None  # None until the first workload
+    experiment_id: str | None = None
+
+    def after(self, workload: Workload) -> Progress:
+        """Return the progress once a workload is done, or raise SequenceError."""
+        trains = workload.kind is WorkloadKind.TRAIN
+        expected = {
+            "experiment_id": self.experiment_id,
+            "trial_id": self.trial_id,
+            "step": self.step + trains,
+            "batches_done": self.batches_done,
+        }
+        for name, value in expected.items():
+            if value is not None and getattr(workload, name) != value:
+                raise SequenceError(
+                    f"The workload {workload} has {name} "
+                    f"{getattr(workload, name)!r}, but {value!r} was expected"
+                )
+        if self.trial_id is None and workload.kind is WorkloadKind.CHECKPOINT:
+            raise SequenceError("The first workload cannot be a checkpoint")
+        return Progress(
+            workload.step,
+            workload.batches_done + workload.batches,
+            workload.kind is WorkloadKind.VALIDATE or (self.validated and not trains),
+            None if trains else self.objective,
+            workload.trial_id,
+            workload.experiment_id,
+        )
+
+    def includes(self, workload: Workload) -> bool:
+        """Whether a checkpoint taken here makes a workload unnecessary."""
+        ids = workload.trial_id, workload.experiment_id
+        if ids != (self.trial_id, self.experiment_id):
+            return False
+        if workload.step != self.step:
+            return workload.step < self.step
+        if workload.kind is WorkloadKind.VALIDATE:
+            return self.validated
+        return workload.kind is not WorkloadKind.TERMINATE
+
+    def next_workload(self, kind: WorkloadKind, timeout: float) -> Workload:
+        ids = self.trial_id or "", self.experiment_id or ""
+        return Workload(kind, self.step, self.batches_done, 0, timeout, *ids)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The chief's answer to a workload."""
+
+    workload: Workload | None  # None if the trial ended as it was being built
+    start: datetime  # in UTC
+    end: datetime
+    metrics: dict[str, Any] = field(default_factory=dict)  # means over ranks, batches
+    batch_metrics: list[dict[str, Any]] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    exit_reason: ExitReason | None = None  # None unless the job ends early
+    detail: str | None = None  # of that reason
+
+    def to_json(self) -> str:
+        """Return one line of strict JSON."""
+        return json.dumps(dataclasses.asdict(self), default=_as_text, allow_nan=False)
+
+
+def _as_text(value: Any) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def schedule(
+    steps: int,
+    batches_per_step: int,
+    *,
+    validate_every: int | None = 1,
+    checkpoint_every: int | None = 1,
+    timeout: float = DEFAULT_TIMEOUT,
+    trial_id: str = "",
+    experiment_id: str = "",
+) -> list[Workload]:
+    """Return the workloads of a whole job.
+
+    It validates and checkpoints every so many steps and after the last one, or, with
+    None, never.
+    """
+    check_count("steps", steps, 1)
+    periods = {}
+    for kind, period in (
+        (WorkloadKind.VALIDATE, validate_every),
+        (WorkloadKind.CHECKPOINT, checkpoint_every),
+    ):
+        if period is not None:
+            check_count(f"{kind}_every", period, 1)
+            periods[kind] = period
+    common = timeout, trial_id, experiment_id
+
+    def of_step(step: int) -> Iterator[Workload]:
+        done = (step - 1) * batches_per_step
+        yield Workload(WorkloadKind.TRAIN, step, done, batches_per_step, *common)
+        kinds = [k for k, every in periods.items() if step == steps or not step % every]
+        for kind in kinds + [WorkloadKind.TERMINATE] * (step == steps):
+            yield Workload(kind, step, done + batches_per_step, 0, *common)
+
+    return [workload for step in range(1, steps + 1) for workload in of_step(step)]
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
