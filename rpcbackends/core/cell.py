@@ -12,7 +12,7 @@ MakeError = Callable[[], BaseException]
 
 
 class Cell:
-    """Set once, from any thread. It takes no lock: each step is one atomic operation."""
+    """Set once, from any thread. Each step is atomic, so it needs no lock."""
 
     __slots__ = ("__weakref__", "_callbacks", "_outcomes")
 
@@ -29,7 +29,7 @@ class Cell:
         return self._outcomes[0][1] if self._outcomes else None
 
     def settle(self, value: Any = None, failure: MakeError | None = None) -> bool:
-        """Set the outcome and run the callbacks. Returns False if it was already set."""
+        """Set the outcome and run the callbacks. Returns False if it was set."""
         if not self.claim(value, failure):
             return False
         self.notify()

@@ -112,7 +112,7 @@ class Executor:
             thread.join(1 if asleep else max(deadline - time.monotonic(), 0))
 
     def _add_spare_thread(self) -> None:
-        # Newer Pythons start no thread during exit, when some programs do their serving.
+        # Newer Pythons start no thread at exit, when some programs do their serving.
         with self._lock:
             self._start_thread()
 

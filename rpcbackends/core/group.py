@@ -226,13 +226,13 @@ class Group:
             offered.put(connection)
             return True
         welcome = self._expected is None or member in self._expected
-        if hello.purpose == "join" and welcome:
-            if (peer := self._admit(member, hello.address)) is not None:
-                self._redialled[member.id] = queue.SimpleQueue()
-                try:
-                    conversation.say(proof=proof)
-                finally:
-                    peer.start(self._wrap(connection, peer), ())
-                return True
+        may_join = hello.purpose == "join" and welcome
+        if may_join and (peer := self._admit(member, hello.address)) is not None:
+            self._redialled[member.id] = queue.SimpleQueue()
+            try:
+                conversation.say(proof=proof)
+            finally:
+                peer.start(self._wrap(connection, peer), ())
+            return True
         conversation.say(refused=f"{self.me.name} does not count it as a member")
         raise ConnectionRefusedError(f"{member.name} is not a member of this group")

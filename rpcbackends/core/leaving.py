@@ -48,7 +48,7 @@ class Leaving:
             group.changed.wait_for(lambda: not group.live, _GOODBYE_SECONDS)
 
     def wait_until_finished(self, timeout: float | None) -> None:
-        """Wait until no work is left: here in a dynamic group, anywhere in a fixed one."""
+        """Wait until no work is left anywhere, or in a dynamic group, here."""
         agent, group, vote = self._agent, self._group, self._vote
         deadline = None if timeout is None else time.monotonic() + timeout
 

@@ -63,7 +63,7 @@ class Record(NamedTuple):
 
 
 class Patience:
-    """The deadline of one start-up. It logs who is awaited, and names them at the end."""
+    """The deadline of one start-up. It logs, and at last names, who is awaited."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -7,6 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -37,7 +38,8 @@ class Deferred(NamedTuple):
     future: Any
 
 
-class _RemoteFailure(NamedTuple):
+@dataclass(frozen=True)
+class _RemoteFailure:
     """The failure of a `remote` function, kept as it will be sent."""
 
     packed: Sequence[Any]
@@ -176,7 +178,7 @@ class Server:
             else:
                 self._succeed(job, result)
 
-        future.add_done_callback(finish)  # type: ignore[attr-defined]
+        future.add_done_callback(finish)
 
     def _fetch(self, job: Job) -> None:
         cell, payload = job.cell, job.payload

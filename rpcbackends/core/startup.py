@@ -57,18 +57,7 @@ class Startup:
 
         where = self._rendezvous.exchange(mine, listen)
         for record in records[: mine.rank]:
-            try:
-                self._connect(
-                    record.member, where[record.rank], self._patience.remaining
-                )
-            except OSError as error:
-                self._patience.check(
-                    lambda: f"rank {record.rank} to answer"
-                )  # noqa: B023
-                raise WorkerLostError(
-                    f"cannot connect to {record.name} at {where[record.rank]}: {error}",
-                    record.name,
-                ) from None
+            self._connect_or_fail(record.member, where[record.rank])
 
         def absent() -> list[int]:
             for peer in list(group.by_id.values()):
@@ -115,6 +104,15 @@ class Startup:
             return False
         dialled.connection.close()
         return True
+
+    def _connect_or_fail(self, member: Member, address: str) -> None:
+        try:
+            self._connect(member, address, self._patience.remaining)
+        except OSError as error:
+            self._patience.check(lambda: f"rank {member.rank} to answer")
+            raise WorkerLostError(
+                f"cannot connect to {member.name} at {address}: {error}", member.name
+            ) from None
 
     def _connect(self, member: Member, address: str, timeout: float) -> None:
         try:

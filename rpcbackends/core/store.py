@@ -60,7 +60,7 @@ class MeetingPoint:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RpcError(
-                    f"rank 0 serves the rendezvous, but cannot listen on {self}: {error}"
+                    f"rank 0 cannot serve the rendezvous on {self}: {error}"
                 ) from None
             listener = None  # fine if it is a process group of this very process
         try:

@@ -7,6 +7,7 @@ posted with room enough, so a packet starts with a head of bounded size.
 
 import collections
 import contextlib
+import ipaddress
 import logging
 import socket
 import struct
@@ -21,9 +22,11 @@ import torch.distributed as dist
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
 from rpcbackends.transports.sockets import (
     Acceptor,
+    disown_sockets,
     hang_up,
     join_address,
     listen_tcp,
+    open_sockets,
     split_address,
 )
 from rpcbackends.wire import packets
@@ -40,7 +43,7 @@ _PAIRING_TIMEOUT = timedelta(seconds=60)
 # An idle receive fails at its timeout, and gloo counts that in nanoseconds.
 _FOREVER = timedelta(days=100 * 365)
 _GREETING = b"rpcbackends-gloo"
-_FIELD_LENGTH = struct.Struct("<H")
+_NUMBER = struct.Struct("<H")
 
 
 def _read_exactly(link: socket.socket, size: int) -> bytes:
@@ -50,6 +53,21 @@ def _read_exactly(link: socket.socket, size: int) -> bytes:
             raise ConnectionError("the peer hung up while pairing")
         data += piece
     return data
+
+
+def _read_number(link: socket.socket) -> int:
+    return _NUMBER.unpack(_read_exactly(link, _NUMBER.size))[0]
+
+
+def _listening_ports(host: str) -> set[int]:
+    ports = set()
+    for found in open_sockets():
+        with contextlib.suppress(OSError):  # another thread has closed it
+            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                address = found.getsockname()
+                if isinstance(address, tuple) and address[0] == host and address[1]:
+                    ports.add(address[1])
+    return ports
 
 
 class _SocketStore(dist.Store):
@@ -63,7 +81,7 @@ class _SocketStore(dist.Store):
     def set(self, key: str, value: Any) -> None:
         self._values[key] = value
         for field in (key.encode(), value):
-            self._link.sendall(_FIELD_LENGTH.pack(len(field)) + field)
+            self._link.sendall(_NUMBER.pack(len(field)) + field)
 
     def get(self, key: str) -> bytes:
         while key not in self._values:
@@ -78,8 +96,7 @@ class _SocketStore(dist.Store):
             self.get(key)
 
     def _read_field(self) -> bytes:
-        (size,) = _FIELD_LENGTH.unpack(_read_exactly(self._link, 2))
-        return _read_exactly(self._link, size)
+        return _read_exactly(self._link, _read_number(self._link))
 
 
 def _as_tensor(buffer: memoryview | bytearray) -> torch.Tensor:
@@ -184,6 +201,9 @@ class GlooTransport(Transport):
 
     def __init__(self) -> None:
         self._device: Any = None
+        self._gloo_port = 0
+        self._local: set[tuple[str, int]] = set()
+        self._remote: set[tuple[str, int]] = set()
         self._acceptor: Acceptor | None = None
         self._pairing: dict[socket.socket, threading.Thread] = {}
 
@@ -205,10 +225,21 @@ class GlooTransport(Transport):
             )
             thread.start()
 
+        if ipaddress.ip_address(endpoint.bind_host).is_unspecified:
+            raise ValueError(
+                "process_group advertises the address that it binds, so bind_host "
+                f"cannot be {endpoint.bind_host}"
+            )
         listener = listen_tcp(endpoint)
+        before = _listening_ports(endpoint.bind_host)
         self._device = dist.ProcessGroupGloo.create_device(
             hostname=endpoint.bind_host, lazy_init=False
         )
+        # gloo does not tell its port, which `disown` needs at both ends of a pair.
+        opened = _listening_ports(endpoint.bind_host) - before
+        self._gloo_port = opened.pop() if len(opened) == 1 else 0
+        for port in listener.getsockname()[1], self._gloo_port:
+            self._local.add((endpoint.bind_host, port))
         self._acceptor = Acceptor(listener, on_socket)
         return join_address(endpoint.advertised_host, listener.getsockname()[1])
 
@@ -224,14 +255,18 @@ class GlooTransport(Transport):
         with link:
             link.settimeout(_PAIRING_TIMEOUT.total_seconds())
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.sendall(_GREETING)
+            link.sendall(_GREETING + _NUMBER.pack(self._gloo_port))
             if _read_exactly(link, len(_GREETING)) != _GREETING:
                 raise packets.ProtocolError("that is no process_group worker")
+            self._remote.add((link.getpeername()[0], _read_number(link)))
             store = _SocketStore(link)
             try:
                 return _Pair(gloo(store, rank, 2, options))
             except RuntimeError as error:
                 raise _broken(error) from None
+
+    def disown(self) -> None:
+        disown_sockets(self._local, self._remote)
 
     def close(self) -> None:
         if self._acceptor is not None:

@@ -4,6 +4,7 @@ import concurrent.futures
 import errno
 import os
 import queue
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,12 @@ from rpcbackends.transports.base import (
     Tls,
     Transport,
 )
-from rpcbackends.transports.sockets import join_address, no_free_port
+from rpcbackends.transports.sockets import (
+    disown_sockets,
+    join_address,
+    no_free_port,
+    split_address,
+)
 from rpcbackends.wire import packets
 from rpcbackends.wire.generated import link_pb2
 
@@ -204,6 +210,7 @@ class GrpcTransport(Transport):
             )
         _started_in = os.getpid()
         self._server: grpc.Server | None = None
+        self._places: set[tuple[str, int]] = set()  # ours, and those that we dialled
         self._channel_options: list[tuple[str, Any]] = []
         self._channel_credentials: grpc.ChannelCredentials | None = None
 
@@ -224,7 +231,9 @@ class GrpcTransport(Transport):
             credentials, self._channel_credentials = _credentials(endpoint.tls)
             if name := endpoint.tls.server_name:
                 self._channel_options.append(("grpc.ssl_target_name_override", name))
-        methods = {_METHOD.name: grpc.stream_stream_rpc_method_handler(exchange)}
+        methods: dict[str, Any] = {
+            _METHOD.name: grpc.stream_stream_rpc_method_handler(exchange)
+        }
         server = grpc.server(
             _ThreadPerCall(),
             [grpc.method_handlers_generic_handler(_SERVICE.full_name, methods)],
@@ -241,11 +250,15 @@ class GrpcTransport(Transport):
                 continue
             server.start()
             self._server = server
+            self._places.add((endpoint.bind_host, port))
             return join_address(endpoint.advertised_host, port)
         raise no_free_port(endpoint)
 
     def connect(self, address: str, timeout: float) -> Connection:
         # A failure to connect shows at the first `receive`, in the handshake.
+        host, port = split_address(address)
+        for *_, place in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            self._places.add((str(place[0]), port))
         options, credentials = self._channel_options, self._channel_credentials
         if credentials is None:
             channel = grpc.insecure_channel(address, options)
@@ -255,6 +268,9 @@ class GrpcTransport(Transport):
         method: Any = channel.stream_stream(f"/{_SERVICE.full_name}/{_METHOD.name}")
         stream.attach(method(stream.outgoing()), channel.close)
         return stream
+
+    def disown(self) -> None:
+        disown_sockets(self._places, self._places)
 
     def close(self) -> None:
         server, self._server = self._server, None

@@ -5,10 +5,11 @@ from importlib.metadata import EntryPoint, entry_points
 from rpcbackends.transports.base import Transport
 
 ENTRY_POINT_GROUP = "rpcbackends.transports"
-DEFAULT_BACKEND = "grpc"
+DEFAULT_BACKEND = "hybrid"
 
 # Named, not imported: a process loads only the backend that it uses.
 _BUILT_IN = {
+    "hybrid": "rpcbackends.transports.hybrid:HybridTransport",
     "grpc": "rpcbackends.transports.grpc:GrpcTransport",
     "process_group": "rpcbackends.transports.gloo:GlooTransport",
 }

@@ -3,16 +3,19 @@
 import contextlib
 import errno
 import logging
+import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from rpcbackends.transports.base import Endpoint
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 1024
+BACKLOG = 1024
+_NON_BLOCKING = getattr(socket, "SOCK_NONBLOCK", 0)
 
 
 def join_address(host: str, port: int) -> str:
@@ -38,7 +41,7 @@ def listen_tcp(endpoint: Endpoint) -> socket.socket:
     for port in endpoint.ports:
         try:
             address = (endpoint.bind_host, port)
-            return socket.create_server(address, family=family, backlog=_BACKLOG)
+            return socket.create_server(address, family=family, backlog=BACKLOG)
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
@@ -49,6 +52,45 @@ def hang_up(connected: socket.socket) -> None:
     """Wake every thread that is blocked on the socket, which `close` does not."""
     with contextlib.suppress(OSError):  # it is already disconnected
         connected.shutdown(socket.SHUT_RDWR)
+
+
+def open_sockets() -> Iterator[socket.SocketType]:
+    """Yield a view of each of this process's sockets. Do not keep it."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        try:
+            # The flag only stops a default timeout from changing the socket's mode.
+            found = socket.SocketType(
+                -1, _NON_BLOCKING | socket.SOCK_STREAM, 0, descriptor
+            )
+        except OSError:
+            continue  # not a socket
+        try:
+            yield found
+        finally:
+            found.detach()
+
+
+def disown_sockets(local: Collection[Any], remote: Collection[Any]) -> None:
+    """In a forked child, let go of the sockets bound or connected to these places.
+
+    A place is a Unix socket's name or a TCP socket's `(host, port)`: gRPC and gloo do
+    not say which descriptors are theirs. Each is replaced, not closed, so that no
+    stale owner can touch a file that reuses its number.
+    """
+    with open(os.devnull) as nothing:
+        for found in open_sockets():
+            with contextlib.suppress(OSError):  # it has no peer
+                if _is_at(found.getsockname(), local) or _is_at(
+                    found.getpeername(), remote
+                ):
+                    os.dup2(nothing.fileno(), found.fileno(), inheritable=False)
+
+
+def _is_at(address: Any, places: Collection[Any]) -> bool:
+    if not isinstance(address, tuple):
+        return address in places
+    host, port = str(address[0]).removeprefix("::ffff:"), address[1]
+    return any((name, port) in places for name in (host, "0.0.0.0", "::"))
 
 
 class Acceptor:

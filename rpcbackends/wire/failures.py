@@ -129,6 +129,7 @@ def _build(parts: _Parts) -> BaseException:
 
 
 def _with_remote_text(parts: _Parts, remote: str) -> BaseException:
+    kind: Any = parts.kind
     parts = parts._replace(attributes={**parts.attributes, _REMOTE_TEXT: remote})
     args = parts.args or ("",)
     if len(args) == 1 and type(args[0]) is str:
@@ -138,7 +139,7 @@ def _with_remote_text(parts: _Parts, remote: str) -> BaseException:
         error = _build(parts._replace(args=(message,)))
         if remote in str(error):
             return error
-    return _build(parts._replace(kind=_annotating_subclass(parts.kind)))
+    return _build(parts._replace(kind=_annotating_subclass(kind)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,7 +41,7 @@ class NamingPickler(cloudpickle.Pickler):
                 is_script = isinstance(obj, torch.jit.ScriptFunction)
                 return (resolve, (name,)) if is_script else NotImplemented
             if isinstance(obj, torch.jit.ScriptFunction):
-                return _load_script_function, (obj.save_to_buffer(),)
+                return _reduce_script_function(obj)
             return super().reducer_override(obj)
         if isinstance(obj, torch.jit.ScriptModule):
             saved = io.BytesIO()
@@ -61,7 +61,6 @@ class MessagePickler(NamingPickler):
         super().__init__(file, PROTOCOL, buffer_callback)
         self.tensors: list[torch.Tensor] = []
         self.references: list[Reference] = []
-        self._module_parameters: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -73,35 +72,21 @@ class MessagePickler(NamingPickler):
         if isinstance(obj, Reference):
             self.references.append(obj)
             return _reference_at, (len(self.references) - 1,)
-        if isinstance(obj, torch.nn.Module) and not isinstance(
-            obj, torch.jit.ScriptModule
-        ):
-            self._module_parameters.update(map(id, obj._parameters.values()))
         return super().reducer_override(obj)
 
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
-        kind = type(tensor)
+        kind, index = type(tensor), len(self.tensors)
         if tensor.is_nested:
             self.tensors.append(tensor)
-            return _tensor_at, (len(self.tensors) - 1,)
+            return _tensor_at, (index,)
+        state = (tensor.__dict__ or None, None, None, _update)
         if kind is torch.nn.Parameter:
-            # A module travels as a copy, whose parameters must stay leaves.
-            copied = id(tensor) in self._module_parameters
-            self.tensors.append(tensor.detach() if copied else tensor)
-            arguments = (len(self.tensors) - 1, tensor.requires_grad)
-            return (
-                _parameter_at,
-                arguments,
-                tensor.__dict__ or None,
-                None,
-                None,
-                _update,
-            )
+            self.tensors.append(tensor)
+            return _parameter_at, (index,), *state
         if tensor.requires_grad and _pickles_as_a_plain_tensor(kind):
             # torch's own pickling would cut it out of the graph.
             self.tensors.append(tensor.as_subclass(torch.Tensor))
-            arguments = (len(self.tensors) - 1, kind)
-            return _subclass_at, arguments, tensor.__dict__ or None, None, None, _update
+            return _subclass_at, (index, kind), *state
         return NotImplemented
 
 
@@ -142,11 +127,11 @@ def _reference_at(index: int) -> Reference:
     return _tables.references[index]
 
 
-def _parameter_at(index: int, requires_grad: bool) -> torch.Tensor:
+def _parameter_at(index: int) -> torch.Tensor:
     tensor = _tables.tensors[index]
     if tensor.grad_fn is not None:
         return tensor  # linked to the sender's graph, which no Parameter can be
-    return torch.nn.Parameter(tensor, requires_grad)
+    return torch.nn.Parameter(tensor, tensor.requires_grad)
 
 
 def _subclass_at(index: int, kind: type[torch.Tensor]) -> torch.Tensor:
@@ -164,7 +149,26 @@ def _load_script_module(saved: bytes) -> torch.jit.ScriptModule:
     return torch.jit.load(io.BytesIO(saved))
 
 
-@functools.lru_cache(maxsize=64)
-def _load_script_function(saved: bytes) -> Callable[..., Any]:
-    # torch saves a function as the `forward` of a module.
-    return _load_script_module(saved)
+def _reduce_script_function(function: Any) -> tuple[Any, ...]:
+    # torch saves a function as the `forward` of a module, without its defaults.
+    defaults = [
+        (position, argument.name, argument.default_value)
+        for position, argument in enumerate(function.schema.arguments)
+        if argument.has_default_value()
+    ]
+    return _load_script_function, (function.save_to_buffer(), defaults)
+
+
+_load_cached_script = functools.lru_cache(maxsize=64)(_load_script_module)
+
+
+def _load_script_function(
+    saved: bytes, defaults: Sequence[tuple[int, str, Any]]
+) -> Callable[..., Any]:
+    module = _load_cached_script(saved)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        unset = {name: value for at, name, value in defaults if at >= len(args)}
+        return module(*args, **{**unset, **kwargs})
+
+    return call if defaults else module

@@ -144,7 +144,7 @@ def read_tensor(
     buffers: Sequence[memoryview],
     device_map: DeviceMap | None = None,
 ) -> torch.Tensor:
-    """Build the tensor described, as a leaf. Large ones keep their buffer as storage."""
+    """Build the tensor, as a leaf. A large one has its buffer as storage."""
     layout, device, requires_grad = description[:3]
     if layout == "dense":
         tensor = _read_dense(description[3], buffers)
@@ -202,7 +202,8 @@ def _read_composite(
     def dense(part: Sequence[Any]) -> torch.Tensor:
         return _read_dense(part, buffers)
 
-    match layout, *parts:
+    described: Any = (layout, *parts)
+    match described:
         case "coo", shape, indices, values, coalesced:
             return torch.sparse_coo_tensor(
                 dense(indices),
@@ -241,5 +242,5 @@ def _read_composite(
                 dense(values), dense(scales), dense(zeros), axis
             )
         case "mkldnn", values:
-            return dense(values).to_mkldnn()  # type: ignore[attr-defined]
+            return dense(values).to_mkldnn()
     raise SerializationError(f"a tensor of layout {layout!r} cannot be read")

@@ -23,7 +23,7 @@ from rpcbackends.wire.tensors import (
 )
 
 _ITEM, _TUPLE, _LIST, _PICKLE = range(4)
-_FLAT_FORMS = {tuple: _TUPLE, list: _LIST}
+_FLAT_FORMS: dict[type, int] = {tuple: _TUPLE, list: _LIST}
 _MOST_FLAT_ITEMS = 32  # beyond this, pickle's C loop is the faster one
 _Tensor = torch.Tensor
 
@@ -138,7 +138,7 @@ class Payload:
         if tensors is None:
             tensors = self.tensors() if descriptions else ()
         if form == _PICKLE:
-            return self._unpickle(*body, tensors)
+            return self._unpickle(body[0], body[1], tensors)
         references = self._references
         if tensors or references:
             body = [

@@ -1,0 +1,87 @@
+"""The `hybrid` backend: shared memory to the peers that it can reach, else gRPC.
+
+The probe is the connection itself. A Unix socket with a random abstract name answers
+only on the same kernel, in the same network namespace, whatever the host is called.
+"""
+
+import ipaddress
+import logging
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+
+from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
+from rpcbackends.transports.registry import load_transport
+from rpcbackends.transports.shared_memory import SharedMemory
+from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
+from rpcbackends.transports.unix import UnixConnection, is_same_user
+
+logger = logging.getLogger(__name__)
+
+
+class HybridTransport(Transport):
+    features = frozenset(Feature)
+
+    def __init__(self) -> None:
+        self._memory = SharedMemory()
+        self._acceptor: Acceptor | None = None
+        self._grpc: Transport | None = None
+        self._names: set[bytes] = set()  # ours, and those that we dialled
+
+    def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
+        def on_socket(connected: socket.socket) -> None:
+            if is_same_user(connected):
+                accept(UnixConnection(connected, self._memory))
+            else:
+                logger.warning("refused a connection: it is another user's")
+                connected.close()
+
+        name = far_address = ""
+        if sys.platform == "linux":
+            name = f"rpcbackends-{secrets.token_hex(12)}"
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(f"\0{name}")
+            listener.listen(BACKLOG)
+            self._names.add(listener.getsockname())
+            self._acceptor = Acceptor(listener, on_socket)
+        # A group on one host needs no gRPC, and its workers can then fork freely.
+        if not name or _expects_far_peers(endpoint):
+            self._grpc = load_transport("grpc")()
+            far_address = self._grpc.listen(endpoint, accept)
+        return f"{name}@{far_address}"
+
+    def connect(self, address: str, timeout: float) -> Connection:
+        name, _, far_address = address.rpartition("@")
+        problem = "it is not on this host, or has ended"
+        if name and self._acceptor is not None:
+            connected = socket.socket(socket.AF_UNIX)
+            connected.settimeout(timeout)
+            if connected.connect_ex(f"\0{name}") == 0:
+                if is_same_user(connected):
+                    self._names.add(connected.getpeername())
+                    return UnixConnection(connected, self._memory)
+                problem = "another user runs it, so use the grpc backend"
+            connected.close()
+        if not far_address or self._grpc is None:
+            raise ConnectionRefusedError(f"cannot reach {address}: {problem}")
+        return self._grpc.connect(far_address, timeout)
+
+    def close(self) -> None:
+        for part in self._acceptor, self._grpc:
+            if part is not None:
+                part.close()
+        self._acceptor = self._grpc = None
+
+    def disown(self) -> None:
+        disown_sockets(self._names, self._names)
+        if self._grpc is not None:
+            self._grpc.disown()
+
+
+def _expects_far_peers(endpoint: Endpoint) -> bool:
+    return (
+        not ipaddress.ip_address(endpoint.bind_host).is_loopback
+        or endpoint.advertised_host != endpoint.bind_host
+        or any(endpoint.ports)
+    )

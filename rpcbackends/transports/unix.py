@@ -1,0 +1,220 @@
+"""A connection within one host: a Unix socket, with large buffers in shared memory.
+
+A packet's table is `(returned offsets, [(header, parts), ...])`. A part is a size,
+whose bytes follow the table, or `(offset, size)` in the sender's arena. The sender
+keeps each block that it lends until the offset is returned.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from rpcbackends.transports.base import Connection, Frame
+from rpcbackends.transports.borrowing import PeerArena
+from rpcbackends.transports.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.sockets import hang_up
+from rpcbackends.wire import packets
+from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.packets import ProtocolError
+
+_READ_BYTES = 64 << 10
+_SOCKET_BUFFER_BYTES = 1 << 20
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_GREETING, _YES, _NO = b"rpcbackends-unix", b"y", b"n"
+_WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_LENGTH = packets.TABLE_LENGTH
+_new_tuple = tuple.__new__
+
+
+def is_same_user(connected: socket.socket) -> bool:
+    found = connected.getsockopt(
+        socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+    )
+    return _CREDENTIALS.unpack(found)[1] == os.geteuid()
+
+
+class UnixConnection(Connection):
+    def __init__(self, connected: socket.socket, memory: SharedMemory) -> None:
+        connected.setblocking(True)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        self._socket = connected
+        self._memory = memory
+        self._has_greeted = False
+        self._arena: Arena | None = None
+        self._peer_arena: PeerArena | None = None
+        self._loans: dict[int, list[memoryview]] = {}
+        self._sending = threading.Lock()
+        self._loans_lock = threading.Lock()
+        self._allowance = 0  # bytes that the packet being read may yet claim
+        self._pack = msgpack.Packer().pack
+        self._unsent = b""
+        self._unread = b""
+
+    def allocate_shared(self, size: int) -> memoryview | None:
+        arena = self._arena
+        return None if arena is None else self._memory.allocate(arena, size)
+
+    def is_shared(self, buffer: memoryview) -> bool:
+        arena = self._arena
+        return arena is not None and arena.offset_of(buffer) is not None
+
+    def send(self, frames: Sequence[Frame]) -> None:
+        if not self._has_greeted:
+            self._swap_arenas()
+        with self._sending:
+            unsent, self._unsent = self._unsent, b""
+            table, *buffers = self._pieces(frames)
+            for piece in (unsent + table, *buffers):
+                self._socket.sendall(piece, socket.MSG_NOSIGNAL)
+
+    def try_send(self, frame: Frame) -> bool:
+        if self._unsent or self._sending.locked():
+            return False
+        with self._sending:
+            packet = b"".join(self._pieces((frame,)))
+            try:
+                sent = self._socket.send(packet, _WITHOUT_WAITING)
+            except BlockingIOError:
+                sent = 0
+            if sent == len(packet):
+                return True
+            # The next `send` finishes it. That the frame then goes twice does no harm.
+            self._unsent = packet[sent:]
+            return False
+
+    def _pieces(self, frames: Sequence[Frame]) -> list[Any]:
+        pieces: list[Any] = [b""]
+        table = [
+            (header, self._parts(buffers, pieces) if buffers else ())
+            for header, buffers, _ in frames
+        ]
+        returned: list[int] = []
+        if (peer_arena := self._peer_arena) is not None:
+            while peer_arena.returned:
+                returned.append(peer_arena.returned.popleft())
+        packed = self._pack((returned, table))
+        pieces[0] = _LENGTH.pack(len(packed)) + packed
+        return pieces
+
+    def _parts(self, buffers: Sequence[memoryview], pieces: list[Any]) -> list[Any]:
+        parts: list[Any] = []
+        arena = self._arena
+        for buffer in buffers:
+            offset = None if arena is None else arena.offset_of(buffer)
+            if offset is None:
+                parts.append(len(buffer))
+                pieces.append(buffer)
+            else:
+                parts.append((offset, len(buffer)))
+                with self._loans_lock:
+                    self._loans.setdefault(offset, []).append(buffer)
+        return parts
+
+    def receive(self) -> Sequence[Frame]:
+        if not self._has_greeted:
+            self._swap_arenas()
+        data = self._unread or self._read()
+        while len(data) < _LENGTH.size:
+            data += self._read()
+        end = _LENGTH.size + packets.table_length(data)
+        while len(data) < end:
+            data += self._read()
+        self._unread = data[end:]
+        try:
+            returned, table = msgpack.unpackb(data[_LENGTH.size : end], use_list=False)
+            for offset in returned:
+                self._end_loan(offset)
+            self._allowance = packets.MOST_BUFFER_BYTES
+            frames = []
+            for header, parts in table:
+                if type(header) is not bytes:
+                    raise TypeError("a header is not bytes")
+                buffers = [self._buffer(part) for part in parts] if parts else ()
+                frames.append(_new_tuple(Frame, (header, buffers, None)))
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"a packet's table is malformed: {error!r}") from error
+        return frames
+
+    def _read(self) -> bytes:
+        if not (data := self._socket.recv(_READ_BYTES)):
+            raise ConnectionError("the other end closed the socket")
+        return data
+
+    def _end_loan(self, offset: int) -> None:
+        with self._loans_lock:
+            loans = self._loans[offset]
+            loans.pop()
+            if not loans:
+                del self._loans[offset]
+
+    def _buffer(self, part: Any) -> memoryview:
+        if type(part) is tuple and self._peer_arena is not None:
+            return self._peer_arena.borrow(*part)
+        if type(part) is not int or not 0 < part <= self._allowance:
+            raise ProtocolError(f"a packet claims a buffer of {part!r} bytes")
+        self._allowance -= part
+        buffer = pool.allocate(part)
+        filled = min(part, len(self._unread))
+        buffer[:filled] = self._unread[:filled]
+        self._unread = self._unread[filled:]
+        while filled < part:
+            if not (count := self._socket.recv_into(buffer[filled:])):
+                raise ProtocolError("the socket closed in the middle of a packet")
+            filled += count
+        return buffer
+
+    def _swap_arenas(self) -> None:
+        """Offer our arena and map the peer's. An arena is used only if that worked."""
+        self._has_greeted = True
+        arena, accepted = self._memory.new_arena(), False
+        try:
+            offered = [] if arena is None else [arena.descriptor]
+            socket.send_fds(self._socket, [_GREETING], offered)
+            greeting, descriptors, _, _ = socket.recv_fds(
+                self._socket, len(_GREETING), 1
+            )
+            try:
+                if greeting != _GREETING:
+                    raise ProtocolError("that is no hybrid worker")
+                self._map_peer_arena(descriptors)
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            self._socket.sendall(_NO if self._peer_arena is None else _YES)
+            accepted = self._socket.recv(1) == _YES
+        finally:
+            if accepted:
+                self._arena = arena
+            elif arena is not None:
+                arena.close()
+
+    def _map_peer_arena(self, descriptors: list[int]) -> None:
+        connection = weakref.ref(self)  # a borrowed tensor must not keep it open
+
+        def send_returns() -> None:
+            with contextlib.suppress(OSError):  # then the peer needs no telling
+                if (alive := connection()) is not None:
+                    alive.send(())
+
+        try:
+            if descriptors:
+                self._peer_arena = PeerArena(descriptors[0], send_returns)
+        except OSError as error:
+            self._memory.warn(error)
+
+    def close(self) -> None:
+        # The descriptor closes with this object, when no thread can be about to use it.
+        hang_up(self._socket)
+        arena, self._arena = self._arena, None
+        if arena is not None:
+            self._memory.close_arena(arena)
+
+    def __del__(self) -> None:
+        self._socket.close()
