@@ -58,6 +58,8 @@ def _check_roots(roots: Sequence[torch.Tensor]) -> None:
                 f"Root {index}, of shape {tuple(root.shape)}, is not a scalar, "
                 "all roots need to be scalar"
             )
+        if root.is_complex():
+            raise RuntimeError(f"Root {index} is complex, but a loss must be real")
         if root.grad_fn is None:
             raise RuntimeError(
                 f"Root {index} is a leaf: it does not have a valid gradient function"

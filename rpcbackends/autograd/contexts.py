@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import threading
+import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpcbackends.autograd.gradients import GradientStore
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from rpcbackends.core.members import Member
 
 RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
+# A loop of short contexts should not pay for a message each time round, so
+# releases that follow another this closely wait, and go together.
+_RELEASE_INTERVAL = 0.01
 
 
 class Notice(enum.IntEnum):
@@ -84,6 +88,8 @@ class ContextTable:
         self._contexts: dict[int, Context] = {}
         self._opened_here: set[int] = set()
         self._closed: dict[int, Closed] = {}  # by opener
+        self._unsent: dict[tuple[int, int], list[int]] = {}  # by worker and opener
+        self._next_sending = 0.0
         # A worker that takes over a rank must not reuse its predecessor's ids.
         serial = agent.me.id % (1 << RANK_SHIFT - 1)
         self._next_id = agent.me.rank << RANK_SHIFT | serial
@@ -147,21 +153,22 @@ class ContextTable:
             context.released = True
         for running in context.running_passes():
             running.fail(reason or released_error(context.id))
-        for worker in context.callees - {self._agent.me.id, context.opener}:
-            self._send_release(worker, context.id, context.opener)
+        callees = context.callees - {self._agent.me.id, context.opener}
+        self._send_releases(callees, context.id, context.opener)
 
     def on_message(self, sender: Member, fields: Any, payload: Any) -> None:
-        notice, context_id, opener, *rest = fields
+        notice, opener, *rest = fields
         if notice == Notice.ADOPT:
+            (context_id,) = rest
             context = self.get(context_id)
             if context is None or not context.add_callee(sender.id):
-                self._send_release(sender.id, context_id, opener)
+                self._send_releases({sender.id}, context_id, opener)
             return
+        context_ids, closed = rest
         with self._lock:
             known = self._closed_by(opener)
-            self._closed[opener] = max(known, Closed(*rest), key=Closed.age)
-            context = self._contexts.get(context_id)
-        if context is not None:
+            self._closed[opener] = max(known, Closed(*closed), key=Closed.age)
+        for context in filter(None, map(self.get, context_ids)):
             self.release(context)
 
     def on_member_lost(self, worker: int) -> None:
@@ -174,7 +181,7 @@ class ContextTable:
         if lost == context.opener:
             self.release(context, self._agent.lost_error(lost))
         elif lost == context.caller:
-            fields = Notice.ADOPT.value, context.id, context.opener
+            fields = Notice.ADOPT.value, context.opener, context.id
             notify(self._agent, context.opener, Kind.CONTEXT, fields)
 
     def _closed_by(self, opener: int) -> Closed:
@@ -182,10 +189,27 @@ class ContextTable:
             return Closed(self._next_id, tuple(self._opened_here))
         return self._closed.get(opener, Closed())
 
-    def _send_release(self, worker: int, context_id: int, opener: int) -> None:
+    def _send_releases(self, workers: set[int], context_id: int, opener: int) -> None:
         with self._lock:
-            fields = Notice.RELEASE.value, context_id, opener, *self._closed_by(opener)
-        notify(self._agent, worker, Kind.CONTEXT, fields)
+            already_due = bool(self._unsent)
+            for worker in workers:
+                self._unsent.setdefault((worker, opener), []).append(context_id)
+            delay = self._next_sending - time.monotonic()
+        if already_due or not workers:
+            return
+        if delay > 0:
+            self._agent.timers.call_later(delay, self._flush_releases)
+        else:
+            self._flush_releases()
+
+    def _flush_releases(self) -> None:
+        with self._lock:
+            unsent, self._unsent = self._unsent, {}
+            self._next_sending = time.monotonic() + _RELEASE_INTERVAL
+            closed = {opener: tuple(self._closed_by(opener)) for _, opener in unsent}
+        for (worker, opener), context_ids in unsent.items():
+            fields = Notice.RELEASE.value, opener, context_ids, closed[opener]
+            notify(self._agent, worker, Kind.CONTEXT, fields)
 
 
 def released_error(context_id: int) -> RuntimeError:

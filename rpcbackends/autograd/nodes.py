@@ -9,9 +9,11 @@ from torch.autograd import Function
 from rpcbackends.autograd.ancestors import Ancestors
 from rpcbackends.autograd.scope import active_run
 
-# An input that requires grad, for nodes that have no real one. It gets no gradient.
 with torch.inference_mode(False):
+    # An input that requires grad, for nodes that have no real one. It gets no gradient.
     ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+    # What the engine is given for a token. The nodes ignore it.
+    TOKEN_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 class Origin(NamedTuple):
@@ -25,7 +27,7 @@ class Origin(NamedTuple):
 
 def _token() -> torch.Tensor:
     """Return a tensor that serves only as a handle on the node that made it."""
-    return torch.empty((), dtype=torch.float32, device="cpu")
+    return torch.empty_like(TOKEN_GRADIENT)
 
 
 class Send(Function):

@@ -14,11 +14,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.autograd import Variable
 
 from rpcbackends.autograd import ancestors, ddp
 from rpcbackends.autograd.contexts import Context, notify, released_error
 from rpcbackends.autograd.graph import Component
-from rpcbackends.autograd.nodes import Origin, make_gate
+from rpcbackends.autograd.nodes import TOKEN_GRADIENT, Origin, make_gate
 from rpcbackends.autograd.plan import make_plan
 from rpcbackends.autograd.scope import active_run
 from rpcbackends.core.executor import blocking
@@ -73,15 +74,26 @@ class Run:
     def load(self, message: int, payload: Payload) -> None:
         self.arrived.update(enumerate(payload.load(), message))
 
-    def execute(self, roots: list[torch.Tensor], retain_graph: bool) -> None:
-        token = active_run.set(self)
+    def execute(
+        self, roots: list[torch.Tensor], tokens: list[torch.Tensor], retain_graph: bool
+    ) -> None:
+        seeds = *map(torch.ones_like, roots), *[TOKEN_GRADIENT] * len(tokens)
+        outer = active_run.set(self)
         try:
             # On a device's own thread, nodes would neither find the run nor keep to
             # the order that makes gates safe.
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(roots, retain_graph=retain_graph)
+                # The checks in `torch.autograd.backward` cost as much as a small run.
+                Variable._execution_engine.run_backward(
+                    (*roots, *tokens),
+                    seeds,
+                    keep_graph=retain_graph,
+                    create_graph=False,
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
         finally:
-            active_run.reset(token)
+            active_run.reset(outer)
 
 
 class Pass:
@@ -187,7 +199,7 @@ class Pass:
         run = Run(self)
         run.load(message, payload)
         tokens = list(self._plan.direct[message].values())
-        run.execute(tokens, self._header.retain_graph)
+        run.execute([], tokens, self._header.retain_graph)
         self._finish_run()
 
     def _run_gated(self, roots: list[torch.Tensor]) -> None:
@@ -200,7 +212,7 @@ class Pass:
             if self._replicas:
                 reducing = ddp.reducing(self._replicas, self.context.gradients)
                 run.reduced = stack.enter_context(reducing)
-            run.execute([*roots, *chain], self._header.retain_graph)
+            run.execute(roots, chain, self._header.retain_graph)
         self._finish_run()
 
     def _wait_at_gate(self, run: Run, message: int) -> None:
@@ -308,7 +320,7 @@ class RootPass(Pass):
 
     def _drive(self, roots: list[torch.Tensor]) -> None:
         if not self._plan.roots_are_gated:
-            Run(self).execute(roots, self._header.retain_graph)
+            Run(self).execute(roots, [], self._header.retain_graph)
             roots = []
         if self._has_gated_run:
             self._run_gated(roots)
@@ -350,5 +362,5 @@ def report(
 
 
 def report_failure(agent: Agent, header: Header, error: BaseException) -> None:
-    detail = pack_error(error, agent.me.name)
+    detail = pack_error(error, str(agent.me))
     report(agent, header.pass_id[0], Report.FAILED, header, detail)

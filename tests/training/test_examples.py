@@ -30,7 +30,7 @@ IN_A_STEP = [
     for rank in range(3)
     for function in (
         "torch.nn.functional.linear",
-        "torch.autograd.backward",
+        "rpcbackends.autograd.gradients._collect",  # in a backward pass
         "torch.optim.adam.adam",
     )
 ]
