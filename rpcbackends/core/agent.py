@@ -9,13 +9,15 @@ from typing import Any
 
 import msgpack
 
-from rpcbackends.core import current, extensions
+from rpcbackends.core import current, extensions, status
+from rpcbackends.core.allowlist import Allowlist
 from rpcbackends.core.calls import Calls
 from rpcbackends.core.devices import parse_device_maps
 from rpcbackends.core.executor import Executor
 from rpcbackends.core.group import Group
 from rpcbackends.core.leaving import Leaving
 from rpcbackends.core.members import Member, new_incarnation
+from rpcbackends.core.observers import Observers
 from rpcbackends.core.options import RpcBackendOptions
 from rpcbackends.core.peer import Peer, RemotePeer
 from rpcbackends.core.references import Handle, References
@@ -23,19 +25,22 @@ from rpcbackends.core.serving import Server
 from rpcbackends.core.startup import Startup
 from rpcbackends.core.store import MeetingPoint
 from rpcbackends.core.timers import Timers
+from rpcbackends.core.watchers import Watchers
 from rpcbackends.errors import SerializationError, ShutdownError, WorkerLostError
 from rpcbackends.transports import Transport
+from rpcbackends.wire import pickling
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.chunks import MOST_BUFFERS, writable
 from rpcbackends.wire.kinds import Kind
 from rpcbackends.wire.packets import ProtocolError
-from rpcbackends.wire.values import NOTHING, Encoded, Payload
+from rpcbackends.wire.values import Encoded, Payload
 
 logger = logging.getLogger(__name__)
 
 Handler = Callable[[Member, Any, Payload], None]
 
 _MOST_SMALL_RREFS = 256
+_NO_VALUE = Encoded(None, pool.allocate)
 # Messages that a graceful shutdown need not outlast.
 _HOUSEKEEPING = frozenset({Kind.CREDIT, Kind.MEMBERSHIP, Kind.SHUTDOWN, Kind.RREF})
 
@@ -63,14 +68,15 @@ class Agent:
         self.options = options = copy.copy(options)
         self.is_dynamic = point.world_size is None
         self.device_maps, self.reverse_device_maps = parse_device_maps(options)
-        self.allowlist: Any = None
+        listed = options.allowlist
+        self.allowlist = None if listed is None else Allowlist(listed)
+        self.observers = Observers(self.me, options.metrics)
         self.started = threading.Event()  # also set by a start that fails
         self.serving = self.stopped = False
         self.activity = 0  # changes with every message that is work
         self.shutdown_error = functools.partial(
             ShutdownError, f"RPC was shut down on {name}"
         )
-        self.member_watchers: list[Callable[[Member, str | None], None]] = []
         self._point = point
         self._startup: Startup | None = None
         self._handlers: dict[Kind, Handler] = {}
@@ -82,6 +88,8 @@ class Agent:
         self.callbacks = self.new_executor("callbacks", options.num_worker_threads)
         self.group = Group(self.me, transport, options, self.timers, self._deliver)
         self.group.on_join, self.group.on_loss = self._on_join, self._on_loss
+        self.group.status = lambda: status.describe(self)
+        self.watchers = Watchers(self.callbacks)
         self.references = References(self, wrap_handle)
         self.calls = Calls(self)
         self.server = Server(self)
@@ -96,6 +104,7 @@ class Agent:
         startup = self._startup = Startup(
             self.group, self._point, self.backend, self.options
         )
+        pickling.restrict(self.allowlist.find_class if self.allowlist else None)
         current.set_agent(self)
         if self.is_dynamic:
             startup.connect_to_dynamic_group()
@@ -103,6 +112,7 @@ class Agent:
             startup.connect_to_fixed_group()
             self.leaving.say_ready()
             startup.wait_until_all_ready(self.leaving.ready)
+        logger.info("%s is at %s://%s", self.me.name, self.backend, self.group.address)
         self.serving = True
         self.started.set()
 
@@ -172,9 +182,6 @@ class Agent:
             found.update(extension.counters())
         return found
 
-    def record_call(self, *details: Any) -> None:
-        return
-
     def on_message(self, kind: Kind, handler: Handler) -> None:
         """Route a kind of message. Readers call `handler`, so it must not block."""
         self._handlers[kind] = handler
@@ -187,31 +194,29 @@ class Agent:
 
     def post_in_order(self, peer_id: int, kind: Kind, fields: Any) -> None:
         """Send housekeeping that nothing sent later may overtake."""
-        body = msgpack.packb((fields, NOTHING, None))
+        body = msgpack.packb((fields, _NO_VALUE.content, None))
         self._peer(peer_id).send(kind, body, (), True)
 
-    def send(
-        self,
-        peer: Peer,
-        kind: Kind,
-        fields: Any,
-        encoded: Encoded | None,
-        spend: bool = False,
-    ) -> None:
+    def send(self, peer: Peer, kind: Kind, fields: Any, encoded: Encoded | None) -> int:
+        """Queue a message, and return its size."""
+        if encoded is None:
+            encoded = _NO_VALUE
+        body, small = self.pack(peer, fields, encoded)
+        peer.send(kind, body, encoded.buffers, small)
+        return len(body) + sum(map(len, encoded.buffers))
+
+    def pack(self, peer: Peer, fields: Any, encoded: Encoded) -> tuple[bytes, bool]:
+        """Return a message's body, and whether it is small. It must then be sent."""
         self.activity += 1
-        content = NOTHING if encoded is None else encoded.content
-        buffers = () if encoded is None else encoded.buffers
-        if len(buffers) > MOST_BUFFERS:
+        if len(encoded.buffers) > MOST_BUFFERS:
             raise SerializationError(f"a value has over {MOST_BUFFERS} large tensors")
-        body = _packers.pack((fields, content, None))
-        small = peer.is_small(body, buffers)
-        if encoded is not None and encoded.references:
+        body = _packers.pack((fields, encoded.content, None))
+        small = peer.is_small(body, encoded.buffers)
+        if encoded.references:
             small = small and len(encoded.references) <= _MOST_SMALL_RREFS
             copies = self.references.export(encoded.references, peer.member, small)
-            body = _packers.pack((fields, content, copies))
-        if spend:
-            peer.credits.spend(len(body) + sum(map(len, buffers)))
-        peer.send(kind, body, buffers, small)
+            body = _packers.pack((fields, encoded.content, copies))
+        return body, small
 
     def _peer(self, id: int) -> Peer:
         if (peer := self.group.by_id.get(id)) is None:
@@ -237,9 +242,9 @@ class Agent:
                 body, use_list=False, strict_map_key=False
             )
             rrefs = self.references.adopt(copies) if copies else ()
-            self._handlers[kind](
-                peer.member, fields, Payload(content, buffers, rrefs, size)
-            )
+            trusted = peer is self.group.myself
+            payload = Payload(content, buffers, rrefs, size, trusted)
+            self._handlers[kind](peer.member, fields, payload)
         except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
             raise ProtocolError(
                 f"a {kind.name} message is malformed: {error!r}"
@@ -250,8 +255,7 @@ class Agent:
 
     def _on_join(self, peer: RemotePeer) -> None:
         self.references.on_member_joined(peer.member)
-        for watcher in self.member_watchers:
-            self.callbacks.submit(watcher, peer.member, None)
+        self.watchers.tell(peer.member, None)
 
     def _on_loss(self, peer: RemotePeer) -> None:
         if self.stopped:
@@ -264,5 +268,4 @@ class Agent:
         self.references.on_member_lost(peer.member)
         for extension in self.extensions.values():
             extension.on_member_lost(peer.member)
-        for watcher in self.member_watchers:
-            self.callbacks.submit(watcher, peer.member, peer.why_lost)
+        self.watchers.tell(peer.member, peer.why_lost)

@@ -57,6 +57,8 @@ class Call:
     """A call in flight. Whoever takes it out of the table sets its outcome."""
 
     __slots__ = (
+        "bytes_received",
+        "bytes_sent",
         "failure",
         "function",
         "id",
@@ -85,6 +87,7 @@ class Call:
         self.passengers = _NO_PASSENGERS
         self.failure: MakeError | None = None
         self.timer: Timer | None = None
+        self.bytes_sent = self.bytes_received = 0
 
     def remaining(self) -> float | None:
         if self.timeout is None:
@@ -215,7 +218,7 @@ class Calls:
         prepared: tuple[Encoded, dict[str, Any] | None] | None,
         subject: Any,
     ) -> None:
-        agent = self._agent
+        agent, peer = self._agent, call.peer
         self.table[call.id] = call
         # Only now: a shutdown or a loss that comes later finds it in the table.
         if agent.stopped:
@@ -226,7 +229,11 @@ class Calls:
             encoded, notes = prepared
             fields = (call.id, call.function, request.layout, subject, notes)
             try:
-                agent.send(call.peer, request.kind, fields, encoded, spend=True)
+                body, small = agent.pack(peer, fields, encoded)
+                buffers = encoded.buffers
+                call.bytes_sent = size = len(body) + sum(map(len, buffers))
+                peer.credits.spend(size)
+                peer.send(request.kind, body, buffers, small)
             except WorkerLostError:
                 self.fail(call.id, call.peer.lost_error)
             except Exception as error:
@@ -254,18 +261,29 @@ class Calls:
     def _on_result(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
         id, notes = fields
         if (call := self.table.pop(id, None)) is not None:
-            call.payload, call.notes = value, notes
+            call.payload, call.notes, call.bytes_received = value, notes, value.size
             self._end(call)
 
     def _on_error(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
         id, packed = fields
-        self.fail(id, functools.partial(unpack_error, packed))
+        if (call := self.table.pop(id, None)) is not None:
+            call.failure = functools.partial(unpack_error, packed)
+            call.bytes_received = value.size
+            self._end(call)
 
     def _end(self, call: Call) -> None:
         if call.timer is not None:
             call.timer.cancel()
-        self._agent.record_call(
-            "outgoing", call.peer.member.name, call.function, call.started, call.failure
+        failed = call.failure is not None
+        self._agent.observers.call_ended(
+            "outgoing",
+            call.peer.member,
+            call.id,
+            call.function,
+            call.started,
+            failed,
+            call.bytes_sent,
+            call.bytes_received,
         )
         on_end = call.on_end
         del call.on_end  # it may refer to the call

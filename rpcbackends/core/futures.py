@@ -63,7 +63,7 @@ class Future(torch.futures.Future[T]):
 
     def settle(self, value: Any, failure: MakeError | None) -> None:
         if not self._cell.claim(value, failure):
-            raise RuntimeError("a future can only be marked completed once")
+            raise RuntimeError("Future can only be marked completed once")
         if _chain.depth < _DEEPEST_CHAIN:
             self._announce(value, failure)
         else:
@@ -139,7 +139,9 @@ def _raise(failure: MakeError) -> None:
 
 def _with_this_thread_state(callback: Callable[[Any], S]) -> Callable[[Any], S]:
     if not callable(callback):
-        raise TypeError(f"a future's callback must be callable, not {callback!r}")
+        raise TypeError(
+            f"incompatible function arguments: {callback!r} is not callable"
+        )
     grad_enabled = torch.is_grad_enabled()
     if (agent := find_agent()) is not None:
         for extension in agent.extensions.values():

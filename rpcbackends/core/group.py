@@ -137,7 +137,8 @@ class Group:
     def disown(self) -> None:
         self._transport.disown()
 
-    def _wrap(self, connection: Connection, peer: Peer) -> Connection:
+    def _wrap(self, connection: Connection, peer: RemotePeer) -> Connection:
+        peer.connection_label = connection.label or type(connection).__name__
         wrap = self._options.wrap_connection
         return connection if wrap is None else wrap(connection, peer.member.name)
 

@@ -12,6 +12,7 @@ from rpcbackends.core.link import MOST_SMALL_BYTES, Link
 from rpcbackends.core.members import Member
 from rpcbackends.core.timers import Timers
 from rpcbackends.errors import WorkerLostError
+from rpcbackends.observe import PeerMetrics
 from rpcbackends.transports import Connection, Frame
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.kinds import Kind
@@ -88,6 +89,8 @@ class RemotePeer(Peer):
     ) -> None:
         super().__init__(member)
         self.address = address
+        self.connection_label = ""
+        self._reconnections = 0
         self._host = host
         self._silence_timeout = silence
         self._link = Link()
@@ -184,6 +187,11 @@ class RemotePeer(Peer):
         if (connection := self._connection) is not None:
             connection.close()
 
+    def metrics(self) -> PeerMetrics:
+        moved = self.bytes_sent, self.bytes_received, self._link.backlog
+        name, label = self.member.name, self.connection_label
+        return PeerMetrics(name, label, *moved, self._reconnections)
+
     def is_running(self) -> bool:
         return self.why_lost is None or any(t.is_alive() for t in self._threads)
 
@@ -257,6 +265,7 @@ class RemotePeer(Peer):
         connection = self._host.restore(self)
         with self._lock:
             self._connection = connection
+            self._reconnections += 1
             self._link.probe()
             self._wake_writer()
         return connection

@@ -25,6 +25,10 @@ logger = logging.getLogger(__name__)
 
 _FIRST_REPORT_SECONDS = 10.0
 _LINGER_SECONDS = 3.0
+_MIXED_GROUP = (
+    "RPC group mixes statically and dynamically initialized members which is not "
+    "supported. The "
+)
 
 
 class Record(NamedTuple):
@@ -169,7 +173,9 @@ class Rendezvous:
         self._store.set(f"conflict/{other.id}", mine.encode())
         if self._point.is_host:
             time.sleep(0.5)  # the store ends with us, and the other must read that
+        mixed = None in (mine.world_size, other.world_size)
         raise RpcError(
+            f"{_MIXED_GROUP if mixed else ''}"
             f"workers differ in world_size: {mine.name} has {mine.world_size} and "
             f"{other.name} has {other.world_size}"
         )

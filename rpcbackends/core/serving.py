@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rpcbackends.core.calls import ARGS, ARGS_AND_KWARGS
+from rpcbackends.core.allowlist import refusal
+from rpcbackends.core.calls import ARGS, ARGS_AND_KWARGS, WITH_FUNCTION
 from rpcbackends.core.cell import Cell
 from rpcbackends.core.extensions import CallSite, Passenger
 from rpcbackends.core.members import Member
@@ -52,6 +53,7 @@ class Job:
     __slots__ = (
         "call_id",
         "cell",
+        "failed",
         "function",
         "kind",
         "layout",
@@ -59,6 +61,7 @@ class Job:
         "passengers",
         "payload",
         "peer",
+        "size",
         "started",
     )
 
@@ -71,6 +74,8 @@ class Job:
         self.kind = kind
         self.peer = peer
         self.payload = payload
+        self.size = payload.size
+        self.failed = False
         self.passengers: dict[str, Passenger] = {}
         self.started = time.monotonic()
 
@@ -101,7 +106,7 @@ class Server:
         agent.workers.submit(self._run, job)
 
     def _take_up(self, job: Job) -> None:
-        if amount := job.peer.credits.owe(job.payload.size):
+        if amount := job.peer.credits.owe(job.size):
             with contextlib.suppress(WorkerLostError):
                 self._agent.post_in_order(job.peer.member.id, Kind.CREDIT, amount)
 
@@ -131,7 +136,9 @@ class Server:
         payload, allowlist = job.payload, self._agent.allowlist
         del job.payload
         if allowlist is not None and job.peer is not self._agent.group.myself:
-            allowlist.check_call(job.function, job.layout)
+            if job.layout == WITH_FUNCTION:
+                raise refusal(job.function)
+            allowlist.check_function(job.function)
         if job.notes is None:
             return self._apply(job, payload.load())
         tensors = self._board(job, payload)
@@ -203,6 +210,7 @@ class Server:
         self._send_result(job, result)
 
     def _fail(self, job: Job, packed: Sequence[Any]) -> None:
+        job.failed = True
         logger.debug("%s failed: %s", job.function, packed[0])
         if job.kind is Kind.REMOTE:
             # The RRef exists all the same, and raises when it is read.
@@ -230,20 +238,27 @@ class Server:
         agent = self._agent
         # First, so that a caller who has its answer finds the callee done.
         self.jobs.discard(job)
-        failed = kind is Kind.ERROR
-        agent.record_call(
-            "incoming", job.peer.member.name, job.function, job.started, failed
-        )
+        sent = 0
         try:
             try:
-                agent.send(job.peer, kind, (job.call_id, detail), encoded)
+                sent = agent.send(job.peer, kind, (job.call_id, detail), encoded)
             except WorkerLostError:
                 raise
             except (RpcError, TypeError, ValueError, OverflowError) as error:
-                packed = pack_error(error, str(agent.me))
-                agent.send(job.peer, Kind.ERROR, (job.call_id, packed), None)
+                kind, packed = Kind.ERROR, pack_error(error, str(agent.me))
+                sent = agent.send(job.peer, kind, (job.call_id, packed), None)
         except WorkerLostError:
             logger.debug("the caller of %s is gone", job.function)
         finally:
+            agent.observers.call_ended(
+                "incoming",
+                job.peer.member,
+                job.call_id,
+                job.function,
+                job.started,
+                job.failed or kind is Kind.ERROR,
+                sent,
+                job.size,
+            )
             for passenger in job.passengers.values():
                 passenger.finish()

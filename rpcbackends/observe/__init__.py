@@ -4,5 +4,19 @@ Importing this package does not import torch.
 """
 
 from rpcbackends.observe.guard import Guard, GuardStatus, guard_statuses
+from rpcbackends.observe.metrics import (
+    LATENCY_BOUNDS,
+    CallMetrics,
+    Metrics,
+    PeerMetrics,
+)
 
-__all__ = ["Guard", "GuardStatus", "guard_statuses"]
+__all__ = [
+    "LATENCY_BOUNDS",
+    "CallMetrics",
+    "Guard",
+    "GuardStatus",
+    "Metrics",
+    "PeerMetrics",
+    "guard_statuses",
+]

@@ -1,9 +1,16 @@
 """Remote calls and references, with the API of `torch.distributed.rpc`."""
 
 from rpcbackends.core.options import RpcBackendOptions
+from rpcbackends.core.status import CallInfo
 from rpcbackends.rpc import functions
 from rpcbackends.rpc.calls import rpc_async, rpc_sync
-from rpcbackends.rpc.debug import CallInfo, calls_in_flight, debug_counters
+from rpcbackends.rpc.debug import (
+    calls_in_flight,
+    debug_counters,
+    get_address,
+    metrics,
+    prometheus_collector,
+)
 from rpcbackends.rpc.lifecycle import (
     BackendType,
     init_rpc,
@@ -12,12 +19,20 @@ from rpcbackends.rpc.lifecycle import (
     shutdown,
 )
 from rpcbackends.rpc.rref import RRef, remote
-from rpcbackends.rpc.workers import WorkerInfo, get_worker_info, get_worker_infos
+from rpcbackends.rpc.tracing import trace
+from rpcbackends.rpc.workers import (
+    MembershipEvent,
+    WorkerInfo,
+    get_worker_info,
+    get_worker_infos,
+    watch_membership,
+)
 from rpcbackends.transports import Tls
 
 __all__ = [
     "BackendType",
     "CallInfo",
+    "MembershipEvent",
     "RRef",
     "RpcBackendOptions",
     "Tls",
@@ -25,13 +40,18 @@ __all__ = [
     "calls_in_flight",
     "debug_counters",
     "functions",
+    "get_address",
     "get_worker_info",
     "get_worker_infos",
     "init_rpc",
     "is_initialized",
+    "metrics",
+    "prometheus_collector",
     "remote",
     "rpc_async",
     "rpc_sync",
     "session",
     "shutdown",
+    "trace",
+    "watch_membership",
 ]

@@ -1,16 +1,12 @@
 """A view of what this worker is doing."""
 
-import time
-from typing import Literal, NamedTuple
+from typing import Any
 
-from rpcbackends.core.current import current_agent
-
-
-class CallInfo(NamedTuple):
-    direction: Literal["outgoing", "incoming"]
-    peer: str
-    function: str
-    seconds: float  # since it was made, or since it arrived
+from rpcbackends.core import status
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.core.status import CallInfo
+from rpcbackends.observe.metrics import Metrics
 
 
 def debug_counters() -> dict[str, int]:
@@ -25,13 +21,32 @@ def debug_counters() -> dict[str, int]:
 
 def calls_in_flight() -> list[CallInfo]:
     """Return the calls that this worker awaits or is serving, the oldest first."""
-    agent, now = current_agent(), time.monotonic()
-    calls = [
-        CallInfo("outgoing", call.peer.member.name, call.function, now - call.started)
-        for call in list(agent.calls.table.values())
-    ]
-    calls += [
-        CallInfo("incoming", job.peer.member.name, job.function, now - job.started)
-        for job in list(agent.server.jobs)
-    ]
-    return sorted(calls, key=lambda call: -call.seconds)
+    return status.calls_in_flight(current_agent())
+
+
+def get_address() -> str:
+    """Return this worker's address, as `rpcbackends status` takes it."""
+    agent = current_agent()
+    return f"{agent.backend}://{agent.group.address}"
+
+
+def metrics() -> Metrics:
+    """Return this worker's counts, bytes and latencies since `init_rpc`."""
+    return _metrics_of(current_agent())
+
+
+def prometheus_collector() -> Any:
+    """Return a collector of `metrics()`, to register with prometheus-client."""
+    from rpcbackends.observe.prometheus import MetricsCollector
+
+    return MetricsCollector(lambda: _metrics_of(a) if (a := find_agent()) else None)
+
+
+def _metrics_of(agent: Agent) -> Metrics:
+    peers = sorted(agent.group.live.values(), key=lambda peer: peer.member.rank)
+    return Metrics(
+        agent.me.name,
+        agent.observers.calls.snapshot(),
+        [peer.metrics() for peer in peers],
+        status.gauges(agent),
+    )

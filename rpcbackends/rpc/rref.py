@@ -236,7 +236,10 @@ class _Proxy:
 def call_method(
     rref: RRef[Any], name: str, kwargs: dict[str, Any] | None, /, *args: Any
 ) -> Any:
-    method = getattr(rref.local_value(), name)
+    value = rref.local_value()
+    if (allowlist := rref._handle.references.agent.allowlist) is not None:
+        allowlist.check_method(value, name)
+    method = getattr(value, name)
     result = method(*args, **(kwargs or {}))
     return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
 

@@ -1,7 +1,8 @@
 """Naming workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
@@ -55,3 +56,24 @@ def find_peer(agent: Agent, worker: Any) -> Peer:
             f"Unknown destination worker {worker!r}: the group has {shown}"
         )
     return peer
+
+
+class MembershipEvent(NamedTuple):
+    kind: Literal["joined", "lost"]  # a worker that leaves is lost too
+    worker: WorkerInfo
+    reason: str | None  # why it was lost
+
+
+def watch_membership(callback: Callable[[MembershipEvent], None]) -> Callable[[], None]:
+    """Call back, in order, for each worker that joins or is lost from now on.
+
+    Returns a function that ends the subscription, as `shutdown` also does.
+    """
+    if not callable(callback):
+        raise TypeError(f"the callback must be callable, not {callback!r}")
+
+    def on_change(member: Member, why_lost: str | None) -> None:
+        kind: Literal["joined", "lost"] = "joined" if why_lost is None else "lost"
+        callback(MembershipEvent(kind, info_of(member), why_lost))
+
+    return current_agent().watchers.add(on_change)

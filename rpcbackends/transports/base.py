@@ -40,6 +40,7 @@ class Connection(abc.ABC):
     Frames may be lost, repeated or reordered, but never altered.
     """
 
+    label = ""  # what metrics call this kind of connection
     # Whether a break may be the network's fault, so that dialling again can help.
     resumable = False
     # Whether it breaks by itself after `Endpoint.silence_timeout` without an answer.

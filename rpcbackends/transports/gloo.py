@@ -104,6 +104,8 @@ def _as_tensor(buffer: memoryview | bytearray) -> torch.Tensor:
 
 
 class _Pair(Connection):
+    label = "gloo"
+
     def __init__(self, group: dist.ProcessGroupGloo) -> None:
         self._group: Any = group
         self._peer = 1 - group.rank()

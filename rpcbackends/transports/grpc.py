@@ -97,6 +97,7 @@ def decode_packet(message: bytes) -> list[Frame]:
 class _Stream(Connection):
     """Either end of an Exchange call. A thread of gRPC's drains `outgoing`."""
 
+    label = "grpc"
     resumable = True
     detects_silence = True
 
@@ -209,6 +210,9 @@ class GrpcTransport(Transport):
                 "used it: start this process with the 'spawn' method instead"
             )
         _started_in = os.getpid()
+        # Read when gRPC first starts. Its fork handlers can crash a child, such as a
+        # DataLoader's, that would never have touched it.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         self._server: grpc.Server | None = None
         self._places: set[tuple[str, int]] = set()  # ours, and those that we dialled
         self._channel_options: list[tuple[str, Any]] = []

@@ -9,6 +9,7 @@ import logging
 import secrets
 import socket
 import sys
+import threading
 from collections.abc import Callable
 
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
@@ -27,6 +28,8 @@ class HybridTransport(Transport):
         self._memory = SharedMemory()
         self._acceptor: Acceptor | None = None
         self._grpc: Transport | None = None
+        self._starting_grpc = threading.Lock()
+        self._far_address = ""
         self._names: set[bytes] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
@@ -37,6 +40,7 @@ class HybridTransport(Transport):
                 logger.warning("refused a connection: it is another user's")
                 connected.close()
 
+        self._endpoint, self._accept = endpoint, accept
         name = far_address = ""
         if sys.platform == "linux":
             name = f"rpcbackends-{secrets.token_hex(12)}"
@@ -47,8 +51,7 @@ class HybridTransport(Transport):
             self._acceptor = Acceptor(listener, on_socket)
         # A group on one host needs no gRPC, and its workers can then fork freely.
         if not name or _expects_far_peers(endpoint):
-            self._grpc = load_transport("grpc")()
-            far_address = self._grpc.listen(endpoint, accept)
+            far_address = self._far_transport()[1]
         return f"{name}@{far_address}"
 
     def connect(self, address: str, timeout: float) -> Connection:
@@ -63,9 +66,16 @@ class HybridTransport(Transport):
                     return UnixConnection(connected, self._memory)
                 problem = "another user runs it, so use the grpc backend"
             connected.close()
-        if not far_address or self._grpc is None:
+        if not far_address:
             raise ConnectionRefusedError(f"cannot reach {address}: {problem}")
-        return self._grpc.connect(far_address, timeout)
+        return self._far_transport()[0].connect(far_address, timeout)
+
+    def _far_transport(self) -> tuple[Transport, str]:
+        with self._starting_grpc:
+            if self._grpc is None:
+                self._grpc = load_transport("grpc")()
+                self._far_address = self._grpc.listen(self._endpoint, self._accept)
+            return self._grpc, self._far_address
 
     def close(self) -> None:
         for part in self._acceptor, self._grpc:

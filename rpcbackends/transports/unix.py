@@ -41,6 +41,8 @@ def is_same_user(connected: socket.socket) -> bool:
 
 
 class UnixConnection(Connection):
+    label = "unix"
+
     def __init__(self, connected: socket.socket, memory: SharedMemory) -> None:
         connected.setblocking(True)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import pickle
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -66,10 +65,10 @@ def unpack_error(packed: Sequence[Any]) -> Exception:
         if kind is None:
             return RpcError(summary + remote)
         parts = _Parts(
-            pickle.loads(kind),
-            tuple(map(pickle.loads, builtin_arguments)),
-            tuple(map(pickle.loads, args)),
-            {k: pickle.loads(v) for k, v in attributes.items() if v is not None},
+            pickling.loads(kind),
+            tuple(map(pickling.loads, builtin_arguments)),
+            tuple(map(pickling.loads, args)),
+            {k: pickling.loads(v) for k, v in attributes.items() if v is not None},
         )
         return _with_remote_text(parts, remote)  # type: ignore[return-value]
     except Exception as problem:

@@ -30,6 +30,7 @@ class _Tables(threading.local):
 
 
 _tables = _Tables()
+_find_class: Callable[[str, str], Any] | None = None
 
 
 class NamingPickler(cloudpickle.Pickler):
@@ -97,17 +98,31 @@ def _pickles_as_a_plain_tensor(kind: type) -> bool:
     )
 
 
+def restrict(find_class: Callable[[str, str], Any] | None) -> None:
+    """Have `find_class` vet each name in a pickle that comes from a peer."""
+    global _find_class
+    _find_class = find_class
+
+
+class _RestrictedUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return (_find_class or super().find_class)(module, name)
+
+
 def loads(
     data: bytes | memoryview,
-    buffers: Iterable[Any],
-    tensors: Sequence[torch.Tensor],
-    references: Sequence[Reference],
+    buffers: Iterable[Any] = (),
+    tensors: Sequence[torch.Tensor] = (),
+    references: Sequence[Reference] = (),
+    trusted: bool = False,
 ) -> Any:
     # Unpickling can run user code, and that can make a call and load its result.
     outer = _tables.tensors, _tables.references
     _tables.tensors, _tables.references = tensors, references
     try:
-        return pickle.loads(data, buffers=buffers)
+        if trusted or _find_class is None:
+            return pickle.loads(data, buffers=buffers)
+        return _RestrictedUnpickler(io.BytesIO(data), buffers=buffers).load()
     finally:
         _tables.tensors, _tables.references = outer
 

@@ -27,8 +27,6 @@ _FLAT_FORMS: dict[type, int] = {tuple: _TUPLE, list: _LIST}
 _MOST_FLAT_ITEMS = 32  # beyond this, pickle's C loop is the faster one
 _Tensor = torch.Tensor
 
-NOTHING = (_ITEM, (None,), ())  # the content of a message that has no value
-
 
 class Encoded:
     """A value, captured. `tensors` and `references` are the sender's own objects."""
@@ -110,7 +108,7 @@ def _index_in(table: list[Any], item: Any) -> int:
 class Payload:
     """A value as it arrived. Loading it can run user code, so readers never do."""
 
-    __slots__ = ("_buffers", "_content", "_references", "size")
+    __slots__ = ("_buffers", "_content", "_references", "_trusted", "size")
 
     def __init__(
         self,
@@ -118,10 +116,12 @@ class Payload:
         buffers: Sequence[memoryview],
         references: Sequence[Reference],
         size: int,
+        trusted: bool,
     ) -> None:
         self._content = content
         self._buffers = buffers
         self._references = references
+        self._trusted = trusted
         self.size = size  # of the whole message, in bytes
 
     def tensors(self, device_map: DeviceMap | None = None) -> list[torch.Tensor]:
@@ -166,6 +166,7 @@ class Payload:
                 [buffers[index] for index in out_of_band],
                 tensors,
                 self._references,
+                self._trusted,
             )
         except RpcError:
             raise

@@ -1,0 +1,39 @@
+"""Measure how costs grow: with workers, with work in flight, and with tensor size."""
+
+import argparse
+import json
+
+from rpcbackends.bench.arguments import output_file, positive
+from rpcbackends.bench.tables import format_table
+
+PARTS = ("workers", "work", "tensor", "pressure", "idle")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", action="append", metavar="NAME", help="repeatable (default: all)")
+    add("--only", action="append", choices=PARTS, help="run just these parts")
+    add(
+        "--size",
+        type=positive(float),
+        default=1.0,
+        help="scales every part; 1 needs 32 workers and 11 GiB (default: 1)",
+    )
+    add("--json", type=output_file, metavar="FILE", help="also write the figures")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rpcbackends.bench import scale_measure
+    from rpcbackends.transports import backend_names
+
+    report: dict[str, object] = {"version": 1}
+    for part in arguments.only or PARTS:
+        report[part] = rows = [
+            {"backend": backend, **row}
+            for backend in arguments.backend or backend_names()
+            for row in getattr(scale_measure, part)(backend, arguments.size)
+        ]
+        print(f"{part}\n{format_table(rows)}\n", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 0

@@ -1,0 +1,236 @@
+"""What is measured. Each workload runs unchanged on torch's runtime and on ours.
+
+A workload is a context manager. It checks that its operation gives the right
+result, then yields that operation to be timed.
+"""
+
+import contextlib
+import copy
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+PEER = "callee"
+CALLS_IN_FLIGHT = 2000
+_KIB, _MIB = 1 << 10, 1 << 20
+
+Operation = Callable[[], Any]
+
+
+class Runtime(NamedTuple):
+    rpc: ModuleType
+    autograd: ModuleType
+    optim: ModuleType
+
+
+WORKLOADS: dict[str, Callable[[Runtime], contextlib.AbstractContextManager[Operation]]]
+WORKLOADS = {}
+
+
+def _workload(name: str) -> Callable[[Callable[[Runtime], Iterator[Operation]]], None]:
+    def register(generator: Callable[[Runtime], Iterator[Operation]]) -> None:
+        WORKLOADS[name] = contextlib.contextmanager(generator)
+
+    return register
+
+
+def nothing() -> None:
+    return None
+
+
+def echo(value: Any) -> Any:
+    return value
+
+
+def _checked(operation: Operation, expected: Any) -> Iterator[Operation]:
+    _require(operation(), expected)
+    yield operation
+    _require(operation(), expected)
+
+
+def _require(found: Any, expected: Any) -> None:
+    if isinstance(expected, torch.Tensor) and torch.equal(found, expected):
+        return  # without the temporaries of a closer look, which would count as memory
+    torch.testing.assert_close(found, expected)
+
+
+def _round_trip(runtime: Runtime, value: Any) -> Iterator[Operation]:
+    return _checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
+
+
+@_workload("empty")
+def _empty(runtime: Runtime) -> Iterator[Operation]:
+    yield from _checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
+
+
+@_workload("4KiB")
+def _small(runtime: Runtime) -> Iterator[Operation]:
+    yield from _round_trip(runtime, torch.rand(4 * _KIB // 4))
+
+
+@_workload("1MiB")
+def _medium(runtime: Runtime) -> Iterator[Operation]:
+    yield from _round_trip(runtime, torch.rand(_MIB // 4))
+
+
+@_workload("64MiB")
+def _large(runtime: Runtime) -> Iterator[Operation]:
+    yield from _round_trip(runtime, torch.rand(64 * _MIB // 4))
+
+
+@_workload("2000-async")
+def _pipelined(runtime: Runtime) -> Iterator[Operation]:
+    numbers = list(range(CALLS_IN_FLIGHT))
+
+    def operation() -> list[int]:
+        futures = [runtime.rpc.rpc_async(PEER, echo, (number,)) for number in numbers]
+        return [future.wait() for future in futures]
+
+    yield from _checked(operation, numbers)
+
+
+@_workload("remote-to-here")
+def _remote(runtime: Runtime) -> Iterator[Operation]:
+    value = torch.rand(4 * _KIB // 4)
+    yield from _checked(
+        lambda: runtime.rpc.remote(PEER, echo, (value,)).to_here(), value
+    )
+
+
+def double(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor * 2
+
+
+@_workload("backward")
+def _backward(runtime: Runtime) -> Iterator[Operation]:
+    x = torch.rand(4 * _KIB // 4, requires_grad=True)
+
+    def operation() -> torch.Tensor:
+        with runtime.autograd.context() as context:
+            loss = runtime.rpc.rpc_sync(PEER, double, (x,)).sum()
+            runtime.autograd.backward(context, [loss])
+            return runtime.autograd.get_gradients(context)[x]
+
+    yield from _checked(operation, torch.full_like(x, 2))
+
+
+@_workload("200-tensors")
+def _dictionary(runtime: Runtime) -> Iterator[Operation]:
+    yield from _round_trip(runtime, {f"t{i}": torch.rand(64) for i in range(200)})
+
+
+def make_stage(seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+
+
+def run_stage(stage: Any, x: torch.Tensor) -> torch.Tensor:
+    return stage.local_value()(x)
+
+
+def parameters_of(stage: Any) -> list[Any]:
+    return [type(stage)(p) for p in stage.local_value().parameters()]
+
+
+def values_of(stage: Any) -> dict[str, torch.Tensor]:
+    # torch links a Parameter into the graph only once it has been operated on.
+    return {name: p.view_as(p) for name, p in stage.local_value().named_parameters()}
+
+
+def _training(
+    runtime: Runtime,
+    first: nn.Module,
+    rest: Callable[[Any, torch.Tensor], torch.Tensor],
+) -> Iterator[Operation]:
+    """Train `first`, which is here, and a stage on the peer, which `rest` applies."""
+    rpc, x = runtime.rpc, torch.rand(64, 256)
+    stage = rpc.remote(PEER, make_stage, (1,))
+    alone = nn.Sequential(copy.deepcopy(first), make_stage(1))
+    rrefs = [
+        *map(rpc.RRef, first.parameters()),
+        *rpc.rpc_sync(PEER, parameters_of, (stage,)),
+    ]
+    optimizer = runtime.optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
+
+    def step() -> torch.Tensor:
+        with runtime.autograd.context() as context:
+            loss = rest(stage, first(x)).square().mean()
+            runtime.autograd.backward(context, [loss])
+            optimizer.step(context)
+        return loss.detach()
+
+    local = torch.optim.SGD(alone.parameters(), lr=0.01)
+    for _ in range(3):
+        local.zero_grad()
+        loss = alone(x).square().mean()
+        loss.backward()
+        local.step()
+        _require(step(), loss.detach())
+    yield step
+
+
+@_workload("parameter-server")
+def _parameter_server(runtime: Runtime) -> Iterator[Operation]:
+    skeleton = make_stage(1)
+
+    def apply_fetched(stage: Any, x: torch.Tensor) -> torch.Tensor:
+        values = runtime.rpc.rpc_sync(PEER, values_of, (stage,))
+        return torch.func.functional_call(skeleton, values, x)
+
+    yield from _training(runtime, nn.Identity(), apply_fetched)
+
+
+@_workload("pipeline")
+def _pipeline(runtime: Runtime) -> Iterator[Operation]:
+    def apply_there(stage: Any, x: torch.Tensor) -> torch.Tensor:
+        return runtime.rpc.rpc_sync(PEER, run_stage, (stage, x))
+
+    yield from _training(runtime, make_stage(0), apply_there)
+
+
+def _beside(runtime: Runtime, function: Any, *args: Any) -> Iterator[Operation]:
+    """Yield an empty call, while another thread keeps calling `function`."""
+    stop, running = threading.Event(), threading.Event()
+    errors: list[Exception] = []
+
+    def load() -> None:
+        try:
+            while not stop.is_set():
+                future = runtime.rpc.rpc_async(PEER, function, args)
+                running.set()
+                future.wait()
+        except Exception as error:
+            errors.append(error)
+            running.set()
+
+    thread = threading.Thread(target=load)
+    thread.start()
+    running.wait()
+    try:
+        yield from _checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
+    finally:
+        stop.set()
+        thread.join()
+    if errors:
+        raise errors[0]
+
+
+@_workload("empty-beside-bulk")
+def _beside_bulk(runtime: Runtime) -> Iterator[Operation]:
+    yield from _beside(runtime, echo, torch.rand(64 * _MIB // 4))
+
+
+def compute_in_python(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        sum(range(100))
+
+
+@_workload("empty-beside-python")
+def _beside_python(runtime: Runtime) -> Iterator[Operation]:
+    yield from _beside(runtime, compute_in_python, 0.2)

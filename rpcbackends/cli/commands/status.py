@@ -1,0 +1,108 @@
+"""Show a live group's workers and its oldest calls in flight.
+
+Without an address it finds the `hybrid` workers of this user on this host. It must
+authenticate like a peer, so it reads the same RPCBACKENDS_* variables.
+"""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from rpcbackends.bench.tables import format_table
+
+_GAUGES = {
+    "calls_in_flight": "waiting",
+    "queued_calls": "queued",
+    "owned_rrefs": "owned",
+    "held_rrefs": "held",
+    "autograd_contexts": "contexts",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("address", nargs="?", help="of any worker, as rpc.get_address() gives it")
+    add("--calls", type=int, default=10, help="how many to show (default: 10)")
+    add("--timeout", type=float, default=5, help="seconds a worker (default: 5)")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        workers = _survey(arguments.address, arguments.timeout)
+    except (OSError, RuntimeError, ValueError) as error:
+        print(f"rpcbackends status: {error}", file=sys.stderr)
+        return 2
+    if arguments.json:
+        print(json.dumps({"version": 1, "workers": workers}, indent=2))
+    else:
+        print(_report(workers, arguments.calls))
+    return int(any("error" in worker for worker in workers))
+
+
+def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
+    from rpcbackends.core.options import RpcBackendOptions
+    from rpcbackends.core.status import Inquirer, local_addresses
+    from rpcbackends.errors import AuthenticationError
+
+    backend, separator, place = (address or "hybrid://").partition("://")
+    if not separator:
+        raise ValueError(f"{address!r} must have the form BACKEND://HOST:PORT")
+    pending = [
+        {"address": start} for start in ([place] if place else local_addresses())
+    ]
+    found: dict[Any, dict[str, Any]] = {}
+    problems = []
+    inquirer = Inquirer(backend, place, RpcBackendOptions(), timeout)
+    try:
+        while pending:
+            known = pending.pop(0)
+            if known.get("id") in found:
+                continue
+            try:
+                worker = inquirer.ask(known["address"])
+            except (OSError, AuthenticationError) as error:
+                problems.append(str(error))
+                if "id" in known:
+                    found[known["id"]] = {**known, "error": str(error)}
+                continue
+            pending += worker.pop("peers")
+            found[worker["id"]] = worker
+    finally:
+        inquirer.close()
+    if not found:
+        raise RuntimeError(
+            problems[0] if problems else "no hybrid worker runs here: give an address"
+        )
+    return sorted(found.values(), key=lambda worker: worker["rank"])
+
+
+def _report(workers: list[dict[str, Any]], most_calls: int) -> str:
+    answered = [worker for worker in workers if "error" not in worker]
+    rows = [
+        {
+            "worker": worker["name"],
+            **{key: worker[key] for key in ("rank", "host", "pid")},
+            **{title: worker["gauges"].get(key) for key, title in _GAUGES.items()},
+        }
+        for worker in answered
+    ]
+    calls = [
+        {
+            "caller": worker["name"],
+            "callee": call["peer"],
+            "function": call["function"],
+            "seconds": call["seconds"],
+        }
+        for worker in answered
+        for call in worker["calls"]
+        if call["direction"] == "outgoing"
+    ]
+    calls.sort(key=lambda call: -call["seconds"])
+    parts = [format_table(rows)]
+    parts += [
+        f"{w['name']} did not answer: {w['error']}" for w in workers if "error" in w
+    ]
+    parts.append(format_table(calls[:most_calls]) if calls else "No call is in flight.")
+    return "\n\n".join(parts)

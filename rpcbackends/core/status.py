@@ -1,0 +1,125 @@
+"""What a worker says of itself to `rpcbackends status`, and how that asks."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from rpcbackends.core import addresses, handshake
+from rpcbackends.core.handshake import Conversation, Hello
+from rpcbackends.core.members import Member, new_incarnation
+from rpcbackends.core.options import RpcBackendOptions
+from rpcbackends.core.secret import configured_secret, local_secret, local_secret_path
+from rpcbackends.errors import AuthenticationError
+from rpcbackends.transports import Connection, Endpoint, load_transport
+from rpcbackends.transports.sockets import split_address
+
+if TYPE_CHECKING:
+    from rpcbackends.core.agent import Agent
+
+_MOST_CALLS = 100
+_MOST_ANSWER_BYTES = 4 << 20
+
+
+class CallInfo(NamedTuple):
+    direction: Literal["outgoing", "incoming"]
+    peer: str
+    function: str
+    seconds: float  # since it was made, or since it arrived
+
+
+def calls_in_flight(agent: Agent) -> list[CallInfo]:
+    outgoing, incoming = list(agent.calls.table.values()), list(agent.server.jobs)
+    now = time.monotonic()
+    calls = [
+        CallInfo("outgoing", call.peer.member.name, call.function, now - call.started)
+        for call in outgoing
+    ]
+    calls += [
+        CallInfo("incoming", job.peer.member.name, job.function, now - job.started)
+        for job in incoming
+    ]
+    return sorted(calls, key=lambda call: -call.seconds)
+
+
+def gauges(agent: Agent) -> dict[str, int]:
+    return {**agent.counters(), "queued_calls": agent.workers.queued}
+
+
+def describe(agent: Agent) -> dict[str, Any]:
+    return {
+        **agent.me._asdict(),
+        "address": agent.group.address,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "gauges": gauges(agent),
+        "calls": [call._asdict() for call in calls_in_flight(agent)[:_MOST_CALLS]],
+        "peers": [
+            {**peer.member._asdict(), "address": peer.address}
+            for peer in list(agent.group.live.values())
+        ],
+    }
+
+
+def local_addresses() -> list[str]:
+    """Return the addresses of the `hybrid` workers on this host."""
+    table = Path("/proc/net/unix")
+    text = table.read_text(errors="replace") if table.exists() else ""
+    return sorted({f"{name}@" for name in re.findall(r"@(rpcbackends-\w+)", text)})
+
+
+class Inquirer:
+    """Asks workers for their status, with the credentials that a peer would need."""
+
+    def __init__(
+        self, backend: str, near: str, options: RpcBackendOptions, timeout: float
+    ) -> None:
+        self._timeout = timeout
+        self._me = Member("status", -1, new_incarnation())
+        if (secret := configured_secret(options)) is not None:
+            self._secrets = [secret]
+        else:  # as `rpcbackends run` would have it, or else none
+            self._secrets = [local_secret()] if local_secret_path().exists() else []
+            self._secrets.append(b"")
+        host = addresses.LOOPBACK
+        if place := near.rpartition("@")[2]:
+            host = addresses.route_to(addresses.resolve(split_address(place)[0]))
+        self._transport = load_transport(backend)()
+        endpoint = Endpoint(host, host, tls=options.tls)
+        self._transport.listen(endpoint, lambda connection: connection.close())
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def ask(self, address: str) -> dict[str, Any]:
+        """Raises `OSError` or `AuthenticationError`."""
+        try:
+            return self._ask(address, self._secrets[0])
+        except AuthenticationError:
+            if len(self._secrets) == 1:
+                raise
+            self._secrets.reverse()
+            return self._ask(address, self._secrets[0])
+
+    def _ask(self, address: str, secret: bytes) -> dict[str, Any]:
+        connection: Connection = self._transport.connect(address, self._timeout)
+        timer = threading.Timer(self._timeout, connection.close)
+        deadline = time.monotonic() + self._timeout
+        timer.start()
+        try:
+            conversation = Conversation(connection)
+            hello = Hello("status", self._me, "", None)
+            handshake.introduce(conversation, hello, secret)
+            return conversation.hear(_MOST_ANSWER_BYTES)[0]["status"]
+        except OSError:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"no answer in {self._timeout:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+            connection.close()

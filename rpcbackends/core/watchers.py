@@ -1,0 +1,41 @@
+"""Tells subscribers, in order, of the workers that join and are lost."""
+
+import collections
+import logging
+import threading
+from collections.abc import Callable
+
+from rpcbackends.core.executor import Executor, blocking
+from rpcbackends.core.members import Member
+
+logger = logging.getLogger(__name__)
+
+Watcher = Callable[[Member, str | None], None]
+
+
+class Watchers:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._watchers: dict[Watcher, None] = {}
+        self._news: collections.deque[tuple[Watcher, Member, str | None]] = (
+            collections.deque()
+        )
+        self._telling = threading.Lock()
+
+    def add(self, watcher: Watcher) -> Callable[[], None]:
+        self._watchers[watcher] = None
+        return lambda: self._watchers.pop(watcher, None)
+
+    def tell(self, member: Member, why_lost: str | None) -> None:
+        for watcher in list(self._watchers):
+            self._news.append((watcher, member, why_lost))
+            self._executor.submit(self._tell_next)
+
+    def _tell_next(self) -> None:
+        with blocking(), self._telling:
+            watcher, member, why_lost = self._news.popleft()
+            try:
+                if watcher in self._watchers:
+                    watcher(member, why_lost)
+            except Exception:
+                logger.exception("a membership callback failed")

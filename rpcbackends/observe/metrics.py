@@ -1,0 +1,95 @@
+"""Counts, bytes and latencies of calls, by peer and by function."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Literal
+
+Direction = Literal["outgoing", "incoming"]
+
+# The upper bounds of the latency buckets, in seconds: 50 us to 100 s.
+LATENCY_BOUNDS = tuple(
+    float(f"{digit}e{power}") for power in range(-5, 3) for digit in (1, 2, 5)
+)[2:-2]
+OTHER = "(other)"
+_MOST_SERIES = 10_000  # function names can be made up without end
+
+
+@dataclass(frozen=True)
+class CallMetrics:
+    """The calls of one function that have ended, to or from one peer."""
+
+    direction: Direction
+    peer: str
+    function: str
+    count: int
+    failures: int
+    bytes_sent: int
+    bytes_received: int
+    seconds: float  # in all
+    # How many took up to each of `LATENCY_BOUNDS`; the last, longer than any.
+    buckets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PeerMetrics:
+    """Everything exchanged with one live peer: calls, gradients and housekeeping."""
+
+    peer: str
+    connection: str  # its kind, such as "unix" or "grpc"
+    bytes_sent: int
+    bytes_received: int
+    bytes_unacknowledged: int
+    reconnections: int
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One worker's figures since `init_rpc`."""
+
+    worker: str
+    calls: list[CallMetrics]
+    peers: list[PeerMetrics]
+    gauges: dict[str, int]  # the debug counters, and `queued_calls`
+
+
+class _Series:
+    __slots__ = ("buckets", "failures", "received", "seconds", "sent")
+
+    def __init__(self) -> None:
+        self.buckets = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.failures = self.sent = self.received = 0
+        self.seconds = 0.0
+
+
+class CallTable:
+    """Takes no lock: the GIL is never handed over within an increment."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[Direction, str, str], _Series] = {}
+
+    def record(
+        self,
+        key: tuple[Direction, str, str],
+        seconds: float,
+        failed: bool,
+        sent: int,
+        received: int,
+    ) -> None:
+        series = self._series.get(key)
+        if series is None:
+            if len(self._series) >= _MOST_SERIES:
+                key = (key[0], OTHER, OTHER)
+            series = self._series.setdefault(key, _Series())
+        series.buckets[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        series.seconds += seconds
+        series.failures += failed
+        series.sent += sent
+        series.received += received
+
+    def snapshot(self) -> list[CallMetrics]:
+        found = []
+        for key, series in sorted(self._series.copy().items()):
+            buckets = tuple(series.buckets)
+            totals = sum(buckets), series.failures, series.sent, series.received
+            found.append(CallMetrics(*key, *totals, series.seconds, buckets))
+        return found
