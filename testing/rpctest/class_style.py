@@ -9,7 +9,8 @@ from rpctest.cluster import Cluster, current_cluster
 class RpcAgentTestFixture:
     """Gives `dist_init` methods their place in the cluster as attributes.
 
-    A subclass may override `world_size` and `rpc_backend_options`.
+    A subclass may override `world_size`, `init_method` and `rpc_backend_options`,
+    and `rpc_backend` to run on that backend alone.
     """
 
     @property
@@ -37,4 +38,16 @@ class RpcAgentTestFixture:
     @cached_property
     def rpc_backend_options(self) -> Any:
         """The options that RPC is started with."""
-        return self.cluster.rpc_backend_options()
+        if self.init_method == self.cluster.init_method:
+            return self.cluster.rpc_backend_options()
+        return self.cluster.rpc_backend_options(init_method=self.init_method)
+
+
+def pinned_backends(test_class: type) -> list[str]:
+    """Return the one backend that a class asks for, or none."""
+    if not issubclass(test_class, RpcAgentTestFixture):
+        return []
+    if test_class.rpc_backend is RpcAgentTestFixture.rpc_backend:
+        return []
+    backend = test_class().rpc_backend
+    return [backend.name.lower() if hasattr(backend, "name") else backend]

@@ -115,10 +115,14 @@ class Cluster:
     def rpc_backend_options(self, **fields: Any) -> Any:
         """Return options for `rpc.init_rpc`: the test's, changed by `fields`."""
         fields = {"init_method": self.init_method, **self._spec.rpc_options, **fields}
+        return self._with_faults(self._runtime.options(**fields))
+
+    def _with_faults(self, options: Any) -> Any:
         if self._faults:
-            wrap_first = fields.get("wrap_connection")
-            fields["wrap_connection"] = functools.partial(self._wrap, wrap_first)
-        return self._runtime.options(**fields)
+            wrap = options.wrap_connection
+            if getattr(wrap, "func", None) != self._wrap:
+                options.wrap_connection = functools.partial(self._wrap, wrap)
+        return options
 
     def _wrap(self, wrap_first: Any, connection: Connection, peer: str) -> Connection:
         if wrap_first:
@@ -145,7 +149,7 @@ class Cluster:
             backend=self.rpc_backend,
             rank=rank,
             world_size=world_size,
-            rpc_backend_options=options,
+            rpc_backend_options=self._with_faults(options),
         )
 
     def counters(self) -> dict[str, int]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import pytest
 
+from rpctest.class_style import pinned_backends
 from rpctest.cluster import Cluster
 from rpctest.modes import ExecMode
 from rpctest.runtimes import TENSORPIPE
@@ -14,6 +16,8 @@ from rpctest.spec import MARK, spec_of
 # The name under which a rank, or the server that forks ranks, registers itself.
 RANK_PLUGIN = "rpctest-rank"
 
+# `sys.path` before test folders join it, whose modules may shadow standard ones.
+STARTUP_PATH = pytest.StashKey[list[str]]()
 _BACKENDS = pytest.StashKey[list[str]]()
 
 
@@ -54,6 +58,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    early_config.stash[STARTUP_PATH] = list(sys.path)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARK}: set by rpctest.dist_init")
     if config.getoption("rpc_backend"):
@@ -89,7 +98,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.definition.get_closest_marker(MARK) is None:
         return
     if _is_open(metafunc, "rpc_backend"):
-        metafunc.parametrize("rpc_backend", selected_backends(metafunc.config))
+        pinned = metafunc.cls and pinned_backends(metafunc.cls)
+        metafunc.parametrize(
+            "rpc_backend", pinned or selected_backends(metafunc.config)
+        )
     if _is_open(metafunc, "exec_mode"):
         metafunc.parametrize("exec_mode", list(ExecMode))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -29,8 +29,7 @@ class Runtime:
     def preload(self) -> None:
         self.module("transports").load_transport(self.name)
         for name in ("rpc", "autograd", "optim"):
-            if importlib.util.find_spec(f"{self.package}.{name}"):
-                self.module(name)
+            self.module(name)
 
     def features(self) -> frozenset[Feature]:
         return self.module("transports").load_transport(self.name).features

@@ -1,6 +1,5 @@
 """The scope rules: which fixtures the pytest process sets up, and which each rank."""
 
-import pickle
 from typing import Any
 
 import cloudpickle
@@ -46,26 +45,41 @@ def pack_shared(item: pytest.Function) -> dict[FixtureKey, bytes]:
     wanted = set(info.argnames).union(
         *(found.argnames for found in fixturedefs if not is_shared(found))
     )
-    packed = {}
-    for fixturedef in filter(is_shared, fixturedefs):
-        if fixturedef.cached_result is None:
-            continue  # overridden by a closer fixture
-        value = fixturedef.cached_result[0] if fixturedef.argname in wanted else None
-        packed[fixture_key(fixturedef)] = _pack(fixturedef, value)
-    return packed
+    return {
+        fixture_key(fixturedef): _pack(fixturedef, fixturedef.argname in wanted)
+        for fixturedef in filter(is_shared, fixturedefs)
+        if fixturedef.cached_result  # or a closer fixture overrides it
+    }
 
 
-def _pack(fixturedef: pytest.FixtureDef[Any], value: object) -> bytes:
+def _pack(fixturedef: pytest.FixtureDef[Any], is_wanted: bool) -> bytes:
+    assert fixturedef.cached_result
+    value = fixturedef.cached_result[0]
     if isinstance(value, pytest.TempPathFactory):
         value.getbasetemp()  # or each rank would make, or clear, its own
     try:
         return cloudpickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise pytest.fail.Exception(
+    except Exception as error:  # `__reduce__` can raise anything
+        explanation = (
             f"the {fixturedef.scope}-scoped fixture {fixturedef.argname!r} cannot "
             "work across processes: it is set up once, in the pytest process, and "
             f"its value cannot be pickled for the ranks ({error}). Give it function "
             "scope to set it up in each rank, or have it return something plain, "
-            "such as a path or an address.",
-            pytrace=False,
-        ) from None
+            "such as a path or an address."
+        )
+    if is_wanted:
+        pytest.fail(explanation, pytrace=False)
+    return cloudpickle.dumps(_LeftBehind(explanation))
+
+
+class _LeftBehind:
+    """Stands in for a value that no rank is known to need."""
+
+    def __init__(self, explanation: str) -> None:
+        self.explanation = explanation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LeftBehind, (self.explanation,)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(self.explanation)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rpcbackends.errors import RpcTimeoutError
+from rpcbackends.rpc import BackendType, RpcBackendOptions
 from rpctest import ExecMode, RpcAgentTestFixture, current_cluster, dist_init
 
 
@@ -18,6 +20,10 @@ def gather(cluster, flag, value):
 
 def state_of(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def wait_for_release():
+    current_cluster().wait("release")
 
 
 def whose_rank(*, offset):
@@ -75,6 +81,22 @@ def test_bad_arguments_are_refused_when_decorating():
         dist_init(timeout=0)
     with pytest.raises(RuntimeError, match="there is no cluster here"):
         current_cluster()
+
+
+class TestOverrides(RpcAgentTestFixture):
+    world_size = 1
+    rpc_backend = BackendType.PROCESS_GROUP
+
+    @property
+    def rpc_backend_options(self):
+        return RpcBackendOptions(init_method=self.init_method, rpc_timeout=0.01)
+
+    @dist_init
+    def test_backend_and_options_are_those_of_the_class(self, cluster):
+        assert cluster.backend == "process_group"
+        with pytest.raises(RpcTimeoutError):
+            cluster.rpc.rpc_sync("worker0", wait_for_release)
+        cluster.post("release")
 
 
 class TestClassStyle(RpcAgentTestFixture):

@@ -42,6 +42,7 @@ def test_fixtures_follow_the_scope_rules(run_tests, pytester, start_method):
             assert capsys.readouterr().out == f"{cluster.rank}\\n"
         """,
         f"--rpc-start-method={start_method}",
+        "-Werror",
     )
     result.assert_outcomes(passed=1)
     first, *events, last = (pytester.path / "events").read_text().splitlines()
@@ -206,6 +207,20 @@ def test_warnings_junit_and_coverage_come_back_from_the_ranks(run_tests, pyteste
     assert "ranks 0, 1, 2 failed: UserWarning: now an error" in failure.text
     coverage = json.loads((pytester.path / "coverage.json").read_text())
     assert coverage["files"]["measured.py"]["missing_lines"] == [5]
+
+
+def test_a_module_that_kills_the_server_is_reported(run_tests):
+    result = run_tests("""
+        if "rpctest.server" in sys.modules:
+            print("last words", flush=True)
+            os._exit(3)
+
+        @pytest.mark.parametrize("repeat", range(2))
+        @plain
+        def test_it(repeat): pass
+        """)
+    result.assert_outcomes(errors=2)
+    result.stdout.fnmatch_lines(["*starts ranks failed (exit code 3)*", "*last words"])
 
 
 def test_a_run_without_such_tests_loads_and_starts_nothing(run_tests):

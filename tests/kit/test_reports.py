@@ -174,11 +174,19 @@ def test_reports_about_rpc(run_tests):
             if cluster.rank == 1:
                 KEPT.append(cluster.autograd.context())
                 KEPT[0].__enter__()
+
+        @dist_init(world_size=2, setup_rpc=False, setup_process_group=True)
+        def test_collective(cluster):
+            import torch
+
+            assert cluster.rank == 0
+            torch.distributed.barrier()
         """,
         "-o",
         "rpctest_leak_timeout=0.5",
+        "--rpc-chaos=7",
     )
-    result.assert_outcomes(failed=4)
+    result.assert_outcomes(failed=5)
     result.stdout.fnmatch_lines(
         [
             "rank 0 waits for worker1 to run *never_answer (* s so far)",
@@ -188,6 +196,11 @@ def test_reports_about_rpc(run_tests):
             "rank 1 crashed: killed by SIGABRT (Aborted)",
             "As a result:",
             "  rank 0 failed: *WorkerLostError*",
+            "Repeat it with --rpc-chaos 7",
+            "rank 1 failed: assert 1 == 0",
+            "As a result:",
+            "  rank 0 *",
+            "chaos seed 7: of * messages, * (*%)",
         ]
     )
     for leak in (

@@ -16,11 +16,12 @@ from pathlib import Path
 import pytest
 
 from rpctest import messages
+from rpctest.plugin import STARTUP_PATH
 from rpctest.server import kill_group
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _RANK_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # ranks share the cores, and a thread pool survives no fork
+    "OMP_NUM_THREADS": "1",  # ranks share the cores
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "TP_SOCKET_IFNAME": _LOOPBACK,
 }
@@ -57,12 +58,16 @@ class Launcher:
         plan_file.write_bytes(pickle.dumps(plan))
         self._log = self.directory / "server.log"
         self._ready = False
+        self.startup_error: str | None = None
         self.channel, theirs = channel_pair()
+        import_path = config.stash.get(STARTUP_PATH, sys.path)
         environment = rank_environment() | {
             messages.PLAN_VARIABLE: str(plan_file),
             messages.CHANNEL_VARIABLE: str(theirs.fileno()),
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, import_path)),
         }
+        if not spawn:  # a thread pool survives no fork; each rank applies the user's
+            environment["OMP_NUM_THREADS"] = "1"
         spawner = [sys.executable, "-P", "-m", "rpctest.server"]
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -93,11 +98,13 @@ class Launcher:
         """End a server that stopped answering, and return the error to raise."""
         output = self._log.read_text(errors="replace")
         self.close()
-        return pytest.fail.Exception(
+        message = (
             f"the process that starts ranks failed (exit code "
-            f"{self._process.returncode}). Its output:\n{output}",
-            pytrace=False,
+            f"{self._process.returncode}). Its output:\n{output}"
         )
+        if not self._ready:
+            self.startup_error = message
+        return pytest.fail.Exception(message, pytrace=False)
 
     def close(self) -> None:
         """End the server, which first ends any rank."""

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from rpctest import coverage_relay, messages, sharing
+from rpctest.class_style import pinned_backends
 from rpctest.cluster import UNSUPPORTED, NotInRankError
 from rpctest.driver import chaos, report
 from rpctest.driver.launcher import Launcher, rank_environment
@@ -82,13 +83,15 @@ class Driver:
         if hasattr(item, "callspec"):
             return [str(item.callspec.params["rpc_backend"])]
         # pytest cannot parametrize a unittest class, so one test covers them all.
-        return self._backends
+        return pinned_backends(item.cls) or self._backends
 
     def _set_up(self, item: pytest.Function, backend: str, when: str) -> Run:
         spec = spec_of(item)
         assert spec is not None
         self._check_support(spec, backend)
         job = self._job(item, spec, backend)
+        if self._launcher.startup_error:  # trying again would only take as long
+            pytest.fail(self._launcher.startup_error, pytrace=False)
         if not self._launcher.is_alive:
             self._launcher.close()
             self._launcher = self._new_launcher()
@@ -137,17 +140,22 @@ class Driver:
                 )
 
     def _job(self, item: pytest.Function, spec: Spec, backend: str) -> messages.Job:
+        world_size = spec.world_size or _world_size_of_class(item)
+        debug_rank = self._config.getoption("rpc_debug_rank")
+        if debug_rank not in (None, *range(world_size)):
+            message = f"cannot debug rank {debug_rank}: the test has {world_size} ranks"
+            pytest.fail(message, pytrace=False)
         return messages.Job(
             key=key_of(item),
             backend=backend,
-            world_size=spec.world_size or _world_size_of_class(item),
+            world_size=world_size,
             environment=rank_environment(),
             working_directory=os.getcwd(),
             import_path=sys.path,
             shared_fixtures=sharing.pack_shared(item),
             chaos_seed=self._chaos_seed,
             coverage_config=coverage_relay.export_config(),
-            debug_rank=self._config.getoption("rpc_debug_rank"),
+            debug_rank=debug_rank,
             debug_failures=self._config.getoption("usepdb", False),
         )
 

@@ -27,6 +27,7 @@ class Rank:
     exit_code: int | None = None
     killed: bool = False  # on purpose: by the test, or by the driver
     frozen: bool = False
+    left_body: bool = False
 
     @property
     def is_alive(self) -> bool:

@@ -50,7 +50,7 @@ class Run:
         """Run the body and the teardown."""
         self._phase = "call"
         self._meetings.release(self._meetings.at(Stage.BODY_STARTS))
-        if self._advance(lambda: self._meetings.all_at(Stage.BODY_ENDED)):
+        if self._advance(lambda: not self._still_in_body()):
             self._phase = "teardown"
             self._meetings.release(self._meetings.at(Stage.BODY_ENDED), True)
             self._advance(lambda: not self.ranks.alive)
@@ -68,29 +68,40 @@ class Run:
 
     def wind_down(self, grace: float) -> None:
         """End the run early, letting ranks tear their fixtures down if they can."""
-        meetings = self._meetings
         if self._phase != "teardown":
-            # A rank that failed keeps serving, or it would cause more errors.
-            self._wait(lambda: meetings.all_at(Stage.BODY_ENDED), grace)
-            self._ending = True
-            for rank in self._still_in_body():
-                rank.signal(ABORT_SIGNAL)
-            for rank in self.ranks.alive:
-                rank.signal(signal.SIGCONT)
-            self._wait(lambda: not self._still_in_body(), _GRACE_SECONDS)
-            for rank in self._still_in_body():
-                rank.kill()
-            meetings.release(meetings.at(Stage.BODY_ENDED), False)
-        self._wait(
-            lambda: not self.ranks.alive, 0 if self._is_stuck() else _CLEANUP_SECONDS
-        )
+            self._end_bodies(grace)
+        elif self.hang:
+            return
+        self._wait(lambda: not self.ranks.alive, _CLEANUP_SECONDS)
 
-    def _is_stuck(self) -> bool:
-        return self.hang is not None and self._phase == "teardown"
+    def _end_bodies(self, grace: float) -> None:
+        # A rank that failed keeps serving, or it would cause more errors.
+        self._wait(lambda: not self._still_in_body(), grace)
+        self._ending = True
+        for rank in self._still_in_body():
+            rank.signal(ABORT_SIGNAL)
+        for rank in self.ranks.alive:
+            rank.signal(signal.SIGCONT)
+        # As ranks exit, they release those that wait for them in native code.
+        self._answer_waiters()
+        self._wait(lambda: not self._still_in_body(), _GRACE_SECONDS)
+        for rank in self._still_in_body():
+            rank.kill()
+            reason = "it was stuck, and had to be killed"
+            problem = messages.Problem(messages.Verdict.ABORTED, self._phase, reason)
+            self.findings.append(Finding(rank.number, problem, after_the_end=True))
 
     def _still_in_body(self) -> list[Rank]:
-        done = {waiter.rank.number for waiter in self._meetings.at(Stage.BODY_ENDED)}
-        return [rank for rank in self.ranks.alive if rank.number not in done]
+        return [rank for rank in self.ranks.alive if not rank.left_body]
+
+    def _answer_waiters(self) -> None:
+        meetings = self._meetings
+        meetings.release_those_ready()
+        meetings.release_barrier(lenient=not self.is_troubled)
+        if self.is_troubled or self._ending:
+            meetings.refuse("it was waiting for the other ranks")
+        if self._ending:
+            meetings.release(meetings.at(Stage.BODY_ENDED), False)
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -100,10 +111,7 @@ class Run:
                 return False
             for rank, event in self.ranks.events(min(remaining, 3600)):
                 self._handle(rank, event)
-            self._meetings.release_those_ready()
-            self._meetings.release_barrier(lenient=not self.is_troubled)
-            if self.is_troubled or self._ending:
-                self._meetings.refuse("it was waiting for the other ranks")
+            self._answer_waiters()
         return True
 
     def _handle(self, rank: Rank, event: object) -> None:
@@ -138,6 +146,8 @@ class Run:
                 self._debugged = True
                 rank.send(Reply(request.id, self._converse(request.action)))
                 return
+            case messages.Gather(Stage.BODY_ENDED):
+                rank.left_body = True
             case messages.Kill(target):
                 self.ranks.all[target].kill()
             case messages.Freeze(target):

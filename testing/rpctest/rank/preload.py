@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib.util
 import sys
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,7 +51,11 @@ class Preloaded:
             if importlib.util.find_spec(name):
                 importlib.import_module(name)
         for backend in backends:
-            runtime_for(backend).preload()
+            try:
+                runtime_for(backend).preload()
+            except Exception:
+                # Its own tests will fail with this error; other backends' can run.
+                traceback.print_exc()
         self._seeds = _seeds()
 
     def reseed(self) -> None:

@@ -24,6 +24,9 @@ def prepare_process(
     os.environ.update(job.environment)
     os.chdir(job.working_directory)
     sys.path[:] = job.import_path
+    threads = os.environ["OMP_NUM_THREADS"]
+    if "torch" in sys.modules and threads.isdecimal() and int(threads) > 1:
+        sys.modules["torch"].set_num_threads(int(threads))
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
