@@ -9,11 +9,13 @@ import collections
 import contextlib
 import ipaddress
 import logging
+import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +44,7 @@ _DATA_TAG, _UNUSED_TAG = 0, 1
 _PAIRING_TIMEOUT = timedelta(seconds=60)
 # An idle receive fails at its timeout, and gloo counts that in nanoseconds.
 _FOREVER = timedelta(days=100 * 365)
+_THREADS = Path("/proc/self/task")
 _GREETING = b"rpcbackends-gloo"
 _NUMBER = struct.Struct("<H")
 
@@ -68,6 +71,18 @@ def _listening_ports(host: str) -> set[int]:
                 if isinstance(address, tuple) and address[0] == host and address[1]:
                     ports.add(address[1])
     return ports
+
+
+def _stop_preempting(threads: Iterable[Path]) -> None:
+    """Keep gloo's I/O thread from taking the core of a thread that holds its lock.
+
+    It spins on that lock, so each such turn would waste a whole time slice.
+    """
+    for thread in threads:
+        with contextlib.suppress(OSError):  # only a hint, which a sandbox may refuse
+            if (thread / "comm").read_text().startswith("gloo"):
+                priority = os.sched_param(0)
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, priority)
 
 
 class _SocketStore(dist.Store):
@@ -204,6 +219,7 @@ class GlooTransport(Transport):
     def __init__(self) -> None:
         self._device: Any = None
         self._gloo_port = 0
+        self._new_threads: set[Path] = set()
         self._local: set[tuple[str, int]] = set()
         self._remote: set[tuple[str, int]] = set()
         self._acceptor: Acceptor | None = None
@@ -233,10 +249,11 @@ class GlooTransport(Transport):
                 f"cannot be {endpoint.bind_host}"
             )
         listener = listen_tcp(endpoint)
-        before = _listening_ports(endpoint.bind_host)
+        before, threads = _listening_ports(endpoint.bind_host), set(_THREADS.glob("*"))
         self._device = dist.ProcessGroupGloo.create_device(
             hostname=endpoint.bind_host, lazy_init=False
         )
+        self._new_threads = set(_THREADS.glob("*")) - threads
         # gloo does not tell its port, which `disown` needs at both ends of a pair.
         opened = _listening_ports(endpoint.bind_host) - before
         self._gloo_port = opened.pop() if len(opened) == 1 else 0
@@ -263,9 +280,11 @@ class GlooTransport(Transport):
             self._remote.add((link.getpeername()[0], _read_number(link)))
             store = _SocketStore(link)
             try:
-                return _Pair(gloo(store, rank, 2, options))
+                group = gloo(store, rank, 2, options)
             except RuntimeError as error:
                 raise _broken(error) from None
+        _stop_preempting(self._new_threads)
+        return _Pair(group)
 
     def disown(self) -> None:
         disown_sockets(self._local, self._remote)

@@ -1,0 +1,72 @@
+"""Real links joined by a seeded network that drops, repeats and reorders frames."""
+
+import collections
+import itertools
+
+import msgpack
+
+from rpcbackends.core.link import Link
+from rpcbackends.wire.kinds import Kind
+
+
+class Network:
+    def __init__(self, random, workers, deliver):
+        self.random = random
+        self.alive = set(workers)
+        self.links = {pair: Link() for pair in itertools.permutations(workers, 2)}
+        self.harm = collections.Counter()
+        self._deliver = deliver
+        self._frames = []
+
+    def send(self, source, target, message, large=False):
+        """A large message takes the bulk lane, where small ones can overtake it."""
+        if (link := self.links.get((source, target))) is None:
+            return
+        body = msgpack.packb(message)
+        if large:
+            link.add_bulk(Kind.CALL, body, ())
+        elif frame := link.add_small(Kind.CALL, body, (), len(body)):
+            self._frames.append((source, target, frame))
+
+    def kill(self, worker):
+        """What it has already put on the wire may still arrive."""
+        self.alive.remove(worker)
+        self.links = {p: link for p, link in self.links.items() if p[0] != worker}
+
+    def hang_up(self, survivor, dead):
+        del self.links[survivor, dead]
+
+    def is_quiet(self):
+        return all(
+            link.is_drained()
+            for (_, to), link in self.links.items()
+            if to in self.alive
+        )
+
+    def step(self):
+        random = self.random
+        if not self._frames or random.random() < 0.3:
+            if self.links:
+                pair, link = random.choice(list(self.links.items()))
+                link.tick()
+                self._frames += [(*pair, frame) for frame in link.take_frames()]
+            return
+        index = random.randrange(len(self._frames))
+        source, target, frame = self._frames[index]
+        fate = random.choices(["dropped", "repeated", "delivered"], [15, 10, 75])[0]
+        self.harm[fate] += 1
+        self.harm["reordered"] += index > 0
+        if fate != "repeated":
+            del self._frames[index]
+        if fate != "dropped" and (link := self.links.get((target, source))):
+            for message in link.receive([frame]):
+                self._deliver(
+                    source, target, msgpack.unpackb(message.body, use_list=False)
+                )
+
+    def run_until(self, condition):
+        for _ in range(200_000):
+            if condition():
+                return
+            self.step()
+        raise AssertionError("the network never got there")
