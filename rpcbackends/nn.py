@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from rpcbackends import rpc
+from rpcbackends.autograd.scope import Within
 
 __all__ = ["RemoteModule"]
 
@@ -35,7 +36,9 @@ class RemoteModule(torch.nn.Module):
         super().__init__()
         self.on, self.device = _parse_remote_device(remote_device)
         recipe = module_cls, args or (), kwargs or {}, self.device
-        self.module_rref = rpc.remote(self.on, _build, args=recipe)
+        # In a context, parameters among the arguments would not arrive as leaves.
+        with Within(None):
+            self.module_rref = rpc.remote(self.on, _build, args=recipe)
 
     @classmethod
     def init_from_module_rref(

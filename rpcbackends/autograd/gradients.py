@@ -102,7 +102,7 @@ class _OutsidePasses:
 
 
 def _copy_for(leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    if leaf.layout == gradient.layout == torch.strided:
+    if leaf.layout == gradient.layout == torch.strided and not leaf.is_nested:
         return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
     return gradient.clone()
 
@@ -111,7 +111,7 @@ def _may_keep(
     leaf: torch.Tensor, holders: tuple[int, ...], gradient: torch.Tensor, seen: set[int]
 ) -> bool:
     """Whether a gradient is laid out like its leaf, and can be nobody else's buffer."""
-    if not holders:
+    if not holders or gradient._is_zerotensor():  # which has no memory at all
         return False
     if gradient.is_sparse:
         data = gradient._values()
@@ -131,7 +131,7 @@ def _may_keep(
 def _count_holders(gradients: Any) -> tuple[int, ...]:
     """Count the references, from Python and C++, to a gradient and to its memory."""
     gradient: Any = gradients[0]
-    if type(gradients[0]) is not torch.Tensor:
+    if type(gradients[0]) is not torch.Tensor or gradient.is_nested:
         return ()
     counts = sys.getrefcount(gradient), gradient._use_count()
     if gradient.layout != torch.strided:

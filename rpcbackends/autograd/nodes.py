@@ -38,6 +38,9 @@ class Send(Function):
         ctx.set_materialize_grads(False)
         ctx.number = number
         ctx.device = tensor.device
+        if tensor.layout == torch.jagged:
+            jagged: Any = tensor
+            ctx.rows = jagged.offsets(), jagged.lengths(), jagged._ragged_idx
         return _token()
 
     @staticmethod
@@ -45,7 +48,15 @@ class Send(Function):
         run = active_run.get()
         assert run is not None, "only a pass holds the token of a Send node"
         gradient = run.arrived.pop(ctx.number)
-        return None if gradient is None else gradient.to(ctx.device), None
+        if gradient is None:
+            return None, None
+        gradient = gradient.to(ctx.device)
+        if gradient.layout == torch.jagged:
+            # Jagged shapes are equal only if they come from the same offsets object.
+            gradient = torch.nested.nested_tensor_from_jagged(
+                gradient.values(), *ctx.rows
+            )
+        return gradient, None
 
 
 class Recv(Function):
@@ -78,8 +89,12 @@ class Recv(Function):
 
 
 def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None or gradient.is_meta:
+        return gradient
+    if gradient._is_zerotensor():  # the engine's shorthand, with no memory behind it
+        gradient = gradient.clone()
     # The Send node knows the device, so gradients need no device map.
-    return gradient if gradient is None or gradient.is_meta else gradient.cpu()
+    return gradient.cpu()
 
 
 class Gate(Function):

@@ -162,7 +162,13 @@ class CheckpointStore:
         try:
             yield folder
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            # What cannot be removed now is at the next start.
+            with contextlib.suppress(OSError):
+                self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        """The new name also stops any rank that is still writing there."""
+        shutil.rmtree(folder.rename(self.path / f"{_HIDDEN}{uuid.uuid4()}"))
 
     def _commit(
         self, staged: Path, progress: Progress, shards: dict[int, Files]
@@ -204,8 +210,7 @@ class CheckpointStore:
             if checkpoint.path in best:
                 continue
             try:
-                hidden = checkpoint.path.rename(self.path / f"{_HIDDEN}{checkpoint.id}")
-                shutil.rmtree(hidden)
+                self._remove(checkpoint.path)
             except OSError as error:
                 logger.warning("Could not remove %s: %s", checkpoint.path, error)
             del self._verdicts[checkpoint.path]

@@ -16,6 +16,8 @@ from rpcbackends.errors import RpcError
 from rpcbackends.training import host
 from rpcbackends.training.errors import WorkloadTimeoutError
 
+_FAREWELL_SECONDS = 5.0
+
 
 class Crew:
     def __init__(self) -> None:
@@ -55,9 +57,14 @@ class Crew:
 
     def dismiss(self, failure: str | None) -> None:
         """End the run on every rank that is, or later gets, in it."""
+        told: list[Future[Any]] = []
         for claim in self._claims.values():
-            claim.add_done_callback(functools.partial(_dismiss, failure))
+            claim.add_done_callback(functools.partial(_dismiss, failure, told))
         self._claims, self._hosts = {}, {}
+        # So that no rank takes this process's exit for a crash.
+        for call in list(told):
+            with contextlib.suppress(RpcError):
+                call.wait()
 
     def _collect(
         self, futures: Mapping[int, Future[Any]], what: str, timeout: float
@@ -83,8 +90,9 @@ def _put(finished: queue.SimpleQueue[int], rank: int, _: Future[Any]) -> None:
     finished.put(rank)
 
 
-def _dismiss(failure: str | None, claim: Future[Any]) -> None:
+def _dismiss(failure: str | None, told: list[Future[Any]], claim: Future[Any]) -> None:
     # A rank that cannot be reached needs no telling.
     with contextlib.suppress(RpcError):
         if (rref := claim.wait()) is not None:
-            rpc.rpc_async(rref.owner(), host.end, (rref, failure))
+            request = rref.owner(), host.end, (rref, failure)
+            told.append(rpc.rpc_async(*request, timeout=_FAREWELL_SECONDS))

@@ -34,6 +34,7 @@ class Host:
     """Runs a trial on a thread of its own, so that a deadline can end any run."""
 
     def __init__(self, make_trial: Callable[[], Trial], observers: Observers) -> None:
+        self.is_claimed = False
         self.over = threading.Event()
         self.failure: str | None = None  # why the chief ended the run
         self._was_signalled = False
@@ -41,6 +42,7 @@ class Host:
         self._observers = observers
         self._me = rpc.get_worker_info()
         self._normalizer = Normalizer()
+        self._closing = threading.Lock()  # no order may be queued behind the last
         self._trial: Trial | None = None
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
@@ -51,7 +53,11 @@ class Host:
     def submit(self, order: str, arguments: tuple[Any, ...]) -> Future[Any]:
         """Queue a call of one of the methods below. Its future gives an Answer."""
         outcome: Future[Any] = Future()
-        self._orders.put(functools.partial(self._perform, order, arguments, outcome))
+        with self._closing:
+            self._check_in_run()
+            self._orders.put(
+                functools.partial(self._perform, order, arguments, outcome)
+            )
         return outcome
 
     def on_sigterm(self, *_: Any) -> None:
@@ -64,9 +70,14 @@ class Host:
         self.over.set()
 
     def close(self) -> None:
-        self.over.set()
-        self._orders.put(None)
+        with self._closing:
+            self.over.set()
+            self._orders.put(None)
         self._thread.join(_GRACE_SECONDS)
+
+    def _check_in_run(self) -> None:
+        if self.over.is_set():
+            raise TrainingError(f"{self._me.name} has left the run")
 
     def _obey(self) -> None:
         while order := self._orders.get():
@@ -121,8 +132,7 @@ class Host:
         for batch, entry in enumerate(
             itertools.islice(reported, len(batches) + 1), first
         ):
-            if self.over.is_set():
-                break
+            self._check_in_run()
             source = f"The metrics of {name} for batch {batch}"
             entries.append(self._normalizer.entry(entry, source))
         # A generator that yields nothing is that of a rank which only serves.
@@ -162,6 +172,7 @@ def claim(timeout: float) -> rpc.RRef[Host] | None:
         if _arrival.wait_for(
             lambda: _unclaimed and not _unclaimed[0].over.is_set(), timeout
         ):
+            _unclaimed[0].is_claimed = True
             return rpc.RRef(_unclaimed.pop())
     return None
 

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -21,7 +22,7 @@ from rpcbackends.training.callbacks import (
 )
 from rpcbackends.training.checkpoints import CheckpointStore
 from rpcbackends.training.chief import Chief, Settings
-from rpcbackends.training.errors import TrainingError
+from rpcbackends.training.errors import TrainingError, WorkloadTimeoutError
 from rpcbackends.training.metrics import Objective, check_choice
 from rpcbackends.training.trial import Trial
 from rpcbackends.training.workloads import Progress, Result, Workload
@@ -99,7 +100,7 @@ class Runner:
                 self._chief = Chief(self._settings, everyone, self.results)
                 self._chief.run(workloads)
             else:
-                _follow_chief(own)
+                _follow_chief(own, self._settings.start_timeout)
         return self.results
 
     def _defaults(self, workloads: Iterable[Workload]) -> list[Callback]:
@@ -117,8 +118,13 @@ class Runner:
         return defaults
 
 
-def _follow_chief(own: host.Host) -> None:
+def _follow_chief(own: host.Host, start_timeout: float) -> None:
+    deadline = time.monotonic() + start_timeout
     while not own.over.wait(_PING_SECONDS):
+        if not own.is_claimed and time.monotonic() > deadline:
+            raise WorkloadTimeoutError(
+                f"The chief did not call run() within {start_timeout:g} s"
+            )
         try:
             rpc.rpc_sync(CHIEF_RANK, host.ping, timeout=0)
         except WorkerLostError:

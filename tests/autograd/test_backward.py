@@ -159,6 +159,42 @@ def test_a_gradient_is_copied_unless_nobody_else_can_see_it():
     assert not kept_as_it_is(lambda: torch.ones(100, 3)[:2])
 
 
+UNUSUAL = {
+    "an implicit zero": lambda: (torch.ones(2), lambda x: x.sgn().sum()),
+    "a conjugate": lambda: (
+        torch.ones(2) * 1j,
+        lambda x: (x.conj() * (1 + 2j)).real.sum(),
+    ),
+    "channels last": lambda: (
+        torch.ones(1, 2, 2, 2).to(memory_format=torch.channels_last),
+        lambda x: x.flatten().cumsum(0).sum(),
+    ),
+    "empty": lambda: (torch.ones(0, 2), torch.sum),
+    "CSR": lambda: (torch.eye(2).to_sparse_csr(), lambda x: x.values().square().sum()),
+    "nested": lambda: (
+        torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
+        lambda x: x.values().square().sum(),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("kind", UNUSUAL)
+@on_rank_zero()
+def test_unusual_gradients_travel_and_add_up(kind):
+    def dense(tensor):
+        return tensor.values() if tensor.is_nested else tensor.to_dense()
+
+    value, loss_of = UNUSUAL[kind]()
+    x = value.detach().requires_grad_()
+    with autograd.context() as context_id:
+        for loss in (loss_of(x), call(1, loss_of, x), loss_of(x)):
+            autograd.backward(context_id, [loss])
+        gradient = autograd.get_gradients(context_id)[x]
+    loss_of(x).backward()
+    torch.testing.assert_close(dense(gradient), 3 * dense(x.grad))
+
+
 @on_rank_zero()
 def test_only_its_own_context_goes_through_a_received_tensor():
     x = leaf(1)

@@ -4,7 +4,7 @@ import torch
 from rpcbackends import autograd, rpc
 from rpcbackends.nn import RemoteModule
 from rpcbackends.optim import DistributedOptimizer
-from tests.autograd.support import call, on_rank_zero
+from tests.autograd.support import call, gradient_of, on_rank_zero
 
 
 def linear_pair(make_second):
@@ -40,6 +40,16 @@ def test_every_handle_reaches_the_one_module():
     assert twin.forward_async(input=x).wait() == 1
     assert call(2, lambda sent: sent(x), module) == 1
     assert "on=1, device='cpu'" in repr(module)
+
+
+@on_rank_zero()
+def test_one_built_in_a_context_owns_the_parameters_it_was_given():
+    with autograd.context():
+        module = RemoteModule("worker1", torch.nn.Sequential, (torch.nn.Linear(1, 1),))
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [module(torch.full((1,), 3.0))])
+        found = [gradient_of(context_id, p) for p in module.remote_parameters()]
+    assert found == [[[3]], [1]]
 
 
 @on_rank_zero()

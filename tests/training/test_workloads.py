@@ -153,12 +153,27 @@ def test_a_deadline_ends_the_run_and_names_the_late_rank(cluster, rank):
         cluster.post("over")
 
 
+@pytest.mark.parametrize(("rank", "absent"), [(0, "worker1"), (1, "The chief")])
 @two_ranks
-def test_a_rank_that_never_starts_is_named(cluster):
-    if cluster.rank == 0:
-        runner = runner_for(start_timeout=0.5)
-        fails(runner, steps(1), training.WorkloadTimeoutError, "worker1 did not")
+def test_a_rank_that_never_starts_is_named(cluster, rank, absent):
+    if cluster.rank == rank:
+        with pytest.raises(training.WorkloadTimeoutError, match=f"{absent} did not"):
+            runner_for(start_timeout=0.5).run(steps(1))
     cluster.barrier()
+
+
+@two_ranks
+def test_ctrl_c_on_another_rank_ends_the_run(cluster):
+    def train(trial, batches):
+        os.kill(os.getpid(), signal.SIGINT)
+        while True:
+            yield from Scripted.train(trial, batches)
+
+    runner = runner_for(1, train)
+    expected = KeyboardInterrupt if cluster.rank else training.TrainingError
+    with pytest.raises(expected):
+        runner.run(training.schedule(1, 10**8, checkpoint_every=None))
+    assert cluster.rank or "worker1 has left the run" in runner.results[-1].detail
 
 
 @pytest.mark.parametrize("victim", [0, 1])
