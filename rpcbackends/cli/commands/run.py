@@ -1,0 +1,59 @@
+"""Run a script written for torch.distributed.rpc, unchanged, on this runtime.
+
+It also applies to the Python processes that the script starts. The exit status is
+the script's.
+"""
+
+import argparse
+import os
+import sys
+
+from rpcbackends.compat import launch
+
+_USAGE_ERROR = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", metavar="NAME", help="the backend to run it on")
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="start N ranks on this host through torchrun's launcher",
+    )
+    # One list, so that every word after the script reaches it, even "--".
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="the script and its own arguments",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if problem := _find_problem(arguments, command):
+        print(f"rpcbackends run: {problem}", file=sys.stderr)
+        return _USAGE_ERROR
+    launch.reach_children(arguments.backend)
+    if arguments.nproc is None:
+        launch.become_script(command)
+    return launch.run_ranks(arguments.nproc, command)
+
+
+def _find_problem(arguments: argparse.Namespace, command: list[str]) -> str | None:
+    if not command:
+        return "name the script to run"
+    if not os.path.exists(command[0]):
+        return f"no such script: {command[0]}"
+    if arguments.nproc is not None and arguments.nproc < 1:
+        return f"--nproc must be at least 1, not {arguments.nproc}"
+    if arguments.backend is not None:
+        from rpcbackends.transports import backend_names
+
+        if arguments.backend not in (known := backend_names()):
+            choices = ", ".join(known)
+            return f"unknown backend {arguments.backend!r}; choose from {choices}"
+    return None

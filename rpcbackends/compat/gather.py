@@ -1,0 +1,167 @@
+"""`_all_gather` and `_barrier`, on which libraries build their own groups.
+
+Each worker hands its value to the first by name, who sends the whole back to all.
+"""
+
+import collections
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, cast
+
+from rpcbackends import rpc
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.executor import blocking
+from rpcbackends.core.extensions import Extension
+from rpcbackends.core.members import Member
+from rpcbackends.errors import RpcError, RpcTimeoutError
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
+from rpcbackends.rpc.workers import find_peer
+
+Round = tuple[tuple[str, ...], int]  # who takes part, and how often they have before
+
+# A worker that joins or ends a group wakes no waiter.
+_CHECK_SECONDS = 0.5
+
+
+class AllGatherStates:
+    """The values that have arrived, and an event. Libraries build gathers from it."""
+
+    def __init__(self) -> None:
+        self.gathered_objects: dict[str, Any] = {}
+        self.proceed_signal = threading.Event()
+
+
+class Gathers(Extension):
+    key = "gathers"
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.changed = threading.Condition()
+        self.counts: dict[tuple[str, ...], Any] = collections.defaultdict(
+            itertools.count
+        )
+        self.values: dict[Round, dict[str, Any]] = collections.defaultdict(dict)
+        self.outcomes: dict[Round, dict[str, Any] | Exception] = {}
+
+    def on_member_lost(self, member: Member) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+
+    def wait(self, awaited: Callable[[], Collection[str]], limit: float | None) -> None:
+        """Wait until no worker is awaited. Raise if one that is has gone."""
+        deadline = time.monotonic() + (limit or float("inf"))
+        with blocking(), self.changed:
+            while names := awaited():
+                if self.agent.stopped:
+                    raise self.agent.shutdown_error()
+                for name in names:
+                    if (peer := find_peer(self.agent, name)).why_lost is not None:
+                        raise peer.lost_error()
+                if (remaining := deadline - time.monotonic()) <= 0:
+                    raise _timed_out(names, limit)
+                self.changed.wait(min(remaining, _CHECK_SECONDS))
+
+
+def all_gather(
+    obj: Any,
+    worker_names: Iterable[str] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> dict[str, Any]:
+    """Return every named worker's `obj`, by name. All of them must call this.
+
+    By default it waits without limit for the live workers to arrive.
+    """
+    gathers = _current()
+    agent = gathers.agent
+    names = tuple(sorted(set(worker_names or _everyone(agent))))
+    if agent.me.name not in names:
+        raise ValueError(f"{agent.me.name} is not one of {list(names)}")
+    limit = None if is_unset(timeout) else seconds_for(agent, timeout)
+    with gathers.changed:
+        round = names, next(gathers.counts[names])
+    if agent.me.name == names[0]:
+        _contribute(round, names[0], obj)
+        return _lead(gathers, round, limit, timeout)
+    rpc.rpc_sync(names[0], _contribute, (round, agent.me.name, obj), timeout=timeout)
+    gathers.wait(lambda: () if round in gathers.outcomes else names[:1], limit)
+    outcome = gathers.outcomes.pop(round)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def barrier(worker_names: Iterable[str]) -> None:
+    """Wait until all of the named workers have called this."""
+    all_gather(None, worker_names)
+
+
+def wait_all_workers(timeout: float = 0) -> None:
+    """Wait until every worker has called this."""
+    all_gather(None, timeout=timeout)
+
+
+def _lead(
+    gathers: Gathers, round: Round, limit: float | None, timeout: float
+) -> dict[str, Any]:
+    names = round[0]
+    try:
+        gathers.wait(lambda: set(names) - gathers.values[round].keys(), limit)
+    except RpcError as error:
+        for name in names[1:]:
+            with contextlib.suppress(RpcError):  # the first error is on its way up
+                rpc.rpc_async(name, _conclude, (round, error))
+        raise
+    finally:
+        values = gathers.values.pop(round)
+    sent = {
+        name: rpc.rpc_async(name, _conclude, (round, values), timeout=timeout)
+        for name in names[1:]
+    }
+    late = []
+    for name, future in sent.items():
+        try:
+            future.wait()
+        except RpcTimeoutError:
+            late.append(name)
+    if late:
+        raise _timed_out(late, seconds_for(gathers.agent, timeout))
+    return values
+
+
+def _contribute(round: Round, name: str, value: Any) -> None:
+    gathers = _current()
+    with gathers.changed:
+        gathers.values[round][name] = value
+        gathers.changed.notify_all()
+
+
+def _conclude(round: Round, outcome: dict[str, Any] | Exception) -> None:
+    gathers = _current()
+    with gathers.changed:
+        gathers.outcomes[round] = outcome
+        gathers.changed.notify_all()
+
+
+def _everyone(agent: Agent) -> Iterable[str]:
+    # The dead of a fixed group count, or survivors could disagree on who takes part.
+    if agent.is_dynamic:
+        return [member.name for member in agent.members()]
+    return list(agent.group.by_name)
+
+
+def _timed_out(names: Iterable[str], seconds: float | None) -> RpcTimeoutError:
+    return RpcTimeoutError(
+        f"{', '.join(sorted(names))} timed out in _all_gather after "
+        f"{seconds or 0:.2f} seconds"
+    )
+
+
+def _current() -> Gathers:
+    return cast(Gathers, current_agent().extensions[Gathers.key])

@@ -1,0 +1,67 @@
+"""Starts an unchanged script with the compatibility layer, alone or as many ranks."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+_STARTUP = Path(__file__).with_name("startup")
+_LOOPBACK = "127.0.0.1"
+_SIGNALLED = 128  # shells report a death by signal N as this plus N
+
+
+def reach_children(backend: str | None) -> None:
+    """Set the environment so that every Python started from here installs the layer."""
+    paths = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["RPCBACKENDS_RUN_BACKEND"] = backend or ""
+    os.environ.setdefault("RPCBACKENDS_USE_LOCAL_SECRET", "1")
+
+
+def become_script(command: Sequence[str]) -> NoReturn:
+    """Replace this process, so that signals and the exit status are the script's own."""
+    os.execv(sys.executable, [sys.executable, "--", *command])
+
+
+def run_ranks(count: int, command: Sequence[str]) -> int:
+    """Run the script as `count` ranks. Return the status of the first one to fail."""
+    import torch.distributed as dist
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    # torchrun would listen on every interface, but it shares a store that is there.
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        _LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+    settings = {
+        "nnodes": 1,
+        "nproc-per-node": count,
+        "rdzv-backend": "static",
+        "master-addr": _LOOPBACK,
+        "master-port": port,
+        "local-addr": _LOOPBACK,
+    }
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    try:
+        torchrun.run(torchrun.parse_args([*flags, "--", *command]))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        code = failure.exitcode
+        status = code if code > 0 else _SIGNALLED - code
+        print(f"rpcbackends: rank {rank} ended with status {status}", file=sys.stderr)
+        return status
+    except SignalException as error:
+        return _SIGNALLED + error.sigval
+    finally:
+        del store
+    return 0

@@ -1,0 +1,89 @@
+"""Serves calls as torch does: what it prints, what it raises, and what it measures."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rpcbackends.compat import profiler, rref
+from rpcbackends.compat.agent import gil_probe
+from rpcbackends.compat.futures import raising_runtime_errors
+from rpcbackends.compat.torchscript import builtin_name
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.calls import WITH_FUNCTION
+from rpcbackends.core.extensions import Extension
+from rpcbackends.core.serving import Deferred, Job, Server
+from rpcbackends.errors import SerializationError
+from rpcbackends.wire.names import resolve
+
+
+class TorchManners(Extension):
+    key = "torch"
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        agent.server = _Server(agent)
+        agent.references._wrap = rref.wrap_handle
+
+    def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(raising_runtime_errors, callback)
+
+
+class _Server(Server):
+    def _invoke(self, job: Job) -> Any:
+        if gil_probe.enabled:
+            gil_probe.sample()
+        try:
+            result = super()._invoke(job)
+        except Exception as error:
+            # Programs that never read a result count on this to show its failure.
+            print(f"On {self._agent.me}:\n{traceback.format_exc()}", file=sys.stderr)
+            _raise_as_torch_would(error, job)
+            raise
+        if type(result) is Deferred and not isinstance(result.future, torch._C.Future):
+            raise RuntimeError(
+                "Functions decorated with @rpc.async_function must return a "
+                f"torch.futures.Future object, but {job.function} returned "
+                f"{type(result.future).__name__}"
+            )
+        return result
+
+    def _apply(self, job: Job, value: Any) -> Any:
+        watching = profiler.server_profiles[-1:]
+        # A call that its caller profiles is being recorded already.
+        if not watching or profiler.KEY in job.passengers:
+            return super()._apply(job, value)
+        with profiler.recording(watching[0].settings):
+            return super()._apply(job, value)
+
+
+def _raise_as_torch_would(error: Exception, job: Job) -> None:
+    """Raise a RuntimeError where torch has one, since that is what programs catch."""
+    summary = f"{type(error).__name__}: {error}"
+    if isinstance(error, SerializationError):
+        if isinstance(error.__cause__, AttributeError):
+            raise SerializationError(
+                f"{error}. The RPC pickler does not serialize the code of a function "
+                "or class that can be imported"
+            ) from error
+        return
+    if isinstance(error, RuntimeError):
+        return
+    function = None if job.layout == WITH_FUNCTION else resolve(job.function)
+    if isinstance(function, torch.jit.ScriptFunction):
+        raise RuntimeError(summary) from error
+    if isinstance(error, TypeError) and builtin_name(function):
+        raise RuntimeError(
+            "Overloaded torch operator invoked from Python failed to match any "
+            f"schema: {error}"
+        ) from error
+    try:
+        type(error)(summary)
+    except Exception:
+        raise RuntimeError(
+            "an exception's class cannot be built from a message. Original exception "
+            f"on remote side was {summary}"
+        ) from error
