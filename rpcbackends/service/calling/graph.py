@@ -67,13 +67,13 @@ def _require(
     failed = [pair for pair in zip(legs, outcomes, strict=True) if not pair[1].ok]
     if not failed or len(legs) - len(failed) >= needed:
         return
-    errors = [leg.error(outcome, method) for leg, outcome in failed[:8]]
     if len(legs) == 1:
-        raise errors[0]
+        raise legs[0].error(outcomes[0], method)
+    reasons = [f"\n  {leg.error(outcome, method)}" for leg, outcome in failed[:8]]
     raise ServiceError(
-        errors[0].code,
+        failed[0][1].code,
         f"{len(legs) - len(failed)} of {len(legs)} calls succeeded, "
-        f"and {needed} had to:" + "".join(f"\n  {error}" for error in errors),
+        f"and {needed} had to:{''.join(reasons)}",
     )
 
 
