@@ -286,6 +286,31 @@ def test_unused_argument_gets_no_gradient(exec_mode):
     assert_matches_local(exec_mode, loss_of, used, unused)
 
 
+class AddWithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, offset):
+        return tensor + offset
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def add_without_gradient(tensor, offset):
+    return AddWithoutGradient.apply(tensor, offset)
+
+
+@dist_init(world_size=2)
+@on_rank_zero
+def test_none_from_a_backward_function_does_not_become_zeros(cluster):
+    x, offset = leaf(2), leaf(2)
+
+    def loss_of(mode):
+        return mode.call("worker1", add_without_gradient, x, offset).sum()
+
+    assert_matches_local(ExecMode.SYNC, loss_of, x, offset)
+
+
 @dist_init(world_size=3)
 @on_rank_zero
 def test_unused_result_neither_blocks_nor_contributes(exec_mode):

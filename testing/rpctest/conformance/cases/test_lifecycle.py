@@ -209,6 +209,43 @@ def test_worker_serves_while_it_waits_in_shutdown(cluster):
     cluster.rpc.shutdown()
 
 
+@dist_init(world_size=2, setup_rpc=False)
+def test_session_waits_in_shutdown_beyond_the_call_timeout(cluster):
+    with session(cluster, cluster.init_method, rpc_timeout=0.1):
+        if cluster.rank == 1:
+            cluster.post("parking")
+        else:
+            cluster.wait("parking")
+            time.sleep(0.4)
+            assert cluster.rpc.rpc_sync(1, own_name, timeout=NO_TIMEOUT) == "worker1"
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_shutdown_with_a_timeout_names_who_is_missing(cluster):
+    cluster.init_rpc()
+    if cluster.rank == 0:
+        with pytest.raises(RpcTimeoutError, match="worker1"):
+            cluster.rpc.shutdown(timeout=0.2)
+        cluster.post("gave up")
+    else:
+        cluster.wait("gave up")
+        cluster.rpc.shutdown(graceful=False)
+
+
+@dist_init(world_size=3, setup_rpc=False, requires=[Feature.FAILURE_DETECTION])
+def test_session_outlives_the_rank_that_hosts_its_store(cluster):
+    with (
+        shared_port(cluster) as (port, _),
+        session(cluster, f"tcp://{LOOPBACK}:{port}"),
+    ):
+        cluster.barrier()
+        if cluster.rank == 0:
+            cluster.kill(0)
+        cluster.wait_until_node_failure(0)
+        other = cluster.name(3 - cluster.rank)
+        assert call(other, own_name) == other
+
+
 def slowly(value):
     time.sleep(0.2)  # long enough for every worker to reach shutdown first
     return value
@@ -407,6 +444,28 @@ def test_worker_rejoins_under_the_same_name(cluster):
     cluster.barrier()
     assert_pair_talks(cluster)
     leave_in_turn(cluster, [1, 0])
+
+
+@dist_init(
+    world_size=3,
+    setup_rpc=False,
+    requires=[Feature.DYNAMIC_MEMBERSHIP, Feature.FAILURE_DETECTION],
+)
+def test_replacement_takes_the_name_and_rank_of_a_dead_worker(cluster):
+    if cluster.rank != 2:
+        cluster.init_rpc(world_size=None)
+    cluster.barrier()
+    if cluster.rank == 0:
+        cluster.kill(1)
+        with pytest.raises(WorkerLostError):
+            call("worker1", own_name)
+    cluster.barrier()
+    if cluster.rank == 2:
+        cluster.init_rpc("worker1", rank=1, world_size=None)
+        cluster.post("replaced", os.getpid())
+    replacement = cluster.wait("replaced")
+    assert call("worker1", os.getpid) == replacement
+    leave_in_turn(cluster, [2, 0])
 
 
 # The rest of the program

@@ -163,7 +163,7 @@ def test_callee_outlives_its_caller(cluster):
 @pytest.mark.parametrize("victim", [0, 2])
 def test_survivors_talk_and_shut_down_gracefully(cluster, victim):
     cluster.barrier()
-    if cluster.rank == 1:
+    if cluster.rank == victim:
         cluster.kill(victim)
     cluster.wait_until_node_failure(victim)
     (other,) = {0, 1, 2} - {victim, cluster.rank}
