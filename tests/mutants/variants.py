@@ -159,8 +159,8 @@ VARIANTS = [
         "graph_is_always_retained",
         "autograd",
         "autograd/passes.py:Run.execute",
-        old="retain_graph=retain_graph",
-        new="retain_graph=True",
+        old="keep_graph=retain_graph",
+        new="keep_graph=True",
     ),
     Variant(
         "failed_backward_reports_success",
@@ -173,7 +173,7 @@ VARIANTS = [
         "context_is_released_only_where_it_began",
         "autograd",
         "autograd/contexts.py:ContextTable.release",
-        old="self._send_release(worker, context.id, context.opener)",
+        old="self._send_releases(callees, context.id, context.opener)",
         new="pass",
     ),
     Variant(
