@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--width",
         type=_positive(int),
         action="append",
-        help="the width of an MLP of four layers to serve (default: 256 and 1024)",
+        help="the width of an MLP of four layers to serve (default: 256, 1024, 2048)",
     )
     add("--json", type=Path, metavar="FILE", help="also write the figures there")
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.rounds,
         arguments.seconds,
         arguments.clients,
-        arguments.width or [256, 1024],
+        arguments.width or [256, 1024, 2048],
     )
     report: dict[str, Any] = {"version": 1, "plan": vars(plan)}
     with measure.servers(plan) as servers:

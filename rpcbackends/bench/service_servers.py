@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -69,10 +70,16 @@ def serve_slowly(pipe: Connection, favoured: Sequence[str]) -> None:
 def _answer_until_closed(pipe: Connection, address: str) -> None:
     """Send the address, then the CPU seconds and peak bytes whenever asked."""
     pipe.send(address)
-    unit = 1 if sys.platform == "darwin" else 1024
     try:
         while pipe.recv():
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-            pipe.send((time.process_time(), peak))
+            pipe.send((time.process_time(), _peak_bytes()))
     except EOFError:
         return
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would start from the parent's peak.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy
 from google.protobuf.message import DecodeError
@@ -30,6 +31,7 @@ DEFAULT_MAX_PAYLOAD_BYTES = 256 << 20
 # gRPC cannot carry a larger message, and a reply may be asked for as one.
 MAX_PAYLOAD_BYTES = (2 << 30) - (1 << 20)
 
+_FIELD_TAGS = bytes(field.number << 3 | 2 for field in pb.Frame.DESCRIPTOR.fields)
 _DATA_TAG = bytes([pb.Frame.DATA_FIELD_NUMBER << 3 | 2])
 
 
@@ -64,14 +66,42 @@ def _varint(number: int) -> bytearray:
     return encoded
 
 
-def parse_frame(message: bytes) -> pb.Frame:
+class Frame(NamedTuple):
+    header: bytes
+    signature: bytes
+    data: bytes | memoryview
+
+
+def parse_frame(message: bytes) -> Frame:
+    start, data = _find_last_data(message)
     try:
-        frame = pb.Frame.FromString(message)
+        frame = pb.Frame.FromString(message[:start])
     except DecodeError as error:
         raise FrameError("a frame is not valid protobuf") from error
     if len(frame.header) > MAX_HEADER_BYTES:
         raise FrameError(f"the header is over {MAX_HEADER_BYTES} bytes")
-    return frame
+    return Frame(frame.header, frame.signature, frame.data if data is None else data)
+
+
+def _find_last_data(message: bytes) -> tuple[int, memoryview | None]:
+    """Find `data` where encoders put it, last, since protobuf would copy it twice."""
+    start = 0
+    for _ in pb.Frame.DESCRIPTOR.fields:
+        tag = message[start : start + 1]
+        if not tag or tag not in _FIELD_TAGS:
+            break
+        size, body = 0, start + 1
+        for index, byte in enumerate(message[body : body + 5]):
+            size |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                body += index + 1
+                break
+        else:
+            break
+        if tag == _DATA_TAG and body + size == len(message):
+            return start, memoryview(message)[body:]
+        start = body + size
+    return len(message), None
 
 
 class Assembly:
@@ -84,7 +114,7 @@ class Assembly:
         self._expected = sha256
         self._digest = hashlib.sha256()
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes | memoryview) -> None:
         if len(data) > self.missing:
             raise FrameError("the frames hold more data than the header announces")
         start = len(self.buffer) - self.missing

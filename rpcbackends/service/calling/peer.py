@@ -207,7 +207,7 @@ class Peer:
     def _receive(
         self, incoming: Iterator[bytes], request: bytes, is_describe: bool, usage: Usage
     ) -> tuple[pb.ReplyHeader, memoryview]:
-        def read() -> pb.Frame:
+        def read() -> frames.Frame:
             if (message := next(incoming, None)) is None:
                 raise frames.FrameError("the reply ended early")
             usage.bytes_in += len(message)
@@ -231,7 +231,7 @@ class Peer:
             raise frames.FrameError("the reply goes on after its payload")
         return header, assembly.buffer
 
-    def _verify(self, frame: pb.Frame, request: bytes) -> pb.ReplyHeader:
+    def _verify(self, frame: frames.Frame, request: bytes) -> pb.ReplyHeader:
         header = pb.ReplyHeader.FromString(frame.header)
         if header.version not in (0, frames.PROTOCOL_VERSION):
             raise ServiceError(

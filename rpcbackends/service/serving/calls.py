@@ -17,6 +17,7 @@ from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.frames import (
     MAX_FRAME_BYTES,
     Assembly,
+    Frame,
     FrameError,
     parse_frame,
 )
@@ -250,7 +251,7 @@ class _Call:
             raise ServiceError(ReturnCode.NOT_SERVING, "the server is stopping")
         return request, assembly
 
-    async def _read(self) -> pb.Frame:
+    async def _read(self) -> Frame:
         message = await self._context.read()
         if not isinstance(message, bytes):
             raise FrameError(
@@ -259,7 +260,7 @@ class _Call:
         self._usage.bytes_in += len(message)
         return parse_frame(message)
 
-    def _add(self, assembly: Assembly, data: bytes) -> None:
+    def _add(self, assembly: Assembly, data: bytes | memoryview) -> None:
         assembly.add(data)
         if not assembly.missing and not assembly.is_intact():
             raise ServiceError(

@@ -50,7 +50,7 @@ class Gate:
     def now_ms(self) -> int:
         return int((self._epoch + time.monotonic()) * 1000)
 
-    def verify(self, frame: pb.Frame, method: int) -> pb.RequestHeader:
+    def verify(self, frame: frames.Frame, method: int) -> pb.RequestHeader:
         """Return the header, if it is signed, meant for this call, and still valid."""
         try:
             header = pb.RequestHeader.FromString(frame.header)

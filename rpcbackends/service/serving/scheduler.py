@@ -117,7 +117,9 @@ class Scheduler:
                 logger.exception("The server failed to finish a batch")
             del batch  # An idle worker must not keep tensors alive.
             with self._changed:
-                self._running -= Counter([handler])
+                self._running[handler] -= 1
+                if not self._running[handler]:
+                    del self._running[handler]
             self._after_batch()
 
     def _next_batch(self) -> list[Job]:
