@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from rpctest.conformance import known_failures
 from rpctest.conformance.results import Case
 from rpctest.modes import ExecMode
 
-SHIPPED = Path(__file__).with_name("known_failures")
+_SHIPPED = Path(known_failures.__file__).parent
 _VERSION = 1
 _KEYS = {"cases", "reason", "modes", "backends", "timeout"}
 
@@ -42,7 +43,7 @@ def load_all(backends: Iterable[str], files: Iterable[Path]) -> list[KnownFailur
     """Read the files that come with `backends`, and the user's `files`."""
     known = [failure for file in files for failure in load(file)]
     for backend in backends:
-        if (file := SHIPPED / f"{backend}.toml").exists():
+        if (file := _SHIPPED / f"{backend}.toml").exists():
             known += [replace(failure, backends=[backend]) for failure in load(file)]
     return known
 

@@ -1,0 +1,1 @@
+"""One `<backend>.toml` for each backend that comes with known failures."""
