@@ -23,7 +23,7 @@ IN_A_CHECKPOINT = [
     (1, "os.fsync", 2),
     (0, "os.rename", 1),
     (2, "os.fsync", 2),
-    (0, "os.unlink", 2),  # as an old one is removed
+    (0, "shutil.rmtree", 1),  # as an old one is removed
 ]
 IN_A_STEP = [
     (rank, function, BATCHES)
