@@ -6,10 +6,12 @@ that it has finished, or why it failed. After a failure the root aborts the rest
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import enum
 import functools
 import queue
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -96,7 +98,7 @@ class Run:
             active_run.reset(outer)
 
 
-class Pass:
+class Pass(abc.ABC):
     """One worker's part in a pass. Make it with the lock of the graph held."""
 
     def __init__(
@@ -120,7 +122,7 @@ class Pass:
         self._has_gated_run = bool(self._plan.gated) or self._plan.roots_are_gated
         self._runs_left = len(self._plan.direct) + self._has_gated_run
         self._answered: set[tuple[int, int]] = set()
-        # Only one thread of a pass ever waits. It gets messages and errors here.
+        # Only one thread of a pass ever waits. It gets its messages here.
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._early: dict[int, Payload] = {}
 
@@ -173,14 +175,16 @@ class Pass:
         self._answered.add(key)
         self._dispatch(origin, gradients)
 
+    @abc.abstractmethod
     def _announce(self, error: BaseException) -> None:
-        raise NotImplementedError
+        """Wake the waiting thread, and pass the failure on."""
 
-    def _finish_run(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _finish_run(self) -> None: ...
 
+    @abc.abstractmethod
     def _next_event(self) -> Any:
-        raise NotImplementedError
+        """Wait for a message and its payload, or for None: a cue to look again."""
 
     def _dispatch(
         self, origin: Origin, gradients: Gradients, last: bool = False
@@ -341,7 +345,7 @@ class RootPass(Pass):
     def _next_event(self) -> Any:
         if self.failed:
             raise Aborted
-        timeout = self._agent.options.rpc_timeout
+        timeout = min(self._agent.options.rpc_timeout, threading.TIMEOUT_MAX)
         try:
             with blocking():
                 return self._events.get(timeout=timeout or None)
