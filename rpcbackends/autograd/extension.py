@@ -118,6 +118,9 @@ class Autograd(Extension):
     def _on_gradient(self, sender: Member, fields: Any, payload: Payload) -> None:
         *rest, message, last = fields
         header = Header(*rest)
+        if (observers := self.agent.observers).spans is not None:
+            key = header.pass_id, message
+            observers.gradients_moved(sender, self.agent.me, False, key)
         context = self.contexts.get(header.context_id)
         running = context.passes.get(header.pass_id) if context else None
         if running is not None:

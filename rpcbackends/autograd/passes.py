@@ -64,6 +64,7 @@ class Run:
     def __init__(self, owner: Pass) -> None:
         self.context = owner.context
         self.send_back = owner.send_back
+        self._traced = owner.observers.backward
         self.arrived: dict[int, torch.Tensor | None] = {}  # by the number of the send
         self.reduced: set[torch.Tensor] = set()  # leaves that DDP looks after
         self.storages: set[int] = set()  # of the gradients that leaves were offered
@@ -84,7 +85,7 @@ class Run:
         try:
             # On a device's own thread, nodes would neither find the run nor keep to
             # the order that makes gates safe.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), self._traced():
                 # The checks in `torch.autograd.backward` cost as much as a small run.
                 Variable._execution_engine.run_backward(
                     (*roots, *tokens),
@@ -111,6 +112,7 @@ class Pass(abc.ABC):
     ) -> None:
         self.context = context
         self.failed = False
+        self.observers = agent.observers
         self._agent = agent
         self._submit = submit
         self._header = header
@@ -190,6 +192,10 @@ class Pass(abc.ABC):
         self, origin: Origin, gradients: Gradients, last: bool = False
     ) -> None:
         fields = *self._header, origin.message, last
+        if self.observers.spans is not None:
+            ends = self._agent.me, self._agent.member(origin.sender)
+            key = self._header.pass_id, origin.message
+            self.observers.gradients_moved(*ends, True, key)
         self._agent.post(origin.sender, Kind.GRADIENT, fields, gradients)
 
     def _attempt(self, step: Callable[..., None], *arguments: Any) -> None:

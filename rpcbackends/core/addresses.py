@@ -21,6 +21,14 @@ def is_wildcard(address: str) -> bool:
     return ipaddress.ip_address(address).is_unspecified
 
 
+def always_means_loopback(host: str) -> bool:
+    """Unlike a host's own name, which may resolve to loopback there alone."""
+    try:
+        return is_loopback(host)
+    except ValueError:
+        return "localhost" in host.lower()
+
+
 def resolve(host: str) -> str:
     """Return one IP address of a host; IPv4 first, so that every rank picks alike."""
     try:
@@ -36,7 +44,12 @@ def route_to(address: str) -> str:
         return address if ":" in address else LOOPBACK
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))
+        try:
+            probe.connect((address, 9))
+        except OSError as error:
+            raise OSError(
+                error.errno, f"this host has no route to {address}: {error.strerror}"
+            ) from None
         return probe.getsockname()[0]
 
 

@@ -243,7 +243,7 @@ class Agent:
             )
             rrefs = self.references.adopt(copies) if copies else ()
             trusted = peer is self.group.myself
-            payload = Payload(content, buffers, rrefs, size, trusted)
+            payload = Payload(content, buffers, rrefs, size, trusted, peer)
             self._handlers[kind](peer.member, fields, payload)
         except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
             raise ProtocolError(

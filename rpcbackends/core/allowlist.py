@@ -1,6 +1,7 @@
 """Limits what peers may call, and what their pickles may name."""
 
 import builtins
+import logging
 import sys
 import types
 from collections.abc import Collection
@@ -10,6 +11,8 @@ import torch
 
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.wire.names import importable_name, resolve
+
+logger = logging.getLogger(__name__)
 
 # What plain data, tensors, arrays and the runtime's own calls are made of.
 _ALWAYS = frozenset(
@@ -75,6 +78,7 @@ class Allowlist:
 
 
 def refusal(name: str) -> AuthenticationError:
+    logger.warning("refused %.200r, which is not on the allowlist", name)
     return AuthenticationError(f"{name} is not on this worker's allowlist")
 
 

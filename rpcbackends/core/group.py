@@ -23,6 +23,7 @@ HANDSHAKE_SECONDS = 60.0
 _MOST_HANDSHAKES = 2048
 _REDIAL_SECONDS = 5.0
 _REDIAL_PAUSE = 0.05
+_LAST_WORDS_SECONDS = 2.0
 
 
 class Group:
@@ -56,7 +57,7 @@ class Group:
         self._remote: list[RemotePeer] = []
         # A peer that dialled us also redials. Its new connection is left here.
         self._redialled: dict[int, queue.SimpleQueue[Connection]] = {}
-        self._handshakes: set[Connection] = set()
+        self._handshakes: dict[Connection, Member | None] = {}  # with whom we dialled
 
     def listen(
         self, endpoint: Endpoint, secret: bytes, expected: frozenset[Member] | None
@@ -78,7 +79,7 @@ class Group:
         self, member: Member, address: str, purpose: Purpose, timeout: float
     ) -> Conversation:
         connection = self._transport.connect(address, timeout)
-        with self._handshaking(connection, timeout):
+        with self._handshaking(connection, timeout, member):
             conversation = Conversation(connection)
             hello = Hello(purpose, self.me, self.address, member.id)
             handshake.introduce(conversation, hello, self._secret)
@@ -157,14 +158,24 @@ class Group:
             self.changed.notify_all()
         for earlier in replaced:
             if isinstance(earlier, RemotePeer):
-                earlier.end("a new worker has taken its place")
+                self._retire(earlier)
         self.on_join(peer)
         return peer
 
+    def _retire(self, earlier: RemotePeer) -> None:
+        """End a peer, and see its loss reported before its successor's arrival."""
+        earlier.end("a new worker has taken its place")
+        for connection, dialled in list(self._handshakes.items()):
+            if dialled == earlier.member:
+                connection.close()
+        earlier.join(_REDIAL_SECONDS)
+
     @contextlib.contextmanager
-    def _handshaking(self, connection: Connection, timeout: float) -> Iterator[None]:
+    def _handshaking(
+        self, connection: Connection, timeout: float, dialled: Member | None = None
+    ) -> Iterator[None]:
         """Close the connection if the block fails, takes too long or outlasts us."""
-        self._handshakes.add(connection)
+        self._handshakes[connection] = dialled
         timer = self.timers.call_later(timeout, connection.close)
         try:
             if self.leaving:
@@ -177,7 +188,7 @@ class Group:
             raise
         finally:
             timer.cancel()
-            self._handshakes.discard(connection)
+            del self._handshakes[connection]
 
     def _accept(self, connection: Connection) -> None:
         if len(self._handshakes) >= _MOST_HANDSHAKES:
@@ -204,6 +215,7 @@ class Group:
                 except (OSError, AuthenticationError) as error:
                     if not self.leaving:
                         logger.warning("refused a connection: %s", error)
+            with self._handshaking(connection, _LAST_WORDS_SECONDS):
                 conversation.wait_for_hang_up()
         except OSError as error:
             logger.debug("a handshake ended: %s", error)
@@ -216,6 +228,7 @@ class Group:
         if hello.purpose == "status":
             conversation.say(proof=proof)
             conversation.say(status=self.status())
+            conversation.wait_for_hang_up()  # a long answer may take a while
             return False
         if hello.purpose == "check" and (peer or member.id not in self.by_id):
             conversation.say(proof=proof)

@@ -28,6 +28,11 @@ Purpose = Literal["join", "resume", "check", "status"]
 
 _NONCE_BYTES = 32
 _MOST_MESSAGE_BYTES = 4096
+_REFUSALS: dict[str, type[Exception]] = {
+    "unauthenticated": AuthenticationError,
+    "incompatible": ProtocolError,
+    "refused": ConnectionRefusedError,
+}
 
 
 class Hello(NamedTuple):
@@ -43,34 +48,37 @@ class Conversation:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.unread: list[Frame] = []
+        self._has_spoken = False
 
     def say(self, **fields: Any) -> bytes:
         header = msgpack.packb(fields)
+        self._has_spoken = True
         self.connection.send([Frame(header, (), Kind.HELLO)])
         return header
 
-    def hear(self, most: int = _MOST_MESSAGE_BYTES) -> tuple[dict[str, Any], bytes]:
+    def hear(self, *, proven: bool = False) -> tuple[dict[str, Any], bytes]:
+        """Return a message and its bytes. A stranger's must be short and flat."""
         while not self.unread:
             self.unread = list(self.connection.receive())
         header = self.unread.pop(0).header
-        try:
-            fields = msgpack.unpackb(header) if len(header) <= most else None
-        except (ValueError, TypeError, msgpack.UnpackException):
-            fields = None
+        fields = None
+        with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
+            if proven:
+                fields = msgpack.unpackb(header)
+            elif len(header) <= _MOST_MESSAGE_BYTES:
+                fields = msgpack.unpackb(header, max_array_len=0)
         if not isinstance(fields, dict):
             raise ProtocolError("what it sent is not a handshake")
-        if "unauthenticated" in fields:
-            raise AuthenticationError(str(fields["unauthenticated"]))
-        if "incompatible" in fields:
-            raise ProtocolError(str(fields["incompatible"]))
-        if "refused" in fields:
-            raise ConnectionRefusedError(str(fields["refused"]))
+        for name, error in _REFUSALS.items():
+            if name in fields:  # it will be logged, and a stranger may have written it
+                raise error(repr(_field(fields, name, str))[1:-1][:200])
         return fields, header
 
     def wait_for_hang_up(self) -> None:
         """Closing first could lose our last words, so let the other side do it."""
         with contextlib.suppress(OSError):
-            self.connection.receive()
+            if self._has_spoken:
+                self.connection.receive()
 
 
 def _field(fields: dict[str, Any], name: str, kind: Any) -> Any:

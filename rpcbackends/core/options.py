@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from rpcbackends.transports import Connection, Tls
 
+_LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
+
 
 def _from_environment(*names: str, default: Any = None) -> Any:
     def read() -> Any:
@@ -40,6 +42,17 @@ def _ports_from_environment() -> Sequence[int] | None:
         ) from None
 
 
+def _seconds_from_environment(name: str, default: float | None) -> Any:
+    def read() -> float | None:
+        text = os.environ.get(name)
+        try:
+            return float(text) if text else default
+        except ValueError:
+            raise ValueError(f"{name} is {text!r}; give a number of seconds") from None
+
+    return field(default_factory=read)
+
+
 @dataclass
 class RpcBackendOptions:
     """Settings for `init_rpc`. Times are in seconds. See docs/api.md for each."""
@@ -57,8 +70,12 @@ class RpcBackendOptions:
         "RPCBACKENDS_INTERFACE", "TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
     )
     ports: Sequence[int] | None = field(default_factory=_ports_from_environment)
-    silence_timeout: float | None = None
-    reconnect_grace: float = 30.0
+    silence_timeout: float | None = _seconds_from_environment(
+        "RPCBACKENDS_SILENCE_TIMEOUT", None
+    )
+    reconnect_grace: float = _seconds_from_environment(
+        "RPCBACKENDS_RECONNECT_GRACE", 30.0
+    )
 
     secret: str | bytes | None = field(
         default_factory=lambda: os.environ.get("RPCBACKENDS_SECRET") or None, repr=False
@@ -85,6 +102,11 @@ class RpcBackendOptions:
         check_seconds("init_timeout", self.init_timeout, allow_zero=False)
         if self.silence_timeout is not None:
             check_seconds("silence_timeout", self.silence_timeout, allow_zero=False)
+            if self.silence_timeout > _LONGEST_SILENCE:
+                raise ValueError(
+                    f"silence_timeout can be at most {_LONGEST_SILENCE} seconds, "
+                    f"not {self.silence_timeout!r}"
+                )
         for name in ("num_worker_threads", "max_worker_threads"):
             count = getattr(self, name)
             if not isinstance(count, int) or count < 1:
@@ -102,6 +124,8 @@ class RpcBackendOptions:
                 "if_unprotected must be 'refuse', 'warn' or 'allow', "
                 f"not {self.if_unprotected!r}"
             )
+        if not isinstance(self.secret, str | bytes | None):
+            raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")
         if self.tls is not None and not isinstance(self.tls, Tls):
             raise TypeError(f"tls must be a Tls, not {type(self.tls).__name__}")
         if isinstance(self.allowlist, str):

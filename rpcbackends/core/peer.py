@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_TICK, _SLOWEST_TICK = 0.015, 0.5
 _MOST_BACKLOG_BYTES = 256 << 20
+_SILENCE_CHECKS = 8
 
 Deliver = Callable[["Peer", Kind, "bytes | memoryview", Sequence[memoryview]], None]
 
@@ -52,6 +53,10 @@ class Peer(abc.ABC):
 
     def wait_for_room(self) -> None:
         """Hold a thread back while too much is waiting to be sent."""
+        return
+
+    def reject(self, error: Exception) -> None:
+        """Give the peer up, for sending what no worker would."""
         return
 
 
@@ -116,7 +121,7 @@ class RemotePeer(Peer):
                 thread.start()
                 self._threads.append(thread)
         if self._silence_timeout is not None and not connection.detects_silence:
-            self._check_silence(self._silence_timeout, time.monotonic())
+            self._check_silence(self._silence_timeout, 0)
 
     def allocate(self, size: int) -> memoryview:
         connection = self._connection
@@ -183,6 +188,10 @@ class RemotePeer(Peer):
         self.credits.close()
         self.break_connection()
 
+    def reject(self, error: Exception) -> None:
+        logger.error("closing the connection to %s: %s", self.member.name, error)
+        self.end(f"it sent bad data ({error})")
+
     def break_connection(self) -> None:
         if (connection := self._connection) is not None:
             connection.close()
@@ -246,8 +255,7 @@ class RemotePeer(Peer):
                     logger.info("reconnecting to %s: %s", self.member.name, error)
                 connection = self._replace_connection(connection)
         except ProtocolError as error:
-            logger.error("closing the connection to %s: %s", self.member.name, error)
-            self.end(f"it sent bad data ({error})")
+            self.reject(error)
         except OSError as error:
             self.end(f"its connection ended ({error})")
         except Exception as error:
@@ -268,6 +276,7 @@ class RemotePeer(Peer):
             self._reconnections += 1
             self._link.probe()
             self._wake_writer()
+        logger.info("reconnected to %s", self.member.name)
         return connection
 
     def _take_in(self, frames: Sequence[Frame]) -> None:
@@ -301,18 +310,18 @@ class RemotePeer(Peer):
                     min(delay * 1.5, _SLOWEST_TICK) if stuck else _FIRST_TICK
                 )
 
-    def _check_silence(self, timeout: float, last_heard: float) -> None:
+    def _check_silence(self, timeout: float, misses: int) -> None:
+        # Checks are counted, not seconds: if we stall, that is not the peer's silence.
         with self._lock:
             if self.why_lost is not None:
                 return
-            if self._heard:
-                last_heard = time.monotonic()
+            misses = 0 if self._heard else misses + 1
             self._heard = False
             self._link.probe()
             self._wake_writer()
-        if time.monotonic() - last_heard > timeout:
+        if misses >= _SILENCE_CHECKS:
             self.end(f"it was silent for {timeout:g} s")
         else:
             self._host.timers.call_later(
-                timeout / 8, lambda: self._check_silence(timeout, last_heard)
+                timeout / _SILENCE_CHECKS, lambda: self._check_silence(timeout, misses)
             )

@@ -1,5 +1,7 @@
 """Which secret a worker proves, and whether it may listen without one."""
 
+import codecs
+import contextlib
 import os
 import secrets
 import stat
@@ -26,23 +28,36 @@ def choose_secret(options: RpcBackendOptions, bind_host: str) -> bytes:
     return b""
 
 
+def may_listen_anywhere(options: RpcBackendOptions) -> bool:
+    protected = options.tls is not None or configured_secret(options) is not None
+    return protected or options.if_unprotected != "refuse"
+
+
 def configured_secret(options: RpcBackendOptions) -> bytes | None:
-    secret = options.secret
+    secret, source = options.secret, "the secret"
     if secret is None and options.secret_file is not None:
+        source = f"the secret in {options.secret_file}"
         try:
-            secret = Path(options.secret_file).read_bytes()
+            secret = Path(options.secret_file).expanduser().read_bytes()
         except OSError as error:
             raise AuthenticationError(f"cannot read the secret file: {error}") from None
-        # Editors add these, and not the same ones on every host.
-        secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
     if secret is None:
         return None
+    secret = _as_meant(os.fsencode(secret))
     if len(secret) < _SHORTEST_SECRET:
         raise ValueError(
-            f"the secret needs at least {_SHORTEST_SECRET} characters; "
+            f"{source} needs at least {_SHORTEST_SECRET} characters; "
             "`openssl rand -hex 32` makes a good one"
         )
-    return secret.encode() if isinstance(secret, str) else bytes(secret)
+    return secret
+
+
+def _as_meant(secret: bytes) -> bytes:
+    """Undo what editors and shells add, which is not the same on every host."""
+    if secret.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        with contextlib.suppress(UnicodeDecodeError):  # then it is just random bytes
+            secret = secret.decode("utf-16").encode()
+    return secret.removeprefix(codecs.BOM_UTF8).strip()
 
 
 def _object_to_exposure(policy: str, bind_host: str) -> None:
@@ -70,7 +85,8 @@ def local_secret() -> bytes:
     try:
         if not path.exists():
             _create_once(path)
-        if stat.S_IMODE(path.stat().st_mode) & 0o077:
+        found = path.stat()
+        if stat.S_IMODE(found.st_mode) & 0o077 or found.st_uid != os.geteuid():
             raise AuthenticationError(f"other users can read {path}: delete it")
         secret = path.read_bytes().strip()
     except OSError as error:
@@ -87,6 +103,7 @@ def _create_once(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(secrets.token_hex(32), file=draft, flush=True)
+        os.fsync(draft.fileno())
         try:
             os.link(draft.name, path)  # whole or not at all, and never over another
         except FileExistsError:

@@ -1,6 +1,8 @@
 """Joining a group: meet at the store, listen, then connect to every member."""
 
+import dataclasses
 import logging
+import re
 import socket
 from collections.abc import Callable
 
@@ -15,12 +17,21 @@ from rpcbackends.core.rendezvous import (
     check_roster,
     name_ranks,
 )
-from rpcbackends.core.secret import choose_secret
+from rpcbackends.core.secret import choose_secret, may_listen_anywhere
 from rpcbackends.core.store import MeetingPoint
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
 from rpcbackends.transports import Endpoint
 
 logger = logging.getLogger(__name__)
+
+# A server that dislikes a client's certificate may only hang up.
+_TLS_FAILURE = re.compile(
+    r"ssl|tls|certificate|verification|socket closed|end of tcp|reset|broken pipe", re.I
+)
+_HIDDEN = (
+    "it is on another host and listens only on loopback: start it with "
+    "RPCBACKENDS_INTERFACE or the option bind_host"
+)
 
 
 class Startup:
@@ -33,13 +44,16 @@ class Startup:
     ) -> None:
         self._group = group
         self._options = options
+        if not may_listen_anywhere(options):
+            point = dataclasses.replace(point, has_far_side=False)
         self._point = point
         self._patience = Patience(options.init_timeout)
         self._rendezvous = Rendezvous(point, self._patience)
         self._configured_host = addresses.configured_host(options)
         route = addresses.route_to(point.host or addresses.LOOPBACK)
         # Checked now, so that a mistake does not first wait for the others.
-        choose_secret(options, self._configured_host or route)
+        if not addresses.is_loopback(host := self._configured_host or route):
+            choose_secret(options, host)
         self._record = Record(
             *group.me, point.world_size, backend, addresses.loopback_identity(), route
         )
@@ -78,7 +92,8 @@ class Startup:
         self._wait_until_none(unready, "finish connecting")
 
     def connect_to_dynamic_group(self) -> None:
-        mine = self._record._replace(address=self._listen([], None))
+        address = self._listen([], None)
+        mine = self._record._replace(address=address, route=self._reachable_host([]))
         earlier = self._rendezvous.enlist(mine)
         if not self._point.is_host:
             self._rendezvous.close()
@@ -90,12 +105,26 @@ class Startup:
             elif self._answers(record, timeout):
                 taken = f"name {mine.name!r}" if record.name == mine.name else "rank"
                 raise RpcError(f"the {taken} is not unique: {record.member} has it")
-        for record in others:
-            mine.check_compatible(record)
+        self._connect_to_survivors(others, timeout)
+
+    def _connect_to_survivors(self, records: list[Record], timeout: float) -> None:
+        """The store also lists those who have left, and only a refusal proves that."""
+        unreached = []
+        for record in records:
+            self._record.check_compatible(record)
             try:
                 self._connect(record.member, record.address, timeout)
-            except OSError as error:
+            except ConnectionRefusedError as error:
                 logger.info("%s is no longer in the group: %s", record.name, error)
+                is_far = record.loopback != self._record.loopback
+                if is_far and addresses.is_loopback(record.route):
+                    unreached.append((record, OSError(_HIDDEN)))
+            except OSError as error:
+                unreached.append((record, error))
+        for record, problem in unreached:
+            if not self._group.live:  # we would form a second group, unawares
+                raise self._unreachable(record.member, record.address, problem)
+            logger.warning("joining without %s: %s", record.name, problem)
 
     def _answers(self, record: Record, timeout: float) -> bool:
         try:
@@ -110,9 +139,13 @@ class Startup:
             self._connect(member, address, self._patience.remaining)
         except OSError as error:
             self._patience.check(lambda: f"rank {member.rank} to answer")
-            raise WorkerLostError(
-                f"cannot connect to {member.name} at {address}: {error}", member.name
-            ) from None
+            raise self._unreachable(member, address, error) from None
+
+    def _unreachable(self, member: Member, address: str, error: OSError) -> RpcError:
+        problem = f"cannot connect to {member.name} at {address}: {error}"
+        if self._options.tls is not None and _TLS_FAILURE.search(str(error)):
+            return AuthenticationError(f"{problem}. Check the certificates of both")
+        return WorkerLostError(problem, member.name)
 
     def _connect(self, member: Member, address: str, timeout: float) -> None:
         try:

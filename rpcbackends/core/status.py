@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from rpcbackends.core.agent import Agent
 
 _MOST_CALLS = 100
-_MOST_ANSWER_BYTES = 4 << 20
 
 
 class CallInfo(NamedTuple):
@@ -115,7 +114,7 @@ class Inquirer:
             conversation = Conversation(connection)
             hello = Hello("status", self._me, "", None)
             handshake.introduce(conversation, hello, secret)
-            return conversation.hear(_MOST_ANSWER_BYTES)[0]["status"]
+            return conversation.hear(proven=True)[0]["status"]
         except OSError:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"no answer in {self._timeout:g} s") from None

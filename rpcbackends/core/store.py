@@ -24,6 +24,8 @@ class MeetingPoint:
     host: str | None = None  # an IP address
     port: int = 0
     is_host: bool = False  # whether this process serves the store
+    # Whether other hosts may know `host`, which is loopback here, by another address.
+    has_far_side: bool = False
 
     def __str__(self) -> str:
         return self.path or join_address(self.host or "", self.port)
@@ -51,12 +53,26 @@ class MeetingPoint:
         except OSError:
             return False
 
-    def _serve(self) -> dist.Store:
+    def _bind(self) -> socket.socket:
+        # Left to itself, torch would always listen on every interface.
         host = str(self.host)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        if not self.has_far_side:
+            try:
+                return socket.create_server((host, self.port), family=family)
+            except OSError as error:
+                # Unless it is the address of a NAT or a service in front of us.
+                if error.errno != errno.EADDRNOTAVAIL or addresses.is_loopback(host):
+                    raise
+        return socket.create_server(("", self.port), family=family)
+
+    def _serve(self) -> dist.Store:
+        host = str(self.host)
         try:
-            # Left to itself, torch would listen on every interface.
-            listener = socket.create_server((host, self.port), family=family).detach()
+            bound = self._bind()
+            if addresses.is_wildcard(bound.getsockname()[0]):
+                host = "::1" if ":" in host else addresses.LOOPBACK
+            listener = bound.detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RpcError(
@@ -131,9 +147,9 @@ def parse(init_method: str, rank: int, world_size: int | None) -> MeetingPoint:
     address = addresses.resolve(host)
     if addresses.is_wildcard(address):
         address = "::1" if ":" in address else addresses.LOOPBACK
-    return MeetingPoint(
-        rank, world_size, None, address, port, is_host=rank == 0 and not launcher_serves
-    )
+    is_host = rank == 0 and not launcher_serves
+    far = addresses.is_loopback(address) and not addresses.always_means_loopback(host)
+    return MeetingPoint(rank, world_size, None, address, port, is_host, far)
 
 
 def _required(variable: str) -> str:

@@ -33,7 +33,12 @@ def new_recording() -> collections.deque[Span]:
     return collections.deque(maxlen=MOST_SPANS)
 
 
-def to_trace_events(timelines: Iterable[Timeline]) -> dict[str, Any]:
+def to_trace_events(timelines: Sequence[Timeline]) -> dict[str, Any]:
+    # Perfetto drops what starts before zero, as a call already in flight would.
+    origin = min(
+        (span.start - line.clock_offset for line in timelines for span in line.spans),
+        default=0.0,
+    )
     events: list[dict[str, Any]] = []
     ends: dict[str, dict[bool, dict[str, Any]]] = collections.defaultdict(dict)
     for timeline in timelines:
@@ -43,7 +48,7 @@ def to_trace_events(timelines: Iterable[Timeline]) -> dict[str, Any]:
         for row, span in _in_rows(timeline.spans):
             tid = _TRACKS.index(span.track) * _ROWS_PER_TRACK + row + 1
             rows[tid] = span.track
-            start = round((span.start - timeline.clock_offset) * 1e6, 3)
+            start = round((span.start - timeline.clock_offset - origin) * 1e6, 3)
             place = {"pid": pid, "tid": tid, "ts": start}
             events.append(
                 {

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rpcbackends.core.current import current_agent
-from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends.errors import RpcTimeoutError, ShutdownError, WorkerLostError
 from rpcbackends.observe.trace import Span, Timeline, new_recording, to_trace_events
 from rpcbackends.rpc.calls import rpc_sync
 from rpcbackends.rpc.workers import get_worker_infos
@@ -34,7 +34,6 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
                 offset = _clock_offset(worker.name)
                 rpc_sync(worker, _start_recording)
                 offsets[worker] = offset
-        origin = time.monotonic()
         try:
             yield
         finally:
@@ -42,9 +41,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
             for worker, offset in offsets.items():
                 with _leaving_out(worker.name):
                     spans = [Span(*row) for row in rpc_sync(worker, _stop_recording)]
-                    timelines.append(
-                        Timeline(worker.name, worker.id, origin + offset, spans)
-                    )
+                    timelines.append(Timeline(worker.name, worker.id, offset, spans))
             json.dump(to_trace_events(timelines), file)
 
 
@@ -52,7 +49,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 def _leaving_out(worker: str) -> Iterator[None]:
     try:
         yield
-    except (WorkerLostError, RpcTimeoutError) as error:
+    except (WorkerLostError, RpcTimeoutError, ShutdownError) as error:
         logger.warning("the trace leaves out %s: %s", worker, error)
 
 

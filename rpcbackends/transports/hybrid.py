@@ -8,11 +8,13 @@ import ipaddress
 import logging
 import secrets
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Callable
 
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
+from rpcbackends.transports.certified import CertifiedConnection, tls_context
 from rpcbackends.transports.registry import load_transport
 from rpcbackends.transports.shared_memory import SharedMemory
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
@@ -30,17 +32,20 @@ class HybridTransport(Transport):
         self._grpc: Transport | None = None
         self._starting_grpc = threading.Lock()
         self._far_address = ""
+        self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
         self._names: set[bytes] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
         def on_socket(connected: socket.socket) -> None:
             if is_same_user(connected):
-                accept(UnixConnection(connected, self._memory))
+                accept(self._near(connected, server_side=True))
             else:
                 logger.warning("refused a connection: it is another user's")
                 connected.close()
 
         self._endpoint, self._accept = endpoint, accept
+        if (tls := endpoint.tls) is not None:
+            self._tls = {s: tls_context(tls, server_side=s) for s in (True, False)}
         name = far_address = ""
         if sys.platform == "linux":
             name = f"rpcbackends-{secrets.token_hex(12)}"
@@ -63,12 +68,17 @@ class HybridTransport(Transport):
             if connected.connect_ex(f"\0{name}") == 0:
                 if is_same_user(connected):
                     self._names.add(connected.getpeername())
-                    return UnixConnection(connected, self._memory)
+                    return self._near(connected, server_side=False)
                 problem = "another user runs it, so use the grpc backend"
             connected.close()
         if not far_address:
             raise ConnectionRefusedError(f"cannot reach {address}: {problem}")
         return self._far_transport()[0].connect(far_address, timeout)
+
+    def _near(self, connected: socket.socket, *, server_side: bool) -> Connection:
+        if self._tls:
+            return CertifiedConnection(connected, self._memory, self._tls[server_side])
+        return UnixConnection(connected, self._memory)
 
     def _far_transport(self) -> tuple[Transport, str]:
         with self._starting_grpc:

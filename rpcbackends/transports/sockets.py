@@ -24,6 +24,8 @@ def join_address(host: str, port: int) -> str:
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise ValueError(f"the address {address!r} must have the form HOST:PORT")
     return host.strip("[]"), int(port)
 
 

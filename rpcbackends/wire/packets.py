@@ -14,6 +14,7 @@ TABLE_LENGTH = struct.Struct("<I")
 # The link layer stays far below these. They bound what bad bytes can make us allocate.
 MOST_TABLE_BYTES = 8 << 20
 MOST_BUFFER_BYTES = 8 << 20
+MOST_PARTS = 1 << 16  # frames and buffers together
 
 Table = Sequence[tuple[bytes, Sequence[Any]]]
 
@@ -37,18 +38,32 @@ def table_length(start: bytes | bytearray | memoryview, offset: int = 0) -> int:
 
 
 def unpack_table(data: bytes | bytearray | memoryview) -> Table:
+    # Piece by piece: `unpackb` makes room for whatever nested lists claim to hold.
+    room = len(data) + 1
+    reader = msgpack.Unpacker(
+        read_size=room, max_buffer_size=room, max_array_len=0, max_map_len=0
+    )
+    reader.feed(data)
+    count, unpack = reader.read_array_header, reader.unpack
+    table = []
+    total = parts = 0
     try:
-        table = msgpack.unpackb(data, use_list=False)
-        total = 0
-        for header, sizes in table:
-            if type(header) is not bytes or type(sizes) is not tuple:
+        for _ in range(count()):
+            if count() != 2 or type(header := unpack()) is not bytes:
                 raise ValueError("an entry is not a header and sizes")
+            parts += (length := count()) + 1
+            if parts > MOST_PARTS:
+                raise ValueError(f"it has over {MOST_PARTS} frames and buffers")
+            sizes = [unpack() for _ in range(length)] if length else ()
             for size in sizes:
                 if type(size) is not int or size <= 0:
-                    raise ValueError(f"a buffer's size is {size!r}")
+                    raise ValueError(f"a buffer's size is {size!r:.40}")
                 total += size
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"a packet's table is malformed: {error}") from error
+            table.append((header, sizes))
+        if reader.tell() != len(data):
+            raise ValueError("bytes follow its end")
+    except (ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a packet's table is malformed: {error!r}") from error
     if total > MOST_BUFFER_BYTES:
         raise ProtocolError(f"a packet claims {total} bytes of buffers")
     return table

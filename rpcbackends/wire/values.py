@@ -108,7 +108,7 @@ def _index_in(table: list[Any], item: Any) -> int:
 class Payload:
     """A value as it arrived. Loading it can run user code, so readers never do."""
 
-    __slots__ = ("_buffers", "_content", "_references", "_trusted", "size")
+    __slots__ = ("_buffers", "_content", "_references", "_sender", "_trusted", "size")
 
     def __init__(
         self,
@@ -117,17 +117,21 @@ class Payload:
         references: Sequence[Reference],
         size: int,
         trusted: bool,
+        sender: Any = None,  # its `reject` hears of a tensor that no worker would send
     ) -> None:
         self._content = content
         self._buffers = buffers
         self._references = references
         self._trusted = trusted
+        self._sender = sender
         self.size = size  # of the whole message, in bytes
 
     def tensors(self, device_map: DeviceMap | None = None) -> list[torch.Tensor]:
         try:
             return [read_tensor(d, self._buffers, device_map) for d in self._content[2]]
-        except RpcError:
+        except RpcError as error:
+            if self._sender is not None:
+                self._sender.reject(error)
             raise
         except Exception as error:
             raise SerializationError(f"cannot rebuild a tensor: {error}") from error

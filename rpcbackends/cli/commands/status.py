@@ -5,6 +5,7 @@ authenticate like a peer, so it reads the same RPCBACKENDS_* variables.
 """
 
 import argparse
+import collections
 import json
 import sys
 from typing import Any
@@ -42,10 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
-    from rpcbackends.core.options import RpcBackendOptions
+    from rpcbackends.core.options import RpcBackendOptions, check_seconds
     from rpcbackends.core.status import Inquirer, local_addresses
     from rpcbackends.errors import AuthenticationError
 
+    check_seconds("--timeout", timeout, allow_zero=False)
     backend, separator, place = (address or "hybrid://").partition("://")
     if not separator:
         raise ValueError(f"{address!r} must have the form BACKEND://HOST:PORT")
@@ -88,21 +90,26 @@ def _report(workers: list[dict[str, Any]], most_calls: int) -> str:
         }
         for worker in answered
     ]
-    calls = [
-        {
-            "caller": worker["name"],
-            "callee": call["peer"],
-            "function": call["function"],
-            "seconds": call["seconds"],
-        }
-        for worker in answered
-        for call in worker["calls"]
-        if call["direction"] == "outgoing"
-    ]
-    calls.sort(key=lambda call: -call["seconds"])
+    calls = _oldest_calls(answered)
     parts = [format_table(rows)]
     parts += [
         f"{w['name']} did not answer: {w['error']}" for w in workers if "error" in w
     ]
     parts.append(format_table(calls[:most_calls]) if calls else "No call is in flight.")
     return "\n\n".join(parts)
+
+
+def _oldest_calls(workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """List each call once. One whose caller gave up is known only to its callee."""
+    ages: dict[Any, Any] = collections.defaultdict(lambda: ([], []))
+    for worker in workers:
+        for call in worker["calls"]:
+            incoming = call["direction"] == "incoming"
+            ends = (worker["name"], call["peer"])[:: -1 if incoming else 1]
+            ages[*ends, call["function"]][incoming].append(call["seconds"])
+    calls = [
+        {"caller": caller, "callee": callee, "function": function, "seconds": seconds}
+        for (caller, callee, function), sides in ages.items()
+        for seconds in max(sides, key=len)
+    ]
+    return sorted(calls, key=lambda call: -call["seconds"])

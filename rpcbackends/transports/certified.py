@@ -1,0 +1,43 @@
+"""Mutual TLS as the door to a Unix connection. What follows is not encrypted."""
+
+import socket
+import ssl
+
+from rpcbackends.errors import AuthenticationError
+from rpcbackends.transports.base import Tls
+from rpcbackends.transports.shared_memory import SharedMemory
+from rpcbackends.transports.unix import UnixConnection
+
+
+def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(
+        ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
+    )
+    context.check_hostname = False  # the peer is on this host
+    context.verify_mode = ssl.CERT_REQUIRED
+    try:
+        context.load_verify_locations(tls.authority)
+        context.load_cert_chain(tls.certificate, tls.key, password="")
+    except OSError as error:
+        raise AuthenticationError(f"cannot use {tls}: {error}") from None
+    return context
+
+
+class CertifiedConnection(UnixConnection):
+    """Swaps no memory until each end has checked the other's certificate."""
+
+    def __init__(
+        self, connected: socket.socket, memory: SharedMemory, context: ssl.SSLContext
+    ) -> None:
+        super().__init__(connected, memory)
+        self._context = context
+
+    def _swap_arenas(self) -> None:
+        server_side = self._context.protocol == ssl.PROTOCOL_TLS_SERVER
+        try:
+            with self._context.wrap_socket(self._socket.dup(), server_side) as secured:
+                secured.unwrap()
+        except ssl.SSLError as error:
+            self.close()
+            raise AuthenticationError(f"mutual TLS failed: {error}") from None
+        super()._swap_arenas()
