@@ -69,11 +69,11 @@ def serve_slowly(pipe: Connection, favoured: Sequence[str]) -> None:
 
 def _answer_until_closed(pipe: Connection, address: str) -> None:
     """Send the address, then the CPU seconds and peak bytes whenever asked."""
-    pipe.send(address)
     try:
+        pipe.send(address)
         while pipe.recv():
             pipe.send((time.process_time(), _peak_bytes()))
-    except EOFError:
+    except (EOFError, ConnectionError):
         return
 
 
