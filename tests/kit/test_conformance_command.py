@@ -1,7 +1,9 @@
 """`rpcbackends conformance`, as the author of a flawed backend meets it."""
 
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -115,6 +117,23 @@ def test_stopping_early_is_on_record(tmp_path):
     run = run_flawed(tmp_path, "", "-k", "errors_arrive", "-x", "-n1")
     assert (run.status, run.outcomes) == (1, {"failed": 1})
     assert not run.report["complete"]
+
+
+def test_ctrl_c_still_gives_a_report(tmp_path):
+    command = "rpcbackends conformance --backend=grpc -n1 --json=report.json"
+    with subprocess.Popen(
+        [sys.executable, "-m", *command.split()],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        progress = process.stdout.read(2)
+        os.killpg(process.pid, signal.SIGINT)
+        output = process.communicate(timeout=120)[0].decode()
+    assert (progress, process.returncode) == (b"..", pytest.ExitCode.INTERRUPTED)
+    assert "= conformance =" in output and "Traceback" not in output
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not report["complete"] and len(report["results"]) >= 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from pathlib import Path
 
 _TENSORPIPE = "tensorpipe"
 _USAGE_ERROR = 2
-_INTERRUPT_SECONDS = 5
 # Each job runs four processes at a time, and keeps two more that have loaded torch.
 _MOST_JOBS_BY_DEFAULT = 8
 
@@ -75,24 +74,14 @@ def run(arguments: argparse.Namespace) -> int:
         return _USAGE_ERROR
     command = [sys.executable, "-P", "-m", "rpctest.conformance"]
     with subprocess.Popen(command + _pytest_arguments(arguments)) as suite:
-        previous = signal.signal(signal.SIGTERM, lambda *_: suite.terminate())
-        try:
-            status = suite.wait()
-        except KeyboardInterrupt:
-            _interrupt(suite)
-            raise
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        previous = {
+            number: signal.signal(number, lambda caught, _: suite.send_signal(caught))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
+        status = suite.wait()
+    for number, handler in previous.items():
+        signal.signal(number, handler)
     return status if status >= 0 else 128 - status
-
-
-def _interrupt(suite: subprocess.Popen[bytes]) -> None:
-    """Let pytest report what has run. Ctrl-C has reached it already; `kill` has not."""
-    try:
-        suite.wait(_INTERRUPT_SECONDS)
-    except subprocess.TimeoutExpired:
-        suite.send_signal(signal.SIGINT)
-        suite.wait()
 
 
 def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:

@@ -1,5 +1,7 @@
 """The pytest plugin of the suite: known failures, topics and the reports."""
 
+import signal
+import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from rpctest.plugin import RANK_PLUGIN, selected_backends
 pytest.register_assert_rewrite("rpctest.conformance.cases")
 
 _FORMATS = {"conformance_json": as_json, "conformance_html": as_html}
+_ECHO_SECONDS = 3.0
 _CASE = pytest.StashKey[Case]()
 _KNOWN = pytest.StashKey[known.KnownFailure]()
 
@@ -38,6 +41,20 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(examiner)
     if not hasattr(config, "workerinput") and not config.option.collectonly:
         config.pluginmanager.register(Recorder(config, examiner))
+        _ignore_echoes_of_ctrl_c()
+
+
+def _ignore_echoes_of_ctrl_c() -> None:
+    """One comes from the terminal, and another from `rpcbackends conformance`."""
+    last = -_ECHO_SECONDS
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _ECHO_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
 
 
 def case_of(item: pytest.Function) -> Case:
