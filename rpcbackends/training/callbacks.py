@@ -145,7 +145,7 @@ class TensorBoard(Callback):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise ImportError(
-                "This callback needs the extra: pip install 'rpcbackends[tensorboard]'"
+                "This callback needs the tensorboard extra: pip install tensorboard"
             ) from error
         self._open = functools.partial(SummaryWriter, os.fspath(folder))
         self._writer: Any = None
