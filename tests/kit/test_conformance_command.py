@@ -165,4 +165,4 @@ def test_bad_arguments_are_refused_before_any_case_runs(tmp_path, capfd):
 def test_without_pytest_it_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "xdist", None)
     assert main(["conformance"]) == 2
-    assert "pip install 'rpcbackends[test]'" in capsys.readouterr().err
+    assert "pip install '.[test]'" in capsys.readouterr().err

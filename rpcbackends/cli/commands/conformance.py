@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("pytest", "xdist"))):
         print(
             "rpcbackends conformance needs pytest and pytest-xdist, which come with "
-            "the `test` extra: pip install 'rpcbackends[test]'",
+            "the `test` extra. In the project's folder, run: pip install '.[test]'",
             file=sys.stderr,
         )
         return _USAGE_ERROR
