@@ -1,0 +1,170 @@
+"""Groups that span several hosts, on a sound network."""
+
+import os
+import socket
+
+import pytest
+import torch
+
+from rpcbackends import rpc
+from rpcbackends.errors import AuthenticationError, WorkerLostError
+from tests.cluster.network import INTERFACE
+from tests.cluster.support import (
+    BACKENDS,
+    SECRET,
+    join,
+    join_from,
+    leave,
+    listening,
+    starts_itself,
+)
+
+
+def call_everyone():
+    large = torch.arange(300_000.0)
+    for worker in rpc.get_worker_infos():
+        assert torch.equal(rpc.rpc_sync(worker, torch.neg, (large,)), -large)
+
+
+@starts_itself(world_size=4)
+def test_hybrid_picks_the_path_for_each_peer(cluster, hosts):
+    join_from(hosts[cluster.rank // 2], hosts[0], "hybrid")
+    call_everyone()
+    assert {peer.peer: peer.connection for peer in rpc.metrics().peers} == {
+        cluster.name(rank): "unix" if rank // 2 == cluster.rank // 2 else "grpc"
+        for rank in range(4)
+        if rank != cluster.rank
+    }
+    leave()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_ipv6_and_a_port_range(cluster, hosts, backend):
+    host, ports = hosts[cluster.rank], range(7000, 7003)
+    host.enter()
+    with socket.create_server((host.address6, 7000), family=socket.AF_INET6):
+        url = f"tcp://[{hosts[0].address6}]:29500"
+        join(backend, init_method=url, secret=SECRET, ports=ports)
+    assert rpc.get_address().endswith(f"[{host.address6}]:7001")
+    call_everyone()
+    leave()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_an_interface_from_the_environment(cluster, hosts, backend, monkeypatch):
+    hosts[cluster.rank].enter()
+    monkeypatch.setenv("RPCBACKENDS_INTERFACE", INTERFACE)
+    monkeypatch.setenv("RPCBACKENDS_SECRET", SECRET)
+    options = rpc.RpcBackendOptions(init_method=cluster.init_method)
+    with rpc.session(cluster.name(cluster.rank), backend, cluster.rank, 2, options):
+        assert {host for host, _ in listening()} == {hosts[cluster.rank].address}
+        call_everyone()
+
+
+@starts_itself()
+def test_binding_everywhere_and_advertising_one_address(cluster, hosts):
+    host = hosts[cluster.rank]
+    options = {"bind_host": "::", "advertised_host": host.address6}
+    join_from(host, hosts[0], "grpc", **options)
+    assert f"[{host.address6}]:" in rpc.get_address()
+    assert "::" in dict(listening())
+    call_everyone()
+    leave()
+
+
+@pytest.mark.parametrize("own_view", ["0.0.0.0", "127.0.1.1 by name"])
+@starts_itself()
+def test_rank_zero_knows_the_rendezvous_by_another_address(
+    cluster, hosts, own_view, monkeypatch
+):
+    """Debian resolves a host's own name to loopback. Others must still get in."""
+    name = hosts[0].address
+    if cluster.rank == 0 and (name := own_view) != "0.0.0.0":
+        name, resolve = "head", socket.getaddrinfo
+        monkeypatch.setattr(
+            socket,
+            "getaddrinfo",
+            lambda host, *a, **k: resolve(
+                "127.0.1.1" if host == name else host, *a, **k
+            ),
+        )
+    join_from(hosts[cluster.rank], hosts[0], "grpc", init_method=f"tcp://{name}:29500")
+    call_everyone()
+    leave()
+
+
+@starts_itself()
+def test_proxy_variables_are_ignored(cluster, hosts, monkeypatch):
+    hosts[cluster.rank].enter()
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        for name in "http_proxy", "https_proxy", "grpc_proxy", "all_proxy":
+            monkeypatch.setenv(name, url)
+            monkeypatch.setenv(name.upper(), url)
+        for name in "no_proxy", "NO_PROXY", "no_grpc_proxy":
+            monkeypatch.delenv(name, raising=False)
+        join_from(hosts[cluster.rank], hosts[0], "grpc", init_timeout=60)
+        call_everyone()
+        leave()
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_a_loopback_rendezvous_opens_nothing_beyond(cluster, hosts, backend):
+    hosts[0].enter()
+    host = {"grpc": "localhost", "hybrid": "[::1]"}.get(backend, "127.0.0.1")
+    options = {"init_method": f"tcp://{host}:29500", "if_unprotected": "allow"}
+    join(backend, dynamic=True, **options)  # whose store stays open
+    cluster.barrier()
+    call_everyone()
+    rows = hosts[0].run("ss", "-Hltun").splitlines()
+    places = [row.split()[4].replace("::ffff:", "").rpartition(":") for row in rows]
+    assert {place[0].strip("[]") for place in places} <= {"127.0.0.1", "::1"}
+    assert "29500" in [place[2] for place in places]
+    leave()
+
+
+@starts_itself(world_size=1)
+def test_listening_beyond_loopback_needs_protection_or_consent(cluster, hosts):
+    def start(**options):
+        join_from(hosts[0], hosts[0], "grpc", secret=None, **options)
+        rpc.shutdown()
+
+    with pytest.raises(AuthenticationError, match="RPCBACKENDS_SECRET"):
+        start()
+    assert not listening()
+    with pytest.warns(RuntimeWarning, match="no secret and no TLS") as warnings:
+        for _ in range(2):
+            start(if_unprotected="warn")
+        start(if_unprotected="allow")
+    assert len(warnings) == 1
+
+
+@starts_itself()
+def test_the_secret_file_does_not_lock_other_hosts_out(
+    cluster, hosts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / f"home{cluster.rank}"))
+    options = {"secret": None, "use_local_secret": True, "if_unprotected": "allow"}
+    join_from(hosts[cluster.rank], hosts[0], "hybrid", **options)
+    call_everyone()
+    assert not os.listdir(tmp_path)
+    leave()
+
+
+@starts_itself()
+def test_a_joiner_that_reaches_nobody_forms_no_second_group(cluster, hosts):
+    hosts[cluster.rank].enter()
+    if cluster.rank == 0:
+        join("hybrid", dynamic=True)
+        cluster.barrier()
+        leave()
+    else:
+        cluster.barrier()
+        with pytest.raises(WorkerLostError, match="listens only on loopback"):
+            join("hybrid", dynamic=True)

@@ -1,0 +1,43 @@
+import codecs
+
+import pytest
+
+from rpcbackends.core.secret import configured_secret, local_secret, local_secret_path
+from rpcbackends.errors import AuthenticationError
+from rpcbackends.rpc import RpcBackendOptions
+
+SECRET = "sixteen letters, or more: é"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        SECRET.encode(),
+        f"{SECRET}\r\n".encode(),
+        f"\n {SECRET}\t\n\n".encode("utf-8-sig"),
+        f"{SECRET}\r\n".encode("utf-16"),
+        codecs.BOM_UTF16_BE + SECRET.encode("utf-16-be"),
+    ],
+)
+def test_a_secret_is_the_same_however_it_was_saved(saved, tmp_path):
+    (tmp_path / "secret").write_bytes(saved)
+    from_file = configured_secret(RpcBackendOptions(secret_file=tmp_path / "secret"))
+    assert from_file == configured_secret(RpcBackendOptions(secret=f"{SECRET}\n"))
+    assert from_file == SECRET.encode()
+
+
+def test_an_empty_or_missing_file_never_means_no_secret(tmp_path):
+    options = RpcBackendOptions(secret_file=tmp_path / "secret")
+    with pytest.raises(AuthenticationError, match="cannot read the secret file"):
+        configured_secret(options)
+    (tmp_path / "secret").write_text("\n" * 20)
+    with pytest.raises(ValueError, match="secret needs at least 16 characters"):
+        configured_secret(options)
+
+
+def test_the_local_secret_is_made_once_and_must_stay_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert local_secret() == local_secret() == local_secret_path().read_bytes().strip()
+    local_secret_path().chmod(0o640)
+    with pytest.raises(AuthenticationError, match="other users can read"):
+        local_secret()
