@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance test lint proto mutants
+.PHONY: install conformance test lint proto mutants soak
 
 install: $(READY)
 
@@ -29,3 +29,6 @@ proto: $(READY)
 
 mutants: $(READY)
 	$(BIN)/python tests/mutants/run.py
+
+soak: $(READY)
+	$(BIN)/python -m tests.soak.run

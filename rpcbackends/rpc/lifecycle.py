@@ -8,7 +8,7 @@ import operator
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from rpcbackends.core import store
 from rpcbackends.core.agent import Agent
@@ -121,33 +121,42 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     agent.stop("it shut down", patience=1.0)
 
 
-@contextlib.contextmanager
-def session(
-    name: str,
-    backend: BackendType | str | None = None,
-    rank: int = -1,
-    world_size: int | None = None,
-    rpc_backend_options: RpcBackendOptions | None = None,
-    *,
-    reporter: Callable[[BaseException], None] | None = None,
-) -> Iterator[None]:
+class session(contextlib.ContextDecorator):
     """`init_rpc` on entry, and always `shutdown` on exit.
 
     After an exception it leaves without waiting, tells the peers why, logs one
     traceback, passes the exception to `reporter`, and lets it propagate.
     """
-    init_rpc(name, backend, rank, world_size, rpc_backend_options)
-    agent = current_agent()
-    try:
-        yield
-    except BaseException as error:
-        if not (isinstance(error, SystemExit) and not error.code):
+
+    # Not a generator, whose frames would be in the middle of that traceback.
+
+    def __init__(
+        self,
+        name: str,
+        backend: BackendType | str | None = None,
+        rank: int = -1,
+        world_size: int | None = None,
+        rpc_backend_options: RpcBackendOptions | None = None,
+        *,
+        reporter: Callable[[BaseException], None] | None = None,
+    ) -> None:
+        if reporter is not None and not callable(reporter):
+            raise TypeError(f"reporter must be callable, not {reporter!r}")
+        self._arguments = name, backend, rank, world_size, rpc_backend_options
+        self._reporter = reporter
+
+    def __enter__(self) -> None:
+        init_rpc(*self._arguments)
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        agent = find_agent()
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            if agent is not None:
+                shutdown()
+            return
+        if agent is not None:
             agent.stop(f"it failed with {_summary(error)}")
-            report_failure(error, f"worker {name}", reporter)
-        raise
-    finally:
-        if not agent.stopped:
-            shutdown()
+        report_failure(error, f"worker {self._arguments[0]}", self._reporter)
 
 
 def _summary(error: BaseException) -> str:
