@@ -216,7 +216,7 @@ class Link:
         for lane, numbers in zip(self._lanes, missing, strict=True):
             end = lane.acknowledged + len(lane.in_flight)
             lane.to_resend.update(
-                dict.fromkeys(n for n in numbers if int(n) == n < end)
+                dict.fromkeys(n for n in numbers if type(n) is int and n < end)
             )
         if sent is not None:
             for index, lane in enumerate(self._lanes):

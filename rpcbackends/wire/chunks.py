@@ -88,7 +88,10 @@ class Assembler:
                 self._buffers.append(writable(piece))
                 return
             # Only address space: pages are backed as the data arrives.
-            self._buffers.append(pool.allocate(size))
+            try:
+                self._buffers.append(pool.allocate(size))
+            except OSError as error:  # which must not pass for a broken connection
+                raise ProtocolError(f"no room for {size} bytes: {error}") from None
         buffer, end = self._buffers[-1], self._filled + len(piece)
         if end > len(buffer):
             raise ProtocolError("a chunk holds more data than its message declared")

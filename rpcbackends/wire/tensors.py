@@ -90,7 +90,7 @@ class TensorWriter:
     def _composite(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         dense, layout = self._dense, tensor.layout
         if tensor.is_nested:
-            parts = [dense(part) for part in tensor.unbind()]
+            parts = [dense(part.contiguous()) for part in tensor.unbind()]
             return "nested", layout is torch.jagged, _DTYPE_NAMES[tensor.dtype], parts
         if tensor.is_quantized:
             values = dense(tensor.int_repr())
@@ -202,6 +202,13 @@ def _read_composite(
     def dense(part: Sequence[Any]) -> torch.Tensor:
         return _read_dense(part, buffers)
 
+    def whole(part: Sequence[Any]) -> torch.Tensor:
+        """Read a part that gets copied, so may not stand for more than its bytes."""
+        tensor = _read_dense(part, buffers)
+        if tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise SerializationError(f"a {layout} tensor claims more than its data")
+        return tensor
+
     described: Any = (layout, *parts)
     match described:
         case "coo", shape, indices, values, coalesced:
@@ -231,16 +238,16 @@ def _read_composite(
             )
         case "nested", jagged, dtype, pieces:
             return torch.nested.nested_tensor(
-                [dense(piece) for piece in pieces],
+                [whole(piece) for piece in pieces],
                 dtype=DTYPES[dtype],
                 layout=torch.jagged if jagged else torch.strided,
             )
         case "quantized", values, scale, zero:
-            return torch._make_per_tensor_quantized_tensor(dense(values), scale, zero)
+            return torch._make_per_tensor_quantized_tensor(whole(values), scale, zero)
         case "per_channel", values, scales, zeros, axis:
             return torch._make_per_channel_quantized_tensor(
-                dense(values), dense(scales), dense(zeros), axis
+                whole(values), dense(scales), dense(zeros), axis
             )
         case "mkldnn", values:
-            return dense(values).to_mkldnn()
+            return whole(values).to_mkldnn()
     raise SerializationError(f"a tensor of layout {layout!r} cannot be read")

@@ -196,6 +196,7 @@ def peak_mib():
 def fuzz(inputs, seed):
     """Return each finding, with the first input to show it. RPC must be running."""
     findings = {}
+    describe_tensors()  # this imports a lot
     for parser, expected in PARSERS.items():
         for number in range(inputs):
             label, before = f"{parser.__name__} {seed} {number}", peak_mib()

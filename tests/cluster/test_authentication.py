@@ -250,3 +250,20 @@ def test_a_function_outside_the_allowlist(cluster, backend):
     assert rpc.rpc_sync(1, get_runs) == {}
     cluster.barrier()
     leave()
+
+
+@starts_itself()
+def test_training_under_an_allowlist(cluster):
+    join(None, allowlist=[make_weight, "rpcbackends.optim", torch.optim.SGD])
+    if cluster.rank == 0:
+        weight = rpc.remote(1, make_weight)
+        optimizer = cluster.optim.DistributedOptimizer(torch.optim.SGD, [weight], lr=1)
+        with cluster.autograd.context() as context:
+            cluster.autograd.backward(context, [weight.to_here().sum()])
+            optimizer.step(context)
+        assert weight.to_here().item() == -1
+    leave()
+
+
+def make_weight():
+    return torch.zeros(1, requires_grad=True)

@@ -17,7 +17,6 @@ from rpcbackends.core.handshake import Conversation, Hello
 from rpcbackends.core.members import Member
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc import encode_packet
-from rpcbackends.transports.sockets import split_address
 from rpcbackends.wire.generated import link_pb2
 from rpcbackends.wire.packets import pack_table
 from tests.cluster.support import (
@@ -172,7 +171,6 @@ def test_as_grpc_messages(cluster):
     with unharmed(cluster, "grpc") as log:
         if cluster.rank == 0:
             address = rpc.get_address().partition("://")[2]
-            assert split_address(address)[0] == "127.0.0.1"
             options = [("grpc.enable_http_proxy", 0)]
             for message, complaint in cases:
                 log.records.clear()

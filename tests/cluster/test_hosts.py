@@ -95,6 +95,23 @@ def test_rank_zero_knows_the_rendezvous_by_another_address(
     leave()
 
 
+@starts_itself(world_size=1)
+def test_rank_zero_serves_a_rendezvous_whose_address_is_a_front(cluster, hosts):
+    """As behind a NAT, the address that the others dial is not one of its own."""
+    join_from(hosts[0], hosts[1], "grpc", dynamic=True)
+    assert ("0.0.0.0", 29500) in listening()
+    rpc.shutdown()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_host_names(cluster, backend):
+    join(backend, bind_host="localhost", advertised_host="localhost")
+    assert "localhost:" in rpc.get_address()
+    call_everyone()
+    leave()
+
+
 @starts_itself()
 def test_proxy_variables_are_ignored(cluster, hosts, monkeypatch):
     hosts[cluster.rank].enter()
