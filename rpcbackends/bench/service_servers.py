@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from rpcbackends.service import Limits, ModuleHandler, TensorServer
-from rpcbackends.service.frames import keep_frame_memory_warm
+from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 BARE_METHOD = "/bench.Bare/Echo"
 OVERLOAD_QUEUE = 8
@@ -30,7 +30,7 @@ def serve_bare(pipe: Connection) -> None:
         return reply
 
     # The service does this for itself, so its peer gets the same allocator.
-    keep_frame_memory_warm()
+    keep_freed_memory_warm()
     server = grpc.server(ThreadPoolExecutor(10), options=[("grpc.so_reuseport", 0)])
     methods: dict[str, Any] = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
     server.add_generic_rpc_handlers(

@@ -1,6 +1,5 @@
 """Signs a header, cuts its payload into frames, and puts frames together again."""
 
-import functools
 import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -124,13 +123,3 @@ class Assembly:
 
     def is_intact(self) -> bool:
         return self._digest.digest() == self._expected
-
-
-@functools.cache
-def keep_frame_memory_warm() -> None:
-    """Make glibc reuse the memory of frames, which it would hand back to the kernel.
-
-    Faulting those pages in again costs as much as hashing them. Freeing one large
-    block, as any program may, raises glibc's thresholds to that size.
-    """
-    numpy.empty(8 * CHUNK_BYTES, numpy.uint8)

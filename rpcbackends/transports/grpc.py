@@ -29,6 +29,7 @@ from rpcbackends.transports.sockets import (
     split_address,
 )
 from rpcbackends.wire import packets
+from rpcbackends.wire.buffers import keep_freed_memory_warm
 from rpcbackends.wire.generated import link_pb2
 
 _SERVICE = link_pb2.DESCRIPTOR.services_by_name["Link"]
@@ -41,6 +42,10 @@ _STOP_GRACE = 0.5
 _SILENCE_TIMEOUT = 20.0
 # A link of ours goes quiet for as long as its calls take, so any ping is fine.
 _COMMON_OPTIONS = [
+    # The link has its own window, so gRPC need not find one by trial.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _MOST_MESSAGE_BYTES),
+    ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_receive_message_length", _MOST_MESSAGE_BYTES),
@@ -213,6 +218,7 @@ class GrpcTransport(Transport):
         # Read when gRPC first starts. Its fork handlers can crash a child, such as a
         # DataLoader's, that would never have touched it.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        keep_freed_memory_warm()
         self._server: grpc.Server | None = None
         self._places: set[tuple[str, int]] = set()  # ours, and those that we dialled
         self._channel_options: list[tuple[str, Any]] = []

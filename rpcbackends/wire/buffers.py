@@ -1,6 +1,7 @@
 """Reusable memory for large messages. Fresh pages cost several times a copy."""
 
 import ctypes
+import functools
 import mmap
 import threading
 import weakref
@@ -95,6 +96,16 @@ def advise_huge_pages(block: mmap.mmap) -> None:
         block.madvise(mmap.MADV_HUGEPAGE)
     except (AttributeError, OSError):
         return  # only a hint, which this system does not take
+
+
+@functools.cache
+def keep_freed_memory_warm() -> None:
+    """Make glibc reuse the memory of gRPC's messages, not hand it back to the kernel.
+
+    Faulting those pages in again costs more than copying them. Freeing one large
+    block, as any program may, raises glibc's thresholds to that size.
+    """
+    numpy.empty(30 << 20, numpy.uint8)
 
 
 pool = BufferPool()

@@ -9,6 +9,7 @@ from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.identity import Endpoint, Identity
 from rpcbackends.service.serializer import MAX_MANIFEST_BYTES
 from rpcbackends.service.tls import Tls, channel_credentials
+from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 
 class Dialer:
@@ -42,7 +43,7 @@ class Dialer:
         ]
         if tls is not None and tls.server_name is not None:
             self._options.append(("grpc.ssl_target_name_override", tls.server_name))
-        frames.keep_frame_memory_warm()
+        keep_freed_memory_warm()
 
     def open(self, endpoint: Endpoint) -> grpc.Channel:
         # Without the scheme, a host named "unix" would mean a local socket.

@@ -26,6 +26,7 @@ from rpcbackends.service.serving.loop import shared_loop
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.stats import Stats
 from rpcbackends.service.tls import Tls, server_credentials
+from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 Servable = Handler | nn.Module | Callable[..., Any]
 
@@ -144,7 +145,7 @@ class TensorServer:
         with self._lock, contextlib.ExitStack() as resources:
             if self._endpoint is not None or self._stopped.is_set():
                 raise RuntimeError("a server starts only once: make a new one")
-            frames.keep_frame_memory_warm()
+            keep_freed_memory_warm()
             self._loop = resources.enter_context(shared_loop())
             port = self._run(self._listen())
             self._servicer.scheduler.start(self._workers)

@@ -391,13 +391,23 @@ def test_parameter_as_an_argument(exec_mode):
 @dist_init(world_size=2)
 @on_rank_zero
 def test_module_as_the_function_passes_gradients_to_its_input(cluster):
-    # The module travels as a copy, so its own parameters take no part.
     model, rows = torch.nn.Linear(3, 2).double(), leaf(4, 3)
 
     def loss_of(mode):
         return mode.call("worker1", model, rows).sin().sum()
 
     assert_matches_local(ExecMode.SYNC, loss_of, rows)
+
+
+@dist_init(world_size=2)
+@on_rank_zero
+def test_module_that_is_sent_gets_gradients_for_its_parameters(cluster):
+    model, rows = torch.nn.Linear(3, 2).double(), leaf(4, 3)
+
+    def loss_of(mode):
+        return mode.call("worker1", model, rows).sin().sum()
+
+    assert_matches_local(ExecMode.SYNC, loss_of, rows, *model.parameters())
 
 
 class ReverseGradient(torch.autograd.Function):

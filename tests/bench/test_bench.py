@@ -1,0 +1,55 @@
+"""The benchmarks run and report. What they measure is not asserted here."""
+
+import json
+
+import pytest
+import torch
+
+from rpcbackends.bench import workers, workloads
+from rpcbackends.cli import main
+from tests.autograd.launching import run_python
+
+
+def bench(tmp_path, *arguments):
+    report = tmp_path / "report.json"
+    output = run_python("-m", "rpcbackends", "bench", *arguments, "--json", report)
+    return output, json.loads(report.read_text())
+
+
+@pytest.mark.skipif(not workers.has_tensorpipe(), reason="this torch has no TensorPipe")
+def test_every_workload_runs_beside_tensorpipe(tmp_path):
+    plot = tmp_path / "plot.png"
+    backends = ["--backend=hybrid", "--backend=tensorpipe"]
+    output, report = bench(
+        tmp_path, *backends, "--rounds=1", "--seconds=0.01", "--plot", plot
+    )
+    rows = {(row["workload"], row["backend"]): row for row in report["results"]}
+    assert len(rows) == 2 * len(workloads.WORKLOADS)
+    for name in workloads.WORKLOADS:
+        ours, theirs = rows[name, "hybrid"], rows[name, "tensorpipe"]
+        assert ours["ratio"] == pytest.approx(ours["median_us"] / theirs["median_us"])
+        assert name in output
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_part_of_the_scale_benchmark_runs(tmp_path):
+    _, report = bench(tmp_path, "scale", "--backend=hybrid", "--size=0.05")
+    parts = {name: len(rows) for name, rows in report.items() if name != "version"}
+    assert parts == {"workers": 1, "work": 3, "tensor": 1, "pressure": 1, "idle": 1}
+
+
+def test_a_wrong_result_stops_a_workload():
+    class WrongRpc:
+        @staticmethod
+        def rpc_sync(to, function, args):
+            return torch.zeros_like(*args)
+
+    runtime = workloads.Runtime(WrongRpc, None, None)
+    with pytest.raises(AssertionError), workloads.WORKLOADS["4KiB"](runtime):
+        pass
+
+
+@pytest.mark.parametrize("option", ["--backend", "--workload"])
+def test_an_unknown_name_is_refused_with_the_known_ones(option):
+    with pytest.raises(SystemExit, match="'absent' is not one of (hybrid|empty), "):
+        main(["bench", option, "absent"])
