@@ -1,6 +1,6 @@
 """Run code as soon as a module has been imported, without importing it.
 
-`startup/sitecustomize.py` loads this file by path, so it uses the standard library alone.
+`startup/sitecustomize.py` loads this file by path, so it imports nothing of ours.
 """
 
 import sys

@@ -21,7 +21,7 @@ def reach_children(backend: str | None) -> None:
 
 
 def become_script(command: Sequence[str]) -> NoReturn:
-    """Replace this process, so that signals and the exit status are the script's own."""
+    """Replace this process, so that signals and the exit status are the script's."""
     os.execv(sys.executable, [sys.executable, "--", *command])
 
 

@@ -30,8 +30,8 @@ class RpcBackendOptions:
                 "incompatible constructor arguments: rpc_timeout must be a number of "
                 f"seconds, not {rpc_timeout!r}"
             )
-        self.rpc_timeout = rpc_timeout
-        self.init_method = init_method
+        self.rpc_timeout: float = rpc_timeout
+        self.init_method: str = init_method
 
 
 class TensorPipeRpcBackendOptions(RpcBackendOptions):

@@ -1,4 +1,4 @@
-"""Puts replacements into torch's modules, and into the modules that imported from them."""
+"""Puts replacements into torch's modules, and into those that imported from them."""
 
 import importlib
 import importlib.util
@@ -64,7 +64,7 @@ def _exists(name: str) -> bool:
 
 
 def _is_torchs_own(value: Any) -> bool:
-    """Say whether a value has an identity worth tracing, as a number or None has not."""
+    """Say whether a value has an identity worth tracing, as a number has not."""
     return str(getattr(value, "__module__", "")).startswith("torch")
 
 

@@ -25,7 +25,7 @@ class PythonUDF(NamedTuple):
 
 
 class RpcPickler:
-    """Turns a value into bytes and a table of the tensors and RRefs left out of them."""
+    """Turns a value into bytes, and a table of the tensors and RRefs left out."""
 
     def __init__(self) -> None:
         self._dispatch_table: Reducers = {}

@@ -234,6 +234,7 @@ def _event_name(site: CallSite, caller: str) -> str:
         mode = RPCExecMode.REMOTE
     else:
         mode = RPCExecMode.SYNC if site.blocking else RPCExecMode.ASYNC
+    name: str | None
     if isinstance(site.target, torch.jit.ScriptFunction):
         name = site.target.qualified_name
     else:
@@ -249,7 +250,7 @@ def _describe(event: Any) -> tuple[Any, ...]:
 
 def _rebuild(data: Any, prefix: str, offset: float) -> Any:
     name, start, end, fields, kernels = data
-    event = FunctionEvent(
+    event: Any = FunctionEvent(
         name=prefix + name,
         trace_name=prefix + name,
         start_us=offset + start,

@@ -19,13 +19,39 @@ PICKLED_ATTRIBUTES = (
     "is_scriptable",
     "module_rref",
 )
-_REFUSED = """
-    add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu
-    load_state_dict modules named_buffers named_children named_modules named_parameters
-    parameters register_backward_hook register_buffer register_forward_hook
-    register_forward_pre_hook register_parameter requires_grad_ share_memory state_dict
-    to type xpu zero_grad
-""".split()
+_REFUSED = [
+    "add_module",
+    "apply",
+    "bfloat16",
+    "buffers",
+    "children",
+    "cpu",
+    "cuda",
+    "double",
+    "extra_repr",
+    "float",
+    "half",
+    "ipu",
+    "load_state_dict",
+    "modules",
+    "named_buffers",
+    "named_children",
+    "named_modules",
+    "named_parameters",
+    "parameters",
+    "register_backward_hook",
+    "register_buffer",
+    "register_forward_hook",
+    "register_forward_pre_hook",
+    "register_parameter",
+    "requires_grad_",
+    "share_memory",
+    "state_dict",
+    "to",
+    "type",
+    "xpu",
+    "zero_grad",
+]
 
 
 class RemoteModule(nn.RemoteModule):
@@ -54,7 +80,7 @@ class RemoteModule(nn.RemoteModule):
         module_rref: rpc.RRef[torch.nn.Module],
         _module_interface_cls: type | None = None,
     ) -> Self:
-        """Wrap a module that exists. Calls go to its owner, whichever worker is named."""
+        """Wrap a module that exists. Calls go to its owner, whoever is named."""
         _, slash, device = remote_device.partition("/")
         where = module_rref.owner_name() + slash + device
         module = super().init_from_module_rref(where, wrap_handle(module_rref._handle))

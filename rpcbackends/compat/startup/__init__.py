@@ -1,1 +1,1 @@
-"""The folder that `rpcbackends run` puts on PYTHONPATH. It must hold no other module."""
+"""The folder that `rpcbackends run` puts on PYTHONPATH. Add no other module to it."""

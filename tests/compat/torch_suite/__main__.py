@@ -26,6 +26,8 @@ def main():
     os.environ.update(
         TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
     )
+    # Some tests call into a rank's process group as soon as their own is up.
+    os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     compat.install(arguments.backend)
     tests, expected = discovery.find_tests(), verdicts.load_expected()
     problems = [f"{name}: listed, but not in torch" for name in expected - tests.keys()]

@@ -1,22 +1,22 @@
-"""Finds torch's tests. They are mixins, which its own test files combine in this way."""
+"""Finds torch's tests. They are mixins, which need a fixture and a base class."""
 
 import importlib
 import unittest
 
 _ROOT = "torch.testing._internal.distributed"
-_MIXINS = """
-    rpc.rpc_test:RpcTest
-    rpc.rpc_test:TensorPipeAgentRpcTest
-    rpc.dist_autograd_test:DistAutogradTest
-    rpc.dist_autograd_test:TensorPipeAgentDistAutogradTest
-    rpc.dist_optimizer_test:DistOptimizerTest
-    rpc.examples.parameter_server_test:ParameterServerTest
-    rpc.examples.reinforcement_learning_rpc_test:ReinforcementLearningRpcTest
-    nn.api.remote_module_test:RemoteModuleTest
-    nn.api.remote_module_test:ThreeWorkersRemoteModuleTest
-    ddp_under_dist_autograd_test:DdpUnderDistAutogradTest
-    ddp_under_dist_autograd_test:DdpComparisonTest
-""".split()
+_MIXINS = [
+    "rpc.rpc_test:RpcTest",
+    "rpc.rpc_test:TensorPipeAgentRpcTest",
+    "rpc.dist_autograd_test:DistAutogradTest",
+    "rpc.dist_autograd_test:TensorPipeAgentDistAutogradTest",
+    "rpc.dist_optimizer_test:DistOptimizerTest",
+    "rpc.examples.parameter_server_test:ParameterServerTest",
+    "rpc.examples.reinforcement_learning_rpc_test:ReinforcementLearningRpcTest",
+    "nn.api.remote_module_test:RemoteModuleTest",
+    "nn.api.remote_module_test:ThreeWorkersRemoteModuleTest",
+    "ddp_under_dist_autograd_test:DdpUnderDistAutogradTest",
+    "ddp_under_dist_autograd_test:DdpComparisonTest",
+]
 _FIXTURE = "rpc.tensorpipe_rpc_agent_test_fixture:TensorPipeRpcAgentTestFixture"
 
 

@@ -1,0 +1,121 @@
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compat.conftest import RUN, SECONDS, execute
+
+GUIDE = Path(__file__).parents[2] / "docs" / "migrating.md"
+
+
+def test_arguments_status_and_the_hidden_sitecustomize(script, monkeypatch, tmp_path):
+    script("import sys; sys.customized = True", "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    path = script("""
+        import sys
+        print(__name__, sys.argv[1:], sys.customized, "torch" in sys.modules)
+        sys.exit(7)
+    """)
+    done = execute(*RUN, path, "--backend", "x", "--", "-h", status=7)
+    assert done.stdout == "__main__ ['--backend', 'x', '--', '-h'] True False\n"
+
+
+def test_children_by_fork_and_spawn_use_the_backend(script, tmp_path):
+    path = script("""
+        from rpcbackends.core.current import current_agent  # before torch
+        import multiprocessing, pathlib
+        from torch.distributed import rpc
+
+        def backend():
+            return current_agent().backend
+
+        def work(rank):
+            store = pathlib.Path("store").absolute().as_uri()
+            options = rpc.TensorPipeRpcBackendOptions(init_method=store)
+            rpc.init_rpc(f"w{rank}", None, rank, 3, options)
+            if rank == 0:
+                print([rpc.rpc_sync(other, backend) for other in range(3)])
+            rpc.shutdown()
+
+        if __name__ == "__main__":
+            children = [
+                multiprocessing.get_context(how).Process(target=work, args=(rank,))
+                for rank, how in enumerate(["fork", "spawn"], 1)
+            ]
+            for child in children:
+                child.start()
+            work(0)
+    """)
+    done = execute(*RUN, "--backend", "process_group", path)
+    assert done.stdout == f"{['process_group'] * 3}\n"
+    assert any(path.is_file() for path in (tmp_path / "config").rglob("*")), "a secret"
+
+
+def test_the_example_of_the_guide(script):
+    text = GUIDE.read_text()
+    program, preamble = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+    (command,) = re.findall(r"^rpcbackends run (.*train\.py)$", text, re.M)
+    script(program, "train.py")
+    assert execute(*RUN, *command.split()).stdout == "tensor([3., 3.])\n"
+    check = "import torch; print(torch.distributed.rpc.RRef.__module__)"
+    done = execute(sys.executable, script(preamble + check))
+    assert done.stdout.startswith("rpcbackends.")
+
+
+def test_ranks_meet_on_loopback_and_a_failure_sets_the_status(script):
+    path = script("""
+        import os, pathlib, sys, time
+        if os.environ["RANK"] == "0":
+            time.sleep(600)
+        port = f":{int(os.environ['MASTER_PORT']):04X}"
+        for table in pathlib.Path("/proc/net").glob("tcp*"):
+            for row in map(str.split, table.read_text().splitlines()):
+                if row[1].endswith(port) and row[3] == "0A":  # listening
+                    print(row[1].removesuffix(port), sys.argv[1:])
+        sys.exit(5)
+    """)
+    done = execute(*RUN, "--nproc", "2", path, "--nnodes", "3", status=5)
+    assert done.stdout == "0100007F ['--nnodes', '3']\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "status"), [([], -signal.SIGINT), (["--nproc", "1"], 130)]
+)
+def test_ctrl_c_reaches_the_script(script, options, status):
+    path = script("""
+        import time
+        try:
+            print("ready", flush=True)
+            time.sleep(600)
+        finally:
+            print("interrupted")
+    """)
+    with subprocess.Popen(
+        [*RUN, *options, path],
+        stdout=subprocess.PIPE,
+        text=True,
+        # A background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(SECONDS) == status
+        assert process.stdout.read() == "interrupted\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the script"),
+        (["absent.py"], "no such script: absent.py"),
+        (["--nproc", "0", "script.py"], "at least 1"),
+        (["--backend", "pigeon", "script.py"], "unknown backend 'pigeon'"),
+    ],
+)
+def test_bad_usage(script, arguments, message):
+    script("print('ran')")
+    done = execute(*RUN, *arguments, status=2)
+    assert message in done.stderr and not done.stdout
