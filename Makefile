@@ -20,6 +20,7 @@ conformance: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+	$(BIN)/python -m tests.compat.torch_suite
 
 lint: $(READY)
 	$(BIN)/pre-commit run --all-files

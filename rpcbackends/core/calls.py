@@ -168,7 +168,7 @@ class Calls:
         else:
             call.on_end = lambda: creation.settle(None, call.failure)
         self._send(call, request, prepared, id)
-        self._start_timer(call, "RRef creation via rpc.remote()")
+        self._start_timer(call, "RRef creation failed: its RPC")
         return handle
 
     def fail(self, id: int, failure: MakeError) -> None:

@@ -227,6 +227,8 @@ class Rendezvous:
                 logger.info("lost the rendezvous, and will try again: %s", error)
         earlier = []
         try:
+            if self._store.check(["rank/0"]):  # or we would form a second group
+                self._raise_conflict(mine, Record.decode(self._store.get("rank/0")))
             for slot in itertools.count():
                 found = self._store.compare_set(f"member/{slot}", "", mine.encode())
                 if (record := Record.decode(found)) == mine:
