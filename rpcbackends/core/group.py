@@ -10,6 +10,7 @@ from typing import Any
 
 from rpcbackends.core import handshake
 from rpcbackends.core.handshake import Conversation, Hello, Purpose
+from rpcbackends.core.lost_peer import LostPeer
 from rpcbackends.core.members import Member
 from rpcbackends.core.options import RpcBackendOptions
 from rpcbackends.core.peer import Deliver, Myself, Peer, RemotePeer
@@ -119,7 +120,13 @@ class Group:
         while offered is not None and not offered.empty():
             offered.get().close()
         self.on_loss(peer)
+        member = peer.member
         with self.changed:
+            self.by_id[member.id] = lost = LostPeer(peer)
+            if self.by_name[member.name] is peer:
+                self.by_name[member.name] = lost
+            if self.by_rank[member.rank] is peer:
+                self.by_rank[member.rank] = lost
             self.changed.notify_all()
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ NAMES = ("steady0", "steady1", "victim")
 THREADS = 2  # that make calls, in each worker
 POOL_THREADS = 4
 # How far the last quarter of the rounds may stand above the second, by their medians.
-MOST_GROWTH = {"memory_mib": 24, "threads": 5, "descriptors": 2, "objects": 4000}
+MOST_GROWTH = {"memory_mib": 24, "threads": 5, "descriptors": 2, "objects": 3000}
 
 
 def wait_until(predicate, what):
