@@ -9,6 +9,7 @@ is killed part-way. Between rounds the steady workers come to rest, and are meas
 import argparse
 import collections
 import concurrent.futures
+import ctypes
 import gc
 import json
 import multiprocessing
@@ -31,7 +32,14 @@ NAMES = ("steady0", "steady1", "victim")
 THREADS = 2  # that make calls, in each worker
 POOL_THREADS = 4
 # How far the last quarter of the rounds may stand above the second, by their medians.
-MOST_GROWTH = {"memory_mib": 24, "threads": 5, "descriptors": 2, "objects": 3000}
+# Resident memory includes what the allocator has freed but kept, so it gets more room.
+MOST_GROWTH = {
+    "memory_mib": 24,
+    "heap_mib": 4,
+    "threads": 5,
+    "descriptors": 2,
+    "objects": 3000,
+}
 
 
 def wait_until(predicate, what):
@@ -53,6 +61,19 @@ def make_calls(name, tickets, outcomes, seed):
     return sum((caller.kinds for caller in callers), collections.Counter())
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def heap_in_use():
+    """Return the MiB that malloc has handed out, or 0 without glibc."""
+    if (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return 0
+    mallinfo.restype = MallocInfo
+    counts = mallinfo().counts
+    return round((counts[4] + counts[7]) / 2**20, 1)  # hblkhd and uordblks
+
+
 def measure():
     def is_at_rest():
         gc.collect()
@@ -62,6 +83,7 @@ def measure():
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "memory_mib": round(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, 1),
+        "heap_mib": heap_in_use(),
         "threads": len(os.listdir("/proc/self/task")),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "objects": len(gc.get_objects()),
