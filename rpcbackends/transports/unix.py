@@ -25,6 +25,8 @@ from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.packets import ProtocolError
 
 _READ_BYTES = 64 << 10
+# msgpack makes room for what a list claims to hold. No batch has this many frames.
+_LONGEST_LIST = 8192
 _SOCKET_BUFFER_BYTES = 1 << 20
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _GREETING, _YES, _NO = b"rpcbackends-unix", b"y", b"n"
@@ -99,7 +101,7 @@ class UnixConnection(Connection):
         ]
         returned: list[int] = []
         if (peer_arena := self._peer_arena) is not None:
-            while peer_arena.returned:
+            while peer_arena.returned and len(returned) < _LONGEST_LIST:
                 returned.append(peer_arena.returned.popleft())
         packed = self._pack((returned, table))
         pieces[0] = _LENGTH.pack(len(packed)) + packed
@@ -130,7 +132,12 @@ class UnixConnection(Connection):
             data += self._read()
         self._unread = data[end:]
         try:
-            returned, table = msgpack.unpackb(data[_LENGTH.size : end], use_list=False)
+            returned, table = msgpack.unpackb(
+                data[_LENGTH.size : end],
+                use_list=False,
+                max_array_len=_LONGEST_LIST,
+                max_map_len=0,
+            )
             for offset in returned:
                 self._end_loan(offset)
             self._allowance = packets.MOST_BUFFER_BYTES

@@ -7,10 +7,12 @@ A parser may accept an input, or raise the error that its caller expects, and no
 
 import argparse
 import collections
+import contextlib
 import copy
 import functools
 import random
 import resource
+import socket
 import sys
 import tempfile
 import threading
@@ -27,6 +29,8 @@ from rpcbackends.core.peer import Myself
 from rpcbackends.errors import AuthenticationError, SerializationError
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc import decode_packet, encode_packet
+from rpcbackends.transports.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.unix import UnixConnection
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.packets import ProtocolError
 from rpcbackends.wire.values import Encoded, Payload
@@ -106,6 +110,19 @@ def packets(chance):
     decode_packet(chance.choice([framed, scratch(good, chance)]))
 
 
+def unix_packets(chance):
+    table = damage(([], [(b"one", [3, (0, 5)]), (b"two", [])]), chance)
+    packet = len(table).to_bytes(4, "little") + table + bytes(3)
+    ours, theirs = socket.socketpair()
+    arena = Arena()
+    with theirs, contextlib.closing(arena):
+        socket.send_fds(theirs, [b"rpcbackends-unix"], [arena.descriptor])
+        theirs.sendall(b"y" + chance.choice([packet, scratch(packet, chance)]))
+        theirs.shutdown(socket.SHUT_WR)
+        with contextlib.closing(UnixConnection(ours, SharedMemory())) as connection:
+            connection.receive()
+
+
 def link_frames(chance):
     sender, receiver = Link(), Link()
     receiver.add_small(Kind.CALL, b"body", (), 4)
@@ -182,6 +199,7 @@ def tensor_descriptions(chance):
 PARSERS = {
     handshakes: (ConnectionError, AuthenticationError),
     packets: ProtocolError,
+    unix_packets: ConnectionError,
     link_frames: ProtocolError,
     chunks: ProtocolError,
     messages: ProtocolError,
