@@ -13,6 +13,8 @@ import sys
 from rpcbackends import compat
 from tests.compat.torch_suite import discovery, running, verdicts
 
+SECONDS_TO_FAIL = 15  # a listed test may fail by waiting for ever
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -35,10 +37,11 @@ def main():
     if not chosen:
         parser.error(f"no test matches {arguments.k!r}")
 
+    def seconds_for(name):
+        return SECONDS_TO_FAIL if name in expected else arguments.timeout
+
     counts = collections.Counter()
-    for name, outcome, output in running.run_all(
-        chosen, arguments.jobs, arguments.timeout
-    ):
+    for name, outcome, output in running.run_all(chosen, arguments.jobs, seconds_for):
         problem = verdicts.find_problem(outcome, expected.get(name))
         if problem is not None:
             problems.append(f"{name}: {problem}")

@@ -24,13 +24,14 @@ class Result(NamedTuple):
     output: str
 
 
-def run_all(tests, jobs, seconds):
-    """Yield each test's result as it ends."""
+def run_all(tests, jobs, seconds_for):
+    """Yield each test's result as it ends. `seconds_for(name)` is its time limit."""
     waiting, running = collections.deque(tests.items()), []
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                running.append(_Run(*waiting.popleft(), seconds))
+                name, test = waiting.popleft()
+                running.append(_Run(name, test, seconds_for(name)))
             soonest = min(run.deadline for run in running)
             multiprocessing.connection.wait(
                 [rank.sentinel for run in running for rank in run.unfinished],
