@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpcbackends.core.cell import Cell, MakeError
+from rpcbackends.core.deadlines import Deadlines
 from rpcbackends.core.executor import acquire
 from rpcbackends.core.extensions import CallSite, Passenger
 from rpcbackends.core.futures import Future, remember
 from rpcbackends.core.members import Member
 from rpcbackends.core.peer import Peer
 from rpcbackends.core.references import Handle
-from rpcbackends.core.timers import Timer
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.kinds import Kind
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from rpcbackends.core.agent import Agent
 
 FETCH_NAME = "RRef.to_here"
+_new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
 _NO_PASSENGERS: dict[str, Passenger] = {}
 
 # How a request's value is laid out.
@@ -50,7 +52,7 @@ def request_for(
         return Request(kind, display_name(function), WITH_FUNCTION, value, function)
     if kwargs:
         return Request(kind, name, ARGS_AND_KWARGS, (args, kwargs), function)
-    return Request(kind, name, ARGS, args, function)
+    return _new_tuple(Request, (kind, name, ARGS, args, function))
 
 
 class Call:
@@ -59,34 +61,38 @@ class Call:
     __slots__ = (
         "bytes_received",
         "bytes_sent",
+        "deadline",
         "failure",
         "function",
         "id",
+        "kind",
         "notes",
         "on_end",
+        "outcome",
         "passengers",
         "payload",
         "peer",
         "started",
         "timeout",
-        "timer",
     )
 
-    on_end: Callable[[], Any]
+    on_end: Callable[[Call], Any]
+    outcome: Any  # what `on_end` sets: a lock, a future or a cell
     payload: Payload
     notes: dict[str, Any]
 
     def __init__(
-        self, id: int, peer: Peer, function: str, timeout: float | None
+        self, id: int, peer: Peer, request: Request, timeout: float | None
     ) -> None:
         self.id = id
         self.peer = peer
-        self.function = function
+        self.kind = request.kind
+        self.function = request.function
         self.timeout = timeout
         self.started = time.monotonic()
         self.passengers = _NO_PASSENGERS
         self.failure: MakeError | None = None
-        self.timer: Timer | None = None
+        self.deadline = math.inf  # unless nobody waits for it, to see the time pass
         self.bytes_sent = self.bytes_received = 0
 
     def remaining(self) -> float | None:
@@ -94,7 +100,8 @@ class Call:
             return None
         return max(self.started + self.timeout - time.monotonic(), 0)
 
-    def timed_out(self, what: str = "RPC") -> MakeError:
+    def timed_out(self) -> MakeError:
+        what = "RRef creation failed: its RPC" if self.kind is Kind.REMOTE else "RPC"
         return functools.partial(
             RpcTimeoutError,
             f"{what} ran for more than set timeout ({self.timeout:g} s): "
@@ -102,11 +109,22 @@ class Call:
         )
 
 
+def _wake(call: Call) -> None:
+    call.outcome.release()
+
+
+def _confirm(call: Call) -> None:
+    call.outcome.settle(None, call.failure)
+
+
 class Calls:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._ids = itertools.count()
         self.table: dict[int, Call] = {}
+        self._deadlines = Deadlines(agent.timers, self._fail_overdue)
+        # Bound once: each object that a call adds is work for the garbage collector.
+        self._settle_later = functools.partial(agent.callbacks.submit, self._settle)
         agent.on_message(Kind.RESULT, self._on_result)
         agent.on_message(Kind.ERROR, self._on_error)
 
@@ -119,10 +137,10 @@ class Calls:
         unless_failed: Cell | None = None,
     ) -> Any:
         """Make a call on this thread. It fails along with `unless_failed`, if given."""
-        call = Call(next(self._ids), peer, request.function, timeout)
+        call = Call(next(self._ids), peer, request, timeout)
         ended = threading.Lock()
         ended.acquire()
-        call.on_end = ended.release
+        call.on_end, call.outcome = _wake, ended
         try:
             prepared = self._prepare(call, request, blocking=True)
             self._send(call, request, prepared, subject)
@@ -141,34 +159,29 @@ class Calls:
     def call(
         self, peer: Peer, request: Request, timeout: float | None, subject: Any = None
     ) -> Future[Any]:
-        call = Call(next(self._ids), peer, request.function, timeout)
+        call = Call(next(self._ids), peer, request, timeout)
         future: Future[Any] = Future()
-        call.on_end = functools.partial(
-            self._agent.callbacks.submit, self._settle, call, future.settle
-        )
+        call.on_end, call.outcome = self._settle_later, future
         self._send(call, request, self._prepare_or_finish(call, request), subject)
-        self._start_timer(call, "RPC")
+        self._watch_deadline(call)
         return future
 
     def create(self, peer: Peer, request: Request, timeout: float | None) -> Handle:
         """Start a `remote` call, and return the handle to its value."""
         agent = self._agent
-        call = Call(next(self._ids), peer, request.function, timeout)
+        call = Call(next(self._ids), peer, request, timeout)
         prepared = self._prepare_or_finish(call, request)
         id, creation = agent.references.new_id(), Cell()
+        call.on_end = self._settle_later if call.passengers else _confirm
+        call.outcome = creation
         if prepared is None:  # the owner will never hear of it
-            self._settle(call, creation.settle, call.timed_out())
+            call.failure = call.timed_out()
+            self._settle(call)
             creation.result()
         handle = agent.references.first_handle(peer.member, id)
         handle.creation = creation
-        if call.passengers:
-            call.on_end = functools.partial(
-                agent.callbacks.submit, self._settle, call, creation.settle
-            )
-        else:
-            call.on_end = lambda: creation.settle(None, call.failure)
         self._send(call, request, prepared, id)
-        self._start_timer(call, "RRef creation failed: its RPC")
+        self._watch_deadline(call)
         return handle
 
     def fail(self, id: int, failure: MakeError) -> None:
@@ -188,9 +201,8 @@ class Calls:
         agent, peer = self._agent, call.peer
         if not peer.credits.wait(call.timeout):
             return None
-        site = CallSite(
-            request.kind, peer.member, call.function, request.target, blocking
-        )
+        where = request.kind, peer.member, call.function, request.target, blocking
+        site = _new_tuple(CallSite, where)
         for key, extension in agent.extensions.items():
             if (passenger := extension.start_call(site)) is not None:
                 call.passengers = {**call.passengers, key: passenger}
@@ -240,16 +252,19 @@ class Calls:
                 self.fail(call.id, remember(error))
                 raise
 
-    def _start_timer(self, call: Call, what: str) -> None:
-        if (remaining := call.remaining()) is not None:
-            expire = functools.partial(self._expire, call.id, what)
-            call.timer = self._agent.timers.call_later(remaining, expire)
-            if call.id not in self.table:
-                call.timer.cancel()
+    def _watch_deadline(self, call: Call) -> None:
+        if call.timeout is not None:
+            call.deadline = call.started + call.timeout
+            self._deadlines.watch(call.deadline)
 
-    def _expire(self, id: int, what: str) -> None:
-        if (call := self.table.get(id)) is not None:
-            self.fail(id, call.timed_out(what))
+    def _fail_overdue(self) -> float:
+        now, earliest = time.monotonic(), math.inf
+        for call in list(self.table.values()):
+            if call.deadline <= now:
+                self.fail(call.id, call.timed_out())
+            else:
+                earliest = min(earliest, call.deadline)
+        return earliest
 
     def _fail_along(self, id: int, other: Cell) -> None:
         def check() -> None:
@@ -272,8 +287,6 @@ class Calls:
             self._end(call)
 
     def _end(self, call: Call) -> None:
-        if call.timer is not None:
-            call.timer.cancel()
         failed = call.failure is not None
         self._agent.observers.call_ended(
             "outgoing",
@@ -285,9 +298,7 @@ class Calls:
             call.bytes_sent,
             call.bytes_received,
         )
-        on_end = call.on_end
-        del call.on_end  # it may refer to the call
-        on_end()
+        call.on_end(call)
 
     def _result(self, call: Call) -> Any:
         if call.failure is not None:
@@ -303,13 +314,8 @@ class Calls:
                 passenger.unpack(call.notes[key], tensors)
         return payload.load(tensors)
 
-    def _settle(
-        self,
-        call: Call,
-        settle: Callable[[Any, MakeError | None], Any],
-        failure: MakeError | None = None,
-    ) -> None:
-        value, failure = None, failure or call.failure
+    def _settle(self, call: Call) -> None:
+        value, failure = None, call.failure
         try:
             if failure is None:
                 value = self._result(call)
@@ -319,4 +325,4 @@ class Calls:
             for passenger in call.passengers.values():
                 passenger.finish()
         finally:
-            settle(value, failure)
+            call.outcome.settle(value, failure)

@@ -37,6 +37,8 @@ class Future(torch.futures.Future[T]):
     for `collect_all`, `wait_all` and whatever else reads it from C++.
     """
 
+    __slots__ = ("_cell",)
+
     def __init__(self) -> None:
         _NativeFuture.__init__(self, [])
         self._cell = Cell()

@@ -10,6 +10,7 @@ lacks, then and whenever it sees a gap.
 """
 
 import collections
+import math
 import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,15 +18,15 @@ from typing import NamedTuple
 import msgpack
 
 from rpcbackends.transports import Frame
-from rpcbackends.wire.chunks import Assembler, split
+from rpcbackends.wire.chunks import CHUNK_BYTES, Assembler, split
 from rpcbackends.wire.kinds import Kind
 from rpcbackends.wire.packets import ProtocolError
 
 SMALL, BULK = 0, 1
 MOST_SMALL_BYTES = 64 << 10
-_BULK_WINDOW = 8  # chunks
+BULK_WINDOW_BYTES = 3 * CHUNK_BYTES
 _MOST_BATCH_BYTES = 96 << 10
-_MOST_AHEAD = 1 << 16  # frames in flight in the small lane
+_MOST_AHEAD = 1 << 16  # frames in flight in a lane
 _MOST_MISSING = 4096  # named in one acknowledgement
 _QUIET_FRAMES = 4
 
@@ -49,15 +50,19 @@ _Entry = tuple[Kind, bytes, Sequence[memoryview], int]
 class _Lane:
     __slots__ = (
         "acknowledged",
+        "bytes_in_flight",
         "early",
         "expected",
         "in_flight",
         "noticed",
         "to_resend",
         "waiting",
+        "window",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, window: float) -> None:
+        self.window = window  # in bytes
+        self.bytes_in_flight = 0
         self.waiting: collections.deque[_Entry] = collections.deque()
         self.in_flight: collections.deque[_Entry] = collections.deque()
         self.acknowledged = 0  # the number of in_flight[0]
@@ -66,10 +71,15 @@ class _Lane:
         self.early: dict[int, Message] = {}
         self.noticed = 0  # gaps below this number have been reported
 
+    def has_room(self) -> bool:
+        return self.bytes_in_flight < self.window and len(self.in_flight) < _MOST_AHEAD
+
 
 class Link:
     def __init__(self) -> None:
-        self._lanes = self._small, self._bulk = _Lane(), _Lane()
+        self._small, self._bulk = _Lane(math.inf), _Lane(BULK_WINDOW_BYTES)
+        self._lanes = self._small, self._bulk
+        self._unreported_bytes = 0  # of bulk, since the last acknowledgement
         self._assembler = Assembler()
         self._missing: tuple[list[int], list[int]] = ([], [])
         self._must_acknowledge = self._must_probe = False
@@ -97,6 +107,7 @@ class Link:
             return None
         number = lane.acknowledged + len(in_flight)
         in_flight.append((kind, body, buffers, size))
+        lane.bytes_in_flight += size
         prefix = _PREFIX.pack(kind, SMALL, number, lane.expected, self._bulk.expected)
         return _new_tuple(Frame, (prefix + body, buffers, kind))
 
@@ -119,23 +130,23 @@ class Link:
             self._must_acknowledge
             or small.to_resend
             or bulk.to_resend
-            or (small.waiting and len(small.in_flight) < _MOST_AHEAD)
-            or (bulk.waiting and len(bulk.in_flight) < _BULK_WINDOW)
+            or (small.waiting and small.has_room())
+            or (bulk.waiting and bulk.has_room())
         )
 
     def take_frames(self) -> list[Frame]:
         """Return the next batch to send: small messages, and at most one chunk."""
         frames, size = [], 0
-        while size < _MOST_BATCH_BYTES and (frame := self._next(SMALL, _MOST_AHEAD)):
+        while size < _MOST_BATCH_BYTES and (frame := self._next(SMALL)):
             frames.append(frame)
             size += len(frame.header) + sum(map(len, frame.buffers))
-        if frame := self._next(BULK, _BULK_WINDOW):
+        if frame := self._next(BULK):
             frames.append(frame)
         if self._must_acknowledge:
             frames.append(self._acknowledgement())
         return frames
 
-    def _next(self, index: int, window: int) -> Frame | None:
+    def _next(self, index: int) -> Frame | None:
         lane = self._lanes[index]
         while lane.to_resend:
             number = next(iter(lane.to_resend))
@@ -144,11 +155,12 @@ class Link:
                 entry = lane.in_flight[number - lane.acknowledged]
                 break
         else:
-            if not lane.waiting or len(lane.in_flight) >= window:
+            if not lane.waiting or not lane.has_room():
                 return None
             number = lane.acknowledged + len(lane.in_flight)
             entry = lane.waiting.popleft()
             lane.in_flight.append(entry)
+            lane.bytes_in_flight += entry[3]
         kind, body, buffers, _ = entry
         expected = self._small.expected, self._bulk.expected
         prefix = _PREFIX.pack(kind, index, number, *expected)
@@ -208,7 +220,9 @@ class Link:
         if upto > lane.acknowledged + len(lane.in_flight):
             raise ProtocolError("a frame acknowledges what was never sent")
         while lane.acknowledged < upto:
-            self.backlog -= lane.in_flight.popleft()[3]
+            size = lane.in_flight.popleft()[3]
+            self.backlog -= size
+            lane.bytes_in_flight -= size
             lane.acknowledged += 1
 
     def _on_acknowledgement(self, body: bytes) -> None:
@@ -241,13 +255,14 @@ class Link:
             whole = self._assembler.add(*ready)
             if whole is not None:
                 due.append(Message(*whole))
-            # The window moves on acknowledgements. The last one can ride on a reply.
-            if whole is None or lane.expected % (_BULK_WINDOW // 2) == 0:
-                self._must_acknowledge = True
+            # The window moves on acknowledgements. A few can wait to ride on a reply.
+            self._unreported_bytes += len(ready.body) + sum(map(len, ready.buffers))
+            if self._unreported_bytes >= CHUNK_BYTES:
+                self._must_acknowledge, self._unreported_bytes = True, 0
 
     def _report_gaps(self, index: int, start: int, end: int) -> None:
         lane, missing = self._lanes[index], self._missing[index]
-        if end - lane.expected > (_BULK_WINDOW if index == BULK else _MOST_AHEAD):
+        if end - lane.expected > _MOST_AHEAD:
             raise ProtocolError("a frame is numbered beyond the window")
         missing += (number for number in range(start, end) if number not in lane.early)
         del missing[_MOST_MISSING:]

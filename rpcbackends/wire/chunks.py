@@ -12,7 +12,7 @@ from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.kinds import Kind
 from rpcbackends.wire.packets import ProtocolError
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 4 << 20
 MOST_MESSAGE_BYTES = 1 << 40
 MOST_BUFFERS = 500_000
 _MOST_INLINE_BODY = 64 << 10

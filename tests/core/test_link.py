@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rpcbackends.core.link import Link
+from rpcbackends.core.link import BULK_WINDOW_BYTES, Link
 from rpcbackends.wire.chunks import CHUNK_BYTES
 from rpcbackends.wire.kinds import Kind
 from tests.core.network import Network
@@ -40,7 +40,7 @@ def exchange(sender, receiver):
     "body_size, sizes",
     [
         (10, [CHUNK_BYTES]),
-        (10, [CHUNK_BYTES + 1, 1, CHUNK_BYTES - 1, 20 * CHUNK_BYTES + 7]),
+        (10, [CHUNK_BYTES + 1, 1, CHUNK_BYTES - 1, 6 * CHUNK_BYTES + 7]),
         (3 * CHUNK_BYTES, []),
         (100_000, [20_000] * 300),
     ],
@@ -57,11 +57,11 @@ def test_a_large_message_arrives_whole(body_size, sizes):
 
 def test_a_small_message_passes_bulk_that_waits_for_its_window():
     sender, receiver = Link(), Link()
-    sender.add_bulk(Kind.CALL, b"large", [memoryview(bytes(40 * CHUNK_BYTES))])
+    sender.add_bulk(Kind.CALL, b"large", [memoryview(bytes(10 * CHUNK_BYTES))])
     unread = []
     while sender.has_frames():
         unread += sender.take_frames()
-    assert sum(len(b) for frame in unread for b in frame.buffers) <= 8 * CHUNK_BYTES
+    assert sum(len(b) for frame in unread for b in frame.buffers) <= BULK_WINDOW_BYTES
     small = sender.add_small(Kind.CALL, b"small", (), 5)
     assert [message.body for message in receiver.receive([*unread, small])] == [
         b"small"

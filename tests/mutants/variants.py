@@ -42,9 +42,9 @@ VARIANTS = [
     Variant(
         "future_ignores_its_timeout",
         "timeouts",
-        "core/calls.py:Calls._start_timer",
-        old="call_later(remaining,",
-        new="call_later(3600,",
+        "core/calls.py:Calls._watch_deadline",
+        old="self._deadlines.watch(call.deadline)",
+        new="self._deadlines.watch(call.deadline + 3600)",
     ),
     Variant(
         "shutdown_vote_ends_after_one_round",
