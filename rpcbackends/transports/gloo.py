@@ -162,6 +162,9 @@ class _Pair(Connection):
         works: list[Any] = []
         self._unconfirmed.append(works)
         self._packets_sent += 1
+        # A send's event would end in the thread's next profile, which then fails.
+        if profiled := torch.autograd._profiler_enabled():
+            torch.autograd._enable_record_function(False)
         try:
             for piece in pieces:
                 works.append(
@@ -169,6 +172,9 @@ class _Pair(Connection):
                 )
         except RuntimeError as error:
             raise _broken(error) from None
+        finally:
+            if profiled:
+                torch.autograd._enable_record_function(True)
 
     def receive(self) -> Sequence[Frame]:
         try:
