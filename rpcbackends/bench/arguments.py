@@ -1,7 +1,8 @@
 """Types of command-line arguments that the benchmarks share."""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,12 @@ def positive(kind: type) -> Callable[[str], Any]:
         return number
 
     return positive_number
+
+
+def require_known(chosen: Sequence[str], known: Sequence[str]) -> None:
+    for name in chosen:
+        if name not in known:
+            sys.exit(f"{name!r} is not one of {', '.join(known)}")
 
 
 def output_file(text: str) -> Path:

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rpcbackends.bench.arguments import output_file, positive
+from rpcbackends.bench.arguments import output_file, positive, require_known
 from rpcbackends.bench.tables import format_table
 
 
@@ -50,9 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     backends = list(dict.fromkeys(arguments.backend or ours + peers))
     workloads = list(dict.fromkeys(arguments.workload or WORKLOADS))
     named = [backend.removesuffix(workers.NO_METRICS) for backend in backends]
-    for chosen, known in (named, ours + peers), (workloads, list(WORKLOADS)):
-        if unknown := [name for name in chosen if name not in known]:
-            sys.exit(f"{unknown[0]!r} is not one of {', '.join(known)}")
+    require_known(named, ours + peers)
+    require_known(workloads, list(WORKLOADS))
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         sys.exit("--plot needs matplotlib: install rpcbackends with its `plot` extra")
 

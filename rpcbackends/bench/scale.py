@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from rpcbackends.bench.arguments import output_file, positive
+from rpcbackends.bench.arguments import output_file, positive, require_known
 from rpcbackends.bench.tables import format_table
 
 PARTS = ("workers", "work", "tensor", "pressure", "idle")
@@ -26,11 +26,13 @@ def run(arguments: argparse.Namespace) -> int:
     from rpcbackends.bench import scale_measure
     from rpcbackends.transports import backend_names
 
+    backends = arguments.backend or backend_names()
+    require_known(backends, backend_names())
     report: dict[str, object] = {"version": 1}
     for part in arguments.only or PARTS:
         report[part] = rows = [
             {"backend": backend, **row}
-            for backend in arguments.backend or backend_names()
+            for backend in backends
             for row in getattr(scale_measure, part)(backend, arguments.size)
         ]
         print(f"{part}\n{format_table(rows)}\n", flush=True)

@@ -53,3 +53,9 @@ def test_a_wrong_result_stops_a_workload():
 def test_an_unknown_name_is_refused_with_the_known_ones(option):
     with pytest.raises(SystemExit, match="'absent' is not one of (hybrid|empty), "):
         main(["bench", option, "absent"])
+
+
+def test_options_ahead_of_the_part_are_refused_not_dropped(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--backend", "grpc", "scale"])
+    assert "name the part first" in capsys.readouterr().err
