@@ -111,18 +111,22 @@ class Link:
         prefix = _PREFIX.pack(kind, SMALL, number, lane.expected, self._bulk.expected)
         return _new_tuple(Frame, (prefix + body, buffers, kind))
 
-    def not_sent(self) -> None:
-        """The frame that `add_small` has just returned could not be sent."""
-        lane = self._small
+    def not_sent(self, small: bool = True) -> None:
+        """The frame that `add_small` or `add_bulk` has just returned was not sent."""
+        lane = self._small if small else self._bulk
         lane.to_resend[lane.acknowledged + len(lane.in_flight) - 1] = None
 
-    def add_bulk(self, kind: Kind, body: bytes, buffers: Sequence[memoryview]) -> None:
-        entries = []
+    def add_bulk(
+        self, kind: Kind, body: bytes, buffers: Sequence[memoryview]
+    ) -> Frame | None:
+        """Like `add_small`, but only a message of one chunk can go right away."""
+        was_drained, entries = self.is_bulk_drained(), []
         for head, pieces in split(body, buffers):
             entries.append((kind, head, pieces, len(head) + sum(map(len, pieces))))
             kind = Kind.CHUNK
         self._bulk.waiting.extend(entries)
         self.backlog += sum(entry[3] for entry in entries)
+        return self._next(BULK) if was_drained and len(entries) == 1 else None
 
     def has_frames(self) -> bool:
         small, bulk = self._lanes

@@ -164,16 +164,18 @@ class RemotePeer(Peer):
             if not self._ticking:
                 self._tick_after(_FIRST_TICK)
             link = self._link
-            if not small:
-                link.add_bulk(kind, body, buffers)
-            elif (frame := link.add_small(kind, body, buffers, size)) is not None:
+            if small:
+                frame = link.add_small(kind, body, buffers, size)
+            else:
+                frame = link.add_bulk(kind, body, buffers)
+            if frame is not None:
                 connection = self._connection
                 try:
                     if connection and not self._writing and connection.try_send(frame):
                         return
                 except OSError:
                     pass  # the writer meets the same error, and deals with it
-                link.not_sent()
+                link.not_sent(small)
             self._wake_writer()
 
     def end(self, why: str) -> None:

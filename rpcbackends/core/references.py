@@ -7,6 +7,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from rpcbackends.core.agent import Agent
 
 _MOST_RELEASES = 512  # in one message
+# A loop of short-lived RRefs should not pay for a message each time round.
+_RELEASE_INTERVAL = 0.005
 
 
 class Handle:
@@ -213,3 +216,5 @@ class References:
                 for hold in filter(None, holds):
                     self._ledger.release(hold)
                 self._flush()
+            if self.dropped.empty():
+                time.sleep(_RELEASE_INTERVAL)

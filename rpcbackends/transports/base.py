@@ -62,7 +62,7 @@ class Connection(abc.ABC):
         """End the connection and release a blocked `send` or `receive`. Idempotent."""
 
     def try_send(self, frame: Frame) -> bool:
-        """Send a small frame if that will not block, and say whether it went.
+        """Send a frame if that will not block, and say whether it went.
 
         Optional. It saves a hand-off to the sending thread.
         """

@@ -82,6 +82,8 @@ class UnixConnection(Connection):
         if self._unsent or self._sending.locked():
             return False
         with self._sending:
+            if frame.buffers and not all(map(self.is_shared, frame.buffers)):
+                return False  # it might not fit in the socket
             packet = b"".join(self._pieces((frame,)))
             try:
                 sent = self._socket.send(packet, _WITHOUT_WAITING)

@@ -129,6 +129,7 @@ def link_frames(chance):
     sender.add_small(Kind.CALL, b"body", (), 4)
     sender.not_sent()
     sender.add_bulk(Kind.CALL, b"body", [buffer(9)])
+    sender.not_sent(small=False)
     sender.probe()
     frames = sender.take_frames()
     at = chance.randrange(len(frames))
@@ -144,8 +145,7 @@ def link_frames(chance):
 
 def chunks(chance):
     sender, link = Link(), Link()
-    sender.add_bulk(Kind.CALL, b"", [])
-    prefix = sender.take_frames()[0].header[:26]
+    prefix = sender.add_bulk(Kind.CALL, b"", []).header[:26]
     link.receive([Frame(prefix + damage((b"body", [4, 9]), chance), [buffer(4)] * 2)])
 
 

@@ -24,8 +24,10 @@ class Network:
             return
         body = msgpack.packb(message)
         if large:
-            link.add_bulk(Kind.CALL, body, ())
-        elif frame := link.add_small(Kind.CALL, body, (), len(body)):
+            frame = link.add_bulk(Kind.CALL, body, ())
+        else:
+            frame = link.add_small(Kind.CALL, body, (), len(body))
+        if frame:
             self._frames.append((source, target, frame))
 
     def kill(self, worker):

@@ -48,7 +48,8 @@ def exchange(sender, receiver):
 def test_a_large_message_arrives_whole(body_size, sizes):
     chance, sender, receiver = random.Random(0), Link(), Link()
     body, buffers = chance.randbytes(body_size), [chance.randbytes(n) for n in sizes]
-    sender.add_bulk(Kind.RESULT, body, [memoryview(buffer) for buffer in buffers])
+    if sender.add_bulk(Kind.RESULT, body, [memoryview(data) for data in buffers]):
+        sender.not_sent(small=False)
     (message,) = exchange(sender, receiver)
     assert (message.kind, bytes(message.body)) == (Kind.RESULT, body)
     assert [bytes(buffer) for buffer in message.buffers] == buffers

@@ -35,7 +35,9 @@ def test_identical_failures_are_merged_and_different_ones_are_not(run_tests):
         """)
     result.stdout.fnmatch_lines(["ranks 0, 2 failed: ValueError: even"])
     result.stdout.fnmatch_lines(["rank 1 failed: ValueError: odd"])
-    assert result.stdout.lines.count("E       ValueError: even") == 1
+    # Where CI is set, pytest's summary repeats each report in full.
+    report = result.stdout.str().partition("short test summary")[0]
+    assert report.count("E       ValueError: even") == 1
 
 
 def test_a_crash_names_its_signal_and_keeps_each_ranks_output(run_tests):
