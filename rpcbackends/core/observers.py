@@ -2,24 +2,40 @@
 
 import collections
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from rpcbackends.core.members import Member
 from rpcbackends.observe import Guard
-from rpcbackends.observe.metrics import CallTable, Direction
+from rpcbackends.observe.metrics import CallMetrics, CallTable, Direction
 from rpcbackends.observe.trace import Span
 
+_BATCH = 128
 _MOMENT = 2e-6  # the length given to a span that marks an instant
 
 
 class Observers:
     def __init__(self, me: Member, metrics: bool) -> None:
-        self.calls = CallTable()
         self.spans: collections.deque[Span] | None = None  # while a trace is recorded
         self._me = me
-        self._record = Guard("metrics")(self.calls.record) if metrics else None
+        self.has_metrics = metrics
+        self._calls = CallTable()
+        # Calls are counted in batches: one at a time, on cold caches, costs more.
+        self._uncounted: list[tuple[Any, ...]] = []
+        self._counting = threading.RLock()
+        self._guard = Guard("metrics")
+
+    def call_metrics(self) -> list[CallMetrics]:
+        self._count_calls()
+        return self._calls.snapshot()
+
+    def _count_calls(self) -> None:
+        with self._counting:
+            batch = self._uncounted[:]
+            del self._uncounted[: len(batch)]
+            self._guard.call(self._calls.record_all, batch)
 
     def call_ended(
         self,
@@ -33,9 +49,11 @@ class Observers:
         received: int,
     ) -> None:
         now = time.monotonic()
-        if self._record is not None:
-            key = (direction, peer.name, function)
-            self._record(key, now - started, failed, sent, received)
+        if self.has_metrics:
+            key, uncounted = (direction, peer.name, function), self._uncounted
+            uncounted.append((key, now - started, failed, sent, received))
+            if len(uncounted) >= _BATCH:
+                self._count_calls()
         if (spans := self.spans) is not None:
             sends = direction == "outgoing"
             arrow = f"{(self._me if sends else peer).id}/{call_id}"

@@ -1,8 +1,9 @@
 """Counts, bytes and latencies of calls, by peer and by function."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Direction = Literal["outgoing", "incoming"]
 
@@ -62,10 +63,14 @@ class _Series:
 
 
 class CallTable:
-    """Takes no lock: the GIL is never handed over within an increment."""
+    """One thread records at a time."""
 
     def __init__(self) -> None:
         self._series: dict[tuple[Direction, str, str], _Series] = {}
+
+    def record_all(self, calls: Iterable[tuple[Any, ...]]) -> None:
+        for call in calls:
+            self.record(*call)
 
     def record(
         self,

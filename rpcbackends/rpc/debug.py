@@ -46,7 +46,7 @@ def _metrics_of(agent: Agent) -> Metrics:
     peers = sorted(agent.group.live.values(), key=lambda peer: peer.member.rank)
     return Metrics(
         agent.me.name,
-        agent.observers.calls.snapshot(),
+        agent.observers.call_metrics(),
         [peer.metrics() for peer in peers],
         status.gauges(agent),
     )

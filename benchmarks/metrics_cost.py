@@ -1,0 +1,41 @@
+"""What the default metrics add to an empty call.
+
+Two pairs of workers differ by more than that, so one pair switches them on and off.
+"""
+
+import statistics
+import time
+
+from rpcbackends.bench import workers
+from rpcbackends.bench.workloads import PEER, nothing
+from rpcbackends.core.current import current_agent
+
+PAIRS, BLOCKS, CALLS = 5, 60, 128
+
+
+def switch_metrics(on: bool) -> None:
+    current_agent().observers.has_metrics = on
+
+
+def measure(rank: int, init_method: str) -> list[float]:
+    rpc = workers.join("hybrid", ("caller", PEER)[rank], rank, 2, init_method).rpc
+
+    def mean_of_a_block(on: bool) -> float:
+        switch_metrics(on)
+        rpc.rpc_sync(PEER, switch_metrics, (on,))
+        samples = []
+        for _ in range(CALLS):
+            start = time.perf_counter()
+            rpc.rpc_sync(PEER, nothing)
+            samples.append(time.perf_counter() - start)
+        return statistics.mean(samples)  # so that the counting of a batch is included
+
+    blocks = range(0 if rank else BLOCKS)
+    ratios = [mean_of_a_block(True) / mean_of_a_block(False) for _ in blocks]
+    rpc.shutdown()
+    return ratios
+
+
+if __name__ == "__main__":
+    found = [ratio for _ in range(PAIRS) for ratio in workers.run_ranks(measure, 2)[0]]
+    print(f"metrics add {statistics.median(found) - 1:.1%}, over {len(found)} blocks")
