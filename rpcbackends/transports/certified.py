@@ -8,6 +8,8 @@ from rpcbackends.transports.base import Tls
 from rpcbackends.transports.shared_memory import SharedMemory
 from rpcbackends.transports.unix import UnixConnection
 
+_ACCEPTED = b"y"
+
 
 def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(
@@ -36,6 +38,11 @@ class CertifiedConnection(UnixConnection):
         server_side = self._context.protocol == ssl.PROTOCOL_TLS_SERVER
         try:
             with self._context.wrap_socket(self._socket.dup(), server_side) as secured:
+                # In TLS 1.3 a client's handshake ends before the server has judged it.
+                if server_side:
+                    secured.sendall(_ACCEPTED)
+                elif secured.recv(1) != _ACCEPTED:
+                    raise ssl.SSLError("the peer hung up on our certificate")
                 secured.unwrap()
         except ssl.SSLError as error:
             self.close()
