@@ -90,10 +90,11 @@ def latency(servers: Servers, plan: Plan) -> Rows:
     rows = []
     with _clients(servers, 1) as (channels, clients):
         for label, size in ("1 KiB", 1024), ("1 MiB", MIB):
-            bare, ours = _compare(
+            bare, ours, signed = _compare(
                 plan,
                 (servers.bare, _bare_calls(channels, size)),
                 (servers.service, _service_calls(clients, "echo", size // 4)),
+                (servers.bare, _signed_calls(channels, size)),
             )
             rows.append(
                 {
@@ -101,6 +102,7 @@ def latency(servers: Servers, plan: Plan) -> Rows:
                     "bare_ms": _median(bare, "median_ms"),
                     "service_ms": _median(ours, "median_ms"),
                     "ratio": _median_ratio(ours, bare, "median_ms"),
+                    "signed_bare_ms": _median(signed, "median_ms"),
                     "bare_cpu_ms": _median(bare, "cpu_ms"),
                     "service_cpu_ms": _median(ours, "cpu_ms"),
                 }
@@ -115,7 +117,11 @@ def throughput(servers: Servers, plan: Plan) -> Rows:
             "1 KiB echo, over bare grpcio": (
                 (servers.bare, _bare_calls(channels, 1024)),
                 (servers.service, _service_calls(clients, "echo", 256)),
-            )
+            ),
+            "1 KiB echo, over bare grpcio with signatures": (
+                (servers.bare, _signed_calls(channels, 1024)),
+                (servers.service, _service_calls(clients, "echo", 256)),
+            ),
         }
         for width in plan.widths:
             pairs[f"batched MLP {width} wide, over unbatched"] = (
@@ -200,15 +206,30 @@ def _clients(
         yield channels, [stack.enter_context(TensorClient(address)) for _ in channels]
 
 
-def _bare_calls(channels: Sequence[grpc.Channel], size: int) -> list[Call]:
+def _bare_calls(
+    channels: Sequence[grpc.Channel],
+    size: int,
+    method: str = service_servers.BARE_METHOD,
+) -> list[Call]:
     payload = os.urandom(size)
 
     def call(stub: Any) -> None:
         hashlib.sha256(payload).digest()
         hashlib.sha256(stub(payload, timeout=30)).digest()
 
-    method = service_servers.BARE_METHOD
     return [functools.partial(call, c.unary_unary(method)) for c in channels]
+
+
+def _signed_calls(channels: Sequence[grpc.Channel], size: int) -> list[Call]:
+    signatures = service_servers.Signatures()
+
+    def signed(call: Call) -> None:
+        signatures.sign()
+        call()
+        signatures.verify()
+
+    calls = _bare_calls(channels, size, service_servers.SIGNED_METHOD)
+    return [functools.partial(signed, call) for call in calls]
 
 
 def _service_calls(

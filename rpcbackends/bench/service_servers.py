@@ -1,6 +1,7 @@
 """The servers of the service's benchmark, each for a process of its own."""
 
 import hashlib
+import os
 import resource
 import sys
 import time
@@ -12,14 +13,32 @@ from typing import Any
 
 import grpc
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
 from rpcbackends.service import Limits, ModuleHandler, TensorServer
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 
-BARE_METHOD = "/bench.Bare/Echo"
+BARE_METHOD, SIGNED_METHOD = "/bench.Bare/Echo", "/bench.Bare/Signed"
+BATCH_ROWS, BATCH_WAIT = 16, 0.02
 OVERLOAD_QUEUE = 8
 OVERLOAD_HANDLER_SECONDS = 0.01
+
+
+class Signatures:
+    """The Ed25519 work of one end of a call, which no signed protocol can avoid."""
+
+    def __init__(self) -> None:
+        self._key = Ed25519PrivateKey.generate()
+        self._public_key = self._key.public_key()
+        self._header = os.urandom(200)
+        self._signature = self._key.sign(self._header)
+
+    def sign(self) -> None:
+        self._key.sign(self._header)
+
+    def verify(self) -> None:
+        self._public_key.verify(self._signature, self._header)
 
 
 def serve_bare(pipe: Connection) -> None:
@@ -29,10 +48,20 @@ def serve_bare(pipe: Connection) -> None:
         hashlib.sha256(reply).digest()
         return reply
 
+    def signed(request: bytes, context: Any) -> bytes:
+        signatures.verify()
+        reply = echo(request, context)
+        signatures.sign()
+        return reply
+
+    signatures = Signatures()
     # The service does this for itself, so its peer gets the same allocator.
     keep_freed_memory_warm()
     server = grpc.server(ThreadPoolExecutor(10), options=[("grpc.so_reuseport", 0)])
-    methods: dict[str, Any] = {"Echo": grpc.unary_unary_rpc_method_handler(echo)}
+    methods: dict[str, Any] = {
+        "Echo": grpc.unary_unary_rpc_method_handler(echo),
+        "Signed": grpc.unary_unary_rpc_method_handler(signed),
+    }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler("bench.Bare", methods)]
     )
@@ -49,7 +78,9 @@ def serve_models(pipe: Connection, widths: Sequence[int]) -> None:
         layers = [m for _ in range(4) for m in (nn.Linear(width, width), nn.ReLU())]
         mlp = nn.Sequential(*layers[:-1])
         handlers[f"plain{width}"] = ModuleHandler(mlp)
-        handlers[f"batched{width}"] = ModuleHandler(mlp, max_batch_size=64)
+        handlers[f"batched{width}"] = ModuleHandler(
+            mlp, max_batch_size=BATCH_ROWS, batch_wait=BATCH_WAIT
+        )
     with TensorServer(handlers) as server:
         _answer_until_closed(pipe, str(server.endpoint))
 
