@@ -10,8 +10,9 @@ from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.calling.pool import ClientPool, PoolResult
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.manifest import Modality
 from rpcbackends.service.schema import IMAGE, TENSOR, TEXT, Schema, TensorSpec
-from rpcbackends.service.serializer import Modality, deserialize, serialize
+from rpcbackends.service.serializer import deserialize, serialize
 from rpcbackends.service.serving.handlers import Handler, ModuleHandler
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.request import Request, current_requests

@@ -1,13 +1,12 @@
-"""Signs a header, cuts its payload into frames, and puts frames together again."""
+"""The frames that carry a signed header and its payload."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy
 from google.protobuf.message import DecodeError
 
-from rpcbackends.service.serializer import Payload
+from rpcbackends.service.payload import FrameError, Payload
+from rpcbackends.service.segments import cut
 from rpcbackends.wire.generated import service_pb2 as pb
 
 PROTOCOL_VERSION = 1
@@ -30,12 +29,9 @@ DEFAULT_MAX_PAYLOAD_BYTES = 256 << 20
 # gRPC cannot carry a larger message, and a reply may be asked for as one.
 MAX_PAYLOAD_BYTES = (2 << 30) - (1 << 20)
 
+_SHORT_FRAME_BYTES = 16 << 10
 _FIELD_TAGS = bytes(field.number << 3 | 2 for field in pb.Frame.DESCRIPTOR.fields)
 _DATA_TAG = bytes([pb.Frame.DATA_FIELD_NUMBER << 3 | 2])
-
-
-class FrameError(ValueError):
-    """Frames are malformed, or disagree with their header."""
 
 
 def write_frames(
@@ -43,17 +39,12 @@ def write_frames(
 ) -> Iterator[bytes]:
     """Yield serialized frames. Writing `data` by hand saves three copies of it."""
     head = pb.Frame(header=header, signature=signature).SerializeToString()
-    parts: list[memoryview] = []
-    size = 0
-    for piece in (memoryview(piece) for piece in payload.pieces):
-        while size + len(piece) > chunk_bytes:
-            parts.append(piece[: chunk_bytes - size])
-            piece = piece[chunk_bytes - size :]
-            yield b"".join([head, _DATA_TAG, _varint(chunk_bytes), *parts])
-            head, parts, size = b"", [], 0
-        parts.append(piece)
-        size += len(piece)
-    yield b"".join([head, _DATA_TAG, _varint(size), *parts])
+    if payload.size <= chunk_bytes:
+        yield b"".join([head, _DATA_TAG, _varint(payload.size), *payload.pieces])
+        return
+    for parts in cut(payload.pieces, chunk_bytes):
+        yield b"".join([head, _DATA_TAG, _varint(sum(map(len, parts))), *parts])
+        head = b""
 
 
 def _varint(number: int) -> bytearray:
@@ -72,7 +63,9 @@ class Frame(NamedTuple):
 
 
 def parse_frame(message: bytes) -> Frame:
-    start, data = _find_last_data(message)
+    # Finding `data` by hand pays only when there is much of it.
+    is_long = len(message) > _SHORT_FRAME_BYTES
+    start, data = _find_last_data(message) if is_long else (len(message), None)
     try:
         frame = pb.Frame.FromString(message[:start])
     except DecodeError as error:
@@ -101,25 +94,3 @@ def _find_last_data(message: bytes) -> tuple[int, memoryview | None]:
             return start, memoryview(message)[body:]
         start = body + size
     return len(message), None
-
-
-class Assembly:
-    """A payload on its way in. Check `size` against a limit before making one."""
-
-    def __init__(self, size: int, sha256: bytes) -> None:
-        # Untouched pages cost nothing, so a claimed size alone uses no memory.
-        self.buffer = numpy.empty(size, numpy.uint8).data
-        self.missing = size
-        self._expected = sha256
-        self._digest = hashlib.sha256()
-
-    def add(self, data: bytes | memoryview) -> None:
-        if len(data) > self.missing:
-            raise FrameError("the frames hold more data than the header announces")
-        start = len(self.buffer) - self.missing
-        self.buffer[start : start + len(data)] = data
-        self._digest.update(data)
-        self.missing -= len(data)
-
-    def is_intact(self) -> bool:
-        return self._digest.digest() == self._expected

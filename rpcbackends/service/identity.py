@@ -1,5 +1,6 @@
 """Key pairs, their files, and the endpoints that name a server by its key."""
 
+import functools
 import json
 import logging
 import os
@@ -107,9 +108,12 @@ def checked_public_key(text: str) -> str:
     return _checked_key(text, f"the public key {text!r}")
 
 
+_load_public_key = functools.lru_cache(1024)(Ed25519PublicKey.from_public_bytes)
+
+
 def is_signed_by(public_key: bytes, message: bytes, signature: bytes) -> bool:
     try:
-        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, message)
+        _load_public_key(public_key).verify(signature, message)
     except (InvalidSignature, ValueError):
         return False
     return True

@@ -10,7 +10,7 @@ import torch
 
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.serializer import (
+from rpcbackends.service.manifest import (
     MAX_RANK,
     Modality,
     known_dtype,

@@ -13,6 +13,7 @@ from rpcbackends.service.codes import ReturnCode
 # The upper bounds of the latency histogram, in seconds: 0.25 ms to 65 s.
 LATENCY_BOUNDS = (*(0.00025 * 2**step for step in range(19)), math.inf)
 RATE_WINDOW_SECONDS = 10.0
+_BATCH = 32
 
 
 @dataclass
@@ -72,10 +73,10 @@ class Usage:
 class _Tally:
     def __init__(self) -> None:
         self._stats = CallStats()
-        self._updated = time.monotonic()
+        self._updated = -math.inf
 
     def add(self, usage: Usage, code: ReturnCode, seconds: float) -> None:
-        stats = self._aged()
+        stats = self._aged(usage.started + seconds)
         stats.forwards += not usage.is_backward
         stats.backwards += usage.is_backward
         stats.bytes_in += usage.bytes_in
@@ -89,12 +90,12 @@ class _Tally:
         stats.latency[LATENCY_BOUNDS[bisect.bisect_left(LATENCY_BOUNDS, seconds)]] += 1
 
     def snapshot(self) -> CallStats:
-        stats = copy.copy(self._aged())
+        stats = copy.copy(self._aged(time.monotonic()))
         stats.codes, stats.latency = stats.codes.copy(), stats.latency.copy()
         return stats
 
-    def _aged(self) -> CallStats:
-        now = time.monotonic()
+    def _aged(self, until: float) -> CallStats:
+        now = max(until, self._updated)
         decay = math.exp((self._updated - now) / RATE_WINDOW_SECONDS)
         self._updated = now
         self._stats.calls_per_second *= decay
@@ -111,11 +112,20 @@ class StatsBook:
         self._lock = threading.Lock()
         self._total = _Tally()
         self._peers: OrderedDict[str, _Tally] = OrderedDict()
+        # Calls are counted in batches: one at a time, on cold caches, costs more.
+        self._uncounted: list[tuple[str | None, Usage, ReturnCode, float]] = []
 
     def record(
         self, peer: str | None, usage: Usage, code: ReturnCode, seconds: float
     ) -> None:
         with self._lock:
+            self._uncounted.append((peer, usage, code, seconds))
+            if len(self._uncounted) >= _BATCH:
+                self._count()
+
+    def _count(self) -> None:
+        batch, self._uncounted = self._uncounted, []
+        for peer, usage, code, seconds in batch:
             self._total.add(usage, code, seconds)
             if peer is not None:
                 if peer not in self._peers:
@@ -127,5 +137,6 @@ class StatsBook:
 
     def snapshot(self) -> Stats:
         with self._lock:
+            self._count()
             peers = {peer: tally.snapshot() for peer, tally in self._peers.items()}
             return Stats(self._total.snapshot(), peers)

@@ -13,16 +13,38 @@ MAX_DEPTH = 32
 _LEAF = msgpack.ExtType(1, b"")
 _TUPLE = msgpack.ExtType(2, b"")
 _SCALARS = (str, int, float, bytes, type(None))
+_SEQUENCES = (list, tuple)
+
+# The usual output and the usual arguments need no walk.
+_ONE_LEAF = msgpack.packb(_LEAF)
+_POSITIONAL = [msgpack.packb([[_LEAF] * count, {}]) for count in range(9)]
 
 
 def flatten(value: Any, leaf_type: type, name: str = "value") -> tuple[bytes, list]:
     """Return the value's structure, and its `leaf_type` objects in order."""
+    if isinstance(value, leaf_type):
+        return _ONE_LEAF, [value]
+    if _is_positional(value, leaf_type):
+        return _POSITIONAL[len(value[0])], list(value[0])
     leaves: list = []
     marked = _mark(value, leaf_type, leaves, (name,))
     try:
         return msgpack.packb(marked), leaves
     except (OverflowError, ValueError) as error:
         raise SerializationError(f"cannot encode {name}: {error}") from error
+
+
+def _is_positional(value: Any, leaf_type: type) -> bool:
+    if type(value) is not list or len(value) != 2:
+        return False
+    args, kwargs = value
+    return (
+        type(args) is list
+        and type(kwargs) is dict
+        and not kwargs
+        and len(args) < len(_POSITIONAL)
+        and set(map(type, args)) == {leaf_type}
+    )
 
 
 def _mark(value: Any, leaf_type: type, leaves: list, path: tuple) -> Any:
@@ -35,7 +57,7 @@ def _mark(value: Any, leaf_type: type, leaves: list, path: tuple) -> Any:
         return value
     if len(path) > MAX_DEPTH:
         raise _refusal(path[:4], f"it nests more than {MAX_DEPTH} deep")
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         items = [
             _mark(item, leaf_type, leaves, (*path, index))
             for index, item in enumerate(value)
@@ -66,6 +88,10 @@ def _refusal(path: tuple, reason: str) -> SerializationError:
 
 def unflatten(structure: bytes, leaves: Sequence[Any]) -> Any:
     """Undo `flatten`. The structure may come from anyone."""
+    if len(leaves) == 1 and structure == _ONE_LEAF:
+        return leaves[0]
+    if len(leaves) < len(_POSITIONAL) and structure == _POSITIONAL[len(leaves)]:
+        return [list(leaves), {}]
     try:
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -104,4 +130,6 @@ def has_plain_data(structure: bytes) -> bool:
             return any(map(visit, items))
         return marked not in (None, _LEAF, _TUPLE)
 
-    return visit(msgpack.unpackb(structure, strict_map_key=False))
+    return structure != _ONE_LEAF and visit(
+        msgpack.unpackb(structure, strict_map_key=False)
+    )

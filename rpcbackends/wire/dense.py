@@ -18,10 +18,11 @@ DTYPES: dict[str, torch.dtype] = {
 
 def dense_bytes(tensor: torch.Tensor) -> memoryview:
     """Return a strided CPU tensor's row-major bytes, uncopied if it is contiguous."""
-    tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if not tensor.nbytes:
         return memoryview(b"")
     # Not through numpy(), which lacks some dtypes and pins the storage's size.
     array = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-    array.owner = tensor  # type: ignore[attr-defined]
+    array.owner = tensor.untyped_storage()  # type: ignore[attr-defined]
     return memoryview(array).cast("B")

@@ -5,8 +5,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rpcbackends.service.frames import FrameError, parse_frame, write_frames
-from rpcbackends.service.serializer import Payload
+from rpcbackends.service.frames import parse_frame, write_frames
+from rpcbackends.service.payload import FrameError, Payload
 from rpcbackends.wire.generated import service_pb2 as pb
 
 REPEATABLE = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -15,7 +15,7 @@ FIELDS = st.builds(
         **{name: bytes([size % 256]) * size}
     ).SerializeToString(),
     st.sampled_from(["header", "signature", "data"]),
-    st.integers(0, 300),
+    st.integers(0, 300) | st.just(16_001),
 )
 
 

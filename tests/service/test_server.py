@@ -218,7 +218,7 @@ def test_no_thread_outlives_a_server_and_its_client():
         TensorServer({"f": nn.Identity()}) as server,
         TensorClient(server.endpoint) as client,
     ):
-        client.module("f", gradients="discard")(X).sum().backward()
+        client.module("f", gradients="discard")(torch.ones(1 << 20)).sum().backward()
     assert not [
         t for t in set(threading.enumerate()) - before if "rpcbackends" in t.name
     ]
@@ -238,6 +238,23 @@ module(torch.ones(2)).sum().backward()
         [sys.executable, "-c", script], capture_output=True, timeout=120
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("single_frame", [False, True])
+def test_a_reply_that_is_not_read_gives_up_its_memory(
+    single_frame, serve, raw, connect
+):
+    size = 32 << 20
+    server = serve(
+        {"f": lambda x: torch.zeros(size, dtype=torch.uint8), "g": echo},
+        limits=Limits(max_queue_bytes=size, stall_timeout=0.1),
+    )
+    idle = raw(server)
+    unread = idle.start([idle.frame(single_frame_reply=single_frame)])
+    wait_until(lambda: server.stats().total.successes)
+    module = connect(server).module("g")
+    wait_until(lambda: code_of(module, X) is ReturnCode.SUCCESS)
+    assert not unread.done()
 
 
 def test_much_plain_data_is_served_too(serve, raw):

@@ -1,14 +1,12 @@
 """What a client and a pool share: channels, threads and statistics."""
 
-import contextlib
 import logging
 import threading
 import time
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rpcbackends.errors import ShutdownError
 from rpcbackends.service.calling.attempt import Attempt
@@ -23,6 +21,8 @@ from rpcbackends.service.stats import Stats, StatsBook
 from rpcbackends.service.tls import Tls
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 DEFAULT_BACKOFF = Backoff()
 MAX_PEERS_IN_STATS = 4096
@@ -52,8 +52,7 @@ class Caller:
         self._max_channels = max_channels
         self._lock = threading.Lock()
         self._is_closed = False
-        self._peers: OrderedDict[Endpoint, Peer] = OrderedDict()
-        self._users: Counter[Endpoint] = Counter()
+        self._peers: dict[Endpoint, Peer] = {}  # the least recently used first
         self._stats = StatsBook(MAX_PEERS_IN_STATS)
         self._threads = ThreadPoolExecutor(max_concurrency, "rpcbackends-service-call")
         # Each call in the background holds a copy of its tensors, so few may pile up.
@@ -74,10 +73,11 @@ class Caller:
         finally:
             with self._lock:
                 self._is_closed = True
-                peers, self._peers = self._peers, OrderedDict()
+                peers, self._peers = self._peers, {}
             for peer in peers.values():
                 peer.close()
             self._threads.shutdown()
+            self._dialer.hasher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,29 +108,27 @@ class Caller:
         future.add_done_callback(lambda _: self._slots.release())
         return future
 
-    @contextlib.contextmanager
-    def _using(self, endpoint: Endpoint) -> Iterator[Peer]:
+    def _with_peer(self, endpoint: Endpoint, use: Callable[..., T], *args: Any) -> T:
+        """Return `use(peer, *args)`. The peer's channel stays open meanwhile."""
         with self._lock:
             self._check_open()
             peer = self._peers.pop(endpoint, None) or Peer(endpoint, self._dialer)
             self._peers[endpoint] = peer
-            self._users[endpoint] += 1
+            peer.users += 1
         try:
-            yield peer
+            return use(peer, *args)
         finally:
-            for idle in self._leave(endpoint):
+            for idle in self._leave(peer):
                 idle.close()
 
-    def _leave(self, endpoint: Endpoint) -> list[Peer]:
+    def _leave(self, peer: Peer) -> list[Peer]:
         """Stop using a channel, and take out the longest-idle ones beyond the cap."""
         with self._lock:
-            self._users[endpoint] -= 1
-            if not self._users[endpoint]:
-                del self._users[endpoint]
+            peer.users -= 1
             excess = len(self._peers) - self._max_channels
             if excess <= 0:
                 return []
-            idle = [known for known in self._peers if known not in self._users]
+            idle = [key for key, known in self._peers.items() if not known.users]
             return [self._peers.pop(known) for known in idle[:excess]]
 
     def _attempt(
@@ -138,8 +136,7 @@ class Caller:
     ) -> tuple[Any, Outcome]:
         """Run one step against a peer, behind its breaker, and record the outcome."""
         try:
-            with self._using(endpoint) as peer:
-                value = _behind_breaker(peer, step)
+            value = self._with_peer(endpoint, _behind_breaker, step)
         except ServiceError as error:
             return None, self._record(endpoint, attempt, error.code, error.message)
         except ShutdownError as error:

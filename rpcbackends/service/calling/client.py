@@ -12,7 +12,7 @@ from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller
 from rpcbackends.service.calling.graph import Plan, run_forward
 from rpcbackends.service.calling.legs import Arguments, Leg
-from rpcbackends.service.calling.peer import HandlerInfo
+from rpcbackends.service.calling.peer import HandlerInfo, Peer
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
@@ -77,14 +77,12 @@ class TensorClient(Caller):
     def describe(self) -> dict[str, HandlerInfo]:
         """Ask the server for its handlers, by name."""
         usage = Usage(is_backward=False)
-        with self._using(self.endpoint) as peer:
-            peer.describe(Attempt(usage, usage.started + self.policy.timeout), True)
-            return dict(peer.handlers)
+        attempt = Attempt(usage, usage.started + self.policy.timeout)
+        return dict(self._with_peer(self.endpoint, Peer.describe, attempt, True))
 
     def is_serving(self) -> bool:
         """Run the standard gRPC health check, which is not signed."""
-        with self._using(self.endpoint) as peer:
-            return peer.is_serving(self.policy.timeout)
+        return self._with_peer(self.endpoint, Peer.is_serving, self.policy.timeout)
 
 
 class RemoteHandler(nn.Module):

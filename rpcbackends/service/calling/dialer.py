@@ -7,7 +7,8 @@ import grpc
 from rpcbackends.service import frames
 from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.identity import Endpoint, Identity
-from rpcbackends.service.serializer import MAX_MANIFEST_BYTES
+from rpcbackends.service.manifest import MAX_MANIFEST_BYTES
+from rpcbackends.service.segments import SegmentHasher
 from rpcbackends.service.tls import Tls, channel_credentials
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 
@@ -28,6 +29,7 @@ class Dialer:
             )
         self.identity = identity
         self.backoff = backoff
+        self.hasher = SegmentHasher()
         self.max_reply_bytes = max_reply_bytes
         self._credentials = channel_credentials(tls) if tls else None
         largest = max(max_reply_bytes, MAX_MANIFEST_BYTES) + 2 * frames.MAX_HEADER_BYTES

@@ -104,7 +104,7 @@ def _zeros_like_another(
     shapes = [tensor.shape for tensor in given.packed.tensors]
     for other, output in zip(arguments, outputs, strict=True):
         if output is not None and shapes == [t.shape for t in other.packed.tensors]:
-            return output._replace(tensors=list(map(torch.zeros_like, output.tensors)))
+            return output.around(list(map(torch.zeros_like, output.tensors)))
     return None
 
 
@@ -113,7 +113,7 @@ def _beside(output: Packed | None, inputs: Packed) -> Packed | None:
     if output is None or not inputs.tensors or inputs.tensors[0].is_cpu:
         return output
     device = inputs.tensors[0].device
-    return output._replace(tensors=[tensor.to(device) for tensor in output.tensors])
+    return output.around([tensor.to(device) for tensor in output.tensors])
 
 
 def _attach(
@@ -124,7 +124,7 @@ def _attach(
     tensors = [tensor for packed in inputs for tensor in packed.tensors]
     attached = iter(_RemoteCalls.apply(plan, inputs, outputs, anchor, *tensors))
     return [
-        None if old is None else old._replace(tensors=_take(attached, len(old.tensors)))
+        None if old is None else old.around(_take(attached, len(old.tensors)))
         for old in outputs
     ]
 
@@ -146,7 +146,7 @@ class _RemoteCalls(torch.autograd.Function):
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.plan = plan
-        ctx.forms = [(p._replace(tensors=()), len(p.tensors)) for p in inputs]
+        ctx.forms = [(p.around(()), len(p.tensors)) for p in inputs]
         ctx.output_counts = [0 if p is None else len(p.tensors) for p in outputs]
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -160,7 +160,7 @@ class _RemoteCalls(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *flat: torch.Tensor | None) -> tuple:
         saved, remaining = iter(ctx.saved_tensors), iter(flat)
-        inputs = [form._replace(tensors=_take(saved, n)) for form, n in ctx.forms]
+        inputs = [form.around(_take(saved, n)) for form, n in ctx.forms]
         gradients = [_take(remaining, count) for count in ctx.output_counts]
         return None, None, None, None, *_run_backward(ctx.plan, inputs, gradients)
 

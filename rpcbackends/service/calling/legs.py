@@ -14,7 +14,9 @@ from rpcbackends.service.calling.peer import HandlerInfo, Peer
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint
+from rpcbackends.service.manifest import Modality
 from rpcbackends.service.numerics import Gradients
+from rpcbackends.service.payload import Payload
 from rpcbackends.service.schema import (
     Mismatch,
     Schema,
@@ -26,14 +28,15 @@ from rpcbackends.service.schema import (
 )
 from rpcbackends.service.serializer import (
     COMPRESSIONS,
-    Modality,
     Packed,
-    Payload,
     decode,
     encode,
     pack,
 )
 from rpcbackends.wire.generated import service_pb2 as pb
+
+_NOTHING = Packed(b"", ()), Payload()
+_NOT_CALLED = Outcome(ReturnCode.NO_RETURN, "not called yet", 0.0)
 
 
 class Arguments:
@@ -47,8 +50,7 @@ class Arguments:
         policy: Policy,
     ) -> None:
         self.args, self.kwargs = list(args), dict(kwargs)
-        self.packed = Packed(b"", [])
-        self.payload = Payload()
+        self.packed, self.payload = _NOTHING
         # Set if the arguments cannot be sent, which is no peer's fault.
         self.error: ServiceError | None = None
         modality = Modality.UNSPECIFIED if schema is None else schema.modality
@@ -77,7 +79,7 @@ class Leg:
         self.endpoint = endpoint
         self.handler = handler
         self.policy = policy
-        self.outcome = Outcome(ReturnCode.NO_RETURN, "not called yet", 0.0)
+        self.outcome = _NOT_CALLED
         self.backward_outcome: Future[Outcome | None] = Future()
         self.has_backward = True
         self._own_schema = schema
@@ -100,8 +102,8 @@ class Leg:
         output, value = _decode(data)
         if value is None:
             raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply holds None")
-        peer.describe(attempt)  # The reply may have shown that the schema changed.
-        self.adopt(peer.handlers)
+        # The reply may have shown that the schema changed.
+        self.adopt(peer.describe(attempt))
         if self._schema is not None:
             try:
                 sizes = check_inputs(self._schema, arguments.args, arguments.kwargs)
@@ -109,7 +111,7 @@ class Leg:
             except Mismatch as error:
                 raise _wrong_shape(error) from error
         finite = self._finite(output.tensors, arguments.packed.tensors, attempt)
-        return output._replace(tensors=finite)
+        return output.around(finite)
 
     def zeros(self, arguments: Arguments, max_bytes: int) -> Packed | None:
         """Return what stands in for a failed Forward, if its shape is known."""
@@ -192,9 +194,7 @@ def _decode(data: memoryview) -> tuple[Packed, Any]:
     if not data:
         raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply has no payload")
     try:
-        packed = decode(data)
-        for tensor in packed.tensors:
-            tensor.requires_grad_(False)
+        packed = decode(data, keep_requires_grad=False)
         return packed, packed.value()
     except SerializationError as error:
         raise ServiceError(ReturnCode.RESPONSE_DESERIALIZATION, str(error)) from error

@@ -1,6 +1,7 @@
 """The channel to one server: signs requests, and accepts only its signed replies."""
 
 import hashlib
+import itertools
 import math
 import secrets
 import threading
@@ -19,8 +20,9 @@ from rpcbackends.service.calling.breaker import Breaker
 from rpcbackends.service.calling.dialer import Dialer
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint, is_signed_by
+from rpcbackends.service.manifest import MAX_MANIFEST_BYTES
+from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import Schema, schema_from_proto
-from rpcbackends.service.serializer import MAX_MANIFEST_BYTES, Payload
 from rpcbackends.service.stats import Usage
 from rpcbackends.wire.generated import service_pb2 as pb
 
@@ -50,6 +52,7 @@ class _Session(NamedTuple):
     id: bytes
     revision: int
     max_timeout: float
+    accepts_segmented_digest: bool
     # The server's clock minus time.monotonic(), and when that was learnt.
     clock_offset: float
     learnt: float
@@ -59,6 +62,7 @@ class Peer:
     def __init__(self, endpoint: Endpoint, dialer: Dialer) -> None:
         self.endpoint = endpoint
         self.breaker = Breaker(dialer.backoff)
+        self.users = 0  # Counted by the `Caller`, under its lock.
         # The latest description. It may be out of date.
         self.handlers: dict[str, HandlerInfo] = {}
         self._dialer = dialer
@@ -66,9 +70,10 @@ class Peer:
         self._own_key = bytes.fromhex(dialer.identity.public_key)
         self._channel = dialer.open(endpoint)
         self._is_closed = False
+        self._nonces = itertools.count(secrets.randbits(8 * frames.NONCE_BYTES - 1))
         self._stubs: dict[tuple[str, int], Any] = {}
         now = time.monotonic()
-        self._session = _Session(b"", 0, math.inf, time.time() - now, now)
+        self._session = _Session(b"", 0, math.inf, False, time.time() - now, now)
         self._described: tuple[bytes, int] | None = None
         self._describing = threading.Lock()
         self._small_replies: set[tuple[int, str]] = set()
@@ -85,10 +90,12 @@ class Peer:
             return False
         return reply.status == health_pb2.HealthCheckResponse.SERVING
 
-    def describe(self, attempt: Attempt, refresh: bool = False) -> None:
-        """Bring `handlers` up to date, if a reply has shown that it is not."""
+    def describe(
+        self, attempt: Attempt, refresh: bool = False
+    ) -> dict[str, HandlerInfo]:
+        """Return `handlers`, asking anew if a reply has shown them to be outdated."""
         if not refresh and self._described == self._session[:2]:
-            return
+            return self.handlers
         while not self._describing.acquire(timeout=min(attempt.seconds_left(), 0.1)):
             pass
         try:
@@ -97,6 +104,7 @@ class Peer:
                 reply, payload = self._exchange(header, Payload(), attempt)
                 self.handlers = _read_description(payload)
                 self._described = reply.session, reply.revision
+            return self.handlers
         finally:
             self._describing.release()
 
@@ -154,7 +162,7 @@ class Peer:
         except grpc.RpcError as error:
             attempt.seconds_left()
             raise self._translate(error) from None
-        except (frames.FrameError, DecodeError) as error:
+        except (FrameError, DecodeError) as error:
             raise ServiceError(ReturnCode.INVALID_RESPONSE, str(error)) from error
         finally:
             if rpc is not None:
@@ -170,15 +178,17 @@ class Peer:
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> None:
         session = self._session
+        hasher = self._dialer.hasher if session.accepts_segmented_digest else None
+        header.payload_sha256, header.segmented_digest = payload.digest(hasher)
+        header.accepts_segmented_digest = True
         deadline = min(attempt.deadline, time.monotonic() + 0.99 * session.max_timeout)
         header.version = frames.PROTOCOL_VERSION
         header.sender = self._own_key
         header.recipient = self._key
         header.session = session.id
         header.deadline_ms = math.ceil((deadline + session.clock_offset) * 1000)
-        header.nonce = secrets.token_bytes(frames.NONCE_BYTES)
+        header.nonce = next(self._nonces).to_bytes(frames.NONCE_BYTES)
         header.payload_size = payload.size
-        header.payload_sha256 = payload.sha256
         header.max_reply_bytes = self._dialer.max_reply_bytes
 
     def _start(
@@ -209,30 +219,30 @@ class Peer:
     ) -> tuple[pb.ReplyHeader, memoryview]:
         def read() -> frames.Frame:
             if (message := next(incoming, None)) is None:
-                raise frames.FrameError("the reply ended early")
+                raise FrameError("the reply ended early")
             usage.bytes_in += len(message)
             return frames.parse_frame(message)
 
         frame = read()
-        header = self._verify(frame, request)
-        self._learn(header)
+        header = pb.ReplyHeader.FromString(frame.header)
         limit = MAX_MANIFEST_BYTES if is_describe else self._dialer.max_reply_bytes
-        if header.payload_size > limit:
-            raise frames.FrameError(
-                f"the reply has {header.payload_size} bytes, over {limit}"
-            )
-        assembly = frames.Assembly(header.payload_size, header.payload_sha256)
-        assembly.add(frame.data)
+        with Assembly(header, frame.data, self._dialer.hasher) as assembly:
+            self._verify(header, frame, request)
+            self._learn(header)
+            if (size := header.payload_size) > limit:
+                raise FrameError(f"the reply has {size} bytes, over {limit}")
+            assembly.accept()
         while assembly.missing:
             assembly.add(read().data)
         if not assembly.is_intact():
-            raise frames.FrameError("the payload is not the one that was signed")
+            raise FrameError("the payload is not the one that was signed")
         if header.code == pb.SUCCESS and next(incoming, None) is not None:
-            raise frames.FrameError("the reply goes on after its payload")
+            raise FrameError("the reply goes on after its payload")
         return header, assembly.buffer
 
-    def _verify(self, frame: frames.Frame, request: bytes) -> pb.ReplyHeader:
-        header = pb.ReplyHeader.FromString(frame.header)
+    def _verify(
+        self, header: pb.ReplyHeader, frame: frames.Frame, request: bytes
+    ) -> None:
         if header.version not in (0, frames.PROTOCOL_VERSION):
             raise ServiceError(
                 ReturnCode.WRONG_RESPONSE_VERSION,
@@ -246,13 +256,12 @@ class Peer:
             )
         signed = frames.REPLY_CONTEXT + frame.header
         if not header.version or not is_signed_by(self._key, signed, frame.signature):
-            raise frames.FrameError("the reply is not signed by the endpoint's key")
+            raise FrameError("the reply is not signed by the endpoint's key")
         if header.request_sha256 != hashlib.sha256(request).digest():
-            raise frames.FrameError("the reply answers another request")
+            raise FrameError("the reply answers another request")
         # They go into the next request's header, which must stay well formed.
         if len(header.session) > 64 or not 0 <= header.time_ms < 2**62:
-            raise frames.FrameError("the reply's session or time is out of range")
-        return header
+            raise FrameError("the reply's session or time is out of range")
 
     def _learn(self, header: pb.ReplyHeader) -> None:
         old, now = self._session, time.monotonic()
@@ -260,9 +269,13 @@ class Peer:
         if header.session == old.id and header.code != pb.STALE:
             # A slow reply understates the clock, which would cut later calls short.
             offset = max(offset, old.clock_offset - _MAX_DRIFT * (now - old.learnt))
-        max_timeout = header.max_timeout_ms / 1000
         self._session = _Session(
-            header.session, header.revision, max_timeout, offset, now
+            header.session,
+            header.revision,
+            header.max_timeout_ms / 1000,
+            header.accepts_segmented_digest,
+            offset,
+            now,
         )
 
 

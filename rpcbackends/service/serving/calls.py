@@ -16,14 +16,14 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.frames import (
     MAX_FRAME_BYTES,
-    Assembly,
     Frame,
-    FrameError,
     parse_frame,
 )
+from rpcbackends.service.manifest import manifest_size
+from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import schema_to_proto
-from rpcbackends.service.serializer import Packed, Payload, encode, manifest_size
-from rpcbackends.service.serving.gate import Gate, ask
+from rpcbackends.service.serializer import Packed, encode
+from rpcbackends.service.serving.gate import Gate, ask, read_header
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, read_work
 from rpcbackends.service.serving.limits import Limits
@@ -65,7 +65,8 @@ class Servicer:
         self._created = time.monotonic()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    async def serve(self, method: int, _frames: Any, context: Any) -> None:
+    async def serve(self, method: int, _frames: Any, context: Any) -> bytes:
+        """Write all of a reply's frames but the last, and return that one."""
         self._loop = asyncio.get_running_loop()
         if len(self.unverified) >= self.limits.max_unverified:
             # Dropping the oldest keeps silent callers from locking others out.
@@ -75,11 +76,8 @@ class Servicer:
         call = _Call(self, method, context)
         self.calls.add(call)
         self.unverified[call] = None
-        try:
-            await call.run()
-        finally:
-            self.calls.discard(call)
-            self.unverified.pop(call, None)
+        call.task.add_done_callback(call.end)
+        return await call.run()
 
     async def finish_calls(self, timeout: float) -> None:
         """Wait for the calls that have been admitted so far."""
@@ -124,6 +122,13 @@ def _number(priority: float) -> float:
     return float(priority)
 
 
+def _require_intact(assembly: Assembly) -> None:
+    if not assembly.missing and not assembly.is_intact():
+        raise ServiceError(
+            ReturnCode.UNAUTHENTICATED, "the payload is not the one that was signed"
+        )
+
+
 class _Call:
     def __init__(self, servicer: Servicer, method: int, context: Any) -> None:
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
@@ -140,12 +145,43 @@ class _Call:
         # One timer ends every wait, and `_expiry` is the reason that it then gives.
         self._timer: asyncio.Timeout | None = None
         self._expiry = ReturnCode.TIMEOUT, "no header came"
+        self._stall: asyncio.TimerHandle | None = None
 
-    async def run(self) -> None:
+    async def run(self) -> bytes:
+        *frames, last = await self._recorded_answer()
+        if frames:
+            await self._write(frames)
+        self._leave_unless_taken(len(last))
+        return last
+
+    def _leave_unless_taken(self, size: int) -> None:
+        seconds = self._limits.stall_timeout * (1 + size // MAX_FRAME_BYTES)
+        self._stall = self.task.get_loop().call_later(seconds, self.task.cancel)
+
+    async def _write(self, frames: list[bytes]) -> None:
         try:
-            await self._write(await self._recorded_answer())
-        finally:
+            # On its own, or grpcio would send it again after a first frame that stalls.
+            async with asyncio.timeout(self._limits.stall_timeout):
+                await self._context.send_initial_metadata(())
+            for frame in frames:
+                async with asyncio.timeout(self._limits.stall_timeout):
+                    await self._context.write(frame)
+        except (TimeoutError, grpc.aio.BaseError) as error:
+            logger.debug("The reply to %r was not taken: %r", self._request, error)
+            frames.clear()
             self._release()
+            self._leave_unless_taken(0)
+            await self._context.abort(
+                grpc.StatusCode.DEADLINE_EXCEEDED, "the reply was not read in time"
+            )
+
+    def end(self, _task: asyncio.Task) -> None:
+        """gRPC is done with the call: its last frame has left, or never will."""
+        if self._stall is not None:
+            self._stall.cancel()
+        self._release()
+        self._servicer.calls.discard(self)
+        self._servicer.unverified.pop(self, None)
 
     async def _recorded_answer(self) -> list[bytes]:
         try:
@@ -219,7 +255,8 @@ class _Call:
             )
             if not (data := (await self._read()).data):
                 raise FrameError("a frame after the first has no data")
-            self._add(assembly, data)
+            assembly.add(data)
+            _require_intact(assembly)
         self._await_handler_until(request.deadline)
         if manifest_size(assembly.buffer) <= _QUICK_MANIFEST_BYTES:
             work = read_work(assembly.buffer, request, handler)
@@ -228,8 +265,7 @@ class _Call:
         if (size := sum(tensor.nbytes for tensor in work.tensors())) > request.size:
             self._check_size(size, "decompressed request")
             scheduler.resize(job, request.size + size)
-        job.work = work
-        scheduler.announce(job)
+        scheduler.announce(job, work)
         return await self.reply
 
     async def _admit(self) -> tuple[Request, Assembly]:
@@ -237,13 +273,15 @@ class _Call:
         self._servicer.unverified.pop(self, None)
         gate = self._servicer.gate
         self._request_sha256 = hashlib.sha256(frame.header).digest()
-        header = self._header = gate.verify(frame, self._method)
-        request = gate.identify(header)
-        # A copy with altered data must not use up the nonce of the original.
-        is_too_large = request.size > self._limits.max_request_bytes
-        assembly = Assembly(0 if is_too_large else request.size, header.payload_sha256)
-        if not is_too_large:
-            self._add(assembly, frame.data)
+        header = read_header(frame)
+        with Assembly(header, frame.data, gate.hasher) as assembly:
+            gate.verify(header, frame, self._method)
+            self._header = header
+            request = gate.identify(header)
+            # A copy with altered data must not use up the nonce of the original.
+            if request.size <= self._limits.max_request_bytes:
+                assembly.accept()
+                _require_intact(assembly)
         self._request = request
         gate.admit(request, header)
         self._check_size(request.size, "request")
@@ -259,13 +297,6 @@ class _Call:
             )
         self._usage.bytes_in += len(message)
         return parse_frame(message)
-
-    def _add(self, assembly: Assembly, data: bytes | memoryview) -> None:
-        assembly.add(data)
-        if not assembly.missing and not assembly.is_intact():
-            raise ServiceError(
-                ReturnCode.UNAUTHENTICATED, "the payload is not the one that was signed"
-            )
 
     def _check_size(self, size: int, what: str) -> None:
         limit = min(self._limits.max_request_bytes, self._limits.max_queue_bytes)
@@ -328,18 +359,8 @@ class _Call:
             message=message,
             revision=self._servicer.revision,
         )
-        single_frame = self._header.single_frame_reply
-        frames = self._servicer.gate.seal(header, payload or Payload(), single_frame)
+        frames = self._servicer.gate.seal(header, payload or Payload(), self._header)
         return code, message, frames
-
-    async def _write(self, frames: list[bytes]) -> None:
-        try:
-            for frame in frames:
-                chunks = 1 + len(frame) // MAX_FRAME_BYTES
-                async with asyncio.timeout(self._limits.stall_timeout * chunks):
-                    await self._context.write(frame)
-        except (TimeoutError, grpc.aio.BaseError) as error:
-            logger.debug("The reply to %r was not taken: %r", self._request, error)
 
     def _record(self, code: ReturnCode, message: str) -> None:
         seconds = time.monotonic() - self._usage.started

@@ -13,7 +13,9 @@ from google.protobuf.message import DecodeError
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.identity import Identity, checked_public_key, is_signed_by
-from rpcbackends.service.serializer import COMPRESSIONS, Payload
+from rpcbackends.service.payload import FrameError, Payload
+from rpcbackends.service.segments import SegmentHasher
+from rpcbackends.service.serializer import COMPRESSIONS
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.request import Request
 from rpcbackends.wire.generated import service_pb2 as pb
@@ -34,6 +36,7 @@ class Gate:
         deny: Iterable[str],
         authorize: Callable[[Request], bool] | None,
     ) -> None:
+        self.hasher = SegmentHasher()
         self._identity = identity
         self._key = bytes.fromhex(identity.public_key)
         self._max_timeout_ms = round(limits.max_timeout * 1000)
@@ -50,12 +53,10 @@ class Gate:
     def now_ms(self) -> int:
         return int((self._epoch + time.monotonic()) * 1000)
 
-    def verify(self, frame: frames.Frame, method: int) -> pb.RequestHeader:
-        """Return the header, if it is signed, meant for this call, and still valid."""
-        try:
-            header = pb.RequestHeader.FromString(frame.header)
-        except DecodeError as error:
-            raise frames.FrameError("the header is not valid protobuf") from error
+    def verify(
+        self, header: pb.RequestHeader, frame: frames.Frame, method: int
+    ) -> None:
+        """Raise unless the header is signed, meant for this call, and still valid."""
         if not frame.header:
             raise ServiceError(ReturnCode.UNAUTHENTICATED, "the request has no header")
         if header.version != frames.PROTOCOL_VERSION:
@@ -72,11 +73,10 @@ class Gate:
         if header.method != method:
             raise ServiceError(ReturnCode.MISADDRESSED, "signed for another method")
         if len(header.nonce) != frames.NONCE_BYTES:
-            raise frames.FrameError(f"the nonce must be {frames.NONCE_BYTES} bytes")
+            raise FrameError(f"the nonce must be {frames.NONCE_BYTES} bytes")
         if header.reply_compression not in COMPRESSIONS.values():
-            raise frames.FrameError("reply_compression is unknown")
+            raise FrameError("reply_compression is unknown")
         self._check_freshness(header)
-        return header
 
     def _check_freshness(self, header: pb.RequestHeader) -> None:
         left_ms = header.deadline_ms - self.now_ms()
@@ -119,20 +119,29 @@ class Gate:
         self._rates.charge(request)
 
     def seal(
-        self, header: pb.ReplyHeader, payload: Payload, single_frame: bool
+        self, header: pb.ReplyHeader, payload: Payload, request: pb.RequestHeader
     ) -> list[bytes]:
         """Complete and sign a reply's header, and return the reply's frames."""
         header.version = frames.PROTOCOL_VERSION
         header.sender = self._key
         header.payload_size = payload.size
-        header.payload_sha256 = payload.sha256
+        hasher = self.hasher if request.accepts_segmented_digest else None
+        header.payload_sha256, header.segmented_digest = payload.digest(hasher)
+        header.accepts_segmented_digest = True
         header.session = self._session
         header.time_ms = self.now_ms()
         header.max_timeout_ms = self._max_timeout_ms
         encoded = header.SerializeToString()
         signature = self._identity.sign(frames.REPLY_CONTEXT + encoded)
-        chunk_bytes = payload.size if single_frame else frames.CHUNK_BYTES
+        chunk_bytes = payload.size if request.single_frame_reply else frames.CHUNK_BYTES
         return list(frames.write_frames(encoded, signature, payload, chunk_bytes))
+
+
+def read_header(frame: frames.Frame) -> pb.RequestHeader:
+    try:
+        return pb.RequestHeader.FromString(frame.header)
+    except DecodeError as error:
+        raise FrameError("the header is not valid protobuf") from error
 
 
 def ask(callback: Callable[[Request], Any], request: Request, convert: Callable) -> Any:

@@ -158,7 +158,7 @@ class ModuleHandler(Handler):
         device = self._device()
         # Autograd would refuse a first layer that changes a leaf in place.
         tensors = [t.to(device, copy=copy and t.requires_grad) for t in inputs.tensors]
-        args, kwargs = inputs._replace(tensors=tensors).value()
+        args, kwargs = inputs.around(tensors).value()
         if not self._is_stochastic():
             return self.module(*args, **kwargs)
         request = current_requests()[0]

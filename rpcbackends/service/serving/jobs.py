@@ -64,19 +64,19 @@ def read_work(payload: memoryview, request: Request, handler: Handler) -> Work:
     """Decode and check a request's payload."""
     if not payload:
         raise ServiceError(ReturnCode.EMPTY_REQUEST, "the request has no payload")
+    is_backward = request.method == "backward"
     try:
-        packed = decode(payload)
+        packed = decode(payload, keep_requires_grad=is_backward)
         value = packed.value()
     except SerializationError as error:
         raise ServiceError(ReturnCode.REQUEST_DESERIALIZATION, str(error)) from error
-    is_backward = request.method == "backward"
     _check_form(value, is_backward)
     args, kwargs = value[:2]
     work = Work(pack(value[:2]), value[2]) if is_backward else Work(packed)
     check_not_empty(args, kwargs, work.inputs.tensors)
-    for tensor in work.gradients if is_backward else packed.tensors:
-        if tensor is not None:
-            tensor.requires_grad_(False)
+    for gradient in work.gradients:
+        if gradient is not None:
+            gradient.requires_grad_(False)
     if (schema := handler.schema) is not None:
         if packed.modality and schema.modality and packed.modality != schema.modality:
             raise ServiceError(
@@ -168,7 +168,7 @@ def _join(works: list[Work]) -> Work:
     inputs = zip(*(work.inputs.tensors for work in works), strict=True)
     gradients = zip(*(work.gradients for work in works), strict=True)
     return Work(
-        works[0].inputs._replace(tensors=[join(column) for column in inputs]),
+        works[0].inputs.around([join(column) for column in inputs]),
         [join(column) for column in gradients],
     )
 
@@ -179,7 +179,7 @@ def _split(result: Packed, rows: list[int]) -> list[Packed]:
         raise ValueError("plain data in the output cannot be split by row")
     columns = [tensor.split(rows) for tensor in result.tensors]
     return [
-        result._replace(tensors=[column[index] for column in columns])
+        result.around([column[index] for column in columns])
         for index in range(len(rows))
     ]
 

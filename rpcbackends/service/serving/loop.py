@@ -5,6 +5,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+import uvloop
+
 _lock = threading.Lock()
 _running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
 _users = 0
@@ -16,7 +18,7 @@ def shared_loop() -> Iterator[asyncio.AbstractEventLoop]:
     global _running, _users
     with _lock:
         if _running is None:
-            loop = asyncio.new_event_loop()
+            loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
             name = "rpcbackends-service-loop"
             thread = threading.Thread(target=_run, args=[loop], name=name, daemon=True)
             thread.start()

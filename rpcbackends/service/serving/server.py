@@ -169,6 +169,7 @@ class TensorServer:
                 finally:  # Ctrl-C ends the draining, not the closing.
                     self._run(self._close())
                     self._servicer.scheduler.close(_FAREWELL_SECONDS)
+                    self._servicer.gate.hasher.close()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server has stopped, and say whether it has."""
@@ -200,8 +201,10 @@ class TensorServer:
 
     async def _listen(self) -> int:
         server = grpc.aio.server(options=_GRPC_OPTIONS)
+        # On the wire these are streams all the same. A returned frame leaves in one
+        # write with the status, which a written one does not.
         methods: dict[str, Any] = {
-            name: grpc.stream_stream_rpc_method_handler(
+            name: grpc.stream_unary_rpc_method_handler(
                 functools.partial(self._servicer.serve, method)
             )
             for method, name in frames.METHOD_NAMES.items()

@@ -118,7 +118,7 @@ class Frame(_message.Message):
     def __init__(self, header: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RequestHeader(_message.Message):
-    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply")
+    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECIPIENT_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,8 @@ class RequestHeader(_message.Message):
     REPLY_COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     MAX_REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SINGLE_FRAME_REPLY_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     recipient: bytes
@@ -147,10 +149,12 @@ class RequestHeader(_message.Message):
     reply_compression: Compression
     max_reply_bytes: int
     single_frame_reply: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: _Optional[bool] = ...) -> None: ...
+    segmented_digest: bool
+    accepts_segmented_digest: bool
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: _Optional[bool] = ..., segmented_digest: _Optional[bool] = ..., accepts_segmented_digest: _Optional[bool] = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
-    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision")
+    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +166,8 @@ class ReplyHeader(_message.Message):
     TIME_MS_FIELD_NUMBER: _ClassVar[int]
     MAX_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     request_sha256: bytes
@@ -173,7 +179,9 @@ class ReplyHeader(_message.Message):
     time_ms: int
     max_timeout_ms: int
     revision: int
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
+    segmented_digest: bool
+    accepts_segmented_digest: bool
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: _Optional[bool] = ..., accepts_segmented_digest: _Optional[bool] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("version", "structure", "tensors", "modality")
