@@ -68,6 +68,8 @@ class Launcher:
         }
         if not spawn:  # a thread pool survives no fork; each rank applies the user's
             environment["OMP_NUM_THREADS"] = "1"
+            # Or a module that asks `torch.cuda.is_available()` spoils CUDA for forks.
+            environment.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         spawner = [sys.executable, "-P", "-m", "rpctest.server"]
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
