@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
 def _token() -> torch.Tensor:
     """Return a tensor that serves only as a handle on the node that made it."""
-    return torch.empty_like(TOKEN_GRADIENT)
+    return TOKEN_GRADIENT.detach()
 
 
 class Send(Function):
@@ -50,7 +50,8 @@ class Send(Function):
         gradient = run.arrived.pop(ctx.number)
         if gradient is None:
             return None, None
-        gradient = gradient.to(ctx.device)
+        if gradient.device != ctx.device:
+            gradient = gradient.to(ctx.device)
         if gradient.layout == torch.jagged:
             # Jagged shapes are equal only if they come from the same offsets object.
             gradient = torch.nested.nested_tensor_from_jagged(
@@ -94,7 +95,7 @@ def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient._is_zerotensor():  # the engine's shorthand, with no memory behind it
         gradient = gradient.clone()
     # The Send node knows the device, so gradients need no device map.
-    return gradient.cpu()
+    return gradient if gradient.is_cpu else gradient.cpu()
 
 
 class Gate(Function):
@@ -124,7 +125,10 @@ def make_gate(wait: Callable[[], None], tokens: list[torch.Tensor]) -> torch.Ten
 
 def record(node: type[Function], *arguments: Any) -> Any:
     """Apply one of these nodes, whatever the grad mode of the thread at hand."""
+    # Past the Python layer of `Function.apply`, which only torch.func needs.
+    is_plain = not torch._C._are_functorch_transforms_active()
+    apply = super(Function, node).apply if is_plain else node.apply  # type: ignore[misc]
     if torch.is_grad_enabled():
-        return node.apply(*arguments)
+        return apply(*arguments)
     with torch.inference_mode(False), torch.enable_grad():
-        return node.apply(*arguments)
+        return apply(*arguments)

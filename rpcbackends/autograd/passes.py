@@ -12,6 +12,7 @@ import enum
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -64,7 +65,6 @@ class Run:
     def __init__(self, owner: Pass) -> None:
         self.context = owner.context
         self.send_back = owner.send_back
-        self._traced = owner.observers.backward
         self.arrived: dict[int, torch.Tensor | None] = {}  # by the number of the send
         self.reduced: set[torch.Tensor] = set()  # leaves that DDP looks after
         self.storages: set[int] = set()  # of the gradients that leaves were offered
@@ -81,11 +81,11 @@ class Run:
         self, roots: list[torch.Tensor], tokens: list[torch.Tensor], retain_graph: bool
     ) -> None:
         seeds = *map(torch.ones_like, roots), *[TOKEN_GRADIENT] * len(tokens)
-        outer = active_run.set(self)
+        outer, started = active_run.set(self), time.monotonic()
         try:
             # On a device's own thread, nodes would neither find the run nor keep to
             # the order that makes gates safe.
-            with torch.autograd.set_multithreading_enabled(False), self._traced():
+            with torch.autograd.set_multithreading_enabled(False):
                 # The checks in `torch.autograd.backward` cost as much as a small run.
                 Variable._execution_engine.run_backward(
                     (*roots, *tokens),
@@ -97,6 +97,7 @@ class Run:
                 )
         finally:
             active_run.reset(outer)
+            self._owner.observers.backward_ended(started)
 
 
 class Pass(abc.ABC):

@@ -27,6 +27,7 @@ from rpcbackends.wire.dense import dense_bytes
 
 Rows = list[dict[str, Any]]
 _MIB = 1 << 20
+_GROWTH_ROUNDS = 5
 
 
 def workers(backend: str, size: float) -> Rows:
@@ -115,19 +116,23 @@ def _work(runtime: Runtime, size: float) -> Rows:
     rows = []
     for name, job in {"calls": calls, "RRefs": rrefs, "graph nodes": graph}.items():
         count = max(round(3000 * size), 1)
-        few, many = (_best_seconds(job, n) for n in (count, 10 * count))
-        times = {"ms": few * 1e3, "tenfold_ms": many * 1e3, "growth": many / few}
+        # Ten small jobs against one large one, so that both meet the same noise.
+        rounds = [
+            (_seconds(job, count, 10) / 10, _seconds(job, 10 * count, 1))
+            for _ in range(_GROWTH_ROUNDS)
+        ]
+        few, many = map(statistics.median, zip(*rounds, strict=True))
+        growth = statistics.median(large / small for small, large in rounds)
+        times = {"ms": few * 1e3, "tenfold_ms": many * 1e3, "growth": growth}
         rows.append({"what": name, "count": count, **times})
     return rows
 
 
-def _best_seconds(job: Callable[[int], None], count: int) -> float:
-    samples = []
-    for _ in range(3):
-        start = time.perf_counter()
+def _seconds(job: Callable[[int], None], count: int, times: int) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
         job(count)
-        samples.append(time.perf_counter() - start)
-    return min(samples)
+    return time.perf_counter() - start
 
 
 def tensor(backend: str, size: float) -> Rows:

@@ -5,11 +5,10 @@ not count. One that waits unseen does, so the bound rises while the queue is stu
 """
 
 import collections
-import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from rpcbackends.core.timers import Timers
@@ -33,19 +32,21 @@ def in_pool_thread() -> bool:
     return _thread.executor is not None
 
 
-@contextlib.contextmanager
-def blocking() -> Iterator[None]:
+class blocking:
     """Wrap a wait, so that a pool thread lets another task run meanwhile."""
-    executor, _thread.executor = _thread.executor, None
-    if executor is None:
-        yield
-        return
-    executor._pause()
-    try:
-        yield
-    finally:
-        executor._resume()
-        _thread.executor = executor
+
+    __slots__ = ("_executor",)
+
+    def __enter__(self) -> None:
+        executor = self._executor = _thread.executor
+        if executor is not None:
+            _thread.executor = None
+            executor._pause()
+
+    def __exit__(self, *exception: object) -> None:
+        if (executor := self._executor) is not None:
+            executor._resume()
+            _thread.executor = executor
 
 
 def acquire(lock: threading.Lock, timeout: float | None) -> bool:

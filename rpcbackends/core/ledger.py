@@ -28,7 +28,8 @@ class _Account:
 
     def __init__(self) -> None:
         self.holders: dict[Id, int] = {}
-        self.released_early: set[Id] = set()
+        # Not a set: the garbage collector would visit even an empty one.
+        self.released_early: dict[Id, None] = {}
 
 
 class Ledger:
@@ -87,7 +88,7 @@ class Ledger:
     def add_hold(self, value: Id, hold: Id, holder: int) -> None:
         account = self._open(value)
         if hold in account.released_early:
-            account.released_early.remove(hold)
+            del account.released_early[hold]
         elif holder not in self._dead or self._awaited:
             account.holders[hold] = holder
         self._close_if_empty(value)
@@ -152,14 +153,14 @@ class Ledger:
                 h: w for h, w in account.holders.items() if w not in dead
             }
             account.released_early = {
-                hold for hold in account.released_early if hold[0] not in dead
+                hold: None for hold in account.released_early if hold[0] not in dead
             }
             self._close_if_empty(value)
 
     def _remove_hold(self, value: Id, hold: Id) -> None:
         account = self._open(value)
         if account.holders.pop(hold, None) is None:
-            account.released_early.add(hold)
+            account.released_early[hold] = None
         self._close_if_empty(value)
 
     def _open(self, value: Id) -> _Account:

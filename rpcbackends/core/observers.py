@@ -1,10 +1,8 @@
 """Where an agent reports what it does, for metrics and for a trace."""
 
 import collections
-import contextlib
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from rpcbackends.core.members import Member
@@ -72,11 +70,6 @@ class Observers:
                 Span("gradients", name, now, now + _MOMENT, arrow, sends, peer.name)
             )
 
-    @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            if (spans := self.spans) is not None:
-                spans.append(Span("backward", "backward", started, time.monotonic()))
+    def backward_ended(self, started: float) -> None:
+        if (spans := self.spans) is not None:
+            spans.append(Span("backward", "backward", started, time.monotonic()))

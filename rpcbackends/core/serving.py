@@ -6,7 +6,8 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -80,6 +81,18 @@ class Job:
         self.started = time.monotonic()
 
 
+def _all_of(scopes: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
+    return scopes[0] if len(scopes) == 1 else _nested(scopes)
+
+
+@contextlib.contextmanager
+def _nested(scopes: list[AbstractContextManager[Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for scope in scopes:
+            stack.enter_context(scope)
+        yield
+
+
 class Server:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -142,9 +155,7 @@ class Server:
         if job.notes is None:
             return self._apply(job, payload.load())
         tensors = self._board(job, payload)
-        with contextlib.ExitStack() as scopes:
-            for passenger in job.passengers.values():
-                scopes.enter_context(passenger.scope())
+        with _all_of([passenger.scope() for passenger in job.passengers.values()]):
             return self._apply(job, payload.load(tensors))
 
     def _apply(self, job: Job, value: Any) -> Any:
