@@ -3,6 +3,9 @@
 gloo shapes this file. A timed-out wait closes a whole group, and only a receive
 from one rank notices that rank's death: hence a group per pair. A receive must be
 posted with room enough, so a packet starts with a head of bounded size.
+
+Data waits for its receive to be posted, which costs a round trip. Sizes tend to repeat,
+so each end keeps a spare receive posted for a first buffer like the last one.
 """
 
 import collections
@@ -32,7 +35,7 @@ from rpcbackends.transports.sockets import (
     split_address,
 )
 from rpcbackends.wire import packets
-from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.buffers import pool, size_class
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +43,8 @@ _HEAD_BYTES = 128 << 10
 _PACKETS_READ = struct.Struct("<Q")  # starts each head
 _TABLE_START = _PACKETS_READ.size + packets.TABLE_LENGTH.size
 _MOST_UNCONFIRMED = 8
-_DATA_TAG, _UNUSED_TAG = 0, 1
+_DATA_TAG, _UNUSED_TAG, _SPARE_TAG = range(3)
+_SPARE_SIZES = range(16 << 10, (2 << 20) + 1)
 _PAIRING_TIMEOUT = timedelta(seconds=60)
 # An idle receive fails at its timeout, and gloo counts that in nanoseconds.
 _FOREVER = timedelta(days=100 * 365)
@@ -118,6 +122,14 @@ def _as_tensor(buffer: memoryview | bytearray) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
+def _spare_size(table: packets.Table) -> int:
+    """Return the room that a packet's first buffer needs, or 0 if it takes no spare."""
+    for _, sizes in table:
+        if sizes:
+            return size_class(sizes[0]) if sizes[0] in _SPARE_SIZES else 0
+    return 0
+
+
 class _Pair(Connection):
     label = "gloo"
 
@@ -131,6 +143,8 @@ class _Pair(Connection):
         # how many packets its sender has read.
         self._unconfirmed: collections.deque[list[Any]] = collections.deque()
         self._packets_sent = self._packets_read = self._packets_confirmed = 0
+        self._spare_size = self._peer_spare_size = 0
+        self._spare: tuple[memoryview, Any] | None = None  # and its posted receive
 
     def send(self, frames: Sequence[Frame]) -> None:
         self._start_sending(frames)
@@ -154,11 +168,17 @@ class _Pair(Connection):
         table = [(frame.header, [len(b) for b in frame.buffers]) for frame in frames]
         head = bytearray(_PACKETS_READ.pack(self._packets_read))
         head += packets.pack_table(table)
-        pieces: list[Any] = [head]
+        pieces: list[tuple[Any, int]] = [(head, _DATA_TAG)]
         if len(head) > _HEAD_BYTES:
-            pieces = [head[:_HEAD_BYTES], head[_HEAD_BYTES:]]
-        for frame in frames:
-            pieces += [bytearray(b) if b.readonly else b for b in frame.buffers]
+            pieces = [(head[:_HEAD_BYTES], _DATA_TAG), (head[_HEAD_BYTES:], _DATA_TAG)]
+        buffers = [bytearray(b) if b.readonly else b for f in frames for b in f.buffers]
+        if size := _spare_size(table):
+            if size == self._peer_spare_size:
+                pieces.append((buffers.pop(0), _SPARE_TAG))
+            elif self._peer_spare_size:  # a posted receive cannot be withdrawn
+                pieces.append((bytearray(1), _SPARE_TAG))
+            self._peer_spare_size = size
+        pieces += [(buffer, _DATA_TAG) for buffer in buffers]
         works: list[Any] = []
         self._unconfirmed.append(works)
         self._packets_sent += 1
@@ -166,10 +186,8 @@ class _Pair(Connection):
         if profiled := torch.autograd._profiler_enabled():
             torch.autograd._enable_record_function(False)
         try:
-            for piece in pieces:
-                works.append(
-                    self._group.send([_as_tensor(piece)], self._peer, _DATA_TAG)
-                )
+            for piece, tag in pieces:
+                works.append(self._group.send([_as_tensor(piece)], self._peer, tag))
         except RuntimeError as error:
             raise _broken(error) from None
         finally:
@@ -184,7 +202,12 @@ class _Pair(Connection):
 
     def _read_packet(self) -> list[Frame]:
         head = self._head
-        self._post(self._head_tensors).wait(_FOREVER)
+        arriving = self._post(self._head_tensors)
+        if self._spare_size and self._spare is None:
+            spare = pool.allocate(self._spare_size)
+            self._spare = spare, self._post([_as_tensor(spare)], _SPARE_TAG)
+            del spare
+        arriving.wait(_FOREVER)
         (self._packets_confirmed,) = _PACKETS_READ.unpack_from(head)
         end = _TABLE_START + packets.table_length(head, _PACKETS_READ.size)
         table = head[_TABLE_START:end]
@@ -192,17 +215,34 @@ class _Pair(Connection):
             rest = bytearray(end - _HEAD_BYTES)
             self._post([_as_tensor(rest)]).wait(_FOREVER)
             table += rest
-        frames = [
-            Frame(header, [pool.allocate(size) for size in sizes])
-            for header, sizes in packets.unpack_table(table)
-        ]
-        for work in [self._post([_as_tensor(b)]) for f in frames for b in f.buffers]:
-            work.wait(_FOREVER)
+        frames = self._read_buffers(packets.unpack_table(table))
         self._packets_read += 1
         return frames
 
-    def _post(self, tensors: list[torch.Tensor]) -> Any:
-        return self._group.recv(tensors, self._peer, _DATA_TAG)
+    def _read_buffers(self, table: packets.Table) -> list[Frame]:
+        works, spare = [], None
+        if spare_size := _spare_size(table):
+            if self._spare is not None:
+                works.append(self._spare[1])
+                spare = self._spare[0] if spare_size == self._spare_size else None
+            self._spare, self._spare_size = None, spare_size
+        frames = []
+        for header, sizes in table:
+            buffers = []
+            for size in sizes:
+                if spare is None:
+                    buffers.append(pool.allocate(size))
+                    works.append(self._post([_as_tensor(buffers[-1])]))
+                else:
+                    buffers.append(spare[:size])
+                    spare = None
+            frames.append(Frame(header, buffers))
+        for work in works:
+            work.wait(_FOREVER)
+        return frames
+
+    def _post(self, tensors: list[torch.Tensor], tag: int = _DATA_TAG) -> Any:
+        return self._group.recv(tensors, self._peer, tag)
 
     def close(self) -> None:
         if self._closed:

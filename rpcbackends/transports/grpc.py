@@ -5,7 +5,6 @@ import errno
 import os
 import queue
 import socket
-import ssl
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from rpcbackends.errors import AuthenticationError, RpcError
+from rpcbackends.errors import RpcError
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,
@@ -22,6 +21,8 @@ from rpcbackends.transports.base import (
     Tls,
     Transport,
 )
+from rpcbackends.transports.certified import tls_context
+from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
 from rpcbackends.transports.sockets import (
     disown_sockets,
     join_address,
@@ -34,9 +35,10 @@ from rpcbackends.wire.generated import link_pb2
 
 _SERVICE = link_pb2.DESCRIPTOR.services_by_name["Link"]
 _METHOD = _SERVICE.methods_by_name["Exchange"]
-# A Packet's one field is framed here: protobuf would copy it twice more each way.
-_FRAMES_TAG = bytes([link_pb2.Packet.FRAMES_FIELD_NUMBER << 3 | 2])
 _MOST_MESSAGE_BYTES = packets.MOST_TABLE_BYTES + packets.MOST_BUFFER_BYTES + 64
+
+_SMALL_PACKET_BYTES = 64 << 10
+_MOST_QUEUED = 4
 
 _STOP_GRACE = 0.5
 _SILENCE_TIMEOUT = 20.0
@@ -65,40 +67,6 @@ _CHANNEL_OPTIONS = [
 _started_in: int | None = None  # the process that first made a gRPC object
 
 
-def encode_packet(frames: Sequence[Frame]) -> bytes:
-    table = [(frame.header, [len(b) for b in frame.buffers]) for frame in frames]
-    pieces: list[Any] = [packets.pack_table(table)]
-    for frame in frames:
-        pieces += frame.buffers
-    size = sum(map(len, pieces))
-    prefix = bytearray(_FRAMES_TAG)
-    while size > 0x7F:
-        prefix.append(size & 0x7F | 0x80)
-        size >>= 7
-    prefix.append(size)
-    return b"".join([prefix, *pieces])
-
-
-def decode_packet(message: bytes) -> list[Frame]:
-    if message[:1] != _FRAMES_TAG:
-        raise packets.ProtocolError("a message is not a Packet")
-    start = 2
-    while start < min(len(message), 6) and message[start - 1] & 0x80:
-        start += 1
-    data = memoryview(message)[start:]
-    offset = packets.TABLE_LENGTH.size + packets.table_length(data)
-    frames = []
-    for header, sizes in packets.unpack_table(data[packets.TABLE_LENGTH.size : offset]):
-        buffers = []
-        for size in sizes:
-            buffers.append(data[offset : offset + size])
-            offset += size
-        frames.append(Frame(header, buffers))
-    if offset != len(data):
-        raise packets.ProtocolError(f"a packet of {len(data)} bytes claims {offset}")
-    return frames
-
-
 class _Stream(Connection):
     """Either end of an Exchange call. A thread of gRPC's drains `outgoing`."""
 
@@ -107,8 +75,8 @@ class _Stream(Connection):
     detects_silence = True
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._room = threading.Lock()  # held while a message is in the queue
+        self._queue: queue.SimpleQueue[Frame | list[Frame] | None] = queue.SimpleQueue()
+        self._room = threading.Lock()  # held while a batch from `send` is in the queue
         self._closed = False
         self._incoming: Iterator[bytes] = iter(())
         self._cancel: Callable[[], Any] = lambda: None
@@ -117,9 +85,27 @@ class _Stream(Connection):
         self._incoming, self._cancel = incoming, cancel
 
     def outgoing(self) -> Iterator[bytes]:
-        while (message := self._queue.get()) is not None:
-            self._make_room()
+        while frames := self._next_packet():
+            message = encode_packet(frames)
+            del frames
             yield message
+
+    def _next_packet(self) -> list[Frame]:
+        """Join what is queued: a message costs gRPC far more than a frame does."""
+        frames: list[Frame] = []
+        size = 0
+        while not frames or (size < _SMALL_PACKET_BYTES and not self._queue.empty()):
+            queued = self._queue.get()
+            if queued is None:
+                self._queue.put(None)
+                break
+            if isinstance(queued, Frame):
+                frames.append(queued)
+                size += len(queued.header) + sum(map(len, queued.buffers))
+            else:
+                self._make_room()
+                return frames + queued
+        return frames
 
     def _make_room(self) -> None:
         try:
@@ -128,18 +114,18 @@ class _Stream(Connection):
             return  # `close` came first
 
     def send(self, frames: Sequence[Frame]) -> None:
-        message = encode_packet(frames)
+        if not frames:
+            return
         if not self._closed:
             self._room.acquire()
         if self._closed:
             raise ConnectionError("the gRPC stream is closed")
-        self._queue.put(message)
+        self._queue.put(list(frames))
 
     def try_send(self, frame: Frame) -> bool:
-        message = encode_packet((frame,))
-        if not self._room.acquire(blocking=False):
+        if self._queue.qsize() >= _MOST_QUEUED:
             return False
-        self._queue.put(message)
+        self._queue.put(frame)
         return True
 
     def receive(self) -> Sequence[Frame]:
@@ -188,13 +174,8 @@ def _keepalive_options(silence_timeout: float) -> list[tuple[str, Any]]:
 
 
 def _credentials(tls: Tls) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials]:
-    try:
-        # gRPC would report a bad file only as a port that it cannot bind.
-        check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        check.load_verify_locations(tls.authority)
-        check.load_cert_chain(tls.certificate, tls.key, password="")
-    except OSError as error:
-        raise AuthenticationError(f"cannot use {tls}: {error}") from None
+    # gRPC would report a bad file only as a port that it cannot bind.
+    tls_context(tls, server_side=True)
     authority, certificate, key = (
         Path(path).read_bytes() for path in (tls.authority, tls.certificate, tls.key)
     )

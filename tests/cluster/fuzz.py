@@ -28,10 +28,11 @@ from rpcbackends.core.members import Member
 from rpcbackends.core.peer import Myself
 from rpcbackends.errors import AuthenticationError, SerializationError
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.transports.grpc import decode_packet, encode_packet
+from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
 from rpcbackends.transports.shared_memory import Arena, SharedMemory
 from rpcbackends.transports.unix import UnixConnection
 from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.kinds import PROTOCOL_VERSION
 from rpcbackends.wire.packets import ProtocolError
 from rpcbackends.wire.values import Encoded, Payload
 
@@ -92,7 +93,12 @@ class Script:
 
 
 def handshakes(chance):
-    hello = {"version": 1, "nonce": bytes(32), "purpose": "join", "address": ""}
+    hello = {
+        "version": PROTOCOL_VERSION,
+        "nonce": bytes(32),
+        "purpose": "join",
+        "address": "",
+    }
     hello |= {"target": None, "name": "a", "rank": 1, "id": 2}
     said = [hello, {"proof": bytes(32)}]
     which = chance.randrange(2)

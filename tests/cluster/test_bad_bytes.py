@@ -16,8 +16,9 @@ from rpcbackends.core import handshake
 from rpcbackends.core.handshake import Conversation, Hello
 from rpcbackends.core.members import Member
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.transports.grpc import encode_packet
+from rpcbackends.transports.grpc_packets import encode_packet
 from rpcbackends.wire.generated import link_pb2
+from rpcbackends.wire.kinds import PROTOCOL_VERSION
 from rpcbackends.wire.packets import pack_table
 from tests.cluster.support import (
     BACKENDS,
@@ -70,10 +71,10 @@ def test_from_a_stranger(cluster, backend):
         (NOISE, "not a handshake"),
         (b"", "not a handshake"),
         (NESTED_CLAIMS[:4000], "not a handshake"),
-        (msgpack.packb({"version": 1})[:-1], "not a handshake"),
-        (msgpack.packb({"version": 1}), "has no valid name"),
+        (msgpack.packb({"version": PROTOCOL_VERSION})[:-1], "not a handshake"),
+        (msgpack.packb({"version": PROTOCOL_VERSION}), "has no valid name"),
         (msgpack.packb({"refused": "one line\nand another"}), r"one line\nand"),
-        (msgpack.packb({"version": 99}), "protocol versions differ: 99 and 1"),
+        (msgpack.packb({"version": 99}), f"differ: 99 and {PROTOCOL_VERSION}"),
     ]
     with unharmed(cluster, backend) as log:
         if cluster.rank == 0:

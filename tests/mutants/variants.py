@@ -92,7 +92,7 @@ VARIANTS = [
     Variant(
         "grpc_reads_buffers_one_byte_early",
         "values",
-        "transports/grpc.py:decode_packet",
+        "transports/grpc_packets.py:decode_packet",
         old="data[offset:offset + size]",
         new="data[offset - 1:offset - 1 + size]",
     ),
