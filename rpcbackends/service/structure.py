@@ -9,6 +9,7 @@ import numpy
 from rpcbackends.errors import SerializationError
 
 MAX_DEPTH = 32
+_SHORT_BYTES = 256
 
 _LEAF = msgpack.ExtType(1, b"")
 _TUPLE = msgpack.ExtType(2, b"")
@@ -93,6 +94,8 @@ def unflatten(structure: bytes, leaves: Sequence[Any]) -> Any:
     if len(leaves) < len(_POSITIONAL) and structure == _POSITIONAL[len(leaves)]:
         return [list(leaves), {}]
     try:
+        if len(structure) > _SHORT_BYTES:
+            _require_complete(structure)
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise SerializationError(f"the structure is not msgpack: {error!r}") from error
@@ -101,6 +104,13 @@ def unflatten(structure: bytes, leaves: Sequence[Any]) -> Any:
     if next(remaining, _LEAF) is not _LEAF:
         raise SerializationError("the structure has no place for some tensors")
     return value
+
+
+def _require_complete(structure: bytes) -> None:
+    """`unpackb` makes room for all that nested lists claim to hold: gigabytes."""
+    reader = msgpack.Unpacker(read_size=len(structure), max_buffer_size=len(structure))
+    reader.feed(structure)
+    reader.skip()
 
 
 def _fill(marked: Any, leaves: Iterator[Any], depth: int) -> Any:

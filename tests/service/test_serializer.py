@@ -1,5 +1,7 @@
 import contextlib
 import pickle
+import struct
+import tracemalloc
 
 import msgpack
 import numpy
@@ -87,6 +89,25 @@ def cycle():
     return items
 
 
+def test_lists_that_claim_what_they_lack_cost_no_memory():
+    size = 1_000_000
+    claims = ((b"\xdd" + struct.pack(">I", size)) * 200).ljust(size, b"\xc1")
+    manifest = pb.Manifest(version=1, structure=claims).SerializeToString()
+    tracemalloc.start()
+    try:
+        with pytest.raises(SerializationError, match="not msgpack"):
+            deserialize(struct.pack("<I", len(manifest)) + manifest)
+        assert tracemalloc.get_traced_memory()[1] < 10 * size
+    finally:
+        tracemalloc.stop()
+
+
+def freed():
+    tensor = torch.ones(3)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 @pytest.mark.filterwarnings("ignore:.*quantize")
 @pytest.mark.parametrize(
     "make, text",
@@ -99,6 +120,7 @@ def cycle():
         (cycle, "nests"),
         (lambda: bytes(2 << 20), "send bulk data as tensors"),
         (X.to_sparse, "sparse_coo"),
+        (freed, "storage was freed"),
         (lambda: X.to("meta"), "meta"),
         (lambda: torch.quantize_per_tensor(X, 1, 0, torch.qint8), "qint8"),
     ],
