@@ -14,6 +14,7 @@ import torch
 from rpcbackends import autograd, rpc
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
+from rpcbackends.core.streams import catch_up_streams, publish_streams
 
 __all__ = ["DistributedOptimizer", "DistributedScheduler"]
 
@@ -270,6 +271,7 @@ _Call = tuple[str, Callable[..., Any], tuple[Any, ...]]
 def _gather(calls: Iterable[_Call]) -> list[Any]:
     """Make the calls at once. Even if one fails, wait for all before raising."""
     futures = []
+    publish_streams()
     try:
         for worker, function, arguments in calls:
             futures.append(rpc.rpc_async(worker, function, args=arguments))
@@ -279,6 +281,8 @@ def _gather(calls: Iterable[_Call]) -> list[Any]:
             with contextlib.suppress(Exception):  # the first error is on its way up
                 future.wait()
         raise
+    finally:
+        catch_up_streams()
 
 
 def _reaching(context_id: int) -> Within:

@@ -25,6 +25,7 @@ from rpcbackends.autograd.passes import (
 from rpcbackends.autograd.scope import Within, current_context
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import CallSite, Extension, Passenger
+from rpcbackends.core.streams import catch_up_streams, publish_streams
 from rpcbackends.errors import ShutdownError
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.kinds import Kind
@@ -114,6 +115,9 @@ class Autograd(Extension):
             header = Header(context.id, pass_id, retain_graph, ancestors.pack(live))
             own = RootPass(self.agent, self._submit, context, header, component)
         own.run(roots)
+        # The gradients were made both on this thread and on the pool's.
+        publish_streams()
+        catch_up_streams()
 
     def _on_gradient(self, sender: Member, fields: Any, payload: Payload) -> None:
         *rest, message, last = fields

@@ -92,8 +92,6 @@ class Recv(Function):
 def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is None or gradient.is_meta:
         return gradient
-    if gradient._is_zerotensor():  # the engine's shorthand, with no memory behind it
-        gradient = gradient.clone()
     # The Send node knows the device, so gradients need no device map.
     return gradient if gradient.is_cpu else gradient.cpu()
 

@@ -90,12 +90,14 @@ class RemoteModule(nn.RemoteModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_device_map_set:
             return super().forward(*args, **kwargs)
-        return self.module_rref.rpc_sync().forward(*args, **kwargs)
+        request = self.module_rref, self.device, args, kwargs
+        return rpc.rpc_sync(self.on, _forward_mapped, args=request)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         if not self.is_device_map_set:
             return super().forward_async(*args, **kwargs)
-        return self.module_rref.rpc_async().forward(*args, **kwargs)
+        request = self.module_rref, self.device, args, kwargs
+        return rpc.rpc_async(self.on, _forward_mapped, args=request)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(on={self.on!r}, device={self.device!r})"
@@ -114,7 +116,7 @@ class RemoteModule(nn.RemoteModule):
     def _describe(self, interface: type | None) -> None:
         agent = current_agent()
         worker = find_peer(agent, self.on).member.name
-        # With a map, tensors arrive where it says, and results stay on their devices.
+        # With a map, results stay on their devices.
         self.is_device_map_set = bool(agent.device_maps.get(worker))
         self.is_scriptable = interface is not None
         self._interface = interface
@@ -139,6 +141,12 @@ def _build(make: Callable[..., Any], args: Any, kwargs: Any) -> torch.nn.Module:
             f"<class nn.Module>, not of {type(module)}"
         )
     return module
+
+
+def _forward_mapped(rref: rpc.RRef[Any], device: str, args: Any, kwargs: Any) -> Any:
+    if device != "cpu":
+        args, kwargs = nn._moved((args, kwargs), device)
+    return rref.local_value()(*args, **kwargs)
 
 
 def _reduce(module: RemoteModule) -> tuple[Any, ...]:

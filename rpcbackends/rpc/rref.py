@@ -9,11 +9,13 @@ import torch
 
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.calls import ARGS, FETCH_NAME, Request
+from rpcbackends.core.cell import Cell
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
 from rpcbackends.core.peer import Peer
 from rpcbackends.core.references import Handle
 from rpcbackends.core.serving import RETURNS_FUTURE, Deferred
+from rpcbackends.core.streams import catch_up_streams, publish_streams
 from rpcbackends.errors import (
     RpcError,
     RpcTimeoutError,
@@ -63,6 +65,7 @@ class RRef(Reference, Generic[T]):
     """
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
+        publish_streams()
         self._handle = current_agent().references.own(value)
 
     def owner(self) -> WorkerInfo:
@@ -93,7 +96,7 @@ class RRef(Reference, Generic[T]):
                 f"{handle.owner.name}, so use to_here()"
             )
         handle.cell.wait()
-        return handle.cell.result()
+        return _shared_value(handle.cell)
 
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
         """Wait for the value and return a copy, or on the owner the value itself."""
@@ -102,7 +105,7 @@ class RRef(Reference, Generic[T]):
         if creation is not None and creation.failure is not None:
             raise creation.failure()
         if cell is not None and cell.done:
-            return cell.result()
+            return _shared_value(cell)
         agent = self._agent()
         seconds = seconds_for(agent, timeout)
         # Without a timeout of its own, it gives up when `remote` does.
@@ -117,7 +120,7 @@ class RRef(Reference, Generic[T]):
             )
         if limit is not None:
             limit.result()
-        return cell.result()
+        return _shared_value(cell)
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """Return a proxy whose methods run on the owner and return their results."""
@@ -217,6 +220,11 @@ class RRef(Reference, Generic[T]):
     ) -> "RRef[Any]":
         call = self._on_owner(Kind.REMOTE, function, args, timeout)
         return wrap_handle(self._agent().calls.create(*call))
+
+
+def _shared_value(cell: Cell) -> Any:
+    catch_up_streams()
+    return cell.result()
 
 
 class _Proxy:

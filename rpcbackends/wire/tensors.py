@@ -47,12 +47,11 @@ class TensorWriter:
             if tensor.is_meta:
                 shape = (tuple(tensor.shape), tensor.stride())
                 return "meta", None, requires_grad, _DTYPE_NAMES[tensor.dtype], *shape
-            tensor = tensor.detach().cpu()
         if tensor.layout is torch.strided and not (
             tensor.is_quantized or tensor.is_nested
         ):
             return "dense", device, requires_grad, self._dense(tensor)
-        layout, *parts = self._composite(tensor.detach())
+        layout, *parts = self._composite(tensor.detach().cpu())
         return layout, device, requires_grad, *parts
 
     def keep(self, data: bytes | memoryview) -> bytes | int:
@@ -72,12 +71,15 @@ class TensorWriter:
         if not tensor.is_contiguous():
             tensor, arrangement = _in_memory_order(tensor.detach())
         size = tensor.nbytes
-        as_stored = not (tensor.is_conj() or tensor.is_neg()) and (
-            arrangement is None or tensor.is_contiguous()
+        as_stored = (
+            tensor.is_cpu
+            and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+            and (arrangement is None or tensor.is_contiguous())
         )
         if size <= INLINE_BYTES:
             if not as_stored:
-                tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+                like = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+                tensor = like.copy_(tensor.detach())
             data = ctypes.string_at(_address(tensor), size) if size else b""
             return dtype, shape, arrangement, data
         buffer = self._new_buffer(size)
@@ -146,17 +148,23 @@ def read_tensor(
 ) -> torch.Tensor:
     """Build the tensor, as a leaf. A large one has its buffer as storage."""
     layout, device, requires_grad = description[:3]
+    target = None
+    if device is not None or (device_map and layout != "meta"):
+        source = _CPU if device is None else torch.device(device)
+        target = (device_map or {}).get(source, source)
     if layout == "dense":
-        tensor = _read_dense(description[3], buffers)
+        tensor = _read_dense(description[3], buffers, target)
     else:
         tensor = _read_composite(layout, description[3:], buffers)
-    if device is not None or (device_map and not tensor.is_meta):
-        source = _CPU if device is None else torch.device(device)
-        tensor = tensor.to((device_map or {}).get(source, source))
+        tensor = tensor if target is None else tensor.to(target)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _read_dense(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Tensor:
+def _read_dense(
+    part: Sequence[Any],
+    buffers: Sequence[memoryview],
+    device: torch.device | None = None,
+) -> torch.Tensor:
     dtype_name, shape, arrangement, data = part
     dtype = DTYPES[dtype_name]
     stored = shape
@@ -176,6 +184,8 @@ def _read_dense(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Ten
             ctypes.memmove(tensor.data_ptr(), data, size)
     else:
         tensor = _over(data, dtype, stored)
+    if device is not None:  # first, since moving a view would fill it out
+        tensor = tensor.to(device)
     if arrangement is None:
         return tensor
     tensor = tensor.permute([order.index(dim) for dim in range(len(shape))])

@@ -29,7 +29,7 @@ def work(rank):
         remote = [e for e in profile.function_events if e.is_remote]
         assert any("aten::mm" in e.name and e.device_time_total for e in remote)
         layer = RemoteModule("worker1/cuda:0", torch.nn.Linear, args=(256, 2))
-        assert layer.forward(x.cpu()).shape == (256, 2)
+        assert layer.forward(x.cpu()).is_cuda
         print("done")
     rpc.shutdown()
 

@@ -74,6 +74,21 @@ def test_every_dtype_keeps_its_bits(name, count):
     assert arrived.dtype == dtype and dense_bytes(arrived) == dense_bytes(bits)
 
 
+@pytest.mark.parametrize("count", [3, 50_000])
+def test_autograds_zeros_without_memory_arrive_as_zeros(count):
+    zeros = torch._efficientzerotensor(count)
+    assert torch.equal(round_trip(zeros), torch.zeros(count))
+    assert dense_bytes(zeros) == bytes(4 * count)
+
+
+def test_a_view_keeps_its_arrangement_on_another_device():
+    base, to_meta = torch.ones(4, 6), {torch.device("cpu"): torch.device("meta")}
+    for view in base.t(), base[:, ::2], base[0].expand(5, 6):
+        encoded = Encoded(view, pool.allocate, to_meta)
+        arrived = arrive(encoded.content, encoded.buffers)
+        assert arrived.is_meta and arrived.stride() == round_trip(view).stride()
+
+
 scalars = (
     st.none()
     | st.booleans()

@@ -142,9 +142,11 @@ def _run_together(jobs: Sequence[Job]) -> list[Packed]:
     token = running_requests.set(tuple(job.request for job in jobs))
     try:
         if jobs[0].request.method == "backward":
-            output: Any = _checked_gradients(
-                handler._run_backward(work.inputs, work.gradients), work.inputs
-            )
+            # A device has one autograd thread, and a client in this process may be
+            # holding it while it waits for a server that waits for us.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = handler._run_backward(work.inputs, work.gradients)
+            output: Any = _checked_gradients(gradients, work.inputs)
         else:
             output = handler._run_forward(work.inputs)
     finally:

@@ -22,6 +22,7 @@ def main():
     parser.add_argument("-k", default="", help="a pattern in Class.test_name")
     parser.add_argument("-n", "--jobs", type=int, default=2, help="tests at a time")
     parser.add_argument("--timeout", type=float, default=180, help="seconds a test")
+    parser.add_argument("--cuda", action="store_true", help="add the Cuda* classes")
     arguments = parser.parse_args()
 
     del sys.argv[1:]  # torch's test modules parse it
@@ -30,8 +31,9 @@ def main():
     )
     # Some tests call into a rank's process group as soon as their own is up.
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the ranks are forked
     compat.install(arguments.backend)
-    tests, expected = discovery.find_tests(), verdicts.load_expected()
+    tests, expected = discovery.find_tests(arguments.cuda), verdicts.load_expected()
     problems = [f"{name}: listed, but not in torch" for name in expected - tests.keys()]
     chosen = {name: tests[name] for name in tests if re.search(arguments.k, name)}
     if not chosen:

@@ -17,15 +17,23 @@ _MIXINS = [
     "ddp_under_dist_autograd_test:DdpUnderDistAutogradTest",
     "ddp_under_dist_autograd_test:DdpComparisonTest",
 ]
+_CUDA_MIXINS = [
+    "rpc.rpc_test:CudaRpcTest",
+    "rpc.rpc_test:TensorPipeAgentCudaRpcTest",
+    "rpc.dist_autograd_test:CudaDistAutogradTest",
+    "rpc.dist_autograd_test:TensorPipeCudaDistAutogradTest",
+    "nn.api.remote_module_test:CudaRemoteModuleTest",
+    "ddp_under_dist_autograd_test:CudaDdpComparisonTest",
+]
 _FIXTURE = "rpc.tensorpipe_rpc_agent_test_fixture:TensorPipeRpcAgentTestFixture"
 
 
-def find_tests():
+def find_tests(cuda=False):
     """Return each test, by "Class.method". Call it after `install`."""
     from torch.testing._internal.common_utils import TestCase
 
     tests = {}
-    for mixin in map(_load, _MIXINS):
+    for mixin in map(_load, _MIXINS + _CUDA_MIXINS * cuda):
         name = mixin.__name__
         kind = type(name, (mixin, _load(_FIXTURE), TestCase), {"__module__": __name__})
         globals()[name] = kind  # a test may send its own methods to another rank
