@@ -1,8 +1,8 @@
 import pytest
 
 from rpcbackends.transports import backend_names
-from tests.autograd.launching import python_in, run_python, torchrun
-from tests.autograd.support import on_rank_zero
+from tests.launching import python_in, run_python, torchrun
+from tests.ranks import on_rank_zero
 
 EXAMPLE = "examples/parameter_server.py"
 

@@ -17,9 +17,9 @@ from tests.autograd.support import (
     context_count,
     gradient_of,
     leaf,
-    on_rank_zero,
     wait_in_backward,
 )
+from tests.ranks import on_rank_zero
 
 
 def running_passes():

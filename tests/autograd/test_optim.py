@@ -8,7 +8,8 @@ from torch.optim import lr_scheduler
 
 from rpcbackends import autograd, rpc
 from rpcbackends.optim import DistributedOptimizer
-from tests.autograd.support import call, leaf, on_rank_zero
+from tests.autograd.support import call, leaf
+from tests.ranks import on_rank_zero
 
 VALUES = [(1.0, 2.0), (3.0,), (-1.0, 0.5, 4.0), (2.0,)]
 

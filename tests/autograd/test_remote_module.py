@@ -4,7 +4,8 @@ import torch
 from rpcbackends import autograd, rpc
 from rpcbackends.nn import RemoteModule
 from rpcbackends.optim import DistributedOptimizer
-from tests.autograd.support import call, gradient_of, on_rank_zero
+from tests.autograd.support import call, gradient_of
+from tests.ranks import on_rank_zero
 
 
 def linear_pair(make_second):

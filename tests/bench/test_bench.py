@@ -7,7 +7,7 @@ import torch
 
 from rpcbackends.bench import workers, workloads
 from rpcbackends.cli import main
-from tests.autograd.launching import run_python
+from tests.launching import run_python
 
 
 def bench(tmp_path, *arguments):

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from rpcbackends import rpc
-from tests.autograd.launching import python_in
-from tests.autograd.support import on_rank_zero
 from tests.cluster.network import need
 from tests.cluster.support import leave, shared_port, starts_itself
 from tests.kit.test_docs import blocks
+from tests.launching import python_in
+from tests.ranks import on_rank_zero
 
 PROGRAMS = [*blocks("deploying.md", "python"), *blocks("security.md", "python")]
 PRINTED = [

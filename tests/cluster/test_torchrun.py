@@ -8,9 +8,9 @@ import subprocess
 import sys
 import threading
 
-from tests.autograd.launching import ROOT
 from tests.cluster.network import need
 from tests.cluster.support import SECRET
+from tests.launching import ROOT
 
 STEPS = 200
 RESTARTING = """

@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from rpcbackends import errors, rpc
-from tests.autograd.launching import ROOT, python_in, run_python
-from tests.autograd.support import on_rank_zero
+from tests.launching import ROOT, python_in, run_python
+from tests.ranks import on_rank_zero
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CALL, TEST, MIGRATION = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.autograd.launching import ROOT
+from tests.launching import ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it measures through /proc")

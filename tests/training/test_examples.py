@@ -9,7 +9,7 @@ import torch
 
 from rpcbackends.training import CheckpointStore
 from rpctest import dist_init
-from tests.autograd.launching import ROOT, python_in, torchrun
+from tests.launching import ROOT, python_in, torchrun
 from tests.training.support import shared_folder
 
 KILLS = int(os.environ.get("RPCBACKENDS_TEST_KILLS", 3))
