@@ -22,5 +22,5 @@ def test_verdict(outcome, entry, is_problem):
 
 def test_the_guide_lists_each_expected_failure_with_its_reason():
     rows = GUIDE.read_text().splitlines()
-    for name, entry in load_expected().items():
+    for name, entry in load_expected(cuda=True).items():
         assert any(f"`{name}`" in row and entry["reason"] in row for row in rows), name

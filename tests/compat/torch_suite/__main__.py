@@ -33,14 +33,16 @@ def main():
     os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the ranks are forked
     compat.install(arguments.backend)
-    tests, expected = discovery.find_tests(arguments.cuda), verdicts.load_expected()
+    tests = discovery.find_tests(arguments.cuda)
+    expected = verdicts.load_expected(arguments.cuda)
     problems = [f"{name}: listed, but not in torch" for name in expected - tests.keys()]
     chosen = {name: tests[name] for name in tests if re.search(arguments.k, name)}
     if not chosen:
         parser.error(f"no test matches {arguments.k!r}")
 
     def seconds_for(name):
-        return SECONDS_TO_FAIL if name in expected else arguments.timeout
+        may_hang = name in expected and not expected[name].get("cuda")
+        return SECONDS_TO_FAIL if may_hang else arguments.timeout
 
     counts = collections.Counter()
     for name, outcome, output in running.run_all(chosen, arguments.jobs, seconds_for):

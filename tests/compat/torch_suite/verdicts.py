@@ -6,9 +6,10 @@ from pathlib import Path
 EXPECTED_FAILURES = Path(__file__).with_name("expected_failures.toml")
 
 
-def load_expected():
+def load_expected(cuda):
     """Return the entries by test name: a `reason`, and whether it is `racy`."""
     groups = tomllib.loads(EXPECTED_FAILURES.read_text())["failure"]
+    groups = [group for group in groups if cuda or not group.get("cuda")]
     return {name: group for group in groups for name in group["tests"]}
 
 
