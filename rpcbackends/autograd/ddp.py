@@ -36,12 +36,26 @@ def watch_modules() -> None:
     def watched(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             with _lock:
-                _seen.add(self)
+                if self not in _seen:
+                    _seen.add(self)
+                    _free_group_last(self)
             if (context := current_context()) is not None:
                 context.replicas.add(self)
         return forward(self, *args, **kwargs)
 
     DistributedDataParallel.forward = watched  # type: ignore[method-assign]
+
+
+def _free_group_last(module: DistributedDataParallel) -> None:
+    """Keep the module's group until its reducer, which the logger shares, has gone.
+
+    A reducer that frees a gloo group holds the GIL while it joins gloo's threads, and
+    they need the GIL to drop their tensors. The group's own object lets go of it.
+    """
+    for name in "reducer", "logger":
+        if (holder := getattr(module, name, None)) is not None:
+            keeper = weakref.finalize(holder, lambda _: None, module.process_group)
+            keeper.atexit = False
 
 
 def modules_in(context: Context) -> list[DistributedDataParallel]:

@@ -1,7 +1,11 @@
 """DistributedDataParallel averages the gradients of a context, as it would `.grad`."""
 
+import gc
+import weakref
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rpcbackends import autograd, rpc
@@ -104,3 +108,18 @@ def test_sparse_gradients_and_a_forward_before_the_context(cluster):
         (gradient,) = context_gradients(context_id, module)
     assert gradient.is_sparse and gradient.to_dense().tolist() == [[0.5], [0.5], [0]]
     cluster.barrier()
+
+
+@two_replicas
+def test_a_destroyed_group_is_freed_after_the_reducer(cluster):
+    group = dist.new_group()
+    module = DistributedDataParallel(Model(), process_group=group)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [module(batch(cluster.rank)).sum()])
+    cluster.barrier()
+    holders, left = [weakref.ref(module.reducer), weakref.ref(module.logger)], []
+    weakref.finalize(group, lambda: left.extend(holder() for holder in holders))
+    dist.destroy_process_group(group)
+    del group, module
+    gc.collect()
+    assert left == [None, None]

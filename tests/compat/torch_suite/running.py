@@ -96,7 +96,6 @@ def _be_rank(test, rank, folder, seconds):
             os.dup2(log.fileno(), stream.fileno())
     faulthandler.dump_traceback_later(seconds, exit=True)
     common_utils.set_rng_seed(1234)
-    _keep_process_groups()
     test.rank, test.file_name = rank, str(folder / "rendezvous")
     skips = [skip.exit_code for skip in common_distributed.TEST_SKIPS.values()]
     status = 1
@@ -113,16 +112,3 @@ def _be_rank(test, rank, folder, seconds):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)  # some tests leave threads that never end
-
-
-def _keep_process_groups():
-    """Free no destroyed group. A rank can hang when DDP drops the last reference."""
-    import torch.distributed as dist
-
-    destroy, kept = dist.destroy_process_group, []
-
-    def destroy_and_keep(group=None):
-        kept.append(group or dist.group.WORLD)
-        destroy(group)
-
-    dist.destroy_process_group = destroy_and_keep
