@@ -21,6 +21,7 @@ from rpcbackends.wire.packets import ProtocolError
 logger = logging.getLogger(__name__)
 
 _FIRST_TICK, _SLOWEST_TICK = 0.015, 0.5
+_PEERS_AT_FULL_PACE, _MOST_STRETCH = 4, 8
 _MOST_BACKLOG_BYTES = 256 << 20
 _SILENCE_CHECKS = 8
 
@@ -78,6 +79,7 @@ class PeerHost(Protocol):
 
     timers: Timers
     deliver: Deliver
+    live: dict[int, "RemotePeer"]
 
     def restore(self, peer: "RemotePeer") -> Connection:
         """Return a new connection in place of a broken one, or raise `OSError`."""
@@ -298,7 +300,10 @@ class RemotePeer(Peer):
             deliver(self, kind, body, buffers)
 
     def _tick_after(self, delay: float) -> None:
-        self._host.timers.call_later(delay, lambda: self._tick(delay))
+        # In a large, busy group, probes would make the very delays that prompt more.
+        host = self._host
+        stretch = min(max(len(host.live) / _PEERS_AT_FULL_PACE, 1), _MOST_STRETCH)
+        host.timers.call_later(delay * stretch, lambda: self._tick(delay))
         self._ticking = True
 
     def _tick(self, delay: float) -> None:
