@@ -5,7 +5,7 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.core.credits import WINDOW_BYTES
-from rpcbackends.errors import RpcTimeoutError
+from rpcbackends.errors import RpcTimeoutError, SerializationError
 from rpctest import current_cluster, dist_init
 
 released = threading.Event()
@@ -27,6 +27,14 @@ def test_results_take_the_reverse_map(cluster):
     if cluster.rank == 0:
         assert rpc.rpc_sync(1, torch.ones, (3,)).is_meta
         assert rpc.remote(1, torch.ones, (3,)).to_here().is_meta
+
+
+@dist_init(world_size=2, rpc_options={"device_maps": {"worker1": {"cpu": "cuda:99"}}})
+def test_a_map_to_a_missing_device_fails_only_the_call(cluster):
+    if cluster.rank == 0:
+        with pytest.raises(SerializationError, match="CUDA|NVIDIA"):
+            rpc.rpc_sync(1, torch.neg, (torch.ones(1),))
+        assert rpc.rpc_sync(1, max, (1, 2)) == 2
 
 
 @dist_init(world_size=1, setup_rpc=False)

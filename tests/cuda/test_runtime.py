@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from rpcbackends import autograd, rpc
-from rpcbackends.errors import SerializationError
 from rpcbackends.nn import RemoteModule
 from rpcbackends.optim import DistributedOptimizer
 from rpctest import dist_init
@@ -60,21 +59,6 @@ def test_a_device_map_moves_tensors_and_their_gradients(ours, theirs, cluster):
             autograd.backward(context, [y.sum()])
             assert_close(autograd.get_gradients(context)[x], x.cos())
     rpc.shutdown()
-
-
-@dist_init(world_size=2, setup_rpc=False)
-def test_a_map_to_a_missing_device_fails_only_the_call(cluster):
-    missing = torch.device("cuda", torch.cuda.device_count())
-    cluster.init_rpc(device_maps={"worker1": {GPU: missing}})
-    if cluster.rank == 0:
-        with pytest.raises(SerializationError, match="invalid device ordinal"):
-            rpc.rpc_sync(1, torch.neg, (torch.ones(1, device=GPU),))
-        assert rpc.rpc_sync(1, ones_on_the_gpu).tolist() == [1]
-    rpc.shutdown()
-
-
-def ones_on_the_gpu():
-    return torch.ones(1, device=GPU)
 
 
 def there_and_back(x, caller):
