@@ -180,14 +180,24 @@ def _pressure(runtime: Runtime, size: float) -> Rows:
 
 
 def idle(backend: str, size: float) -> Rows:
-    """Measure the CPU that two connected workers use while they do nothing."""
-    return _on_a_pair(backend, _idle, size)
+    """Measure the CPU of the busiest worker of a group that does nothing."""
+    rows = []
+    for count in sorted({max(round(n * size), 2) for n in (2, 8)}):
+        barrier = multiprocessing.get_context("forkserver").Barrier(count)
+        shares = run_ranks(_idle, count, backend, count, barrier, 5 * size)
+        rows.append({"workers": count, "percent_of_a_core": 100 * max(shares)})
+    return rows
 
 
-def _idle(runtime: Runtime, size: float) -> Rows:
-    seconds = 5 * size
-    before = runtime.rpc.rpc_sync(PEER, cpu_seconds), cpu_seconds()
+def _idle(
+    rank: int, init_method: str, backend: str, count: int, barrier: Any, seconds: float
+) -> float:
+    rpc = join(backend, f"worker{rank}", rank, count, init_method).rpc
+    barrier.wait()
+    time.sleep(seconds / 5)  # for the last acknowledgements of the start-up
+    before = cpu_seconds()
     time.sleep(seconds)
-    here = cpu_seconds() - before[1]
-    there = runtime.rpc.rpc_sync(PEER, cpu_seconds) - before[0]
-    return [{"percent_of_a_core": 100 * max(here, there) / seconds}]
+    used = cpu_seconds() - before
+    barrier.wait()
+    rpc.shutdown()
+    return used / seconds
