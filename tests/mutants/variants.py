@@ -138,8 +138,8 @@ VARIANTS = [
         "gradient_is_doubled",
         "autograd",
         "autograd/nodes.py:Send.backward",
-        old="gradient.to(ctx.device)",
-        new="2 * gradient.to(ctx.device)",
+        old="return (gradient, None)",
+        new="return (2 * gradient, None)",
     ),
     Variant(
         "second_gradient_of_a_leaf_is_dropped",
