@@ -21,12 +21,12 @@ from rpcbackends.autograd.passes import (
     RootPass,
     WorkerPass,
     report_failure,
+    shutdown_error,
 )
 from rpcbackends.autograd.scope import Within, current_context
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import CallSite, Extension, Passenger
 from rpcbackends.core.streams import catch_up_streams, publish_streams
-from rpcbackends.errors import ShutdownError
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.kinds import Kind
 
@@ -102,8 +102,7 @@ class Autograd(Extension):
 
     def close(self) -> None:
         for context in self.contexts.all():
-            reason = ShutdownError(f"{self.agent.me.name} shut down in a backward pass")
-            self.contexts.release(context, reason)
+            self.contexts.release(context, shutdown_error(self.agent))
 
     def backward(
         self, context: Context, roots: list[torch.Tensor], retain_graph: bool

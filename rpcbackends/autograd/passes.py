@@ -26,7 +26,7 @@ from rpcbackends.autograd.nodes import TOKEN_GRADIENT, Origin, make_gate
 from rpcbackends.autograd.plan import make_plan
 from rpcbackends.autograd.scope import active_run
 from rpcbackends.core.executor import blocking
-from rpcbackends.errors import RpcTimeoutError
+from rpcbackends.errors import RpcTimeoutError, ShutdownError
 from rpcbackends.wire.failures import pack_error
 from rpcbackends.wire.kinds import Kind
 
@@ -344,6 +344,9 @@ class RootPass(Pass):
             self._events.put(None)
 
     def _announce(self, error: BaseException) -> None:
+        if self._agent.stopped:
+            # What the peers make of our goodbye can get here before our own reason.
+            error = shutdown_error(self._agent)
         self._error = error
         self._events.put(None)
         for worker in self._others:
@@ -363,6 +366,10 @@ class RootPass(Pass):
                 f"The backward pass timed out after {timeout:g} s without news, "
                 f"waiting for {', '.join(names)}"
             ) from None
+
+
+def shutdown_error(agent: Agent) -> ShutdownError:
+    return ShutdownError(f"{agent.me.name} shut down in a backward pass")
 
 
 def report(

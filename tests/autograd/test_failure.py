@@ -110,6 +110,27 @@ def test_shutdown_ends_a_waiting_pass(cluster):
     stopper.join()
 
 
+@on_rank_zero(world_size=3, clean_shutdown=False)
+def test_a_failure_during_shutdown_is_put_down_to_the_shutdown(cluster):
+    leaving, ended = current_agent().leaving, threading.Event()
+    say_goodbye = leaving.say_goodbye
+
+    def lose_a_peer_first(why):
+        cluster.kill(2)
+        ended.wait()
+        say_goodbye(why)
+
+    leaving.say_goodbye = lose_a_peer_first
+    with autograd.context() as context_id:
+        loss = stuck_on_rank_two(residual, leaf(1))
+        stopper = once_reached(lambda: rpc.shutdown(graceful=False))
+        with pytest.raises(RuntimeError) as caught:
+            autograd.backward(context_id, [loss])
+    ended.set()
+    stopper.join()
+    assert caught.type is ShutdownError
+
+
 @on_rank_zero(world_size=3)
 def test_the_death_of_a_worker_outside_the_pass_fails_nothing(cluster):
     def kill_then_go_on():
