@@ -15,11 +15,11 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
 from rpctest import messages
+from rpctest.descriptors import receive_descriptors
 
 BecomeRank = Callable[[messages.StartRank, int], None]
 
@@ -78,7 +78,7 @@ class _Server:
             os.waitpid(pid, 0)
 
     def _start(self, request: messages.StartRank) -> None:
-        descriptors = [recv_handle(self._channel) for _ in range(3)]
+        descriptors = receive_descriptors(self._channel, 3)
         pid = os.fork()
         if pid == 0:
             self._run_child(request, *descriptors)

@@ -120,3 +120,15 @@ class TestClassStyle(RpcAgentTestFixture):
     def test_an_rref_on_self_is_no_leak(self):
         self.rref = self.cluster.rpc.remote("worker0", int, args=("7",))
         assert self.rref.to_here() == 7
+
+
+def test_ranks_start_where_multiprocessing_acknowledges_descriptors(run_tests):
+    result = run_tests("""
+        import multiprocessing.reduction
+        multiprocessing.reduction.ACKNOWLEDGE = True  # as on macOS, and from 3.14 on
+
+        @plain
+        def test_nothing():
+            pass
+        """)
+    result.assert_outcomes(passed=1)

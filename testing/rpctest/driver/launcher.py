@@ -10,12 +10,12 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 from pathlib import Path
 
 import pytest
 
 from rpctest import messages
+from rpctest.descriptors import send_descriptors
 from rpctest.plugin import STARTUP_PATH
 from rpctest.server import kill_group
 
@@ -93,8 +93,7 @@ class Launcher:
     ) -> None:
         self._await_ready()
         self.channel.send(request)
-        for descriptor in descriptors:
-            send_handle(self.channel, descriptor, self._process.pid)
+        send_descriptors(self.channel, descriptors)
 
     def failure(self) -> BaseException:
         """End a server that stopped answering, and return the error to raise."""
