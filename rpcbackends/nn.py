@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from rpcbackends import rpc
 from rpcbackends.autograd.scope import Within
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
+from rpcbackends.torch_adapter import map_only
 
 __all__ = ["RemoteModule"]
 
@@ -55,13 +56,11 @@ class RemoteModule(torch.nn.Module):
         return module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        request = self.module_rref, self.device, args, kwargs
-        return rpc.rpc_sync(self.on, _forward, args=request)
+        return self._ask(_forward, self.device, args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         """Start `forward`, and return a future of its result."""
-        request = self.module_rref, self.device, args, kwargs
-        return rpc.rpc_async(self.on, _forward, args=request)
+        return self._start(_forward, self.device, args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[Any]]:
         """Return RRefs to the parameters, as `DistributedOptimizer` takes them."""
@@ -120,8 +119,17 @@ class RemoteModule(torch.nn.Module):
         missing_keys.extend(prefix + name for name in missing)
         unexpected_keys.extend(prefix + name for name in unexpected)
 
+    # Not by name: a worker that has since taken it does not have the module.
+
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return rpc.rpc_sync(self.on, function, args=(self.module_rref, *arguments))
+        rref = self.module_rref
+        return rref._call_and_wait(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
+
+    def _start(
+        self, function: Callable[..., Any], *arguments: Any
+    ) -> torch.futures.Future[Any]:
+        rref = self.module_rref
+        return rref._call(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
 
 
 def _parse_remote_device(text: str) -> tuple[str | int, str]:
@@ -140,7 +148,7 @@ def _parse_remote_device(text: str) -> tuple[str | int, str]:
 
 
 def _moved(value: Any, device: str) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 def _build(make: Callable[..., Any], args: Any, kwargs: Any, device: str) -> Any:

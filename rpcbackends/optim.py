@@ -15,6 +15,7 @@ from rpcbackends import autograd, rpc
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
 from rpcbackends.core.streams import catch_up_streams, publish_streams
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
 __all__ = ["DistributedOptimizer", "DistributedScheduler"]
 
@@ -41,11 +42,11 @@ class DistributedOptimizer:
     ) -> None:
         _refuse_closures(optimizer_class)
         groups = _as_groups(params_rref)
-        owners = [[rref.owner().name for rref in group["params"]] for group in groups]
-        workers = list(dict.fromkeys(name for names in owners for name in names))
+        owners = [[_owner_of(rref) for rref in group["params"]] for group in groups]
+        workers = {_owner_of(r): r for group in groups for r in group["params"]}
         # A parameter is known by its place among all, as in a local optimizer.
         self._group_places: list[list[int]] = []
-        self._places: dict[str, list[int]] = {worker: [] for worker in workers}
+        self._places: dict[int, list[int]] = {worker: [] for worker in workers}
         shares = {w: [{**group, "params": []} for group in groups] for w in workers}
         start = 0
         for index, (group, names) in enumerate(zip(groups, owners, strict=True)):
@@ -57,10 +58,10 @@ class DistributedOptimizer:
                 shares[worker][index]["params"].append(rref)
         self._scheduler_count = 0
         made = _gather(
-            (worker, _make_shard, (optimizer_class, shares[worker], args, kwargs))
-            for worker in workers
+            (rref, _make_shard, (optimizer_class, shares[worker], args, kwargs))
+            for worker, rref in workers.items()
         )
-        self._shards: dict[str, rpc.RRef[_Shard]] = dict(
+        self._shards: dict[int, rpc.RRef[_Shard]] = dict(
             zip(workers, made, strict=True)
         )
 
@@ -158,8 +159,9 @@ class DistributedOptimizer:
     def _on_every_shard(self, method: str, *arguments: Any) -> list[Any]:
         return _gather(self._call(w, method, *arguments) for w in self._shards)
 
-    def _call(self, worker: str, method: str, *arguments: Any) -> _Call:
-        return worker, _call_shard, (self._shards[worker], method, arguments)
+    def _call(self, worker: int, method: str, *arguments: Any) -> _Call:
+        shard = self._shards[worker]
+        return shard, _call_shard, (shard, method, arguments)
 
 
 class DistributedScheduler:
@@ -265,7 +267,13 @@ def _call_shard(
         return getattr(shard.local_value(), method)(*arguments)
 
 
-_Call = tuple[str, Callable[..., Any], tuple[Any, ...]]
+# A function and its arguments, for the owner of the RRef.
+_Call = tuple[rpc.RRef[Any], Callable[..., Any], tuple[Any, ...]]
+
+
+def _owner_of(rref: rpc.RRef[Any]) -> int:
+    """Return the owner's incarnation: a successor of its name has no such value."""
+    return rref._handle.owner.id
 
 
 def _gather(calls: Iterable[_Call]) -> list[Any]:
@@ -273,8 +281,8 @@ def _gather(calls: Iterable[_Call]) -> list[Any]:
     futures = []
     publish_streams()
     try:
-        for worker, function, arguments in calls:
-            futures.append(rpc.rpc_async(worker, function, args=arguments))
+        for rref, function, arguments in calls:
+            futures.append(rref._call(function, arguments, UNSET_RPC_TIMEOUT))
         return [future.wait() for future in futures]
     except Exception:
         for future in futures:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from rpcbackends.autograd.extension import current_autograd
+from rpcbackends.torch_adapter import check_autograd
 
 
 class context:
@@ -15,6 +16,7 @@ class context:
     """
 
     def __enter__(self) -> int:
+        check_autograd()
         self._table = current_autograd().contexts
         self._context = self._table.open()
         return self._context.id

@@ -6,24 +6,18 @@ closed, and a late call does not bring one back. A worker whose caller dies asks
 opener to send it the release instead. The opener's death releases everything.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from rpcbackends.autograd.gradients import GradientStore
-from rpcbackends.autograd.graph import Graph
 from rpcbackends.autograd.scope import active_context, current_context
+from rpcbackends.autograd.state import Context
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.members import Member
 from rpcbackends.errors import ShutdownError, WorkerLostError
 from rpcbackends.wire.kinds import Kind
-
-if TYPE_CHECKING:
-    from rpcbackends.autograd.passes import Pass, PassId
-    from rpcbackends.core.agent import Agent
-    from rpcbackends.core.members import Member
 
 RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
 # A loop of short contexts should not pay for a message each time round, so
@@ -49,34 +43,6 @@ class Closed(NamedTuple):
 
     def age(self) -> tuple[int, int]:
         return self.end, -len(self.still_open)
-
-
-class Context:
-    """One context's state on one worker."""
-
-    def __init__(self, context_id: int, opener: int, caller: int) -> None:
-        self.id = context_id
-        self.opener = opener
-        self.caller = caller  # who brought it here, and so owes us the release
-        self.graph = Graph(context_id)
-        self.gradients = GradientStore()
-        self.replicas: set[Any] = set()  # DistributedDataParallel modules that ran
-        self.lock = threading.Lock()  # for what follows; never held for long
-        self.released = False
-        self.callees: set[int] = set()
-        self.passes: dict[PassId, Pass] = {}
-        self.aborted: set[PassId] = set()
-
-    def add_callee(self, worker: int) -> bool:
-        """Promise a worker the release. Return False if it has already been sent."""
-        with self.lock:
-            if not self.released:
-                self.callees.add(worker)
-            return not self.released
-
-    def running_passes(self) -> list[Pass]:
-        with self.lock:
-            return list(self.passes.values())
 
 
 class ContextTable:

@@ -4,23 +4,19 @@ Its reducer averages what it finds in `.grad`. So for the length of one run, the
 context's gradients are swapped into the `.grad` of the module's parameters.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.scope import current_context
-
-if TYPE_CHECKING:
-    from rpcbackends.autograd.contexts import Context
-    from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.state import Context
 
 _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()

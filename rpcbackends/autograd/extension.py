@@ -1,16 +1,14 @@
 """Plugs autograd into an agent: its part in calls, and its own messages."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 
 from rpcbackends.autograd import ancestors, ddp
-from rpcbackends.autograd.contexts import Context, ContextTable, released_error
+from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients
 from rpcbackends.autograd.graph import Links, edges_of
 from rpcbackends.autograd.passes import (
@@ -24,15 +22,14 @@ from rpcbackends.autograd.passes import (
     shutdown_error,
 )
 from rpcbackends.autograd.scope import Within, current_context
+from rpcbackends.autograd.state import Context
+from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import CallSite, Extension, Passenger
+from rpcbackends.core.members import Member
 from rpcbackends.core.streams import catch_up_streams, publish_streams
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.kinds import Kind
-
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
-    from rpcbackends.core.members import Member
 
 
 class _Linker(Passenger):

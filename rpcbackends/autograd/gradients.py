@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from rpcbackends.autograd.scope import active_run
+from rpcbackends import torch_adapter
+from rpcbackends.autograd.running import active_run
 
 _DIVERTED = "rpcbackends.diverted"
 _EXEMPT = "_rpcbackends_exempt"
@@ -74,13 +75,13 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     run = active_run.get()
     if run is None:
         return None
-    if leaf._post_accumulate_grad_hooks:
-        _OutsidePasses.guard(leaf._post_accumulate_grad_hooks)
+    if hooks := torch_adapter.post_accumulate_hooks(leaf):
+        _OutsidePasses.guard(hooks)
     if leaf in run.reduced:
         return None
-    if gradients[0] is not None and not run.failed:
+    if gradients[0] is not None:
         keep = _may_keep(leaf, _count_holders(gradients), gradients[0], run.storages)
-        run.context.gradients.add(leaf, gradients[0], keep)
+        run.collect(leaf, gradients[0], keep)
     return (None,)
 
 
@@ -111,11 +112,12 @@ def _may_keep(
     leaf: torch.Tensor, holders: tuple[int, ...], gradient: torch.Tensor, seen: set[int]
 ) -> bool:
     """Whether a gradient is laid out like its leaf, and can be nobody else's buffer."""
-    if not holders or gradient._is_zerotensor():  # which has no memory at all
+    if not holders or torch_adapter.is_zero_tensor(gradient):  # it has no memory
         return False
     if gradient.is_sparse:
-        data = gradient._values()
-        fits = data.is_contiguous() and gradient._indices().is_contiguous()
+        data = torch_adapter.sparse_values(gradient)
+        indices = torch_adapter.sparse_indices(gradient)
+        fits = data.is_contiguous() and indices.is_contiguous()
     else:
         data = gradient
         fits = leaf.layout == torch.strided and gradient.stride() == leaf.stride()
@@ -133,14 +135,16 @@ def _count_holders(gradients: Any) -> tuple[int, ...]:
     gradient: Any = gradients[0]
     if type(gradients[0]) is not torch.Tensor or gradient.is_nested:
         return ()
-    counts = sys.getrefcount(gradient), gradient._use_count()
+    if not torch_adapter.COUNTS_USES:
+        return ()
+    counts = sys.getrefcount(gradient), torch_adapter.tensor_use_count(gradient)
     if gradient.layout != torch.strided:
         return counts if gradient.is_sparse else ()
-    memory = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata)
-    base = gradient._base
+    memory = torch_adapter.storage_use_count(gradient)
+    base = torch_adapter.view_base(gradient)
     if base is None:
         return *counts, memory
-    return *counts, memory, sys.getrefcount(base), base._use_count()
+    return *counts, memory, sys.getrefcount(base), torch_adapter.tensor_use_count(base)
 
 
 # What `_count_holders` gives for gradients that only the engine holds.

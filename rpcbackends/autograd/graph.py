@@ -19,15 +19,20 @@ from torch.utils.checkpoint import CheckpointFunction
 from rpcbackends.autograd import ancestors
 from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
 from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
-from rpcbackends.autograd.nodes import ANCHOR, Origin, Recv, Send, record
-from rpcbackends.autograd.scope import Within, active_run
+from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
+from rpcbackends.autograd.running import Origin, active_run
+from rpcbackends.torch_adapter import (
+    LEAF_NODE,
+    Node,
+    node_class,
+    sequence_number,
+    set_sequence_number,
+)
 
-Node = Any  # torch has no common base class for them
 Edge = tuple[Node, int]
 
-_LEAF_NODE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_RECV_NODE = Recv._backward_cls
-_CHECKPOINT_NODE = CheckpointFunction._backward_cls
+_RECV_NODE = node_class(Recv)
+_CHECKPOINT_NODE = node_class(CheckpointFunction)
 
 
 class Component:
@@ -125,7 +130,7 @@ class Graph:
                 kind = type(child)
                 if child is None:
                     continue
-                if kind is _LEAF_NODE:
+                if kind is LEAF_NODE:
                     self._reach_leaf(child, component)
                 elif kind is _RECV_NODE:
                     found = union(found, self._reach_recv(child, slot, component))
@@ -174,8 +179,8 @@ def edges_of(values: Iterable[Any]) -> list[Edge]:
 
 def _rank_above_gates(node: Node) -> None:
     # Each thread numbers its nodes from zero, and a tie with a gate could deadlock.
-    if not node._sequence_nr():
-        node._set_sequence_nr(1)
+    if not sequence_number(node):
+        set_sequence_number(node, 1)
 
 
 class _Recomputation:
@@ -195,10 +200,10 @@ class _Recomputation:
             return self._function(*inputs)
         # The checkpoint reads the gradients of its inputs from their `.grad`.
         exempt_from_contexts(item for item in inputs if isinstance(item, torch.Tensor))
-        with Within(run.context):
+        with run.recording():
             outputs = self._function(*inputs)
         results = [outputs] if isinstance(outputs, torch.Tensor) else outputs
-        recomputed = Graph(run.context.id)
+        recomputed = Graph(run.context_id)
         recomputed.walk(edges_of(results))
         if recomputed.meets_other_workers:
             raise RuntimeError(

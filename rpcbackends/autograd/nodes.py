@@ -1,28 +1,19 @@
 """The three kinds of node that join the workers' graphs into one."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import Function
 
-from rpcbackends.autograd.ancestors import Ancestors
-from rpcbackends.autograd.scope import active_run
+from rpcbackends import torch_adapter
+from rpcbackends.autograd.running import Origin, active_run
 
 with torch.inference_mode(False):
     # An input that requires grad, for nodes that have no real one. It gets no gradient.
     ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
     # What the engine is given for a token. The nodes ignore it.
     TOKEN_GRADIENT = torch.zeros((), dtype=torch.float32, device="cpu")
-
-
-class Origin(NamedTuple):
-    """Where the outputs of a Recv node came from."""
-
-    context_id: int
-    sender: int
-    message: int  # the number of the message's first send; the others follow it
-    ancestors: list[Ancestors]  # of each output, its own send included
 
 
 def _token() -> torch.Tensor:
@@ -40,7 +31,8 @@ class Send(Function):
         ctx.device = tensor.device
         if tensor.layout == torch.jagged:
             jagged: Any = tensor
-            ctx.rows = jagged.offsets(), jagged.lengths(), jagged._ragged_idx
+            ragged = torch_adapter.ragged_dimension(jagged)
+            ctx.rows = jagged.offsets(), jagged.lengths(), ragged
         return _token()
 
     @staticmethod
@@ -79,7 +71,7 @@ class Recv(Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
         run = active_run.get()
         context_id = ctx.origin.context_id
-        if run is None or run.context.id != context_id:
+        if run is None or run.context_id != context_id:
             raise RuntimeError(
                 "This backward pass reached a tensor that came from another worker in "
                 f"autograd context {context_id}. Only the distributed backward() of "
@@ -117,14 +109,14 @@ def make_gate(wait: Callable[[], None], tokens: list[torch.Tensor]) -> torch.Ten
     """Return the token of a gate that runs only when no other node can."""
     gate = record(Gate, wait, *tokens)
     # The engine takes the ready node with the highest sequence number.
-    gate.grad_fn._set_sequence_nr(0)
+    torch_adapter.set_sequence_number(gate.grad_fn, 0)
     return gate
 
 
 def record(node: type[Function], *arguments: Any) -> Any:
     """Apply one of these nodes, whatever the grad mode of the thread at hand."""
     # Past the Python layer of `Function.apply`, which only torch.func needs.
-    is_plain = not torch._C._are_functorch_transforms_active()
+    is_plain = not torch_adapter.in_function_transform()
     apply = super(Function, node).apply if is_plain else node.apply  # type: ignore[misc]
     if torch.is_grad_enabled():
         return apply(*arguments)

@@ -14,26 +14,25 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import Variable
 
+from rpcbackends import torch_adapter
 from rpcbackends.autograd import ancestors, ddp
-from rpcbackends.autograd.contexts import Context, notify, released_error
+from rpcbackends.autograd.contexts import notify, released_error
 from rpcbackends.autograd.graph import Component
-from rpcbackends.autograd.nodes import TOKEN_GRADIENT, Origin, make_gate
+from rpcbackends.autograd.nodes import TOKEN_GRADIENT, make_gate
 from rpcbackends.autograd.plan import make_plan
-from rpcbackends.autograd.scope import active_run
+from rpcbackends.autograd.running import Origin, active_run
+from rpcbackends.autograd.scope import Within
+from rpcbackends.autograd.state import Context, PassId
+from rpcbackends.core.agent import Agent
 from rpcbackends.core.executor import blocking
 from rpcbackends.errors import RpcTimeoutError, ShutdownError
 from rpcbackends.wire.failures import pack_error
 from rpcbackends.wire.kinds import Kind
 
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
-
-PassId = tuple[int, int]  # the root, and a number of its choosing
 Gradients = list[torch.Tensor | None]
 Payload = Any  # `load()` gives the Gradients of one message
 
@@ -63,16 +62,21 @@ class Run:
     """One backward of torch's engine: what its nodes and hooks need to find."""
 
     def __init__(self, owner: Pass) -> None:
-        self.context = owner.context
-        self.send_back = owner.send_back
-        self.arrived: dict[int, torch.Tensor | None] = {}  # by the number of the send
-        self.reduced: set[torch.Tensor] = set()  # leaves that DDP looks after
-        self.storages: set[int] = set()  # of the gradients that leaves were offered
+        self.context_id = owner.context.id
+        self.arrived: dict[int, torch.Tensor | None] = {}
+        self.reduced: set[torch.Tensor] = set()
+        self.storages: set[int] = set()
         self._owner = owner
 
-    @property
-    def failed(self) -> bool:
-        return self._owner.failed
+    def collect(self, leaf: torch.Tensor, gradient: torch.Tensor, keep: bool) -> None:
+        if not self._owner.failed:
+            self._owner.context.gradients.add(leaf, gradient, keep)
+
+    def send_back(self, origin: Origin, gradients: Gradients) -> None:
+        self._owner.send_back(origin, gradients)
+
+    def recording(self) -> Within:
+        return Within(self._owner.context)
 
     def load(self, message: int, payload: Payload) -> None:
         self.arrived.update(enumerate(payload.load(), message))
@@ -86,15 +90,7 @@ class Run:
             # On a device's own thread, nodes would neither find the run nor keep to
             # the order that makes gates safe.
             with torch.autograd.set_multithreading_enabled(False):
-                # The checks in `torch.autograd.backward` cost as much as a small run.
-                Variable._execution_engine.run_backward(
-                    (*roots, *tokens),
-                    seeds,
-                    keep_graph=retain_graph,
-                    create_graph=False,
-                    allow_unreachable=True,
-                    accumulate_grad=True,
-                )
+                torch_adapter.run_backward((*roots, *tokens), seeds, retain_graph)
         finally:
             active_run.reset(outer)
             self._owner.observers.backward_ended(started)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from rpcbackends.autograd.graph import Component, Graph, Sent
+from rpcbackends.torch_adapter import tensor_hooks
 
 ROOTS = -1  # stands for the roots, as if they were a message
 
@@ -56,7 +57,7 @@ def _feeders_of_hooked_leaves(
     """A leaf's hooks must run once, on the sum, so its users have to share a run."""
     groups = []
     for leaf, users in graph.leaves.items():
-        if len(users) > 1 and leaf._backward_hooks:
+        if len(users) > 1 and tensor_hooks(leaf):
             components = {user.find() for user in users}
             groups.append(set().union(*(feeders.get(c, ()) for c in components)))
     return groups

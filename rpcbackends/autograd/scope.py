@@ -1,18 +1,12 @@
-"""What the running thread, or asyncio task, is in the middle of."""
-
-from __future__ import annotations
+"""The context that the running thread, or asyncio task, is in."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from rpcbackends.autograd.contexts import Context
-    from rpcbackends.autograd.passes import Run
+from rpcbackends.autograd.state import Context
 
 active_context: ContextVar[Context | None] = ContextVar("context", default=None)
-active_run: ContextVar[Run | None] = ContextVar("run", default=None)
 
 
 def current_context() -> Context | None:

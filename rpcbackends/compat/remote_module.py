@@ -90,14 +90,12 @@ class RemoteModule(nn.RemoteModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_device_map_set:
             return super().forward(*args, **kwargs)
-        request = self.module_rref, self.device, args, kwargs
-        return rpc.rpc_sync(self.on, _forward_mapped, args=request)
+        return self._ask(_forward_mapped, self.device, args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         if not self.is_device_map_set:
             return super().forward_async(*args, **kwargs)
-        request = self.module_rref, self.device, args, kwargs
-        return rpc.rpc_async(self.on, _forward_mapped, args=request)
+        return self._start(_forward_mapped, self.device, args, kwargs)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(on={self.on!r}, device={self.device!r})"

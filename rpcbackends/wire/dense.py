@@ -5,6 +5,7 @@ import ctypes
 import torch
 
 from rpcbackends.errors import SerializationError
+from rpcbackends.torch_adapter import is_zero_tensor
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -20,7 +21,7 @@ DTYPES: dict[str, torch.dtype] = {
 
 def dense_bytes(tensor: torch.Tensor) -> memoryview:
     """Return a strided CPU tensor's row-major bytes, uncopied if it is contiguous."""
-    if tensor._is_zerotensor():  # autograd's shorthand, with no memory behind it
+    if is_zero_tensor(tensor):  # autograd's shorthand, with no memory behind it
         tensor = tensor.detach().clone()
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()

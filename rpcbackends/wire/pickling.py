@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from rpcbackends.torch_adapter import OPERATOR_TYPES
 from rpcbackends.wire.names import NAMED_TYPES, importable_name, resolve
 
 PROTOCOL = 5
@@ -48,7 +49,7 @@ class NamingPickler(cloudpickle.Pickler):
             saved = io.BytesIO()
             torch.jit.save(obj, saved)
             return _load_script_module, (saved.getvalue(),)
-        if isinstance(obj, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
+        if isinstance(obj, OPERATOR_TYPES):
             return resolve, (f"torch:ops.{obj}",)
         return NotImplemented
 

@@ -13,6 +13,13 @@ from typing import Any
 import torch
 
 from rpcbackends.errors import SerializationError
+from rpcbackends.torch_adapter import (
+    is_zero_tensor,
+    per_channel_quantized,
+    per_tensor_quantized,
+    sparse_indices,
+    sparse_values,
+)
 from rpcbackends.wire.buffers import address_of
 from rpcbackends.wire.dense import DTYPES
 
@@ -73,7 +80,7 @@ class TensorWriter:
         size = tensor.nbytes
         as_stored = (
             tensor.is_cpu
-            and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+            and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
             and (arrangement is None or tensor.is_contiguous())
         )
         if size <= INLINE_BYTES:
@@ -105,7 +112,9 @@ class TensorWriter:
             return "mkldnn", dense(tensor.to_dense())
         shape = tuple(tensor.shape)
         if layout is torch.sparse_coo:
-            indices, values = dense(tensor._indices()), dense(tensor._values())
+            indices, values = dense(sparse_indices(tensor)), dense(
+                sparse_values(tensor)
+            )
             return "coo", shape, indices, values, tensor.is_coalesced()
         name = _COMPRESSED_NAMES[layout]
         if name in _ROW_COMPRESSED:
@@ -253,9 +262,9 @@ def _read_composite(
                 layout=torch.jagged if jagged else torch.strided,
             )
         case "quantized", values, scale, zero:
-            return torch._make_per_tensor_quantized_tensor(whole(values), scale, zero)
+            return per_tensor_quantized(whole(values), scale, zero)
         case "per_channel", values, scales, zeros, axis:
-            return torch._make_per_channel_quantized_tensor(
+            return per_channel_quantized(
                 whole(values), dense(scales), dense(zeros), axis
             )
         case "mkldnn", values:

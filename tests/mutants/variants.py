@@ -159,8 +159,8 @@ VARIANTS = [
         "graph_is_always_retained",
         "autograd",
         "autograd/passes.py:Run.execute",
-        old="keep_graph=retain_graph",
-        new="keep_graph=True",
+        old="seeds, retain_graph)",
+        new="seeds, True)",
     ),
     Variant(
         "failed_backward_reports_success",

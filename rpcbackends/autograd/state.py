@@ -1,0 +1,47 @@
+"""What one worker keeps for one context."""
+
+import threading
+from typing import Any, Protocol
+
+from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.graph import Graph
+
+PassId = tuple[int, int]  # the root, and a number of its choosing
+
+
+class RunningPass(Protocol):
+    """A worker's part in a backward pass, as those who bring it news see it."""
+
+    def deliver(self, message: int, payload: Any) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def on_member_lost(self, worker: int) -> None: ...
+
+
+class Context:
+    """One context's state on one worker."""
+
+    def __init__(self, context_id: int, opener: int, caller: int) -> None:
+        self.id = context_id
+        self.opener = opener
+        self.caller = caller  # who brought it here, and so owes us the release
+        self.graph = Graph(context_id)
+        self.gradients = GradientStore()
+        self.replicas: set[Any] = set()  # DistributedDataParallel modules that ran
+        self.lock = threading.Lock()  # for what follows; never held for long
+        self.released = False
+        self.callees: set[int] = set()
+        self.passes: dict[PassId, RunningPass] = {}
+        self.aborted: set[PassId] = set()
+
+    def add_callee(self, worker: int) -> bool:
+        """Promise a worker the release. Return False if it has already been sent."""
+        with self.lock:
+            if not self.released:
+                self.callees.add(worker)
+            return not self.released
+
+    def running_passes(self) -> list[RunningPass]:
+        with self.lock:
+            return list(self.passes.values())

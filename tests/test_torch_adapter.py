@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from rpcbackends import torch_adapter
+
+
+def test_a_missing_part_fails_when_it_is_used_and_names_itself():
+    missing = torch_adapter.function("torch:_C._gone", "Juggling")
+    with pytest.raises(torch_adapter.UnsupportedTorchError) as caught:
+        missing(1, name=2)
+    assert f"Juggling needs torch._C._gone, which torch {torch.__version__}" in str(
+        caught.value
+    )
+
+
+def test_a_missing_module_is_a_missing_part():
+    assert torch_adapter.lookup("torch._gone:anything") is None
+    with pytest.raises(torch_adapter.UnsupportedTorchError, match="torch._gone"):
+        torch_adapter.require("torch._gone:anything", "Juggling")
