@@ -25,8 +25,11 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/pre-commit run --all-files
 
-proto: $(READY)
-	$(BIN)/python scripts/generate_proto.py
+# The oldest supported generator needs its own protobuf, and PYTHON=python3.11 or 3.12.
+proto:
+	$(PYTHON) -m venv $(VENV)/protoc
+	$(VENV)/protoc/bin/python -m pip install --quiet --only-binary :all: 'grpcio-tools==1.62.*' 'setuptools<80'
+	$(VENV)/protoc/bin/python scripts/generate_proto.py
 
 mutants: $(READY)
 	$(BIN)/python tests/mutants/run.py

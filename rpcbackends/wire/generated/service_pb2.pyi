@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -151,7 +150,7 @@ class RequestHeader(_message.Message):
     single_frame_reply: bool
     segmented_digest: bool
     accepts_segmented_digest: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: _Optional[bool] = ..., segmented_digest: _Optional[bool] = ..., accepts_segmented_digest: _Optional[bool] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
     __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest")
@@ -181,7 +180,7 @@ class ReplyHeader(_message.Message):
     revision: int
     segmented_digest: bool
     accepts_segmented_digest: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: _Optional[bool] = ..., accepts_segmented_digest: _Optional[bool] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("version", "structure", "tensors", "modality")
@@ -205,7 +204,7 @@ class TensorInfo(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     requires_grad: bool
     compression: Compression
-    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., requires_grad: _Optional[bool] = ..., compression: _Optional[_Union[Compression, str]] = ...) -> None: ...
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., requires_grad: bool = ..., compression: _Optional[_Union[Compression, str]] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("handlers", "max_request_bytes", "max_reply_bytes")
@@ -225,7 +224,7 @@ class HandlerInfo(_message.Message):
     name: str
     has_backward: bool
     schema: Schema
-    def __init__(self, name: _Optional[str] = ..., has_backward: _Optional[bool] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., has_backward: bool = ..., schema: _Optional[_Union[Schema, _Mapping]] = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("structure", "tensors", "modality")
