@@ -11,14 +11,8 @@ from rpctest.class_style import pinned_backends
 from rpctest.cluster import Cluster
 from rpctest.modes import ExecMode
 from rpctest.runtimes import TENSORPIPE
+from rpctest.settings import RANK_PLUGIN, STARTUP_PATH, selected_backends
 from rpctest.spec import MARK, spec_of
-
-# The name under which a rank, or the server that forks ranks, registers itself.
-RANK_PLUGIN = "rpctest-rank"
-
-# `sys.path` before test folders join it, whose modules may shadow standard ones.
-STARTUP_PATH = pytest.StashKey[list[str]]()
-_BACKENDS = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -75,22 +69,6 @@ def pytest_configure(config: pytest.Config) -> None:
         "numprocesses", None
     ):
         raise pytest.UsageError("--rpc-debug-rank needs the terminal: leave out -n")
-
-
-def selected_backends(config: pytest.Config) -> list[str]:
-    """Return the backends that this run tests."""
-    if _BACKENDS not in config.stash:
-        from rpcbackends import transports
-
-        known = [*transports.backend_names(), TENSORPIPE]
-        chosen = list(dict.fromkeys(config.getoption("rpc_backend")))
-        for name in chosen:
-            if name not in known:
-                raise pytest.UsageError(
-                    f"unknown backend {name!r}; choose from {', '.join(known)}"
-                )
-        config.stash[_BACKENDS] = chosen or [transports.DEFAULT_BACKEND]
-    return config.stash[_BACKENDS]
 
 
 @pytest.hookimpl(trylast=True)

@@ -16,6 +16,11 @@ plain = dist_init(world_size=3, setup_rpc=False)
 def write_tests(pytester, monkeypatch):
     """Write a test module. Its `plain` tests need no torch, so they start quickly."""
     monkeypatch.setenv("COLUMNS", "200")
+    # Whatever else is installed may reorder tests, and takes time to load.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv(
+        "PYTEST_PLUGINS", "rpctest.plugin,xdist.plugin,pytest_cov.plugin"
+    )
 
     def write(source):
         return pytester.makepyfile(test_it=PREAMBLE + textwrap.dedent(source))

@@ -51,7 +51,7 @@ def load_all(backends: Iterable[str], files: Iterable[Path]) -> list[KnownFailur
 def load(file: Path) -> list[KnownFailure]:
     """Read one file, or raise a `ValueError` that says what is wrong with it."""
     try:
-        document = tomllib.loads(file.read_text("utf-8"))
+        document = tomllib.loads(file.read_text("utf-8-sig"))
         if document.pop("version", _VERSION) != _VERSION:
             raise ValueError(f"only version {_VERSION} of the format is known")
         tables = document.pop("failure", [])

@@ -15,7 +15,7 @@ from rpctest.conformance.matrix import as_html
 from rpctest.conformance.results import Case, Outcome, Report, Result
 from rpctest.driver import chaos
 from rpctest.driver.plugin import TIMEOUT
-from rpctest.plugin import RANK_PLUGIN, selected_backends
+from rpctest.settings import RANK_PLUGIN, selected_backends
 
 pytest.register_assert_rewrite("rpctest.conformance.cases")
 

@@ -16,8 +16,8 @@ import pytest
 
 from rpctest import messages
 from rpctest.descriptors import send_descriptors
-from rpctest.plugin import STARTUP_PATH
 from rpctest.server import kill_group
+from rpctest.settings import STARTUP_PATH
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _RANK_DEFAULTS = {

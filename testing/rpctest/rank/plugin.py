@@ -14,9 +14,9 @@ from typing import NoReturn
 import pytest
 
 from rpctest import messages, server
-from rpctest.plugin import RANK_PLUGIN
 from rpctest.rank.preload import Preloaded, make_forks_cheap
 from rpctest.rank.runner import RankRunner
+from rpctest.settings import RANK_PLUGIN
 from rpctest.spec import key_of
 
 

@@ -9,9 +9,7 @@ from pathlib import Path
 import _pytest
 import pluggy
 
-import rpctest
-
-_KIT = Path(rpctest.__file__).parent
+_KIT = Path(__file__).parents[1]
 # Frames from these say how a test or a thread was started, not where it is.
 _LAUNCHERS = (
     "<frozen runpy>",
