@@ -15,13 +15,24 @@ import sys
 
 from _pytest.config.argparsing import Parser
 
-PUBLIC_MODULES = """
-    rpcbackends rpcbackends.autograd rpcbackends.cli rpcbackends.compat
-    rpcbackends.errors rpcbackends.nn rpcbackends.observe rpcbackends.observe.guard
-    rpcbackends.observe.report rpcbackends.optim rpcbackends.rpc
-    rpcbackends.rpc.functions rpcbackends.service rpcbackends.training
-    rpcbackends.transports rpctest
-""".split()
+PUBLIC_MODULES = [
+    "rpcbackends",
+    "rpcbackends.autograd",
+    "rpcbackends.cli",
+    "rpcbackends.compat",
+    "rpcbackends.errors",
+    "rpcbackends.nn",
+    "rpcbackends.observe",
+    "rpcbackends.observe.guard",
+    "rpcbackends.observe.report",
+    "rpcbackends.optim",
+    "rpcbackends.rpc",
+    "rpcbackends.rpc.functions",
+    "rpcbackends.service",
+    "rpcbackends.training",
+    "rpcbackends.transports",
+    "rpctest",
+]
 PROTOCOLS = {"__init__", "__call__", "__enter__", "__exit__", "__await__", "__iter__"}
 
 
