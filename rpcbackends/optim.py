@@ -14,8 +14,8 @@ import torch
 from rpcbackends import autograd, rpc
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
-from rpcbackends.core.streams import catch_up_streams, publish_streams
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
+from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 __all__ = ["DistributedOptimizer", "DistributedScheduler"]
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from rpcbackends.autograd.scope import active_context, current_context
 from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.members import Member
 from rpcbackends.errors import ShutdownError, WorkerLostError
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
 
 RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
 # A loop of short contexts should not pay for a message each time round, so

@@ -26,10 +26,10 @@ from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import CallSite, Extension, Passenger
-from rpcbackends.core.members import Member
-from rpcbackends.core.streams import catch_up_streams, publish_streams
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
 from rpcbackends.wire.failures import unpack_error
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 
 class _Linker(Passenger):

@@ -28,10 +28,10 @@ from rpcbackends.autograd.running import Origin, active_run
 from rpcbackends.autograd.scope import Within
 from rpcbackends.autograd.state import Context, PassId
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.executor import blocking
 from rpcbackends.errors import RpcTimeoutError, ShutdownError
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.scheduling.executor import blocking
 from rpcbackends.wire.failures import pack_error
-from rpcbackends.wire.kinds import Kind
 
 Gradients = list[torch.Tensor | None]
 Payload = Any  # `load()` gives the Gradients of one message

@@ -8,7 +8,7 @@ from rpcbackends.compat.options import DeviceMap, TensorPipeRpcBackendOptions
 from rpcbackends.compat.workers import WorkerInfo, get_worker_info
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
-from rpcbackends.core.options import check_seconds
+from rpcbackends.options import check_seconds
 
 
 class _GilProbe:

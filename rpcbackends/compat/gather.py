@@ -14,12 +14,12 @@ from typing import Any, cast
 from rpcbackends import rpc
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
-from rpcbackends.core.executor import blocking
 from rpcbackends.core.extensions import Extension
-from rpcbackends.core.members import Member
 from rpcbackends.errors import RpcError, RpcTimeoutError
+from rpcbackends.protocol.members import Member
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import find_peer
+from rpcbackends.scheduling.executor import blocking
 
 Round = tuple[tuple[str, ...], int]  # who takes part, and how often they have before
 

@@ -24,7 +24,7 @@ from torch.autograd.profiler_util import EventList, FunctionEvent
 from rpcbackends.compat.torchscript import builtin_name
 from rpcbackends.core.current import find_agent
 from rpcbackends.core.extensions import CallSite, Extension, Passenger
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.kinds import Kind
 
 KEY = "profiler"
 LEGACY_MODULE = "torch.autograd.profiler_legacy"

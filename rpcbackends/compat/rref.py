@@ -8,11 +8,11 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.compat.workers import WorkerInfo
-from rpcbackends.core.cell import Cell
 from rpcbackends.core.futures import Future
 from rpcbackends.core.references import Handle
 from rpcbackends.errors import SerializationError, ShutdownError
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
+from rpcbackends.scheduling.outcome import Cell
 
 T = TypeVar("T")
 

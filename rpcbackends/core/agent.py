@@ -10,29 +10,29 @@ from typing import Any
 import msgpack
 
 from rpcbackends.core import current, extensions, status
-from rpcbackends.core.allowlist import Allowlist
 from rpcbackends.core.calls import Calls
 from rpcbackends.core.devices import parse_device_maps
-from rpcbackends.core.executor import Executor
-from rpcbackends.core.group import Group
 from rpcbackends.core.leaving import Leaving
-from rpcbackends.core.members import Member, new_incarnation
 from rpcbackends.core.observers import Observers
-from rpcbackends.core.options import RpcBackendOptions
-from rpcbackends.core.peer import Peer, RemotePeer
 from rpcbackends.core.references import Handle, References
 from rpcbackends.core.serving import Server
-from rpcbackends.core.startup import Startup
-from rpcbackends.core.store import MeetingPoint
-from rpcbackends.core.timers import Timers
-from rpcbackends.core.watchers import Watchers
 from rpcbackends.errors import SerializationError, ShutdownError, WorkerLostError
+from rpcbackends.joining.startup import Startup
+from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.mesh.group import Group
+from rpcbackends.mesh.peer import Peer, RemotePeer
+from rpcbackends.mesh.watchers import Watchers
+from rpcbackends.options import RpcBackendOptions
+from rpcbackends.protocol.chunks import MOST_BUFFERS, writable
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member, new_incarnation
+from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.timers import Timers
 from rpcbackends.transports import Transport
 from rpcbackends.wire import pickling
+from rpcbackends.wire.allowlist import Allowlist
 from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.chunks import MOST_BUFFERS, writable
-from rpcbackends.wire.kinds import Kind
-from rpcbackends.wire.packets import ProtocolError
 from rpcbackends.wire.values import Encoded, Payload
 
 logger = logging.getLogger(__name__)

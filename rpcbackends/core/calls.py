@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rpcbackends.core.cell import Cell, MakeError
-from rpcbackends.core.deadlines import Deadlines
-from rpcbackends.core.executor import acquire
 from rpcbackends.core.extensions import CallSite, Passenger
 from rpcbackends.core.futures import Future, remember
-from rpcbackends.core.members import Member
-from rpcbackends.core.peer import Peer
 from rpcbackends.core.references import Handle
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.deadlines import Deadlines
+from rpcbackends.scheduling.executor import acquire
+from rpcbackends.scheduling.outcome import Cell, MakeError
 from rpcbackends.wire.failures import unpack_error
-from rpcbackends.wire.kinds import Kind
 from rpcbackends.wire.names import display_name, importable_name
 from rpcbackends.wire.values import Encoded, Payload
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rpcbackends.core.options import RpcBackendOptions
+from rpcbackends.options import RpcBackendOptions
 from rpcbackends.wire.tensors import DeviceMap
 
 

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     import torch
 
     from rpcbackends.core.agent import Agent
-    from rpcbackends.core.members import Member
-    from rpcbackends.wire.kinds import Kind
+    from rpcbackends.protocol.kinds import Kind
+    from rpcbackends.protocol.members import Member
 
 
 class CallSite(NamedTuple):

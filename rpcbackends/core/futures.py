@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rpcbackends.core.cell import Cell, MakeError
 from rpcbackends.core.current import find_agent
+from rpcbackends.scheduling.outcome import Cell, MakeError
 from rpcbackends.wire.failures import copy_error
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rpcbackends.core.members import Member
-from rpcbackends.core.peer import Peer
-from rpcbackends.core.shutdown import ShutdownVote
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.vote import ShutdownVote
 from rpcbackends.wire.values import Payload
 
 if TYPE_CHECKING:

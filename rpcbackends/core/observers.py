@@ -5,10 +5,10 @@ import threading
 import time
 from typing import Any
 
-from rpcbackends.core.members import Member
 from rpcbackends.observe import Guard
 from rpcbackends.observe.metrics import CallMetrics, CallTable, Direction
 from rpcbackends.observe.trace import Span
+from rpcbackends.protocol.members import Member
 
 _BATCH = 128
 _MOMENT = 2e-6  # the length given to a span that marks an instant

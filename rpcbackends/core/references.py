@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rpcbackends.core.cell import Cell
-from rpcbackends.core.ledger import Id, Ledger
-from rpcbackends.core.members import Member
 from rpcbackends.errors import SerializationError, WorkerLostError
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.ledger import Id, Ledger
+from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.outcome import Cell
 from rpcbackends.wire.values import Payload
 
 if TYPE_CHECKING:

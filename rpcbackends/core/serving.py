@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rpcbackends.core.allowlist import refusal
 from rpcbackends.core.calls import ARGS, ARGS_AND_KWARGS, WITH_FUNCTION
-from rpcbackends.core.cell import Cell
 from rpcbackends.core.extensions import CallSite, Passenger
-from rpcbackends.core.members import Member
-from rpcbackends.core.peer import Peer
 from rpcbackends.errors import RpcError, WorkerLostError
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.wire.allowlist import refusal
 from rpcbackends.wire.failures import pack_error, unpack_error
-from rpcbackends.wire.kinds import Kind
 from rpcbackends.wire.names import resolve
 from rpcbackends.wire.values import Encoded, Payload
 

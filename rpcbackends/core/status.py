@@ -10,12 +10,18 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from rpcbackends.core import addresses, handshake
-from rpcbackends.core.handshake import Conversation, Hello
-from rpcbackends.core.members import Member, new_incarnation
-from rpcbackends.core.options import RpcBackendOptions
-from rpcbackends.core.secret import configured_secret, local_secret, local_secret_path
 from rpcbackends.errors import AuthenticationError
+from rpcbackends.joining import addresses
+from rpcbackends.joining.secret import (
+    configured_secret,
+    local_secret,
+    local_secret_path,
+)
+from rpcbackends.mesh.conversation import Conversation
+from rpcbackends.options import RpcBackendOptions
+from rpcbackends.protocol import handshake
+from rpcbackends.protocol.handshake import Hello
+from rpcbackends.protocol.members import Member, new_incarnation
 from rpcbackends.transports import Connection, Endpoint, load_transport
 from rpcbackends.transports.sockets import split_address
 

@@ -1,7 +1,7 @@
 """Remote calls and references, with the API of `torch.distributed.rpc`."""
 
-from rpcbackends.core.options import RpcBackendOptions
 from rpcbackends.core.status import CallInfo
+from rpcbackends.options import RpcBackendOptions
 from rpcbackends.rpc import functions
 from rpcbackends.rpc.calls import rpc_async, rpc_sync
 from rpcbackends.rpc.debug import (

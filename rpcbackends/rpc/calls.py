@@ -6,9 +6,9 @@ from typing import Any
 from rpcbackends.core.calls import Request, request_for
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
+from rpcbackends.protocol.kinds import Kind
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer
-from rpcbackends.wire.kinds import Kind
 
 Worker = str | int | WorkerInfo
 

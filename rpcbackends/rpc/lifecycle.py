@@ -10,14 +10,14 @@ import re
 import threading
 from collections.abc import Callable
 
-from rpcbackends.core import store
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent, find_agent
-from rpcbackends.core.executor import in_pool_thread
-from rpcbackends.core.options import RpcBackendOptions, check_seconds
 from rpcbackends.errors import RpcError
+from rpcbackends.joining import store
 from rpcbackends.observe.report import report_failure
+from rpcbackends.options import RpcBackendOptions, check_seconds
 from rpcbackends.rpc.rref import wrap_handle
+from rpcbackends.scheduling.executor import in_pool_thread
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
 
 # Named, not imported, because they are built on this package. A worker must take part

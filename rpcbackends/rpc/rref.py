@@ -9,24 +9,24 @@ import torch
 
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.calls import ARGS, FETCH_NAME, Request
-from rpcbackends.core.cell import Cell
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
-from rpcbackends.core.peer import Peer
 from rpcbackends.core.references import Handle
 from rpcbackends.core.serving import RETURNS_FUTURE, Deferred
-from rpcbackends.core.streams import catch_up_streams, publish_streams
 from rpcbackends.errors import (
     RpcError,
     RpcTimeoutError,
     SerializationError,
     WorkerLostError,
 )
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.kinds import Kind
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.scheduling.outcome import Cell
 from rpcbackends.wire.pickling import Reference
+from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 T = TypeVar("T")
 

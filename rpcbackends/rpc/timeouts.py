@@ -3,7 +3,7 @@
 import math
 
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.options import check_seconds
+from rpcbackends.options import check_seconds
 
 UNSET_RPC_TIMEOUT = -1.0  # use the worker's `rpc_timeout`
 

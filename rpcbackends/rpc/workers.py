@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
-from rpcbackends.core.members import Member
-from rpcbackends.core.peer import Peer
 from rpcbackends.errors import UnknownWorkerError
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.members import Member
 
 
 @dataclass(frozen=True, slots=True, repr=False)

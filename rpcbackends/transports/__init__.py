@@ -1,5 +1,6 @@
 """Backends: the interface that they implement, and how they are found."""
 
+from rpcbackends.protocol.kinds import Kind
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,
@@ -14,7 +15,6 @@ from rpcbackends.transports.registry import (
     backend_names,
     load_transport,
 )
-from rpcbackends.wire.kinds import Kind
 
 __all__ = [
     "DEFAULT_BACKEND",

@@ -8,9 +8,9 @@ import enum
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.frames import Frame
 
 
 class Feature(enum.Enum):
@@ -22,15 +22,6 @@ class Feature(enum.Enum):
     DYNAMIC_MEMBERSHIP = "dynamic_membership"
     # `Endpoint.tls` is honoured.
     TLS = "tls"
-
-
-class Frame(NamedTuple):
-    """The unit that a connection carries: a header and any number of buffers."""
-
-    header: bytes
-    buffers: Sequence[memoryview] = ()
-    # A label for wrappers on the sending side. A transport need not carry it.
-    kind: Kind | None = None
 
 
 class Connection(abc.ABC):

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Self
 
+from rpcbackends.protocol.kinds import Kind
 from rpcbackends.transports.base import Connection
 from rpcbackends.transports.faulty_connection import (
     Action,
@@ -22,7 +23,6 @@ from rpcbackends.transports.faulty_connection import (
     Judge,
     Verdict,
 )
-from rpcbackends.wire.kinds import Kind
 
 Peers = str | Collection[str] | None
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from rpcbackends.protocol.kinds import Kind
 from rpcbackends.transports.base import Connection, Frame
-from rpcbackends.wire.kinds import Kind
 
 # How long a reordered frame waits for another to overtake it.
 _REORDER_SECONDS = 0.02

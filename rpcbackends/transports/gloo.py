@@ -24,6 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rpcbackends.protocol import packets
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
 from rpcbackends.transports.sockets import (
     Acceptor,
@@ -34,7 +35,6 @@ from rpcbackends.transports.sockets import (
     open_sockets,
     split_address,
 )
-from rpcbackends.wire import packets
 from rpcbackends.wire.buffers import pool, size_class
 
 logger = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from rpcbackends.errors import RpcError
+from rpcbackends.protocol import packets
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,
@@ -21,15 +22,14 @@ from rpcbackends.transports.base import (
     Tls,
     Transport,
 )
-from rpcbackends.transports.certified import tls_context
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
+from rpcbackends.transports.local.certified import tls_context
 from rpcbackends.transports.sockets import (
     disown_sockets,
     join_address,
     no_free_port,
     split_address,
 )
-from rpcbackends.wire import packets
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 from rpcbackends.wire.generated import link_pb2
 

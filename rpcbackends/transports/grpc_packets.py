@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy
 
+from rpcbackends.protocol import packets
 from rpcbackends.transports.base import Frame
-from rpcbackends.wire import packets
 from rpcbackends.wire.generated import link_pb2
 
 _FRAMES_TAG = bytes([link_pb2.Packet.FRAMES_FIELD_NUMBER << 3 | 2])

@@ -14,11 +14,11 @@ import threading
 from collections.abc import Callable
 
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
-from rpcbackends.transports.certified import CertifiedConnection, tls_context
+from rpcbackends.transports.local.certified import CertifiedConnection, tls_context
+from rpcbackends.transports.local.shared_memory import SharedMemory
+from rpcbackends.transports.local.unix import UnixConnection, is_same_user
 from rpcbackends.transports.registry import load_transport
-from rpcbackends.transports.shared_memory import SharedMemory
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
-from rpcbackends.transports.unix import UnixConnection, is_same_user
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rpcbackends import autograd, rpc
 from rpcbackends.core.current import current_agent
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.kinds import Kind
 from tests.autograd.support import call, gradient_of, leaf
 from tests.ranks import on_rank_zero
 

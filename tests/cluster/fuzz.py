@@ -21,19 +21,19 @@ import msgpack
 import torch
 
 from rpcbackends import rpc
-from rpcbackends.core import handshake
 from rpcbackends.core.current import current_agent
-from rpcbackends.core.link import Link
-from rpcbackends.core.members import Member
-from rpcbackends.core.peer import Myself
 from rpcbackends.errors import AuthenticationError, SerializationError
+from rpcbackends.mesh.peer import Myself
+from rpcbackends.protocol import handshake
+from rpcbackends.protocol.kinds import PROTOCOL_VERSION
+from rpcbackends.protocol.link import Link
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
-from rpcbackends.transports.shared_memory import Arena, SharedMemory
-from rpcbackends.transports.unix import UnixConnection
+from rpcbackends.transports.local.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.local.unix import UnixConnection
 from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.kinds import PROTOCOL_VERSION
-from rpcbackends.wire.packets import ProtocolError
 from rpcbackends.wire.values import Encoded, Payload
 
 ODDITIES = (

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from rpcbackends import rpc
-from rpcbackends.core import handshake
-from rpcbackends.core.handshake import Conversation, Hello
-from rpcbackends.core.link import Link
-from rpcbackends.core.members import Member
 from rpcbackends.errors import AuthenticationError, RpcError
+from rpcbackends.mesh.conversation import Conversation
+from rpcbackends.protocol import handshake
+from rpcbackends.protocol.handshake import Hello
+from rpcbackends.protocol.link import Link
+from rpcbackends.protocol.members import Member
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.values import Encoded

@@ -12,14 +12,15 @@ import msgpack
 import pytest
 
 from rpcbackends import rpc
-from rpcbackends.core import handshake
-from rpcbackends.core.handshake import Conversation, Hello
-from rpcbackends.core.members import Member
+from rpcbackends.mesh.conversation import Conversation
+from rpcbackends.protocol import handshake
+from rpcbackends.protocol.handshake import Hello
+from rpcbackends.protocol.kinds import PROTOCOL_VERSION
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import pack_table
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import encode_packet
 from rpcbackends.wire.generated import link_pb2
-from rpcbackends.wire.kinds import PROTOCOL_VERSION
-from rpcbackends.wire.packets import pack_table
 from tests.cluster.support import (
     BACKENDS,
     SECRET,

@@ -6,11 +6,11 @@ import struct
 import msgpack
 import pytest
 
-from rpcbackends.core.link import Link
 from rpcbackends.errors import SerializationError
+from rpcbackends.protocol import chunks
+from rpcbackends.protocol.link import Link
+from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.wire import chunks
-from rpcbackends.wire.packets import ProtocolError
 from rpcbackends.wire.tensors import read_tensor
 
 

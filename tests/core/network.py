@@ -5,8 +5,8 @@ import itertools
 
 import msgpack
 
-from rpcbackends.core.link import Link
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.link import Link
 
 
 class Network:

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from rpcbackends.core.cell import Cell
-from rpcbackends.core.executor import Executor
-from rpcbackends.core.timers import Timers
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.timers import Timers
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from rpcbackends.core.link import BULK_WINDOW_BYTES, Link
-from rpcbackends.wire.chunks import CHUNK_BYTES
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.protocol.chunks import CHUNK_BYTES
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.link import BULK_WINDOW_BYTES, Link
 from tests.core.network import Network
 
 

@@ -7,7 +7,7 @@ import socket
 import struct
 from pathlib import Path
 
-from rpcbackends.core.options import RpcBackendOptions
+from rpcbackends.options import RpcBackendOptions
 
 LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rpcbackends.core.executor import acquire
+from rpcbackends.scheduling.executor import acquire
 
 # A failure is kept as a way to make an exception. One kept and raised would pin the
 # frames of whoever waited for it, with their RRefs.

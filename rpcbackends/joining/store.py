@@ -9,8 +9,8 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import torch.distributed as dist
 
-from rpcbackends.core import addresses
 from rpcbackends.errors import RpcError
+from rpcbackends.joining import addresses
 from rpcbackends.transports.sockets import join_address
 
 _OPERATION_TIMEOUT = timedelta(seconds=30)

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rpcbackends.core import handshake
-from rpcbackends.core.handshake import Conversation, Hello, Purpose
-from rpcbackends.core.lost_peer import LostPeer
-from rpcbackends.core.members import Member
-from rpcbackends.core.options import RpcBackendOptions
-from rpcbackends.core.peer import Deliver, Myself, Peer, RemotePeer
-from rpcbackends.core.timers import Timers
 from rpcbackends.errors import AuthenticationError
+from rpcbackends.mesh.conversation import Conversation
+from rpcbackends.mesh.lost_peer import LostPeer
+from rpcbackends.mesh.peer import Deliver, Myself, Peer, RemotePeer
+from rpcbackends.options import RpcBackendOptions
+from rpcbackends.protocol import handshake
+from rpcbackends.protocol.handshake import Hello, Purpose
+from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.timers import Timers
 from rpcbackends.transports import Connection, Endpoint, Transport
 
 logger = logging.getLogger(__name__)

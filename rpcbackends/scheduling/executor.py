@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rpcbackends.core.timers import Timers
+from rpcbackends.scheduling.timers import Timers
 
 logger = logging.getLogger(__name__)
 

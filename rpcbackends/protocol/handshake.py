@@ -14,15 +14,14 @@ import contextlib
 import hmac
 import secrets
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgpack
 
-from rpcbackends.core.members import Member
 from rpcbackends.errors import AuthenticationError
-from rpcbackends.transports import Connection, Frame
-from rpcbackends.wire.kinds import PROTOCOL_VERSION, Kind
-from rpcbackends.wire.packets import ProtocolError
+from rpcbackends.protocol.kinds import PROTOCOL_VERSION
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import ProtocolError
 
 Purpose = Literal["join", "resume", "check", "status"]
 
@@ -42,43 +41,28 @@ class Hello(NamedTuple):
     target: int | None  # the incarnation that the dialler expects to reach
 
 
-class Conversation:
-    """Plain messages, one at a time, over a connection with no link yet."""
+class Dialogue(Protocol):
+    """Whatever carries a handshake's messages. Both methods return the bytes too."""
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.unread: list[Frame] = []
-        self._has_spoken = False
+    def say(self, **fields: Any) -> bytes: ...
 
-    def say(self, **fields: Any) -> bytes:
-        header = msgpack.packb(fields)
-        self._has_spoken = True
-        self.connection.send([Frame(header, (), Kind.HELLO)])
-        return header
+    def hear(self) -> tuple[dict[str, Any], bytes]: ...
 
-    def hear(self, *, proven: bool = False) -> tuple[dict[str, Any], bytes]:
-        """Return a message and its bytes. A stranger's must be short and flat."""
-        while not self.unread:
-            self.unread = list(self.connection.receive())
-        header = self.unread.pop(0).header
-        fields = None
-        with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
-            if proven:
-                fields = msgpack.unpackb(header)
-            elif len(header) <= _MOST_MESSAGE_BYTES:
-                fields = msgpack.unpackb(header, max_array_len=0)
-        if not isinstance(fields, dict):
-            raise ProtocolError("what it sent is not a handshake")
-        for name, error in _REFUSALS.items():
-            if name in fields:  # it will be logged, and a stranger may have written it
-                raise error(repr(_field(fields, name, str))[1:-1][:200])
-        return fields, header
 
-    def wait_for_hang_up(self) -> None:
-        """Closing first could lose our last words, so let the other side do it."""
-        with contextlib.suppress(OSError):
-            if self._has_spoken:
-                self.connection.receive()
+def parse(header: bytes, *, proven: bool) -> dict[str, Any]:
+    """Return a message, or raise its refusal. A stranger's must be short and flat."""
+    fields = None
+    with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
+        if proven:
+            fields = msgpack.unpackb(header)
+        elif len(header) <= _MOST_MESSAGE_BYTES:
+            fields = msgpack.unpackb(header, max_array_len=0)
+    if not isinstance(fields, dict):
+        raise ProtocolError("what it sent is not a handshake")
+    for name, error in _REFUSALS.items():
+        if name in fields:  # it will be logged, and a stranger may have written it
+            raise error(repr(_field(fields, name, str))[1:-1][:200])
+    return fields
 
 
 def _field(fields: dict[str, Any], name: str, kind: Any) -> Any:
@@ -91,7 +75,7 @@ def _proof(secret: bytes, role: bytes, transcript: Sequence[bytes]) -> bytes:
     return hmac.digest(secret, msgpack.packb([role, *transcript]), "sha256")
 
 
-def introduce(conversation: Conversation, hello: Hello, secret: bytes) -> None:
+def introduce(conversation: Dialogue, hello: Hello, secret: bytes) -> None:
     """The dialler's side. A listener that is not the one wanted refuses."""
     said = conversation.say(
         version=PROTOCOL_VERSION,
@@ -108,9 +92,7 @@ def introduce(conversation: Conversation, hello: Hello, secret: bytes) -> None:
         raise AuthenticationError("the worker that answered does not know the secret")
 
 
-def interview(
-    conversation: Conversation, me: Member, secret: bytes
-) -> tuple[Hello, bytes]:
+def interview(conversation: Dialogue, me: Member, secret: bytes) -> tuple[Hello, bytes]:
     """The listener's side, up to the verdict. Returns the proof to send with a yes."""
     fields, heard = conversation.hear()
     if (version := _field(fields, "version", int)) != PROTOCOL_VERSION:

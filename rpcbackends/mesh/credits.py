@@ -2,7 +2,7 @@
 
 import threading
 
-from rpcbackends.core.executor import blocking
+from rpcbackends.scheduling.executor import blocking
 
 WINDOW_BYTES = 128 << 20
 _CALL_OVERHEAD = 2048  # roughly what a queued call costs in objects, on both sides

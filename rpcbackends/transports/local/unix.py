@@ -16,13 +16,13 @@ from typing import Any
 
 import msgpack
 
+from rpcbackends.protocol import packets
+from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports.base import Connection, Frame
-from rpcbackends.transports.borrowing import PeerArena
-from rpcbackends.transports.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.local.borrowing import PeerArena
+from rpcbackends.transports.local.shared_memory import Arena, SharedMemory
 from rpcbackends.transports.sockets import hang_up
-from rpcbackends.wire import packets
 from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.packets import ProtocolError
 
 _READ_BYTES = 64 << 10
 # msgpack makes room for what a list claims to hold. No batch has this many frames.

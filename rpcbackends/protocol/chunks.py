@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import msgpack
 
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.kinds import Kind
-from rpcbackends.wire.packets import ProtocolError
 
 CHUNK_BYTES = 4 << 20
 MOST_MESSAGE_BYTES = 1 << 40

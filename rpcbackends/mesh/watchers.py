@@ -5,8 +5,8 @@ import logging
 import threading
 from collections.abc import Callable
 
-from rpcbackends.core.executor import Executor, blocking
-from rpcbackends.core.members import Member
+from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.executor import Executor, blocking
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import ssl
 
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Tls
-from rpcbackends.transports.shared_memory import SharedMemory
-from rpcbackends.transports.unix import UnixConnection
+from rpcbackends.transports.local.shared_memory import SharedMemory
+from rpcbackends.transports.local.unix import UnixConnection
 
 _ACCEPTED = b"y"
 

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import msgpack
 
-from rpcbackends.transports import Frame
-from rpcbackends.wire.chunks import CHUNK_BYTES, Assembler, split
-from rpcbackends.wire.kinds import Kind
-from rpcbackends.wire.packets import ProtocolError
+from rpcbackends.protocol.chunks import CHUNK_BYTES, Assembler, split
+from rpcbackends.protocol.frames import Frame
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.packets import ProtocolError
 
 SMALL, BULK = 0, 1
 MOST_SMALL_BYTES = 64 << 10

@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 import numpy
 
-from rpcbackends.transports.shared_memory import ARENA_BYTES, map_arena
+from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.transports.local.shared_memory import ARENA_BYTES, map_arena
 from rpcbackends.wire.buffers import address_of, lease, pool
-from rpcbackends.wire.packets import ProtocolError
 
 # A program may keep what it receives for ever. Past these, it gets private copies.
 _MOST_BORROWED_BYTES = 256 << 20

@@ -6,20 +6,20 @@ import re
 import socket
 from collections.abc import Callable
 
-from rpcbackends.core import addresses
-from rpcbackends.core.group import HANDSHAKE_SECONDS, Group
-from rpcbackends.core.members import Member
-from rpcbackends.core.options import RpcBackendOptions
-from rpcbackends.core.rendezvous import (
+from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.joining import addresses
+from rpcbackends.joining.rendezvous import (
     Patience,
     Record,
     Rendezvous,
     check_roster,
     name_ranks,
 )
-from rpcbackends.core.secret import choose_secret, may_listen_anywhere
-from rpcbackends.core.store import MeetingPoint
-from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.joining.secret import choose_secret, may_listen_anywhere
+from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.mesh.group import HANDSHAKE_SECONDS, Group
+from rpcbackends.options import RpcBackendOptions
+from rpcbackends.protocol.members import Member
 from rpcbackends.transports import Endpoint
 
 logger = logging.getLogger(__name__)

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from rpcbackends.core.credits import Credits
-from rpcbackends.core.link import MOST_SMALL_BYTES, Link
-from rpcbackends.core.members import Member
-from rpcbackends.core.timers import Timers
 from rpcbackends.errors import WorkerLostError
+from rpcbackends.mesh.credits import Credits
 from rpcbackends.observe import PeerMetrics
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.link import MOST_SMALL_BYTES, Link
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.scheduling.timers import Timers
 from rpcbackends.transports import Connection, Frame
 from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.kinds import Kind
-from rpcbackends.wire.packets import ProtocolError
 
 logger = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from rpcbackends.core.members import Member
-from rpcbackends.core.store import MeetingPoint
 from rpcbackends.errors import RpcError, RpcTimeoutError
-from rpcbackends.wire.kinds import PROTOCOL_VERSION
+from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.protocol.kinds import PROTOCOL_VERSION
+from rpcbackends.protocol.members import Member
 
 logger = logging.getLogger(__name__)
 

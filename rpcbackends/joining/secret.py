@@ -9,9 +9,9 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from rpcbackends.core.addresses import is_loopback
-from rpcbackends.core.options import RpcBackendOptions
 from rpcbackends.errors import AuthenticationError
+from rpcbackends.joining.addresses import is_loopback
+from rpcbackends.options import RpcBackendOptions
 
 _SHORTEST_SECRET = 16
 _warned = False

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from rpcbackends.core.timers import Timer, Timers
+from rpcbackends.scheduling.timers import Timer, Timers
 
 _SHORTEST_PAUSE = 0.001
 _PAUSE_PER_SWEEP = 4  # so that sweeping a huge table takes a fifth of a core at most

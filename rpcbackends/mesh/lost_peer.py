@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from rpcbackends.core.peer import Peer
-from rpcbackends.wire.kinds import Kind
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol.kinds import Kind
 
 
 class LostPeer(Peer):

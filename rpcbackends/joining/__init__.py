@@ -1,0 +1,1 @@
+"""Finding the other workers, and connecting to them."""

@@ -1,0 +1,1 @@
+"""The members of a group, and the messages between them."""

@@ -1,0 +1,1 @@
+"""Connections within one host: a Unix socket and shared memory."""
