@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from rpcbackends.autograd import ancestors
 from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
+from rpcbackends.autograd.deep import LONGEST_PATH, break_path_at
 from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
 from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
 from rpcbackends.autograd.running import Origin, active_run
@@ -83,7 +84,8 @@ class Graph:
         self.meets_other_workers = False
         self._context_id = context_id
         self._clock = 0
-        self._visited: dict[Node, tuple[Component, Ancestors]] = {}
+        # The number is the length of the longest unbroken path from the node down.
+        self._visited: dict[Node, tuple[Component, Ancestors, int]] = {}
 
     def send(self, tensors: list[torch.Tensor]) -> tuple[Any, ...] | None:
         """Record the tensors of an outgoing message, and return its `Links`."""
@@ -123,8 +125,8 @@ class Graph:
         can be far deeper than Python's.
         """
         component, visited, union = Component(), self._visited, ancestors.union
-        stack: list[tuple[Node, Iterator[Edge], Ancestors]] = []
-        node, edges, found = None, iter(start), NO_ANCESTORS
+        stack: list[tuple[Node, Iterator[Edge], Ancestors, int]] = []
+        node, edges, found, height = None, iter(start), NO_ANCESTORS, 0
         while True:
             for child, slot in edges:
                 kind = type(child)
@@ -138,18 +140,27 @@ class Graph:
                     if known[0] is not component:
                         component.join(known[0])
                     found = union(found, known[1])
+                    if known[2] > height:
+                        height = known[2]
                 else:
                     _rank_above_gates(child)
                     if kind is _CHECKPOINT_NODE:
                         _Recomputation.install(child)
-                    stack.append((node, edges, found))
+                    stack.append((node, edges, found, height))
                     node, edges, found = child, iter(child.next_functions), NO_ANCESTORS
+                    height = 0
                     break
             else:
                 if not stack:
                     return component, found
-                visited[node] = component, found
-                node, edges, above = stack.pop()
+                height += 1
+                if height == LONGEST_PATH:
+                    break_path_at(node)
+                    height = 0
+                visited[node] = component, found, height
+                node, edges, above, sibling = stack.pop()
+                if sibling > height:
+                    height = sibling
                 found = union(found, above)
 
     def _reach_leaf(self, node: Node, component: Component) -> None:
@@ -161,7 +172,7 @@ class Graph:
 
     def _reach_recv(self, node: Node, slot: int, component: Component) -> Ancestors:
         self.meets_other_workers = True
-        component.join(self._visited.setdefault(node, (component, NO_ANCESTORS))[0])
+        component.join(self._visited.setdefault(node, (component, NO_ANCESTORS, 0))[0])
         origin: Origin = node.origin
         # A node of another context raises if a pass gets as far as running it.
         ours = origin.context_id == self._context_id
