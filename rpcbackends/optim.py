@@ -273,7 +273,7 @@ _Call = tuple[rpc.RRef[Any], Callable[..., Any], tuple[Any, ...]]
 
 def _owner_of(rref: rpc.RRef[Any]) -> int:
     """Return the owner's incarnation: a successor of its name has no such value."""
-    return rref._handle.owner.id
+    return rref._handle.owner.incarnation
 
 
 def _gather(calls: Iterable[_Call]) -> list[Any]:

@@ -57,7 +57,7 @@ class ContextTable:
         self._unsent: dict[tuple[int, int], list[int]] = {}  # by worker and opener
         self._next_sending = 0.0
         # A worker that takes over a rank must not reuse its predecessor's ids.
-        serial = agent.me.id % (1 << RANK_SHIFT - 1)
+        serial = agent.me.incarnation % (1 << RANK_SHIFT - 1)
         self._next_id = agent.me.rank << RANK_SHIFT | serial
 
     def all(self) -> list[Context]:
@@ -85,7 +85,7 @@ class ContextTable:
                 f"Already have an autograd context id for this thread ({outer.id}): "
                 "contexts do not nest, and a callee runs in that of its caller"
             )
-        me = self._agent.me.id
+        me = self._agent.me.incarnation
         with self._lock:
             context = Context(self._next_id, me, me)
             self._next_id += 1
@@ -119,7 +119,7 @@ class ContextTable:
             context.released = True
         for running in context.running_passes():
             running.fail(reason or released_error(context.id))
-        callees = context.callees - {self._agent.me.id, context.opener}
+        callees = context.callees - {self._agent.me.incarnation, context.opener}
         self._send_releases(callees, context.id, context.opener)
 
     def on_message(self, sender: Member, fields: Any, payload: Any) -> None:
@@ -127,8 +127,8 @@ class ContextTable:
         if notice == Notice.ADOPT:
             (context_id,) = rest
             context = self.get(context_id)
-            if context is None or not context.add_callee(sender.id):
-                self._send_releases({sender.id}, context_id, opener)
+            if context is None or not context.add_callee(sender.incarnation):
+                self._send_releases({sender.incarnation}, context_id, opener)
             return
         context_ids, closed = rest
         with self._lock:
@@ -151,7 +151,7 @@ class ContextTable:
             notify(self._agent, context.opener, Kind.CONTEXT, fields)
 
     def _closed_by(self, opener: int) -> Closed:
-        if opener == self._agent.me.id:
+        if opener == self._agent.me.incarnation:
             return Closed(self._next_id, tuple(self._opened_here))
         return self._closed.get(opener, Closed())
 

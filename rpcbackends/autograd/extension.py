@@ -25,14 +25,14 @@ from rpcbackends.autograd.scope import Within, current_context
 from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
-from rpcbackends.core.extensions import CallSite, Extension, Passenger
+from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 
-class _Linker(Passenger):
+class _Linker(CallHook):
     """Links the tensors of one call into a context. Both sides work alike."""
 
     def __init__(self, context: Context, peer: int, grad_mode: bool) -> None:
@@ -69,18 +69,18 @@ class Autograd(Extension):
         agent.on_message(Kind.BACKWARD, self._on_report)
         ddp.watch_modules()
 
-    def start_call(self, site: CallSite) -> Passenger | None:
+    def start_call(self, site: CallSite) -> CallHook | None:
         context = current_context()
-        if context is None or not context.add_callee(site.peer.id):
+        if context is None or not context.add_callee(site.peer.incarnation):
             return None
-        return _Linker(context, site.peer.id, torch.is_grad_enabled())
+        return _Linker(context, site.peer.incarnation, torch.is_grad_enabled())
 
-    def serve_call(self, site: CallSite, note: Any) -> Passenger:
+    def serve_call(self, site: CallSite, note: Any) -> CallHook:
         context_id, opener, grad_mode, _ = note
-        context = self.contexts.join(context_id, opener, site.peer.id)
+        context = self.contexts.join(context_id, opener, site.peer.incarnation)
         if context is None:
-            return Passenger()
-        return _Linker(context, site.peer.id, grad_mode)
+            return CallHook()
+        return _Linker(context, site.peer.incarnation, grad_mode)
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_call_within, current_context(), callback)
@@ -88,8 +88,8 @@ class Autograd(Extension):
     def on_member_lost(self, member: Member) -> None:
         for context in self.contexts.all():
             for running in context.running_passes():
-                running.on_member_lost(member.id)
-        self.contexts.on_member_lost(member.id)
+                running.on_member_lost(member.incarnation)
+        self.contexts.on_member_lost(member.incarnation)
 
     def counters(self) -> dict[str, int]:
         return {"autograd_contexts": len(self.contexts.all())}
@@ -105,7 +105,7 @@ class Autograd(Extension):
         self, context: Context, roots: list[torch.Tensor], retain_graph: bool
     ) -> None:
         measure_unshared_gradients()
-        pass_id = self.agent.me.id, next(self._pass_numbers)
+        pass_id = self.agent.me.incarnation, next(self._pass_numbers)
         with context.graph.lock:
             component, live = context.graph.walk(edges_of(roots))
             header = Header(context.id, pass_id, retain_graph, ancestors.pack(live))
@@ -126,8 +126,8 @@ class Autograd(Extension):
         if running is not None:
             running.deliver(message, payload)
             if last:
-                cast(RootPass, running).on_finished(sender.id)
-        elif header.pass_id[0] != self.agent.me.id:
+                cast(RootPass, running).on_finished(sender.incarnation)
+        elif header.pass_id[0] != self.agent.me.incarnation:
             self._submit(self._take_part, header, message, payload)
 
     def _take_part(self, header: Header, message: int, payload: Payload) -> None:
@@ -161,7 +161,7 @@ class Autograd(Extension):
         if running is None:
             return
         if kind == Report.FINISHED:
-            cast(RootPass, running).on_finished(sender.id)
+            cast(RootPass, running).on_finished(sender.incarnation)
         elif kind == Report.ABORT:
             running.fail(Aborted())
         else:

@@ -116,7 +116,7 @@ class Pass(abc.ABC):
         self._root = header.pass_id[0]
         self._live = ancestors.unpack(header.live)
         self._replicas = ddp.modules_in(context)
-        mine = ancestors.sends_of(self._live, agent.me.id)
+        mine = ancestors.sends_of(self._live, agent.me.incarnation)
         self._plan = make_plan(context.graph, mine, roots, bool(self._replicas))
         self._has_gated_run = bool(self._plan.gated) or self._plan.roots_are_gated
         self._runs_left = len(self._plan.direct) + self._has_gated_run

@@ -164,7 +164,7 @@ def take_over() -> None:
     torchscript.introduce_replacements()
     pickler.apply_reducers_to_messages()
     autograd.label_nodes()
-    register_extension(serving.TorchManners)
+    register_extension(serving.TorchServing)
     register_extension(gather.Gathers)
     if importlib.util.find_spec(profiler.LEGACY_MODULE) is not None:
         profiler.follow_legacy_profiler()

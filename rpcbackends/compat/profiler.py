@@ -23,7 +23,7 @@ from torch.autograd.profiler_util import EventList, FunctionEvent
 
 from rpcbackends.compat.torchscript import builtin_name
 from rpcbackends.core.current import find_agent
-from rpcbackends.core.extensions import CallSite, Extension, Passenger
+from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.protocol.kinds import Kind
 
 KEY = "profiler"
@@ -88,7 +88,7 @@ class _ThisThread(threading.local):
 _thread = _ThisThread()
 
 
-class _OutgoingCall(Passenger):
+class _OutgoingCall(CallHook):
     def __init__(self, name: str, recording: _Recording) -> None:
         self._name = name
         self._settings = recording.settings
@@ -121,7 +121,7 @@ class _OutgoingCall(Passenger):
         return [own, *(_rebuild(data, prefix, start) for data in self._remote_events)]
 
 
-class _IncomingCall(Passenger):
+class _IncomingCall(CallHook):
     def __init__(self, settings: dict[str, bool]) -> None:
         self._settings = settings
         self._recording: _Recording | None = None
@@ -139,12 +139,12 @@ class _IncomingCall(Passenger):
 class Profiler(Extension):
     key = KEY
 
-    def start_call(self, site: CallSite) -> Passenger | None:
+    def start_call(self, site: CallSite) -> CallHook | None:
         if _thread.recording is None:
             return None
         return _OutgoingCall(_event_name(site, self.agent.me.name), _thread.recording)
 
-    def serve_call(self, site: CallSite, note: Any) -> Passenger:
+    def serve_call(self, site: CallSite, note: Any) -> CallHook:
         return _IncomingCall(note)
 
 

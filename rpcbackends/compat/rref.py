@@ -12,11 +12,11 @@ from rpcbackends.core.futures import Future
 from rpcbackends.core.references import Handle
 from rpcbackends.errors import SerializationError, ShutdownError
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
-from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.outcome import Outcome
 
 T = TypeVar("T")
 
-unconfirmed: set[Cell] = set()  # the `remote` calls that have not ended
+unconfirmed: set[Outcome] = set()  # the `remote` calls that have not ended
 
 
 class RRef(rpc.RRef[T]):

@@ -20,7 +20,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.wire.names import resolve
 
 
-class TorchManners(Extension):
+class TorchServing(Extension):
     key = "torch"
 
     def __init__(self, agent: Agent) -> None:
@@ -54,7 +54,7 @@ class _Server(Server):
     def _apply(self, job: Job, value: Any) -> Any:
         watching = profiler.server_profiles[-1:]
         # A call that its caller profiles is being recorded already.
-        if not watching or profiler.KEY in job.passengers:
+        if not watching or profiler.KEY in job.hooks:
             return super()._apply(job, value)
         with profiler.recording(watching[0].settings):
             return super()._apply(job, value)

@@ -18,7 +18,7 @@ from rpcbackends.core.references import Handle, References
 from rpcbackends.core.serving import Server
 from rpcbackends.errors import SerializationError, ShutdownError, WorkerLostError
 from rpcbackends.joining.startup import Startup
-from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.joining.store import StoreAddress
 from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.peer import Peer, RemotePeer
 from rpcbackends.mesh.watchers import Watchers
@@ -57,7 +57,7 @@ class Agent:
     def __init__(
         self,
         name: str,
-        point: MeetingPoint,
+        point: StoreAddress,
         backend: str,
         transport: Transport,
         options: RpcBackendOptions,
@@ -251,7 +251,7 @@ class Agent:
             ) from error
 
     def _on_credit(self, sender: Member, amount: int, payload: Payload) -> None:
-        self.group.by_id[sender.id].credits.repay(amount)
+        self.group.by_id[sender.incarnation].credits.repay(amount)
 
     def _on_join(self, peer: RemotePeer) -> None:
         self.references.on_member_joined(peer.member)

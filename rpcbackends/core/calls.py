@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rpcbackends.core.extensions import CallSite, Passenger
+from rpcbackends.core.extensions import CallHook, CallSite
 from rpcbackends.core.futures import Future, remember
 from rpcbackends.core.references import Handle
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
@@ -19,7 +19,7 @@ from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
 from rpcbackends.scheduling.deadlines import Deadlines
 from rpcbackends.scheduling.executor import acquire
-from rpcbackends.scheduling.outcome import Cell, MakeError
+from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.names import display_name, importable_name
 from rpcbackends.wire.values import Encoded, Payload
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 FETCH_NAME = "RRef.to_here"
 _new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
-_NO_PASSENGERS: dict[str, Passenger] = {}
+_NO_HOOKS: dict[str, CallHook] = {}
 
 # How a request's value is laid out.
 ARGS, ARGS_AND_KWARGS, WITH_FUNCTION = range(3)
@@ -69,7 +69,7 @@ class Call:
         "notes",
         "on_end",
         "outcome",
-        "passengers",
+        "hooks",
         "payload",
         "peer",
         "started",
@@ -90,7 +90,7 @@ class Call:
         self.function = request.function
         self.timeout = timeout
         self.started = time.monotonic()
-        self.passengers = _NO_PASSENGERS
+        self.hooks = _NO_HOOKS
         self.failure: MakeError | None = None
         self.deadline = math.inf  # unless nobody waits for it, to see the time pass
         self.bytes_sent = self.bytes_received = 0
@@ -134,7 +134,7 @@ class Calls:
         request: Request,
         timeout: float | None,
         subject: Any = None,
-        unless_failed: Cell | None = None,
+        unless_failed: Outcome | None = None,
     ) -> Any:
         """Make a call on this thread. It fails along with `unless_failed`, if given."""
         call = Call(next(self._ids), peer, request, timeout)
@@ -153,8 +153,8 @@ class Calls:
             return self._result(call)
         finally:
             self.table.pop(call.id, None)
-            for passenger in call.passengers.values():
-                passenger.finish()
+            for hook in call.hooks.values():
+                hook.finish()
 
     def call(
         self, peer: Peer, request: Request, timeout: float | None, subject: Any = None
@@ -171,8 +171,8 @@ class Calls:
         agent = self._agent
         call = Call(next(self._ids), peer, request, timeout)
         prepared = self._prepare_or_finish(call, request)
-        id, creation = agent.references.new_id(), Cell()
-        call.on_end = self._settle_later if call.passengers else _confirm
+        id, creation = agent.references.new_id(), Outcome()
+        call.on_end = self._settle_later if call.hooks else _confirm
         call.outcome = creation
         if prepared is None:  # the owner will never hear of it
             call.failure = call.timed_out()
@@ -204,14 +204,14 @@ class Calls:
         where = request.kind, peer.member, call.function, request.target, blocking
         site = _new_tuple(CallSite, where)
         for key, extension in agent.extensions.items():
-            if (passenger := extension.start_call(site)) is not None:
-                call.passengers = {**call.passengers, key: passenger}
+            if (hook := extension.start_call(site)) is not None:
+                call.hooks = {**call.hooks, key: hook}
         device_map = agent.device_maps.get(peer.member.name)
         encoded = Encoded(request.value, peer.allocate, device_map)
-        if not call.passengers:
+        if not call.hooks:
             return encoded, None
-        passengers = call.passengers.items()
-        return encoded, {key: p.pack(encoded.tensors) for key, p in passengers}
+        hooks = call.hooks.items()
+        return encoded, {key: p.pack(encoded.tensors) for key, p in hooks}
 
     def _prepare_or_finish(
         self, call: Call, request: Request
@@ -219,8 +219,8 @@ class Calls:
         try:
             return self._prepare(call, request, blocking=False)
         except BaseException:
-            for passenger in call.passengers.values():
-                passenger.finish()
+            for hook in call.hooks.values():
+                hook.finish()
             raise
 
     def _send(
@@ -266,7 +266,7 @@ class Calls:
                 earliest = min(earliest, call.deadline)
         return earliest
 
-    def _fail_along(self, id: int, other: Cell) -> None:
+    def _fail_along(self, id: int, other: Outcome) -> None:
         def check() -> None:
             if other.failure is not None:
                 self.fail(id, other.failure)
@@ -306,12 +306,12 @@ class Calls:
         payload = call.payload
         del call.payload
         device_map = self._agent.reverse_device_maps.get(call.peer.member.name)
-        if not call.passengers and device_map is None:
+        if not call.hooks and device_map is None:
             return payload.load()
         tensors = payload.tensors(device_map)
-        for key, passenger in call.passengers.items():
+        for key, hook in call.hooks.items():
             if call.notes and key in call.notes:
-                passenger.unpack(call.notes[key], tensors)
+                hook.unpack(call.notes[key], tensors)
         return payload.load(tensors)
 
     def _settle(self, call: Call) -> None:
@@ -322,7 +322,7 @@ class Calls:
         except BaseException as error:
             failure = remember(error)
         try:
-            for passenger in call.passengers.values():
-                passenger.finish()
+            for hook in call.hooks.values():
+                hook.finish()
         finally:
             call.outcome.settle(value, failure)

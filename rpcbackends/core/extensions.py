@@ -26,7 +26,7 @@ class CallSite(NamedTuple):
     blocking: bool = False
 
 
-class Passenger:
+class CallHook:
     """One extension's state on one side of one call.
 
     The caller packs the request, then unpacks a successful reply. The callee
@@ -63,13 +63,13 @@ class Extension:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
 
-    def start_call(self, site: CallSite) -> Passenger | None:
+    def start_call(self, site: CallSite) -> CallHook | None:
         """Join a call that this thread is making, or return None. Keep it fast."""
         return None
 
-    def serve_call(self, site: CallSite, note: Any) -> Passenger:
+    def serve_call(self, site: CallSite, note: Any) -> CallHook:
         """Join the callee's side of a call whose request carries our note."""
-        return Passenger()
+        return CallHook()
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a future's callback so that it runs with this thread's state."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from rpcbackends.core.current import find_agent
-from rpcbackends.scheduling.outcome import Cell, MakeError
+from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.wire.failures import copy_error
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Future(torch.futures.Future[T]):
 
     def __init__(self) -> None:
         _NativeFuture.__init__(self, [])
-        self._cell = Cell()
+        self._cell = Outcome()
 
     def done(self) -> bool:
         return self._cell.done

@@ -34,7 +34,7 @@ class Leaving:
         agent.on_message(Kind.SHUTDOWN, self._on_report)
 
     def has_left(self, peer: Peer) -> bool:
-        return peer.member.id in self._left
+        return peer.member.incarnation in self._left
 
     def say_ready(self) -> None:
         self._tell_all(Kind.MEMBERSHIP, (_READY,))
@@ -99,16 +99,16 @@ class Leaving:
         with self._group.changed:
             self._group.changed.notify_all()
             if fields[0] == _READY:
-                self.ready.add(sender.id)
+                self.ready.add(sender.incarnation)
                 return
             _, why, is_group_ending = fields
-            self._left.add(sender.id)
+            self._left.add(sender.incarnation)
             if is_group_ending:
                 self.is_group_ending = True
                 self._vote.ended_elsewhere()
-        self._group.live[sender.id].end(why)
+        self._group.live[sender.incarnation].end(why)
 
     def _on_report(self, sender: Member, fields: Any, payload: Payload) -> None:
         with self._group.changed:
-            self._vote.receive(sender.id, *fields)
+            self._vote.receive(sender.incarnation, *fields)
             self._group.changed.notify_all()

@@ -54,7 +54,7 @@ class Observers:
                 self._count_calls()
         if (spans := self.spans) is not None:
             sends = direction == "outgoing"
-            arrow = f"{(self._me if sends else peer).id}/{call_id}"
+            arrow = f"{(self._me if sends else peer).incarnation}/{call_id}"
             spans.append(
                 Span(direction, function, started, now, arrow, sends, peer.name, failed)
             )
@@ -64,7 +64,10 @@ class Observers:
     ) -> None:
         """Mark one end of a gradient message. `key` is the same at both."""
         if (spans := self.spans) is not None:
-            now, arrow = time.monotonic(), f"{sender.id}/{to.id}/{key}"
+            now, arrow = (
+                time.monotonic(),
+                f"{sender.incarnation}/{to.incarnation}/{key}",
+            )
             name, peer = ("send", to) if sends else ("receive", sender)
             spans.append(
                 Span("gradients", name, now, now + _MOMENT, arrow, sends, peer.name)

@@ -16,7 +16,7 @@ from rpcbackends.errors import SerializationError, WorkerLostError
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.ledger import Id, Ledger
 from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.wire.values import Payload
 
 if TYPE_CHECKING:
@@ -33,14 +33,14 @@ class Handle:
     __slots__ = ("cell", "creation", "hold", "id", "owner", "references")
 
     def __init__(
-        self, references: References, owner: Member, id: Id, cell: Cell | None = None
+        self, references: References, owner: Member, id: Id, cell: Outcome | None = None
     ) -> None:
         self.hold: Id | None = None
         self.references = references
         self.owner = owner
         self.id = id
         self.cell = cell
-        self.creation: Cell | None = None  # the outcome of `remote`, on its caller
+        self.creation: Outcome | None = None  # the outcome of `remote`, on its caller
 
     def __del__(self) -> None:
         # This can run inside any other code, so it takes no lock but the queue's.
@@ -56,14 +56,16 @@ class References:
         self._me = agent.me
         self._serials = itertools.count()
         self._lock = threading.Lock()
-        self._ledger = Ledger(agent.me.id, self._queue_message, self._on_needed)
+        self._ledger = Ledger(
+            agent.me.incarnation, self._queue_message, self._on_needed
+        )
         self._outgoing: dict[int, list[tuple[Any, ...]]] = {}
-        self._cells: weakref.WeakValueDictionary[Id, Cell] = (
+        self._cells: weakref.WeakValueDictionary[Id, Outcome] = (
             weakref.WeakValueDictionary()
         )
-        self._needed: dict[Id, Cell] = {}
+        self._needed: dict[Id, Outcome] = {}
         # Values that were mentioned before the `remote` that makes them arrived.
-        self._unannounced: weakref.WeakValueDictionary[Id, Cell] = (
+        self._unannounced: weakref.WeakValueDictionary[Id, Outcome] = (
             weakref.WeakValueDictionary()
         )
         self._lost: set[int] = set()
@@ -78,10 +80,10 @@ class References:
         return {"owned_rrefs": ledger.owned_count, "held_rrefs": ledger.held_count}
 
     def new_id(self) -> Id:
-        return self._me.id, next(self._serials)
+        return self._me.incarnation, next(self._serials)
 
     def own(self, value: Any) -> Handle:
-        handle = Handle(self, self._me, self.new_id(), Cell())
+        handle = Handle(self, self._me, self.new_id(), Outcome())
         assert handle.cell is not None
         handle.cell.settle(value)
         return handle
@@ -93,19 +95,19 @@ class References:
                 return Handle(self, owner, id, self._cell(id))
             return self._take(owner, id, id)
 
-    def announce(self, id: Id, creator: Member) -> Cell:
+    def announce(self, id: Id, creator: Member) -> Outcome:
         """Return the cell that an arriving `remote` call is to fill."""
         with self._lock:
             cell = self._cells.get(id)
             if cell is None:
-                cell = self._cells[id] = Cell()
+                cell = self._cells[id] = Outcome()
             else:
                 self._unannounced.pop(id, None)
             if creator != self._me:
-                self._ledger.add_hold(id, id, creator.id)
+                self._ledger.add_hold(id, id, creator.incarnation)
         return cell
 
-    def cell(self, id: Id) -> Cell:
+    def cell(self, id: Id) -> Outcome:
         with self._lock:
             return self._cell(id)
 
@@ -124,7 +126,9 @@ class References:
                     self._cells[handle.id] = handle.cell
                 if not (ordered and owner == to):
                     hold = self.new_id()
-                    self._ledger.grant(owner.id, handle.id, hold, to.id)
+                    self._ledger.grant(
+                        owner.incarnation, handle.id, hold, to.incarnation
+                    )
                 described.append((tuple(owner), handle.id, hold))
             self._flush()
         return described
@@ -140,26 +144,32 @@ class References:
                     continue
                 handles.append(Handle(self, owner, id, self._cell(id)))
                 if hold is not None:
-                    self._ledger.take(owner.id, id, hold)
+                    self._ledger.take(owner.incarnation, id, hold)
         return [self._wrap(handle) for handle in handles]
 
     def on_member_joined(self, member: Member) -> None:
         with self._lock:
-            self._ledger.joined(member.id)
+            self._ledger.joined(member.incarnation)
 
     def on_member_lost(self, member: Member) -> None:
         with self._lock:
-            self._lost.add(member.id)
-            self._ledger.lost(member.id)
+            self._lost.add(member.incarnation)
+            self._ledger.lost(member.incarnation)
             self._flush()
-            orphans = [c for id, c in self._unannounced.items() if id[0] == member.id]
+            orphans = [
+                c for id, c in self._unannounced.items() if id[0] == member.incarnation
+            ]
         for cell in orphans:
-            cell.settle(failure=functools.partial(self.agent.lost_error, member.id))
+            cell.settle(
+                failure=functools.partial(self.agent.lost_error, member.incarnation)
+            )
 
     def close(self, failure: Callable[[], BaseException]) -> None:
         with self._lock:
             cells = list(self._cells.values())
-            self._ledger = Ledger(self._me.id, self._queue_message, self._on_needed)
+            self._ledger = Ledger(
+                self._me.incarnation, self._queue_message, self._on_needed
+            )
             needed, self._needed = self._needed, {}
         for cell in cells:
             if not cell.done:
@@ -172,13 +182,13 @@ class References:
     def _take(self, owner: Member, id: Id, hold: Id) -> Handle:
         handle = Handle(self, owner, id)
         handle.hold = hold
-        self._ledger.take(owner.id, id, hold)
+        self._ledger.take(owner.incarnation, id, hold)
         return handle
 
-    def _cell(self, id: Id) -> Cell:
+    def _cell(self, id: Id) -> Outcome:
         cell = self._cells.get(id)
         if cell is None:
-            cell = self._cells[id] = self._unannounced[id] = Cell()
+            cell = self._cells[id] = self._unannounced[id] = Outcome()
             if id[0] in self._lost:
                 cell.settle(failure=functools.partial(self.agent.lost_error, id[0]))
         return cell
@@ -193,7 +203,7 @@ class References:
     def _on_message(self, sender: Member, messages: Any, payload: Payload) -> None:
         with self._lock:
             for message in messages:
-                self._ledger.receive(sender.id, message)
+                self._ledger.receive(sender.incarnation, message)
             self._flush()
 
     def _queue_message(self, worker: int, message: tuple[Any, ...]) -> None:

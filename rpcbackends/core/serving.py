@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from rpcbackends.core.calls import ARGS, ARGS_AND_KWARGS, WITH_FUNCTION
-from rpcbackends.core.extensions import CallSite, Passenger
+from rpcbackends.core.extensions import CallHook, CallSite
 from rpcbackends.errors import RpcError, WorkerLostError
 from rpcbackends.mesh.peer import Peer
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.wire.allowlist import refusal
 from rpcbackends.wire.failures import pack_error, unpack_error
 from rpcbackends.wire.names import resolve
@@ -59,14 +59,14 @@ class Job:
         "kind",
         "layout",
         "notes",
-        "passengers",
+        "hooks",
         "payload",
         "peer",
         "size",
         "started",
     )
 
-    cell: Cell  # that `remote` fills, or that `to_here` reads
+    cell: Outcome  # that `remote` fills, or that `to_here` reads
 
     def __init__(
         self, kind: Kind, peer: Peer, fields: Sequence[Any], payload: Payload
@@ -77,7 +77,7 @@ class Job:
         self.payload = payload
         self.size = payload.size
         self.failed = False
-        self.passengers: dict[str, Passenger] = {}
+        self.hooks: dict[str, CallHook] = {}
         self.started = time.monotonic()
 
 
@@ -104,7 +104,7 @@ class Server:
         self, kind: Kind, sender: Member, fields: Sequence[Any], payload: Payload
     ) -> None:
         agent = self._agent
-        job = Job(kind, agent.group.by_id[sender.id], fields, payload)
+        job = Job(kind, agent.group.by_id[sender.incarnation], fields, payload)
         self.jobs.add(job)
         if kind is Kind.FETCH:
             self._take_up(job)
@@ -121,7 +121,9 @@ class Server:
     def _take_up(self, job: Job) -> None:
         if amount := job.peer.credits.owe(job.size):
             with contextlib.suppress(WorkerLostError):
-                self._agent.post_in_order(job.peer.member.id, Kind.CREDIT, amount)
+                self._agent.post_in_order(
+                    job.peer.member.incarnation, Kind.CREDIT, amount
+                )
 
     def _run(self, job: Job) -> None:
         agent = self._agent
@@ -155,7 +157,7 @@ class Server:
         if job.notes is None:
             return self._apply(job, payload.load())
         tensors = self._board(job, payload)
-        with _all_of([passenger.scope() for passenger in job.passengers.values()]):
+        with _all_of([hook.scope() for hook in job.hooks.values()]):
             return self._apply(job, payload.load(tensors))
 
     def _apply(self, job: Job, value: Any) -> Any:
@@ -175,10 +177,10 @@ class Server:
         site = CallSite(job.kind, job.peer.member, job.function)
         for key, note in job.notes.items():
             if (extension := self._agent.extensions.get(key)) is not None:
-                job.passengers[key] = extension.serve_call(site, note)
+                job.hooks[key] = extension.serve_call(site, note)
         tensors = payload.tensors()
-        for key, passenger in job.passengers.items():
-            passenger.unpack(job.notes[key], tensors)
+        for key, hook in job.hooks.items():
+            hook.unpack(job.notes[key], tensors)
         return tensors
 
     def _defer(self, job: Job, future: Any) -> None:
@@ -235,9 +237,9 @@ class Server:
         job.peer.wait_for_room()
         try:
             encoded, notes = Encoded(result, job.peer.allocate), None
-            if job.passengers:
-                passengers = job.passengers.items()
-                notes = {key: p.pack(encoded.tensors) for key, p in passengers}
+            if job.hooks:
+                hooks = job.hooks.items()
+                notes = {key: p.pack(encoded.tensors) for key, p in hooks}
         except BaseException as error:
             self._answer(job, Kind.ERROR, pack_error(error, str(self._agent.me)))
         else:
@@ -271,5 +273,5 @@ class Server:
                 sent,
                 job.size,
             )
-            for passenger in job.passengers.values():
-                passenger.finish()
+            for hook in job.hooks.values():
+                hook.finish()

@@ -58,14 +58,14 @@ def gauges(agent: Agent) -> dict[str, int]:
 
 def describe(agent: Agent) -> dict[str, Any]:
     return {
-        **agent.me._asdict(),
+        **agent.me.as_json(),
         "address": agent.group.address,
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "gauges": gauges(agent),
         "calls": [call._asdict() for call in calls_in_flight(agent)[:_MOST_CALLS]],
         "peers": [
-            {**peer.member._asdict(), "address": peer.address}
+            {**peer.member.as_json(), "address": peer.address}
             for peer in list(agent.group.live.values())
         ],
     }

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from rpcbackends.errors import RpcError, RpcTimeoutError
-from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.joining.store import StoreAddress
 from rpcbackends.protocol.kinds import PROTOCOL_VERSION
 from rpcbackends.protocol.members import Member
 
@@ -66,7 +66,7 @@ class Record(NamedTuple):
                 )
 
 
-class Patience:
+class StartupDeadline:
     """The deadline of one start-up. It logs, and at last names, who is awaited."""
 
     def __init__(self, seconds: float) -> None:
@@ -103,9 +103,9 @@ def name_ranks(ranks: Any) -> str:
 
 
 class Rendezvous:
-    def __init__(self, point: MeetingPoint, patience: Patience) -> None:
+    def __init__(self, point: StoreAddress, deadline: StartupDeadline) -> None:
         self._point = point
-        self._patience = patience
+        self._deadline = deadline
         self._store: Any = None
         self._missing = set(range(point.world_size or 0)) - {point.rank}
         self._digest = ""
@@ -122,7 +122,7 @@ class Rendezvous:
     def gather(self, mine: Record) -> list[Record]:
         """Return the record of every rank of a fixed group."""
         records: dict[int, Record] = {}
-        for _ in self._patience.attempts(self._awaited):
+        for _ in self._deadline.attempts(self._awaited):
             try:
                 if self._store is None:
                     if (store := self._point.open()) is None:
@@ -191,7 +191,7 @@ class Rendezvous:
                 self._store.set(key, json.dumps({"error": f"{mine.name}: {error}"}))
                 self._linger()
                 raise
-            for _ in self._patience.attempts(self._awaited):
+            for _ in self._deadline.attempts(self._awaited):
                 answers = {
                     r: json.loads(a) for r, a in self._read_each(self._digest).items()
                 }
@@ -218,7 +218,7 @@ class Rendezvous:
 
     def enlist(self, mine: Record) -> list[Record]:
         """Add our record to a dynamic group's, and return all earlier ones."""
-        for _ in self._patience.attempts(self._awaited):
+        for _ in self._deadline.attempts(self._awaited):
             try:
                 self._store = self._store or self._point.open()
                 if self._store is not None:

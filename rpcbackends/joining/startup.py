@@ -9,14 +9,14 @@ from collections.abc import Callable
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
 from rpcbackends.joining import addresses
 from rpcbackends.joining.rendezvous import (
-    Patience,
     Record,
     Rendezvous,
+    StartupDeadline,
     check_roster,
     name_ranks,
 )
 from rpcbackends.joining.secret import choose_secret, may_listen_anywhere
-from rpcbackends.joining.store import MeetingPoint
+from rpcbackends.joining.store import StoreAddress
 from rpcbackends.mesh.group import HANDSHAKE_SECONDS, Group
 from rpcbackends.options import RpcBackendOptions
 from rpcbackends.protocol.members import Member
@@ -38,7 +38,7 @@ class Startup:
     def __init__(
         self,
         group: Group,
-        point: MeetingPoint,
+        point: StoreAddress,
         backend: str,
         options: RpcBackendOptions,
     ) -> None:
@@ -47,8 +47,8 @@ class Startup:
         if not may_listen_anywhere(options):
             point = dataclasses.replace(point, has_far_side=False)
         self._point = point
-        self._patience = Patience(options.init_timeout)
-        self._rendezvous = Rendezvous(point, self._patience)
+        self._deadline = StartupDeadline(options.init_timeout)
+        self._rendezvous = Rendezvous(point, self._deadline)
         self._configured_host = addresses.configured_host(options)
         route = addresses.route_to(point.host or addresses.LOOPBACK)
         # Checked now, so that a mistake does not first wait for the others.
@@ -97,7 +97,7 @@ class Startup:
         earlier = self._rendezvous.enlist(mine)
         if not self._point.is_host:
             self._rendezvous.close()
-        timeout = min(self._patience.remaining, HANDSHAKE_SECONDS)
+        timeout = min(self._deadline.remaining, HANDSHAKE_SECONDS)
         others = []
         for record in earlier:
             if record.name != mine.name and record.rank != mine.rank:
@@ -136,9 +136,9 @@ class Startup:
 
     def _connect_or_fail(self, member: Member, address: str) -> None:
         try:
-            self._connect(member, address, self._patience.remaining)
+            self._connect(member, address, self._deadline.remaining)
         except OSError as error:
-            self._patience.check(lambda: f"rank {member.rank} to answer")
+            self._deadline.check(lambda: f"rank {member.rank} to answer")
             raise self._unreachable(member, address, error) from None
 
     def _unreachable(self, member: Member, address: str, error: OSError) -> RpcError:
@@ -156,8 +156,8 @@ class Startup:
     def _wait_until_none(self, ranks: Callable[[], list[int]], to_do: str) -> None:
         with self._group.changed:
             while awaited := ranks():
-                self._patience.check(lambda: f"{name_ranks(awaited)} to {to_do}")
-                self._group.changed.wait(min(self._patience.remaining, 1))
+                self._deadline.check(lambda: f"{name_ranks(awaited)} to {to_do}")
+                self._group.changed.wait(min(self._deadline.remaining, 1))
 
     def _listen(self, records: list[Record], expected: frozenset[Member] | None) -> str:
         options = self._options

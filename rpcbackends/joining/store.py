@@ -17,7 +17,7 @@ _OPERATION_TIMEOUT = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
-class MeetingPoint:
+class StoreAddress:
     rank: int
     world_size: int | None  # None in a group that workers join and leave
     path: str | None = None
@@ -96,7 +96,7 @@ class MeetingPoint:
             ) from None
 
 
-def parse(init_method: str, rank: int, world_size: int | None) -> MeetingPoint:
+def parse(init_method: str, rank: int, world_size: int | None) -> StoreAddress:
     """Combine the URL, the arguments and, for `env://`, the environment."""
     url = urlparse(init_method)
     if url.scheme not in ("env", "tcp", "file"):
@@ -131,7 +131,7 @@ def parse(init_method: str, rank: int, world_size: int | None) -> MeetingPoint:
             path or "."
         ):
             raise ValueError(f"{init_method!r} must name a file in an existing folder")
-        return MeetingPoint(rank, world_size, path=path)
+        return StoreAddress(rank, world_size, path=path)
     if url.scheme == "tcp":
         host, port = url.hostname, url.port
         if host is None or port is None:
@@ -149,7 +149,7 @@ def parse(init_method: str, rank: int, world_size: int | None) -> MeetingPoint:
         address = "::1" if ":" in address else addresses.LOOPBACK
     is_host = rank == 0 and not launcher_serves
     far = addresses.is_loopback(address) and not addresses.always_means_loopback(host)
-    return MeetingPoint(rank, world_size, None, address, port, is_host, far)
+    return StoreAddress(rank, world_size, None, address, port, is_host, far)
 
 
 def _required(variable: str) -> str:

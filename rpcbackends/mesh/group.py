@@ -42,7 +42,7 @@ class Group:
         self.deliver = deliver
         self.address = ""
         self.myself = Myself(me, deliver)
-        self.by_id: dict[int, Peer] = {me.id: self.myself}
+        self.by_id: dict[int, Peer] = {me.incarnation: self.myself}
         self.by_name: dict[str, Peer] = {me.name: self.myself}
         self.by_rank: dict[int, Peer] = {me.rank: self.myself}
         # The lost stay in the tables above, to explain errors, but not in this one.
@@ -83,7 +83,7 @@ class Group:
         connection = self._transport.connect(address, timeout)
         with self._handshaking(connection, timeout, member):
             conversation = Conversation(connection)
-            hello = Hello(purpose, self.me, self.address, member.id)
+            hello = Hello(purpose, self.me, self.address, member.incarnation)
             handshake.introduce(conversation, hello, self._secret)
         return conversation
 
@@ -91,7 +91,7 @@ class Group:
         """Try, for the grace period, to connect to a peer again."""
         grace = self._options.reconnect_grace
         deadline = time.monotonic() + grace
-        offered = self._redialled.get(peer.member.id)
+        offered = self._redialled.get(peer.member.incarnation)
         while peer.why_lost is None and not self.leaving:
             if offered is not None and not offered.empty():
                 return self._wrap(offered.get(), peer)
@@ -116,14 +116,14 @@ class Group:
 
     def forget(self, peer: RemotePeer) -> None:
         with self.changed:
-            del self.live[peer.member.id]
-            offered = self._redialled.pop(peer.member.id, None)
+            del self.live[peer.member.incarnation]
+            offered = self._redialled.pop(peer.member.incarnation, None)
         while offered is not None and not offered.empty():
             offered.get().close()
         self.on_loss(peer)
         member = peer.member
         with self.changed:
-            self.by_id[member.id] = lost = LostPeer(peer)
+            self.by_id[member.incarnation] = lost = LostPeer(peer)
             if self.by_name[member.name] is peer:
                 self.by_name[member.name] = lost
             if self.by_rank[member.rank] is peer:
@@ -154,13 +154,13 @@ class Group:
     def _admit(self, member: Member, address: str) -> RemotePeer | None:
         peer = RemotePeer(member, address, self, self._options.silence_timeout)
         with self.changed:
-            if self.leaving or member.id in self.by_id:
+            if self.leaving or member.incarnation in self.by_id:
                 return None
             # A joiner has made sure that whoever had its name or rank is gone.
             replaced = {self.by_name.get(member.name), self.by_rank.get(member.rank)}
             if self.myself in replaced:
                 return None
-            self.by_id[member.id] = self.live[member.id] = peer
+            self.by_id[member.incarnation] = self.live[member.incarnation] = peer
             self.by_name[member.name] = self.by_rank[member.rank] = peer
             self._remote = [*filter(RemotePeer.is_running, self._remote), peer]
             self.changed.notify_all()
@@ -232,16 +232,16 @@ class Group:
     def _answer(self, conversation: Conversation, hello: Hello, proof: bytes) -> bool:
         """Give the verdict, and say whether the connection is now a peer's."""
         member, connection = hello.member, conversation.connection
-        peer = self.live.get(member.id)
+        peer = self.live.get(member.incarnation)
         if hello.purpose == "status":
             conversation.say(proof=proof)
             conversation.say(status=self.status())
             conversation.wait_for_hang_up()  # a long answer may take a while
             return False
-        if hello.purpose == "check" and (peer or member.id not in self.by_id):
+        if hello.purpose == "check" and (peer or member.incarnation not in self.by_id):
             conversation.say(proof=proof)
             return False
-        offered = self._redialled.get(member.id)
+        offered = self._redialled.get(member.incarnation)
         if hello.purpose == "resume" and peer is not None and offered is not None:
             conversation.say(proof=proof)
             peer.break_connection()
@@ -250,7 +250,7 @@ class Group:
         welcome = self._expected is None or member in self._expected
         may_join = hello.purpose == "join" and welcome
         if may_join and (peer := self._admit(member, hello.address)) is not None:
-            self._redialled[member.id] = queue.SimpleQueue()
+            self._redialled[member.incarnation] = queue.SimpleQueue()
             try:
                 conversation.say(proof=proof)
             finally:

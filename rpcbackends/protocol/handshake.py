@@ -83,7 +83,7 @@ def introduce(conversation: Dialogue, hello: Hello, secret: bytes) -> None:
         purpose=hello.purpose,
         address=hello.address,
         target=hello.target,
-        **hello.member._asdict(),
+        **hello.member.as_json(),
     )
     transcript = said, conversation.hear()[1]
     conversation.say(proof=_proof(secret, b"dialler", transcript))
@@ -110,7 +110,7 @@ def interview(conversation: Dialogue, me: Member, secret: bytes) -> tuple[Hello,
         _field(fields, "address", str),
         _field(fields, "target", int | None),
     )
-    if hello.target not in (None, me.id):
+    if hello.target not in (None, me.incarnation):
         conversation.say(refused="another worker has that address now")
         raise ConnectionRefusedError("it wanted an earlier worker at this address")
     transcript = heard, conversation.say(nonce=secrets.token_bytes(_NONCE_BYTES))

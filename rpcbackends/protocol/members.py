@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 
 class Member(NamedTuple):
-    """One incarnation of a worker. A restart keeps name and rank, but not `id`."""
+    """One start of a worker. A restart keeps only the name and the rank."""
 
     name: str
     rank: int
-    id: int
+    incarnation: int
+
+    def as_json(self) -> dict[str, str | int]:
+        return {"name": self.name, "rank": self.rank, "id": self.incarnation}
 
     def __str__(self) -> str:
         return f"WorkerInfo(id={self.rank}, name={self.name})"

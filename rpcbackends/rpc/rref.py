@@ -24,7 +24,7 @@ from rpcbackends.protocol.kinds import Kind
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
-from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.wire.pickling import Reference
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
@@ -190,7 +190,7 @@ class RRef(Reference, Generic[T]):
     def _owner_peer(self, agent: Agent) -> Peer:
         # By incarnation: a worker that has since taken the name is not the owner.
         owner = self._handle.owner
-        if (peer := agent.group.by_id.get(owner.id)) is None:
+        if (peer := agent.group.by_id.get(owner.incarnation)) is None:
             raise WorkerLostError(f"worker {owner.name!r} is gone", owner.name)
         return peer
 
@@ -222,7 +222,7 @@ class RRef(Reference, Generic[T]):
         return wrap_handle(self._agent().calls.create(*call))
 
 
-def _shared_value(cell: Cell) -> Any:
+def _shared_value(cell: Outcome) -> Any:
     catch_up_streams()
     return cell.result()
 

@@ -11,7 +11,7 @@ from rpcbackends.scheduling.executor import acquire
 MakeError = Callable[[], BaseException]
 
 
-class Cell:
+class Outcome:
     """Set once, from any thread. Each step is atomic, so it needs no lock."""
 
     __slots__ = ("__weakref__", "_callbacks", "_outcomes")

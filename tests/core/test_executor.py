@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from rpcbackends.scheduling.executor import Executor
-from rpcbackends.scheduling.outcome import Cell
+from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.scheduling.timers import Timers
 
 
@@ -27,13 +27,13 @@ def test_a_waiting_task_gives_up_its_slot_even_at_the_cap(make_executor):
     executor = make_executor(size=1, most=1)
 
     def descend(depth, result):
-        below = Cell()
+        below = Outcome()
         if depth:
             executor.submit(descend, depth - 1, below)
             below.wait()
         result.settle(below.result() + 1 if depth else 0)
 
-    top = Cell()
+    top = Outcome()
     executor.submit(descend, 100, top)
     assert top.wait(30) and top.result() == 100
 
@@ -58,7 +58,7 @@ def test_the_pool_never_grows_past_its_cap(make_executor):
 
 
 def test_a_task_that_raises_costs_no_thread(make_executor, caplog):
-    executor, after = make_executor(size=1, most=1), Cell()
+    executor, after = make_executor(size=1, most=1), Outcome()
     executor.submit(exit, 3)
     executor.submit(after.settle, "ran")
     assert after.wait(30) and "SystemExit" in caplog.text

@@ -209,7 +209,7 @@ VARIANTS = [
         "death_leaves_backward_waiting",
         "node_failure",
         "autograd/extension.py:Autograd.on_member_lost",
-        old="running.on_member_lost(member.id)",
+        old="running.on_member_lost(member.incarnation)",
         new="pass",
     ),
 ]
