@@ -4,10 +4,12 @@ Each name is looked up once, at import. One that this torch lacks becomes a func
 that raises `UnsupportedTorchError`, so only the feature that needs it fails.
 """
 
+import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -49,6 +51,12 @@ def _refuse(name: str, feature: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def loaded(name: str) -> Any:
+    """Like `lookup`, but import nothing: what is not loaded cannot be in use."""
+    module, _, path = name.partition(":")
+    return getattr(sys.modules.get(module), path, None)
+
+
 # Tensors
 
 _VALUES = "Sending this tensor"
@@ -73,6 +81,87 @@ def _attribute(name: str, feature: str) -> Callable[[Any], Any]:
 
 def ragged_dimension(jagged: Any) -> int:
     return jagged._ragged_idx
+
+
+# Sharded tensors and modules
+
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
+_MODULE_STATES = "torch.distributed._composable_state:_module_state_mapping"
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, loaded("torch.distributed.tensor:DTensor") or ())
+
+
+def fsdp_groups(modules: Any = None) -> list[Any]:
+    """Return FSDP2's parameter groups: those of some modules, or else all."""
+    if (state_class := loaded(_FSDP)) is None:
+        return []
+    states = require(_MODULE_STATES, "FSDP2 in a context")
+    groups = {}
+    for module in [ref() for ref in states.keyrefs()] if modules is None else modules:
+        state = states[module]() if module in states else None
+        if isinstance(state, state_class):
+            several = getattr(state, "_fsdp_param_groups", None)
+            found = [state._fsdp_param_group] if several is None else several
+            groups.update(dict.fromkeys(filter(None, found)))
+    return list(groups)
+
+
+def sharded_parameters(group: Any) -> list[torch.Tensor]:
+    return [parameter.sharded_param for parameter in group.fsdp_params]
+
+
+def gathered_parameters(group: Any) -> list[torch.Tensor]:
+    """Return the whole parameters that a forward uses. The first one makes them."""
+    found = [getattr(p, "_unsharded_param", None) for p in group.fsdp_params]
+    return [parameter for parameter in found if parameter is not None]
+
+
+def fsdp_mesh(group: Any) -> Any:
+    return group.mesh_info.mesh
+
+
+# Checkpoints
+
+_CHECKPOINTS = "A checkpoint in a context"
+
+DispatchMode: Any = require(
+    "torch.utils._python_dispatch:TorchDispatchMode", "Autograd"
+)
+count_dispatch_modes = function("torch:_C._len_torch_dispatch_stack", _CHECKPOINTS)
+_push_mode = function("torch:_C._push_on_torch_dispatch_stack", _CHECKPOINTS)
+_pop_mode = function("torch:_C._pop_torch_dispatch_stack", _CHECKPOINTS)
+
+
+@contextlib.contextmanager
+def on_this_thread(mode: Any) -> Iterator[None]:
+    """Like `with mode`, which also sets flags that all threads share."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode(None)
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def wrap_checkpoint(wrapper: Callable[..., Any]) -> None:
+    """Run the generator behind `use_reentrant=False` as `wrapper(original, ...)`."""
+    module, name = "torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"
+    original = require(f"{module}:{name}", _CHECKPOINTS)
+    setattr(sys.modules[module], name, functools.partial(wrapper, original))
+
+
+def wrap_compiled_draws(save: Callable[..., Any], repeat: Callable[..., Any]) -> None:
+    """Wrap, likewise, how compiled checkpoints run and repeat a random operation."""
+    key = require("torch:_C.DispatchKey.BackendSelect", _CHECKPOINTS)
+    for name, wrapper in ("run_and_save", save), ("run_with", repeat):
+        found = require(f"torch._prims.rng_prims:{name}_rng_state", _CHECKPOINTS)
+        found.py_kernels[key] = functools.partial(wrapper, found.py_kernels[key])
+        found._dispatch_cache.clear()
 
 
 # Autograd

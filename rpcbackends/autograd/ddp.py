@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.state import Context
 
 _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-_in_a_pass: set[DistributedDataParallel] = set()
 
 
 @functools.cache
@@ -73,37 +73,12 @@ def reducing(
     modules: list[DistributedDataParallel], store: GradientStore
 ) -> Iterator[set[torch.Tensor]]:
     """Let the modules' reducers work on `store`. Gives the parameters concerned."""
-    with _lock:
-        if not _in_a_pass.isdisjoint(modules):
-            raise RuntimeError(
-                "A DistributedDataParallel module cannot take part in two backward "
-                "passes at once"
-            )
-        _in_a_pass.update(modules)
-    with contextlib.ExitStack() as undo:
-        undo.callback(_in_a_pass.difference_update, modules)
+    alone = one_pass_at_a_time(modules, "A DistributedDataParallel module")
+    with alone, contextlib.ExitStack() as undo:
         parameters: set[torch.Tensor] = set()
         for module in modules:
             for parameter in set(module.parameters()) - parameters:
                 parameters.add(parameter)
                 in_bucket = module.gradient_as_bucket_view
-                undo.enter_context(_swapped(parameter, store, in_bucket))
+                undo.enter_context(in_grad(parameter, store, in_bucket))
         yield parameters
-
-
-@contextlib.contextmanager
-def _swapped(
-    parameter: torch.Tensor, store: GradientStore, in_bucket: bool
-) -> Iterator[None]:
-    earlier = parameter.grad
-    # The reducer writes over a bucket, and over any `.grad` that is a view of it.
-    backup = earlier.clone() if in_bucket and earlier is not None else None
-    parameter.grad = store.take(parameter)
-    try:
-        yield
-    finally:
-        if parameter.grad is not None:
-            store.add(parameter, parameter.grad, keep=not in_bucket)
-        if earlier is not None and backup is not None:
-            earlier.copy_(backup)
-        parameter.grad = earlier

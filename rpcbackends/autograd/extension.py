@@ -1,13 +1,15 @@
 """Plugs autograd into an agent: its part in calls, and its own messages."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
 
-from rpcbackends.autograd import ancestors, ddp
+from rpcbackends.autograd import ancestors, checkpoints, ddp, tapes
 from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients
 from rpcbackends.autograd.graph import Links, edges_of
@@ -35,23 +37,33 @@ from rpcbackends.wire.streams import catch_up_streams, publish_streams
 class _Linker(CallHook):
     """Links the tensors of one call into a context. Both sides work alike."""
 
-    def __init__(self, context: Context, peer: int, grad_mode: bool) -> None:
+    def __init__(
+        self, context: Context, peer: int, grad_mode: bool, repeated: bool
+    ) -> None:
         self._context = context
         self._peer = peer
         self._grad_mode = grad_mode  # the caller's
+        self._repeated = repeated  # a checkpoint will make the call again
 
     def pack(self, tensors: list[torch.Tensor]) -> Any:
         context = self._context
         linked = self._grad_mode and not context.released
         links = context.graph.send(tensors) if linked else None
-        return context.id, context.opener, self._grad_mode, links
+        return context.id, context.opener, self._grad_mode, links, self._repeated
 
     def unpack(self, note: Any, tensors: list[torch.Tensor]) -> None:
         if note is not None and (links := note[3]) is not None:
             self._context.graph.receive(self._peer, Links(*links), tensors)
 
-    def scope(self) -> Within:
-        return Within(self._context, None if self._grad_mode else False)
+    def scope(self) -> AbstractContextManager[Any]:
+        within = Within(self._context, None if self._grad_mode else False)
+        return _without_draws(within) if self._repeated else within
+
+
+@contextlib.contextmanager
+def _without_draws(within: Within) -> Iterator[None]:
+    with within, tapes.Forbidder().watching():
+        yield
 
 
 class Autograd(Extension):
@@ -68,19 +80,21 @@ class Autograd(Extension):
         agent.on_message(Kind.GRADIENT, self._on_gradient)
         agent.on_message(Kind.BACKWARD, self._on_report)
         ddp.watch_modules()
+        checkpoints.watch_checkpoints()
 
     def start_call(self, site: CallSite) -> CallHook | None:
         context = current_context()
         if context is None or not context.add_callee(site.peer.incarnation):
             return None
-        return _Linker(context, site.peer.incarnation, torch.is_grad_enabled())
+        repeated = tapes.this_thread.watcher is not None
+        return _Linker(context, site.peer.incarnation, torch.is_grad_enabled(), repeated)
 
     def serve_call(self, site: CallSite, note: Any) -> CallHook:
-        context_id, opener, grad_mode, _ = note
+        context_id, opener, grad_mode, _, repeated = note
         context = self.contexts.join(context_id, opener, site.peer.incarnation)
         if context is None:
             return CallHook()
-        return _Linker(context, site.peer.incarnation, grad_mode)
+        return _Linker(context, site.peer.incarnation, grad_mode, repeated)
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_call_within, current_context(), callback)

@@ -25,6 +25,7 @@ from rpcbackends.autograd.running import Origin, active_run
 from rpcbackends.torch_adapter import (
     LEAF_NODE,
     Node,
+    is_dtensor,
     node_class,
     sequence_number,
     set_sequence_number,
@@ -32,6 +33,7 @@ from rpcbackends.torch_adapter import (
 
 Edge = tuple[Node, int]
 
+_PLAIN_LEAVES = torch.Tensor, torch.nn.Parameter
 _RECV_NODE = node_class(Recv)
 _CHECKPOINT_NODE = node_class(CheckpointFunction)
 
@@ -82,6 +84,8 @@ class Graph:
         self.received: list[Node] = []  # one Recv node for each message
         self.leaves: dict[torch.Tensor, list[Component]] = {}
         self.meets_other_workers = False
+        self.hides_leaves = False  # a reentrant checkpoint's are known only in backward
+        self.has_collectives = False  # so other workers need its nodes in one order
         self._context_id = context_id
         self._clock = 0
         # The number is the length of the longest unbroken path from the node down.
@@ -109,13 +113,16 @@ class Graph:
         for number, upstream in enumerate(found, links.message):
             upstream[sender] = upstream.get(sender, 0) | 1 << number
         origin = Origin(self._context_id, sender, links.message, found)
-        linked = record(Recv, ANCHOR, [tensors[i] for i in links.positions], origin)
+        arrived = [tensors[position] for position in links.positions]
+        linked = record(Recv, ANCHOR, arrived, origin)
         node = linked[0].grad_fn
         _rank_above_gates(node)
         with self.lock:
             self._clock = max(self._clock, links.stamp)
             self.received.append(node)
         for position, tensor in zip(links.positions, linked, strict=True):
+            if type(tensor) is not torch.Tensor:
+                vars(tensor).update(vars(tensors[position]) | vars(tensor))
             tensors[position] = tensor
 
     def walk(self, start: Iterable[Edge]) -> tuple[Component, Ancestors]:
@@ -146,6 +153,7 @@ class Graph:
                     _rank_above_gates(child)
                     if kind is _CHECKPOINT_NODE:
                         _Recomputation.install(child)
+                        self.hides_leaves = True
                     stack.append((node, edges, found, height))
                     node, edges, found = child, iter(child.next_functions), NO_ANCESTORS
                     height = 0
@@ -167,6 +175,8 @@ class Graph:
         leaf = node.variable
         divert_to_context(node, leaf)
         users = self.leaves.setdefault(leaf, [])
+        if not users and type(leaf) not in _PLAIN_LEAVES and is_dtensor(leaf):
+            self.has_collectives = True
         if not users or users[-1] is not component:
             users.append(component)
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcbackends import torch_adapter
-from rpcbackends.autograd import ancestors, ddp
+from rpcbackends.autograd import ancestors, ddp, fsdp
 from rpcbackends.autograd.contexts import notify, released_error
 from rpcbackends.autograd.graph import Component
 from rpcbackends.autograd.nodes import TOKEN_GRADIENT, make_gate
@@ -116,8 +116,12 @@ class Pass(abc.ABC):
         self._root = header.pass_id[0]
         self._live = ancestors.unpack(header.live)
         self._replicas = ddp.modules_in(context)
+        self._shards = fsdp.groups_in(context.graph)
+        single_run = bool(
+            self._replicas or self._shards or context.graph.has_collectives
+        )
         mine = ancestors.sends_of(self._live, agent.me.incarnation)
-        self._plan = make_plan(context.graph, mine, roots, bool(self._replicas))
+        self._plan = make_plan(context.graph, mine, roots, single_run)
         self._has_gated_run = bool(self._plan.gated) or self._plan.roots_are_gated
         self._runs_left = len(self._plan.direct) + self._has_gated_run
         self._answered: set[tuple[int, int]] = set()
@@ -218,7 +222,10 @@ class Pass(abc.ABC):
         with contextlib.ExitStack() as stack:
             if self._replicas:
                 reducing = ddp.reducing(self._replicas, self.context.gradients)
-                run.reduced = stack.enter_context(reducing)
+                run.reduced |= stack.enter_context(reducing)
+            if self._shards:
+                reducing = fsdp.reducing(self._shards, self.context.gradients)
+                run.reduced |= stack.enter_context(reducing)
             run.execute(roots, chain, self._header.retain_graph)
         self._finish_run()
 

@@ -1,0 +1,131 @@
+"""Activation checkpoints in a context get the random numbers of their forward.
+
+torch rewinds the default generator for a recomputation, which is right only while no
+other thread draws. A worker runs many forwards and backwards at once. So torch is told
+to leave the generator alone, and the function runs on a tape.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from rpcbackends import torch_adapter
+from rpcbackends.autograd import draws
+from rpcbackends.autograd.running import active_run
+from rpcbackends.autograd.scope import current_context
+from rpcbackends.autograd.tapes import Forbidder, Player, Recorder, this_thread
+
+
+class _Taped:
+    """A checkpointed function. Each call of it repeats the draws of `forward`."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Any) -> None:
+        self._function = function
+        self._outer = this_thread.watcher
+        self._watcher = self._outer or Recorder()
+        self._start = self._watcher.position()
+        # An accelerator's extensions draw where no mode can see, so its generator is
+        # still rewound.
+        devices = {item.device for item in inputs if isinstance(item, torch.Tensor)}
+        generators = {draws.default_generator(device) for device in devices}
+        generators -= {None, torch.default_generator}
+        self._device_states = {found: found.get_state() for found in generators}
+
+    def forward(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._outer else self._watcher.watching()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self._watcher, Forbidder):
+            return self._function(*args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            for generator, state in self._device_states.items():
+                undo.callback(draws.restore, generator, generator.get_state())
+                draws.restore(generator, state)
+            with Player(self._start).watching():
+                return self._function(*args, **kwargs)
+
+
+def _needs_tape(preserve_rng_state: bool, inputs: Any) -> bool:
+    return (
+        preserve_rng_state
+        and torch.is_grad_enabled()
+        and (this_thread.watcher is not None or _is_distributed())
+        # Only torch itself can reach this device's generator.
+        and not any(isinstance(item, torch.Tensor) and item.is_mps for item in inputs)
+    )
+
+
+def _is_distributed() -> bool:
+    return current_context() is not None or active_run.get() is not None
+
+
+@functools.cache
+def watch_checkpoints() -> None:
+    """Wrap torch's checkpoints. Outside a context they stay as they were."""
+    torch_adapter.wrap_checkpoint(_plain)
+    torch_adapter.wrap_compiled_draws(_save_compiled, _repeat_compiled)
+    reentrant = functools.partial(_reentrant, CheckpointFunction.apply)
+    CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign]
+
+
+def _plain(
+    original: Any,
+    function: Any,
+    preserve_rng_state: bool = True,
+    /,
+    *rest: Any,
+    **kwargs: Any,
+) -> Iterator[None]:
+    """A generator, like torch's: the forward runs while it is suspended."""
+    if not _needs_tape(preserve_rng_state, rest):
+        return original(function, preserve_rng_state, *rest, **kwargs)
+    taped = _Taped(function, rest)
+    return _around_forward(original(taped, False, *rest, **kwargs), taped)
+
+
+def _around_forward(steps: Any, taped: _Taped) -> Iterator[None]:
+    with contextlib.contextmanager(lambda: steps)(), taped.forward():
+        yield
+
+
+def _reentrant(
+    original: Any, function: Any, preserve_rng_state: bool, *inputs: Any
+) -> Any:
+    if not _needs_tape(preserve_rng_state, inputs):
+        return original(function, preserve_rng_state, *inputs)
+    taped, is_forward = _Taped(function, inputs), True
+
+    def either(*args: Any) -> Any:
+        return function(*args) if is_forward else taped(*args)
+
+    with taped.forward():
+        outputs = original(either, False, *inputs)
+    is_forward = False
+    return outputs
+
+
+# A compiled checkpoint keeps the generator's state for each of its random operations.
+
+
+def _save_compiled(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_distributed():
+        operation = draws.Operation(operator, args, kwargs)
+        if operation.takes_generator and operation.shared is torch.default_generator:
+            draw, result, _ = operation.record()
+            return draw.before, result
+    return original(operator, *args, **kwargs)
+
+
+def _repeat_compiled(
+    original: Any, state: torch.Tensor, operator: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if _is_distributed():
+        operation = draws.Operation(operator, args, kwargs)
+        if operation.takes_generator and operation.shared is torch.default_generator:
+            return operation.repeat(draws.Draw(state, state))
+    return original(state, operator, *args, **kwargs)

@@ -1,0 +1,47 @@
+"""FSDP2 in a distributed pass.
+
+It takes the gradients of the gathered parameters from their `.grad`, and adds its
+reduced shards to the `.grad` of the sharded ones. So for the length of one run the
+former are left alone, and the context's gradients are swapped into the latter.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rpcbackends import torch_adapter
+from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
+from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.graph import Graph
+
+Group = Any  # the parameters that one `fully_shard` call manages
+
+
+def groups_in(graph: Graph) -> list[Group]:
+    """Return the groups whose parameters a pass over the graph may reach."""
+    groups = torch_adapter.fsdp_groups()
+    if not groups or graph.hides_leaves:
+        return groups
+    return [
+        group
+        for group in groups
+        if any(p in graph.leaves for p in torch_adapter.gathered_parameters(group))
+    ]
+
+
+@contextlib.contextmanager
+def reducing(groups: list[Group], store: GradientStore) -> Iterator[set[torch.Tensor]]:
+    """Let the groups reduce into `store`. Gives the leaves that they look after."""
+    gathered = {p for g in groups for p in torch_adapter.gathered_parameters(g)}
+    sharded = {p for g in groups for p in torch_adapter.sharded_parameters(g)}
+    with one_pass_at_a_time(groups, "An FSDP module"), contextlib.ExitStack() as undo:
+        for parameter in sharded:
+            undo.enter_context(in_grad(parameter, store))
+        try:
+            yield gathered | sharded
+        except BaseException:
+            for parameter in gathered:
+                parameter.grad = None  # or the next pass would reduce it as its own
+            raise

@@ -1,0 +1,140 @@
+"""Dispatch modes that record a function's random numbers, replay or forbid them."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from rpcbackends import torch_adapter
+from rpcbackends.autograd.draws import (
+    Draw,
+    Operation,
+    is_tagged,
+    may_draw,
+    restore,
+    same_state,
+)
+
+
+class Position(NamedTuple):
+    """A place on a tape. Nested checkpoints share the tape of the outermost."""
+
+    tape: list[Draw]
+    offset: int
+
+
+class Watcher(torch_adapter.DispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # compiled code stays compiled, and takes its seeds through us
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if this_thread.watcher is not self or not may_draw(operator):
+            return operator(*args, **kwargs)
+        if is_tagged(operator) and any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # the subclass goes first, and we see what it runs
+        operation = Operation(operator, args, kwargs)
+        return self.run(operation) if operation.is_random() else operation.run()
+
+    def position(self) -> Position:
+        raise NotImplementedError
+
+    def run(self, operation: Operation) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = this_thread.watcher
+        with torch_adapter.on_this_thread(self):
+            try:
+                this_thread.watcher = self
+                yield
+            finally:
+                this_thread.watcher = outer
+
+
+class _ThisThread(threading.local):
+    watcher: Watcher | None = None
+
+
+this_thread = _ThisThread()
+
+
+class Recorder(Watcher):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tape: list[Draw] = []
+        self._has_company = False
+
+    def position(self) -> Position:
+        return Position(self._tape, len(self._tape))
+
+    def run(self, operation: Operation) -> Any:
+        if self._has_company and operation.takes_generator:
+            draw, result = operation.record_apart()
+        else:
+            draw, result, has_company = operation.record()
+            self._has_company |= has_company
+        self._tape.append(draw)
+        return result
+
+
+class Player(Watcher):
+    def __init__(self, start: Position) -> None:
+        super().__init__()
+        self._tape, self._offset = start
+        self._was_seeded = False
+
+    def position(self) -> Position:
+        return Position(self._tape, self._offset)
+
+    def run(self, operation: Operation) -> Any:
+        if self._offset == len(self._tape):
+            raise RuntimeError(
+                "A checkpointed function ran more random operations in its "
+                "recomputation than in its forward, so its gradients would be wrong"
+            )
+        draw = self._tape[self._offset]
+        self._offset += 1
+        shared = operation.shared
+        if shared is torch.default_generator:
+            self._was_seeded |= same_state(shared.get_state(), draw.before)
+            return operation.repeat(draw)
+        result = operation.repeat(draw)
+        restore(shared, draw.after)  # for kernels that draw where no mode can see
+        return result
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        state = torch.default_generator.get_state()
+        try:
+            with super().watching():
+                yield
+        finally:
+            if self._was_seeded:  # by the function, which must leave no trace
+                restore(torch.default_generator, state)
+
+
+class Forbidder(Watcher):
+    """For a call made inside a checkpoint, which the recomputation makes again."""
+
+    def position(self) -> Position:
+        return Position([], 0)
+
+    def run(self, operation: Operation) -> Any:
+        if not operation.is_tagged:
+            draw, result, _ = operation.record()
+            if same_state(*draw):
+                return result
+        raise RuntimeError(
+            f"A remote call inside a checkpoint drew random numbers ({operation}). "
+            "The recomputation would get others, and so wrong gradients. Put the "
+            "checkpoint inside the remote function, not around the call"
+        )
