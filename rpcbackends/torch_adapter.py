@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 OLDEST_TORCH = "2.7"
 
@@ -83,6 +84,43 @@ def ragged_dimension(jagged: Any) -> int:
     return jagged._ragged_idx
 
 
+def row_bounds(jagged: Any) -> tuple[int | None, int | None]:
+    """Return the lengths of the shortest and the longest row, where they are cached."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+
+
+negative_view = function("torch:_neg_view", _VALUES)
+make_subclass = function("torch:Tensor._make_subclass", _VALUES)
+version_of = _attribute("torch:Tensor._version", "Watching for changes in place")
+is_transformed = function("torch:_C._functorch.is_functorch_wrapped_tensor", _VALUES)
+in_function_transform = function("torch:_C._are_functorch_transforms_active", _VALUES)
+_ignoring_subclasses = function("torch:_C.DisableTorchFunctionSubclass", _VALUES)
+_empty_per_tensor = function("torch:_empty_affine_quantized", _VALUES)
+_empty_per_channel = function("torch:_empty_per_channel_affine_quantized", _VALUES)
+
+
+def in_transform() -> bool:
+    """Whether torch.func or forward-mode AD may have attached something to tensors."""
+    return forward_ad._current_level >= 0 or in_function_transform()
+
+
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    with _ignoring_subclasses():
+        return torch.Tensor.detach(tensor)
+
+
+def empty_quantized(
+    shape: Sequence[int], dtype: torch.dtype, scale: Any, zero: Any, axis: Any = None
+) -> torch.Tensor:
+    """Return one with a scale for each channel along `axis`, if that is given."""
+    options = {"dtype": dtype, "device": "cpu"}
+    if axis is None:
+        return _empty_per_tensor(shape, scale=scale, zero_point=zero, **options)
+    return _empty_per_channel(
+        shape, scales=scale, zero_points=zero, axis=axis, **options
+    )
+
+
 # Sharded tensors and modules
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
@@ -91,6 +129,41 @@ _MODULE_STATES = "torch.distributed._composable_state:_module_state_mapping"
 
 def is_dtensor(value: Any) -> bool:
     return isinstance(value, loaded("torch.distributed.tensor:DTensor") or ())
+
+
+def is_pending(tensor: torch.Tensor) -> bool:
+    """Whether it is the result of a collective that may still be running."""
+    kind = loaded("torch.distributed._functional_collectives:AsyncCollectiveTensor")
+    return isinstance(tensor, kind or ())
+
+
+def wait_for(pending: Any) -> torch.Tensor:
+    return pending.trigger_wait()
+
+
+def mesh_owner(state: dict[str, Any]) -> Any:
+    """Only meshes of one owner are equal. For torch, that is a thread."""
+    return state.get("_thread_id")
+
+
+def relabel_mesh(
+    state: dict[str, Any], owner: Any, rename: Callable[[str], str]
+) -> None:
+    """In the pickled state of a mesh, set its owner and rename its groups."""
+    state["_thread_id"] = owner
+    state.pop("_hash", None)
+    if "_dim_group_names" in state:
+        state["_dim_group_names"] = list(map(rename, state["_dim_group_names"]))
+    if "_dim_group_infos" in state:  # torch 2.7
+        infos = state["_dim_group_infos"]
+        state["_dim_group_infos"] = [(*info[:2], rename(info[2])) for info in infos]
+
+
+def restore_mesh(mesh: Any, state: dict[str, Any], find_groups: bool) -> None:
+    if find_groups and hasattr(mesh, "__setstate__"):
+        mesh.__setstate__(state)
+    else:
+        vars(mesh).update(state, _pg_registry={})
 
 
 def fsdp_groups(modules: Any = None) -> list[Any]:
@@ -174,7 +247,6 @@ tensor_hooks = _attribute("torch:Tensor._backward_hooks", _AUTOGRAD)
 post_accumulate_hooks = _attribute(
     "torch:Tensor._post_accumulate_grad_hooks", _AUTOGRAD
 )
-in_function_transform = function("torch:_C._are_functorch_transforms_active", _AUTOGRAD)
 _run_backward = function(
     "torch.autograd:Variable._execution_engine.run_backward", _AUTOGRAD
 )

@@ -22,6 +22,7 @@ from rpcbackends.autograd.deep import LONGEST_PATH, break_path_at
 from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
 from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
 from rpcbackends.autograd.running import Origin, active_run
+from rpcbackends.errors import SerializationError
 from rpcbackends.torch_adapter import (
     LEAF_NODE,
     Node,
@@ -114,6 +115,11 @@ class Graph:
             upstream[sender] = upstream.get(sender, 0) | 1 << number
         origin = Origin(self._context_id, sender, links.message, found)
         arrived = [tensors[position] for position in links.positions]
+        if not all(map(torch.is_tensor, arrived)):
+            raise SerializationError(
+                "a tensor that requires grad pickles itself as something other than a "
+                "tensor, so its gradient would be lost. Send it detached"
+            )
         linked = record(Recv, ANCHOR, arrived, origin)
         node = linked[0].grad_fn
         _rank_above_gates(node)

@@ -1,5 +1,6 @@
 """The three kinds of node that join the workers' graphs into one."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,8 @@ class Recv(Function):
 
     They come in a list and leave detached, so that autograd takes them for new
     tensors, not views of its inputs, and lets the callee change them in place.
+    Those that share memory leave as views, which autograd lets nobody change: it
+    could not see that a change to one is a change to the other.
     """
 
     @staticmethod
@@ -65,7 +68,14 @@ class Recv(Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.origin = origin
-        return tuple(tensor.detach() for tensor in tensors)
+        if len(tensors) == 1:
+            return (tensors[0].detach(),)
+        places = list(map(_memory_of, tensors))
+        counts = collections.Counter(places)
+        return tuple(
+            t.detach()[...] if place and counts[place] > 1 else t.detach()
+            for t, place in zip(tensors, places, strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
@@ -79,6 +89,12 @@ class Recv(Function):
             )
         run.send_back(ctx.origin, [_on_host(gradient) for gradient in gradients])
         return None, None, None
+
+
+def _memory_of(tensor: torch.Tensor) -> int | None:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return None
+    return tensor.untyped_storage().data_ptr()
 
 
 def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import types
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import cloudpickle
@@ -56,9 +57,18 @@ def _find_name(target: Any) -> str | None:
     return None
 
 
+def is_interactive(main: types.ModuleType) -> bool:
+    """Whether `__main__` is a notebook, a prompt or `python -c`, and not a script."""
+    if hasattr(main, "__file__"):
+        return False
+    # A script loses its `__file__` when it ends, before `atexit` runs.
+    was_script = isinstance(getattr(main, "__loader__", None), SourceFileLoader)
+    return not was_script or hasattr(sys, "ps1")
+
+
 def _travels_by_value(name: str, module: types.ModuleType) -> bool:
-    if name == "__main__" and not hasattr(module, "__file__"):
-        return True  # an interactive session
+    if name == "__main__" and is_interactive(module):
+        return True
     return any(
         name == chosen or name.startswith(f"{chosen}.")
         for chosen in cloudpickle.list_registry_pickle_by_value()

@@ -1,26 +1,25 @@
 """Pickles in which tensors and RRefs are only indexes into the message's tables."""
 
-import copyreg
-import functools
 import io
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
+import numpy
 import torch
 
-from rpcbackends.torch_adapter import OPERATOR_TYPES
+from rpcbackends import torch_adapter
+from rpcbackends.wire import definitions, scripts
+from rpcbackends.wire.code import reduce_code
+from rpcbackends.wire.meshes import reduce_mesh
 from rpcbackends.wire.names import NAMED_TYPES, importable_name, resolve
+from rpcbackends.wire.reference import Reference
+from rpcbackends.wire.subclasses import holds_plain_data, pickles_itself
 
 PROTOCOL = 5
-
-
-class Reference:
-    """The base of RRef: an object that the runtime, not pickle, carries."""
-
-    __slots__ = ()
 
 
 class _Tables(threading.local):
@@ -37,25 +36,46 @@ _find_class: Callable[[str, str], Any] | None = None
 class NamingPickler(cloudpickle.Pickler):
     """cloudpickle, except that whatever can be imported goes by name."""
 
+    _definitions: definitions.Reducer | None = None
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, NAMED_TYPES):
             if (name := importable_name(obj)) is not None:
                 is_script = isinstance(obj, torch.jit.ScriptFunction)
                 return (resolve, (name,)) if is_script else NotImplemented
-            if isinstance(obj, torch.jit.ScriptFunction):
-                return _reduce_script_function(obj)
-            return super().reducer_override(obj)
-        if isinstance(obj, torch.jit.ScriptModule):
-            saved = io.BytesIO()
-            torch.jit.save(obj, saved)
-            return _load_script_module, (saved.getvalue(),)
-        if isinstance(obj, OPERATOR_TYPES):
+            return self._reduce_definition(obj)
+        kind = type(obj)
+        if kind is CodeType:
+            return reduce_code(obj)
+        if isinstance(obj, numpy.ndarray):
+            if kind is numpy.ndarray and not obj.flags.writeable:
+                # pickle would make the receiver's own copy read-only too.
+                return obj.copy(order="K").__reduce_ex__(PROTOCOL)
+        elif isinstance(obj, torch.jit.ScriptModule):
+            return scripts.reduce_module(obj)
+        elif isinstance(obj, torch_adapter.OPERATOR_TYPES):
             return resolve, (f"torch:ops.{obj}",)
+        elif kind.__name__ == "DeviceMesh" and kind.__module__.startswith("torch."):
+            return reduce_mesh(obj)
         return NotImplemented
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        if isinstance(obj, torch.jit.ScriptFunction):
+            return scripts.reduce_function(obj)
+        reduction = super().reducer_override(obj)
+        if reduction is NotImplemented:
+            return reduction
+        if self._definitions is None:
+            self._definitions = definitions.Reducer()
+        if isinstance(obj, type):
+            return self._definitions.kind(obj, reduction)
+        return self._definitions.function(obj, reduction, _finish_function)
 
 
 class MessagePickler(NamingPickler):
     """Collects the tensors and references that it meets, each one once."""
+
+    opened: torch.Tensor | None = None  # the listed tensor whose own pickle this is
 
     def __init__(
         self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
@@ -78,25 +98,20 @@ class MessagePickler(NamingPickler):
 
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
         kind, index = type(tensor), len(self.tensors)
-        if tensor.is_nested:
-            self.tensors.append(tensor)
-            return _tensor_at, (index,)
+        if tensor is self.opened or torch.nn.parameter.is_lazy(tensor):
+            return NotImplemented
         state = (tensor.__dict__ or None, None, None, _update)
         if kind is torch.nn.Parameter:
-            self.tensors.append(tensor)
-            return _parameter_at, (index,), *state
-        if tensor.requires_grad and _pickles_as_a_plain_tensor(kind):
-            # torch's own pickling would cut it out of the graph.
-            self.tensors.append(tensor.as_subclass(torch.Tensor))
-            return _subclass_at, (index, kind), *state
-        return NotImplemented
-
-
-def _pickles_as_a_plain_tensor(kind: type) -> bool:
-    hooks = ("__reduce_ex__", "__reduce__", "__getstate__", "__torch_dispatch__")
-    return kind not in copyreg.dispatch_table and all(
-        getattr(kind, hook) is getattr(torch.Tensor, hook) for hook in hooks
-    )
+            reduction = _parameter_at, (index,), *state
+        elif holds_plain_data(kind):
+            reduction = _subclass_at, (index, kind), *state
+        # Even one that pickles itself is listed if it has a gradient to get.
+        elif tensor.requires_grad or not pickles_itself(tensor):
+            reduction = _tensor_at, (index,)
+        else:
+            return NotImplemented
+        self.tensors.append(tensor)
+        return reduction
 
 
 def restrict(find_class: Callable[[str, str], Any] | None) -> None:
@@ -154,37 +169,16 @@ def _subclass_at(index: int, kind: type[torch.Tensor]) -> torch.Tensor:
     tensor = _tables.tensors[index]
     if tensor.grad_fn is not None:
         return tensor.as_subclass(kind)
-    return tensor.detach().as_subclass(kind).requires_grad_(tensor.requires_grad)
+    leaf = torch_adapter.make_subclass(kind, tensor, tensor.requires_grad)
+    for hook in (torch_adapter.tensor_hooks(tensor) or {}).values():
+        leaf.register_hook(hook)
+    return leaf
+
+
+def _finish_function(function: Any, state: tuple[Any, ...]) -> None:
+    linked = any(getattr(t, "grad_fn", None) is not None for t in _tables.tensors)
+    definitions.finish_function(function, state, linked)
 
 
 def _update(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     tensor.__dict__.update(attributes)
-
-
-def _load_script_module(saved: bytes) -> torch.jit.ScriptModule:
-    return torch.jit.load(io.BytesIO(saved))
-
-
-def _reduce_script_function(function: Any) -> tuple[Any, ...]:
-    # torch saves a function as the `forward` of a module, without its defaults.
-    defaults = [
-        (position, argument.name, argument.default_value)
-        for position, argument in enumerate(function.schema.arguments)
-        if argument.has_default_value()
-    ]
-    return _load_script_function, (function.save_to_buffer(), defaults)
-
-
-_load_cached_script = functools.lru_cache(maxsize=64)(_load_script_module)
-
-
-def _load_script_function(
-    saved: bytes, defaults: Sequence[tuple[int, str, Any]]
-) -> Callable[..., Any]:
-    module = _load_cached_script(saved)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        unset = {name: value for at, name, value in defaults if at >= len(args)}
-        return module(*args, **{**unset, **kwargs})
-
-    return call if defaults else module

@@ -1,8 +1,8 @@
 """Tensors of every dtype and layout, as plain descriptions and raw bytes.
 
-A description is `(layout, device, requires_grad, *parts)`. A dense part is
-`(dtype, shape, arrangement, data)`, where `data` is the bytes themselves or the
-index of a buffer.
+A description is `(layout, device, gradient, *parts)`, where `gradient` is False, True
+or COMPUTED. A dense part is `(dtype, shape, arrangement, data)`, where `data` is the
+bytes themselves or the index of a buffer.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rpcbackends import torch_adapter
 from rpcbackends.errors import SerializationError
 from rpcbackends.torch_adapter import (
     is_zero_tensor,
@@ -20,14 +21,21 @@ from rpcbackends.torch_adapter import (
     sparse_indices,
     sparse_values,
 )
+from rpcbackends.wire import jagged, sharing
 from rpcbackends.wire.buffers import address_of
 from rpcbackends.wire.dense import DTYPES
+from rpcbackends.wire.subclasses import as_plain, pickles_itself
 
 INLINE_BYTES = 16 << 10  # up to here, data travels inside the message's header
+
+COMPUTED = 2  # requires grad, and is no leaf where it comes from
+PICKLED = "pickled"  # the layout of a subclass that pickles itself
 
 Allocate = Callable[[int], memoryview]
 DeviceMap = Mapping[torch.device, torch.device]
 
+_Tensor = torch.Tensor
+_VALUES_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _CPU = torch.device("cpu")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ROW_COMPRESSED = {"csr": torch.sparse_csr, "bsr": torch.sparse_bsr}
@@ -45,21 +53,79 @@ class TensorWriter:
         self._device_map = device_map
         self.buffers: list[memoryview] = []
 
-    def describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
-        requires_grad = tensor.requires_grad
+    def describe_all(
+        self, tensors: list[torch.Tensor], pickle: Callable[..., tuple[Any, ...]]
+    ) -> list[tuple[Any, ...]]:
+        """`pickle(tensor, writer)` gives the parts of one that pickles itself."""
+        if len(tensors) == 1 and type(tensors[0]) is _Tensor:
+            return [self._describe(tensors[0], _gradient_of(tensors[0]))]
+        plain = [t if type(t) is _Tensor else as_plain(t) for t in tensors]
+        shared: dict[int, tuple[Any, ...]] = {}
+        for group in sharing.find_groups(plain):
+            shared |= self._share(group, plain)
+        descriptions = []
+        for place, tensor in enumerate(plain):
+            gradient = _gradient_of(tensors[place])
+            if place in shared:
+                layout, *parts = shared[place]
+                description = layout, self._device_of(tensor), gradient, *parts
+            elif type(tensor) is not _Tensor and pickles_itself(tensor):
+                description = PICKLED, None, gradient, *pickle(tensor, self)
+            else:
+                description = self._describe(tensor, gradient)
+            descriptions.append(description)
+        return descriptions
+
+    def _describe(self, tensor: torch.Tensor, gradient: int) -> tuple[Any, ...]:
         device = None
         if not tensor.is_cpu or self._device_map:
-            source = tensor.device
-            device = str((self._device_map or {}).get(source, source))
+            device = self._device_of(tensor)
             if tensor.is_meta:
                 shape = (tuple(tensor.shape), tensor.stride())
-                return "meta", None, requires_grad, _DTYPE_NAMES[tensor.dtype], *shape
-        if tensor.layout is torch.strided and not (
-            tensor.is_quantized or tensor.is_nested
+                return "meta", None, gradient, _DTYPE_NAMES[tensor.dtype], *shape
+        if (
+            tensor.layout is not torch.strided
+            or tensor.is_quantized
+            or tensor.is_nested
         ):
-            return "dense", device, requires_grad, self._dense(tensor)
-        layout, *parts = self._composite(tensor.detach().cpu())
-        return layout, device, requires_grad, *parts
+            layout, *parts = self._composite(tensor.detach())
+        elif tensor.is_contiguous() or not _overlaps_itself(tensor):
+            return "dense", device, gradient, self._dense(tensor)
+        else:
+            start = _address(tensor)
+            span = sharing.Span(start, start + sharing.extent(tensor), 0)
+            layout, *parts = self._share([span], [tensor])[0]
+        return layout, device, gradient, *parts
+
+    def _device_of(self, tensor: torch.Tensor) -> str | None:
+        if tensor.is_cpu and not self._device_map:
+            return None
+        return str((self._device_map or {}).get(tensor.device, tensor.device))
+
+    def _share(
+        self, group: list[sharing.Span], tensors: list[torch.Tensor]
+    ) -> dict[int, tuple[Any, ...]]:
+        """Return the layouts and parts of tensors that share memory, by place."""
+        twins = sharing.twins_in(group, tensors)
+        found: dict[int, Any] = {
+            place: ("twin", first) for place, first in twins.items()
+        }
+        views = [span for span in group if span.place not in twins]
+        if len(views) == 1 and twins:
+            return found
+        block, start = sharing.gather(views, tensors)
+        first = min(span.place for span in views)
+        for span in views:
+            tensor = tensors[span.place]
+            found[span.place] = (
+                "view",
+                self._dense(block) if span.place == first else first,
+                _DTYPE_NAMES[tensor.dtype],
+                (tuple(tensor.shape), tensor.stride()),
+                (span.start - start) // tensor.itemsize,
+                (tensor.is_conj(), tensor.is_neg()),
+            )
+        return found
 
     def keep(self, data: bytes | memoryview) -> bytes | int:
         """Copy bytes into the message, and return what stands for them."""
@@ -98,9 +164,14 @@ class TensorWriter:
 
     def _composite(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         dense, layout = self._dense, tensor.layout
+        if layout is torch.jagged:
+            return self._jagged(tensor)
+        tensor = tensor.cpu()
         if tensor.is_nested:
             parts = [dense(part.contiguous()) for part in tensor.unbind()]
-            return "nested", layout is torch.jagged, _DTYPE_NAMES[tensor.dtype], parts
+            return "nested", _DTYPE_NAMES[tensor.dtype], parts
+        if tensor.dtype in _VALUES_IN_A_BYTE:
+            return self._packed(tensor)
         if tensor.is_quantized:
             values = dense(tensor.int_repr())
             if tensor.qscheme() is torch.per_tensor_affine:
@@ -122,6 +193,51 @@ class TensorWriter:
         else:
             indexes = tensor.ccol_indices(), tensor.row_indices()
         return name, shape, *map(dense, indexes), dense(tensor.values())
+
+    def _jagged(self, tensor: Any) -> tuple[Any, ...]:
+        rows = [
+            None if part is None else (jagged.name_of(part), self._dense(part))
+            for part in (tensor.offsets(), tensor.lengths())
+        ]
+        shape = torch_adapter.ragged_dimension(tensor), *torch_adapter.row_bounds(
+            tensor
+        )
+        return "jagged", self._dense(jagged.shown_values(tensor)), rows, shape
+
+    def _packed(self, tensor: torch.Tensor) -> tuple[Any, ...]:
+        if tensor.storage_offset() or not tensor.is_contiguous():
+            raise SerializationError(
+                f"a view of a {tensor.dtype} tensor cannot be sent: torch itself "
+                "misreads such views of packed values"
+            )
+        in_a_byte = _VALUES_IN_A_BYTE[tensor.dtype]
+        data = _bytes_of(tensor)[: -(-tensor.numel() // in_a_byte)].clone()
+        if rest := tensor.numel() % in_a_byte:
+            data[-1] &= (1 << 8 // in_a_byte * rest) - 1  # no hidden value travels
+        scheme: tuple[Any, ...]
+        if tensor.qscheme() is torch.per_tensor_affine:
+            scheme = tensor.q_scale(), tensor.q_zero_point()
+        else:
+            scales = self._dense(tensor.q_per_channel_scales())
+            zeros = self._dense(tensor.q_per_channel_zero_points())
+            scheme = scales, zeros, tensor.q_per_channel_axis()
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        return "packed", dtype, tuple(tensor.shape), self._dense(data), scheme
+
+
+def _gradient_of(tensor: torch.Tensor) -> int:
+    return tensor.requires_grad and (tensor.is_leaf or COMPUTED)
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether it shows more bytes than it spans, other than by `expand`."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    count = math.prod(size for size, stride in steps if stride)
+    return tensor.numel() > 0 and count * tensor.itemsize > sharing.extent(tensor)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(tensor.untyped_storage())
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -154,8 +270,12 @@ def read_tensor(
     description: Sequence[Any],
     buffers: Sequence[memoryview],
     device_map: DeviceMap | None = None,
+    earlier: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
-    """Build the tensor, as a leaf. A large one has its buffer as storage."""
+    """Build the tensor, as a leaf. A large one has its buffer as storage.
+
+    It may share the memory of one that came `earlier` in the same message.
+    """
     layout, device, requires_grad = description[:3]
     target = None
     if device is not None or (device_map and layout != "meta"):
@@ -163,6 +283,12 @@ def read_tensor(
         target = (device_map or {}).get(source, source)
     if layout == "dense":
         tensor = _read_dense(description[3], buffers, target)
+    elif layout == "twin":
+        tensor = earlier[description[3]].detach()
+    elif layout == "view":
+        tensor = _read_view(description[3:], buffers, target, earlier)
+    elif layout == "jagged":
+        tensor = _read_jagged(description[3:], buffers, target)
     else:
         tensor = _read_composite(layout, description[3:], buffers)
         tensor = tensor if target is None else tensor.to(target)
@@ -203,6 +329,58 @@ def _read_dense(
     return tensor.expand(shape).detach()
 
 
+def _read_view(
+    parts: Sequence[Any],
+    buffers: Sequence[memoryview],
+    device: torch.device | None,
+    earlier: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    source, dtype_name, (shape, strides), offset, (is_conj, is_neg) = parts
+    is_first = not isinstance(source, int)
+    other = _read_dense(source, buffers, device) if is_first else earlier[source]
+    dtype, storage = DTYPES[dtype_name], other.untyped_storage()
+    if other.dtype == dtype and not (other.is_conj() or other.is_neg()):
+        block = other.detach()  # which also shares the count of changes in place
+    else:
+        block = torch.empty(0, dtype=dtype, device=other.device)
+        block.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
+    tensor = block.as_strided(shape, strides, offset)  # which checks the bounds
+    tensor = tensor.conj() if is_conj else tensor
+    return (torch_adapter.negative_view(tensor) if is_neg else tensor).detach()
+
+
+def _read_jagged(
+    parts: Sequence[Any], buffers: Sequence[memoryview], device: torch.device | None
+) -> torch.Tensor:
+    values, rows, shape = parts
+    offsets, lengths = (
+        named and jagged.known_as(named[0], _whole(named[1], buffers).to(device))
+        for named in rows
+    )
+    return torch.nested.nested_tensor_from_jagged(
+        _read_dense(values, buffers, device), offsets, lengths, *shape
+    ).detach()
+
+
+def _whole(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Tensor:
+    """Read a part that gets copied, so may not stand for more than its bytes."""
+    tensor = _read_dense(part, buffers)
+    if tensor.nbytes > tensor.untyped_storage().nbytes():
+        raise SerializationError("a part of a tensor claims more than its data")
+    return tensor
+
+
+def _read_packed(
+    dtype: torch.dtype, shape: Sequence[int], data: torch.Tensor, scheme: Sequence[Any]
+) -> torch.Tensor:
+    size = -(-math.prod(shape) // _VALUES_IN_A_BYTE[dtype])
+    if data.shape != (size,):
+        raise SerializationError(f"a {dtype} tensor claims more than its data")
+    tensor = torch_adapter.empty_quantized(shape, dtype, *scheme)
+    _bytes_of(tensor).zero_()[:size].copy_(data)
+    return tensor
+
+
 def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     """Return an equal tensor that is not contiguous, as the sender's was not."""
     sizes = list(tensor.shape)
@@ -222,11 +400,7 @@ def _read_composite(
         return _read_dense(part, buffers)
 
     def whole(part: Sequence[Any]) -> torch.Tensor:
-        """Read a part that gets copied, so may not stand for more than its bytes."""
-        tensor = _read_dense(part, buffers)
-        if tensor.nbytes > tensor.untyped_storage().nbytes():
-            raise SerializationError(f"a {layout} tensor claims more than its data")
-        return tensor
+        return _whole(part, buffers)
 
     described: Any = (layout, *parts)
     match described:
@@ -255,11 +429,13 @@ def _read_composite(
             return torch.empty_strided(
                 shape, strides, dtype=DTYPES[dtype], device="meta"
             )
-        case "nested", jagged, dtype, pieces:
+        case "packed", dtype, shape, data, scheme:
+            scheme = [p if isinstance(p, int | float) else whole(p) for p in scheme]
+            return _read_packed(DTYPES[dtype], shape, whole(data), scheme)
+        case "nested", dtype, pieces:
             return torch.nested.nested_tensor(
                 [whole(piece) for piece in pieces],
                 dtype=DTYPES[dtype],
-                layout=torch.jagged if jagged else torch.strided,
             )
         case "quantized", values, scale, zero:
             return per_tensor_quantized(whole(values), scale, zero)

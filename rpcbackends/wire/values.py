@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
+from rpcbackends import torch_adapter
 from rpcbackends.errors import RpcError, SerializationError
 from rpcbackends.wire import pickling
-from rpcbackends.wire.pickling import Reference
+from rpcbackends.wire.reference import Reference
 from rpcbackends.wire.tensors import (
+    COMPUTED,
     INLINE_BYTES,
+    PICKLED,
     Allocate,
     DeviceMap,
     TensorWriter,
@@ -47,8 +51,13 @@ class Encoded:
         writer = TensorWriter(allocate, device_map)
         try:
             if body is None:
-                form, body = _PICKLE, self._pickle(value, writer)
-            self.content = (form, body, [writer.describe(t) for t in self.tensors])
+                self.references = []
+                form, (body, self.tensors) = _PICKLE, self._pickle(value, writer)
+            tensors = self.tensors
+            if tensors and torch_adapter.in_transform():
+                _refuse_transformed(tensors)
+            described = writer.describe_all(tensors, self._pickle_tensor)
+            self.content = (form, body, described)
         except RpcError:
             raise
         except Exception as error:
@@ -79,7 +88,15 @@ class Encoded:
                 return None
         return body
 
-    def _pickle(self, value: Any, writer: TensorWriter) -> tuple[Any, ...]:
+    def _pickle_tensor(
+        self, tensor: torch.Tensor, writer: TensorWriter
+    ) -> tuple[Any, ...]:
+        body, inner = self._pickle(tensor, writer, tensor)
+        return body, writer.describe_all(inner, self._pickle_tensor)
+
+    def _pickle(
+        self, value: Any, writer: TensorWriter, opened: torch.Tensor | None = None
+    ) -> tuple[Any, list[torch.Tensor]]:
         out_of_band = []
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -91,10 +108,26 @@ class Encoded:
 
         file = io.BytesIO()
         pickler = pickling.MessagePickler(file, stays_in_band)
+        pickler.references, pickler.opened = self.references, opened
         pickler.dump(value)
-        self.tensors, self.references = pickler.tensors, pickler.references
         with file.getbuffer() as data:
-            return writer.keep(data), out_of_band
+            return (writer.keep(data), out_of_band), pickler.tensors
+
+
+def _refuse_transformed(tensors: list[torch.Tensor]) -> None:
+    """What a transform attaches to a tensor would not travel with it."""
+    for tensor in tensors:
+        if torch_adapter.is_transformed(tensor):
+            raise SerializationError(
+                "a tensor inside a torch.func transform (vmap, grad, jvp) cannot cross "
+                "a call. Apply the transform on the callee"
+            )
+        may_be_dual = tensor.is_floating_point() or tensor.is_complex()
+        if may_be_dual and unpack_dual(tensor).tangent is not None:
+            raise SerializationError(
+                "a dual tensor of forward-mode AD cannot cross a call. Send its "
+                "primal and its tangent, from unpack_dual"
+            )
 
 
 def _index_in(table: list[Any], item: Any) -> int:
@@ -127,14 +160,44 @@ class Payload:
         self.size = size  # of the whole message, in bytes
 
     def tensors(self, device_map: DeviceMap | None = None) -> list[torch.Tensor]:
-        try:
-            return [read_tensor(d, self._buffers, device_map) for d in self._content[2]]
-        except RpcError as error:
-            if self._sender is not None:
-                self._sender.reject(error)
-            raise
-        except Exception as error:
-            raise SerializationError(f"cannot rebuild a tensor: {error}") from error
+        return self._read(self._content[2], device_map)
+
+    def cut_from_a_graph(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return those of the tensors that are leaves here, but not at the sender."""
+        return [
+            tensor
+            for tensor, description in zip(tensors, self._content[2], strict=True)
+            if description[2] == COMPUTED
+            and isinstance(tensor, torch.Tensor)
+            and tensor.is_leaf
+            and tensor.requires_grad
+        ]
+
+    def _read(
+        self, descriptions: Sequence[Any], device_map: DeviceMap | None
+    ) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
+        for description in descriptions:
+            try:
+                if description[0] == PICKLED:
+                    tensor = self._read_pickled(description, device_map)
+                else:
+                    tensor = read_tensor(
+                        description, self._buffers, device_map, tensors
+                    )
+            except RpcError as error:
+                # A class that this worker lacks is no fault of the sender's.
+                if self._sender is not None and description[0] != PICKLED:
+                    self._sender.reject(error)
+                raise
+            except Exception as error:
+                raise SerializationError(f"cannot rebuild a tensor: {error}") from error
+            tensors.append(tensor)
+        return tensors
+
+    def _read_pickled(self, description: Any, device_map: DeviceMap | None) -> Any:
+        *_, (data, out_of_band), inner = description
+        return self._unpickle(data, out_of_band, self._read(inner, device_map))
 
     def load(self, tensors: Sequence[torch.Tensor] | None = None) -> Any:
         """Build the value, around `tensors` if those were taken out first."""

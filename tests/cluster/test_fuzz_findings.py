@@ -36,7 +36,7 @@ def test_a_message_with_no_room_does_not_pass_for_a_broken_connection(monkeypatc
 def test_a_composite_tensor_whose_part_repeats_a_few_bytes():
     part = ("float32", [1 << 26, 2], ([1, 0], [0], False), bytes(8))
     for layout, *parts in (
-        ("nested", True, "float32", [part]),
+        ("nested", "float32", [part]),
         ("mkldnn", part),
         ("quantized", ("int32", *part[1:]), 1.0, 0),
     ):

@@ -150,3 +150,51 @@ def test_a_buffer_is_reused_only_after_its_last_tensor_is_gone():
     assert address_of(other) != address
     del part
     assert address_of(buffers.allocate(size)) == address
+
+
+def test_sliding_windows_travel_as_their_series():
+    series = torch.arange(1_000_000.0)
+    windows = series[10:].unfold(0, 100_000, 1)  # 360 GB, if it were filled out
+    arrived = round_trip(windows)
+    assert arrived.untyped_storage().nbytes() == series[10:].nbytes
+    assert arrived.shape == windows.shape and torch.equal(arrived[77], windows[77])
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_columns_travel_without_the_rest_of_their_matrix(count):
+    columns = list(torch.rand(100, 1000).unbind(1)[:count])
+    encoded = Encoded(columns, pool.allocate)
+    assert len(msgpack.packb(encoded.content)) < count * 600 and not encoded.buffers
+
+
+def test_tied_weights_in_a_state_dict_travel_once_and_stay_tied():
+    model = torch.nn.Sequential(torch.nn.Embedding(99, 99), torch.nn.Linear(99, 99))
+    model[1].weight = model[0].weight
+    encoded = Encoded(model.state_dict(), pool.allocate)
+    assert list(map(len, encoded.buffers)) == [model[0].weight.nbytes]
+    state = arrive(encoded.content, encoded.buffers)
+    assert not state["0.weight"].zero_().any() and not state["1.weight"].any()
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+def test_a_read_only_array_arrives_writable(length):
+    arrived = round_trip(numpy.frombuffer(bytes(length), numpy.uint8).reshape(2, -1).T)
+    assert arrived.flags.writeable and arrived.flags.f_contiguous
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_view_of_packed_values_is_refused():
+    packed = torch.quantize_per_tensor(torch.rand(4, 4), 0.1, 0, torch.quint4x2)
+    with pytest.raises(SerializationError, match="view of a torch.quint4x2"):
+        round_trip(packed[1:])
+
+
+def test_a_view_cannot_reach_past_its_block():
+    block = "uint8", [8], None, bytes(8)
+    view = "view", None, False, block, "float32", ([3], [1]), 0, (False, False)
+    with pytest.raises(SerializationError, match="out of bounds"):
+        arrive((0, [(0,)], [view]), ())
+
+
+def test_a_lazy_module_is_still_lazy():
+    assert round_trip(torch.nn.LazyLinear(2))(torch.ones(3)).shape == (2,)
