@@ -128,6 +128,9 @@ class Pass(abc.ABC):
         # Only one thread of a pass ever waits. It gets its messages here.
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._early: dict[int, Payload] = {}
+        # A local backward has one thread, and nodes count on that: those that rewind
+        # the generator, for one. Direct runs wait for nobody, so they can take turns.
+        self._one_at_a_time = threading.Lock()
 
     def register(self) -> bool:
         """Start to receive messages and failures. Return False if it is too late."""
@@ -210,7 +213,10 @@ class Pass(abc.ABC):
         run = Run(self)
         run.load(message, payload)
         tokens = list(self._plan.direct[message].values())
-        run.execute([], tokens, self._header.retain_graph)
+        with self._one_at_a_time:
+            if self.failed:
+                return
+            run.execute([], tokens, self._header.retain_graph)
         self._finish_run()
 
     def _run_gated(self, roots: list[torch.Tensor]) -> None:

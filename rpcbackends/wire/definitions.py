@@ -72,7 +72,7 @@ def _claim(definition: Any, manifests: dict[str, Manifest]) -> Claim | None:
         return None
     top = path.partition(".")[0]
     if top not in manifests:
-        manifests[top] = manifest = {}
+        manifest = manifests.setdefault(top, {})
         waiting = {top}
         while waiting:
             name = waiting.pop()

@@ -101,6 +101,7 @@ class MessagePickler(NamingPickler):
         if tensor is self.opened or torch.nn.parameter.is_lazy(tensor):
             return NotImplemented
         state = (tensor.__dict__ or None, None, None, _update)
+        reduction: tuple[Any, ...]
         if kind is torch.nn.Parameter:
             reduction = _parameter_at, (index,), *state
         elif holds_plain_data(kind):

@@ -7,7 +7,7 @@ them shows are zero in the block.
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -85,7 +85,7 @@ def _shares(group: list[Span], tensors: Sequence[torch.Tensor]) -> bool:
             marks.as_strided(*footprint, offset).fill_(True)
         return bool(marks.count_nonzero() < shown)
     # Arrays that are never read: NumPy needs only their addresses.
-    memory = (ctypes.c_ubyte * (end - start)).from_address(start)
+    memory: Any = (ctypes.c_ubyte * (end - start)).from_address(start)
     arrays = [
         numpy.ndarray(shape, numpy.uint8, memory, offset, strides)
         for offset, (shape, strides) in zip(offsets, footprints, strict=True)

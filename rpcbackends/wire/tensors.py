@@ -1,13 +1,8 @@
-"""Tensors of every dtype and layout, as plain descriptions and raw bytes.
-
-A description is `(layout, device, gradient, *parts)`, where `gradient` is False, True
-or COMPUTED. A dense part is `(dtype, shape, arrangement, data)`, where `data` is the
-bytes themselves or the index of a buffer.
-"""
+"""Writes tensors as descriptions and raw bytes."""
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,31 +11,30 @@ from rpcbackends import torch_adapter
 from rpcbackends.errors import SerializationError
 from rpcbackends.torch_adapter import (
     is_zero_tensor,
-    per_channel_quantized,
-    per_tensor_quantized,
     sparse_indices,
     sparse_values,
 )
 from rpcbackends.wire import jagged, sharing
 from rpcbackends.wire.buffers import address_of
 from rpcbackends.wire.dense import DTYPES
+from rpcbackends.wire.descriptions import (
+    COMPRESSED,
+    COMPUTED,
+    CPU,
+    PICKLED,
+    ROW_COMPRESSED,
+    VALUES_IN_A_BYTE,
+    DeviceMap,
+    storage_bytes,
+    tensor_over,
+)
 from rpcbackends.wire.subclasses import as_plain, pickles_itself
 
 INLINE_BYTES = 16 << 10  # up to here, data travels inside the message's header
-
-COMPUTED = 2  # requires grad, and is no leaf where it comes from
-PICKLED = "pickled"  # the layout of a subclass that pickles itself
-
 Allocate = Callable[[int], memoryview]
-DeviceMap = Mapping[torch.device, torch.device]
-
 _Tensor = torch.Tensor
-_VALUES_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-_CPU = torch.device("cpu")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_ROW_COMPRESSED = {"csr": torch.sparse_csr, "bsr": torch.sparse_bsr}
-_COMPRESSED = {"csc": torch.sparse_csc, "bsc": torch.sparse_bsc, **_ROW_COMPRESSED}
-_COMPRESSED_NAMES = {layout: name for name, layout in _COMPRESSED.items()}
+_COMPRESSED_NAMES = {layout: name for name, layout in COMPRESSED.items()}
 
 
 class TensorWriter:
@@ -151,7 +145,7 @@ class TensorWriter:
         )
         if size <= INLINE_BYTES:
             if not as_stored:
-                like = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+                like = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
                 tensor = like.copy_(tensor.detach())
             data = ctypes.string_at(_address(tensor), size) if size else b""
             return dtype, shape, arrangement, data
@@ -159,7 +153,7 @@ class TensorWriter:
         if as_stored:
             ctypes.memmove(address_of(buffer), _address(tensor), size)
         else:
-            _over(buffer, tensor.dtype, tensor.shape).copy_(tensor.detach())
+            tensor_over(buffer, tensor.dtype, tensor.shape).copy_(tensor.detach())
         return dtype, shape, arrangement, len(self.buffers) - 1
 
     def _composite(self, tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -170,7 +164,7 @@ class TensorWriter:
         if tensor.is_nested:
             parts = [dense(part.contiguous()) for part in tensor.unbind()]
             return "nested", _DTYPE_NAMES[tensor.dtype], parts
-        if tensor.dtype in _VALUES_IN_A_BYTE:
+        if tensor.dtype in VALUES_IN_A_BYTE:
             return self._packed(tensor)
         if tensor.is_quantized:
             values = dense(tensor.int_repr())
@@ -188,7 +182,7 @@ class TensorWriter:
             )
             return "coo", shape, indices, values, tensor.is_coalesced()
         name = _COMPRESSED_NAMES[layout]
-        if name in _ROW_COMPRESSED:
+        if name in ROW_COMPRESSED:
             indexes = tensor.crow_indices(), tensor.col_indices()
         else:
             indexes = tensor.ccol_indices(), tensor.row_indices()
@@ -210,8 +204,8 @@ class TensorWriter:
                 f"a view of a {tensor.dtype} tensor cannot be sent: torch itself "
                 "misreads such views of packed values"
             )
-        in_a_byte = _VALUES_IN_A_BYTE[tensor.dtype]
-        data = _bytes_of(tensor)[: -(-tensor.numel() // in_a_byte)].clone()
+        in_a_byte = VALUES_IN_A_BYTE[tensor.dtype]
+        data = storage_bytes(tensor)[: -(-tensor.numel() // in_a_byte)].clone()
         if rest := tensor.numel() % in_a_byte:
             data[-1] &= (1 << 8 // in_a_byte * rest) - 1  # no hidden value travels
         scheme: tuple[Any, ...]
@@ -236,10 +230,6 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and count * tensor.itemsize > sharing.extent(tensor)
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(tensor.untyped_storage())
-
-
 def _address(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr()
     if not address:
@@ -258,191 +248,3 @@ def _in_memory_order(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...
     order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
     tensor = tensor.permute(order)
     return tensor, (order, repeated, not tensor.is_contiguous())
-
-
-def _over(buffer: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """Return a tensor over the buffer's memory that autograd does not see as a view."""
-    flat = torch.frombuffer(buffer, dtype=dtype)
-    return flat if len(shape) == 1 else flat.resize_(shape)
-
-
-def read_tensor(
-    description: Sequence[Any],
-    buffers: Sequence[memoryview],
-    device_map: DeviceMap | None = None,
-    earlier: Sequence[torch.Tensor] = (),
-) -> torch.Tensor:
-    """Build the tensor, as a leaf. A large one has its buffer as storage.
-
-    It may share the memory of one that came `earlier` in the same message.
-    """
-    layout, device, requires_grad = description[:3]
-    target = None
-    if device is not None or (device_map and layout != "meta"):
-        source = _CPU if device is None else torch.device(device)
-        target = (device_map or {}).get(source, source)
-    if layout == "dense":
-        tensor = _read_dense(description[3], buffers, target)
-    elif layout == "twin":
-        tensor = earlier[description[3]].detach()
-    elif layout == "view":
-        tensor = _read_view(description[3:], buffers, target, earlier)
-    elif layout == "jagged":
-        tensor = _read_jagged(description[3:], buffers, target)
-    else:
-        tensor = _read_composite(layout, description[3:], buffers)
-        tensor = tensor if target is None else tensor.to(target)
-    return tensor.requires_grad_() if requires_grad else tensor
-
-
-def _read_dense(
-    part: Sequence[Any],
-    buffers: Sequence[memoryview],
-    device: torch.device | None = None,
-) -> torch.Tensor:
-    dtype_name, shape, arrangement, data = part
-    dtype = DTYPES[dtype_name]
-    stored = shape
-    if arrangement is not None:
-        order, repeated, has_gaps = arrangement
-        stored = [1 if dim in repeated else shape[dim] for dim in order]
-    if type(data) is not bytes:
-        data = buffers[data]
-    size = len(data)
-    if math.prod(stored) * dtype.itemsize != size or (stored and min(stored) < 0):
-        raise SerializationError(
-            f"{size} bytes are not a {dtype_name} tensor of shape {list(shape)}"
-        )
-    if type(data) is bytes:
-        tensor = torch.empty(stored, dtype=dtype, device=_CPU)
-        if size:
-            ctypes.memmove(tensor.data_ptr(), data, size)
-    else:
-        tensor = _over(data, dtype, stored)
-    if device is not None:  # first, since moving a view would fill it out
-        tensor = tensor.to(device)
-    if arrangement is None:
-        return tensor
-    tensor = tensor.permute([order.index(dim) for dim in range(len(shape))])
-    if has_gaps and tensor.is_contiguous():
-        tensor = _with_gaps(tensor)
-    return tensor.expand(shape).detach()
-
-
-def _read_view(
-    parts: Sequence[Any],
-    buffers: Sequence[memoryview],
-    device: torch.device | None,
-    earlier: Sequence[torch.Tensor],
-) -> torch.Tensor:
-    source, dtype_name, (shape, strides), offset, (is_conj, is_neg) = parts
-    is_first = not isinstance(source, int)
-    other = _read_dense(source, buffers, device) if is_first else earlier[source]
-    dtype, storage = DTYPES[dtype_name], other.untyped_storage()
-    if other.dtype == dtype and not (other.is_conj() or other.is_neg()):
-        block = other.detach()  # which also shares the count of changes in place
-    else:
-        block = torch.empty(0, dtype=dtype, device=other.device)
-        block.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
-    tensor = block.as_strided(shape, strides, offset)  # which checks the bounds
-    tensor = tensor.conj() if is_conj else tensor
-    return (torch_adapter.negative_view(tensor) if is_neg else tensor).detach()
-
-
-def _read_jagged(
-    parts: Sequence[Any], buffers: Sequence[memoryview], device: torch.device | None
-) -> torch.Tensor:
-    values, rows, shape = parts
-    offsets, lengths = (
-        named and jagged.known_as(named[0], _whole(named[1], buffers).to(device))
-        for named in rows
-    )
-    return torch.nested.nested_tensor_from_jagged(
-        _read_dense(values, buffers, device), offsets, lengths, *shape
-    ).detach()
-
-
-def _whole(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Tensor:
-    """Read a part that gets copied, so may not stand for more than its bytes."""
-    tensor = _read_dense(part, buffers)
-    if tensor.nbytes > tensor.untyped_storage().nbytes():
-        raise SerializationError("a part of a tensor claims more than its data")
-    return tensor
-
-
-def _read_packed(
-    dtype: torch.dtype, shape: Sequence[int], data: torch.Tensor, scheme: Sequence[Any]
-) -> torch.Tensor:
-    size = -(-math.prod(shape) // _VALUES_IN_A_BYTE[dtype])
-    if data.shape != (size,):
-        raise SerializationError(f"a {dtype} tensor claims more than its data")
-    tensor = torch_adapter.empty_quantized(shape, dtype, *scheme)
-    _bytes_of(tensor).zero_()[:size].copy_(data)
-    return tensor
-
-
-def _with_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    """Return an equal tensor that is not contiguous, as the sender's was not."""
-    sizes = list(tensor.shape)
-    wide = [dim for dim, size in enumerate(sizes) if size > 1]
-    if len(wide) < 2:
-        return tensor.new_zeros([*sizes, 2])[..., 0].copy_(tensor)
-    sizes[wide[-1]] += 1
-    return (
-        tensor.new_zeros(sizes).narrow(wide[-1], 0, sizes[wide[-1]] - 1).copy_(tensor)
-    )
-
-
-def _read_composite(
-    layout: str, parts: Sequence[Any], buffers: Sequence[memoryview]
-) -> torch.Tensor:
-    def dense(part: Sequence[Any]) -> torch.Tensor:
-        return _read_dense(part, buffers)
-
-    def whole(part: Sequence[Any]) -> torch.Tensor:
-        return _whole(part, buffers)
-
-    described: Any = (layout, *parts)
-    match described:
-        case "coo", shape, indices, values, coalesced:
-            return torch.sparse_coo_tensor(
-                dense(indices),
-                dense(values),
-                shape,
-                device=_CPU,
-                is_coalesced=coalesced,
-                check_invariants=True,
-            )
-        case name, shape, compressed, plain, values if name in _COMPRESSED:
-            # Unchecked: torch's own operations return unsorted indices, which its
-            # check refuses.
-            return torch.sparse_compressed_tensor(
-                dense(compressed),
-                dense(plain),
-                dense(values),
-                shape,
-                layout=_COMPRESSED[name],
-                device=_CPU,
-                check_invariants=False,
-            )
-        case "meta", dtype, shape, strides:
-            return torch.empty_strided(
-                shape, strides, dtype=DTYPES[dtype], device="meta"
-            )
-        case "packed", dtype, shape, data, scheme:
-            scheme = [p if isinstance(p, int | float) else whole(p) for p in scheme]
-            return _read_packed(DTYPES[dtype], shape, whole(data), scheme)
-        case "nested", dtype, pieces:
-            return torch.nested.nested_tensor(
-                [whole(piece) for piece in pieces],
-                dtype=DTYPES[dtype],
-            )
-        case "quantized", values, scale, zero:
-            return per_tensor_quantized(whole(values), scale, zero)
-        case "per_channel", values, scales, zeros, axis:
-            return per_channel_quantized(
-                whole(values), dense(scales), dense(zeros), axis
-            )
-        case "mkldnn", values:
-            return whole(values).to_mkldnn()
-    raise SerializationError(f"a tensor of layout {layout!r} cannot be read")

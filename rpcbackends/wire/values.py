@@ -15,16 +15,10 @@ from torch.autograd.forward_ad import unpack_dual
 from rpcbackends import torch_adapter
 from rpcbackends.errors import RpcError, SerializationError
 from rpcbackends.wire import pickling
+from rpcbackends.wire.descriptions import COMPUTED, PICKLED, DeviceMap
+from rpcbackends.wire.rebuilding import read_tensor
 from rpcbackends.wire.reference import Reference
-from rpcbackends.wire.tensors import (
-    COMPUTED,
-    INLINE_BYTES,
-    PICKLED,
-    Allocate,
-    DeviceMap,
-    TensorWriter,
-    read_tensor,
-)
+from rpcbackends.wire.tensors import INLINE_BYTES, Allocate, TensorWriter
 
 _ITEM, _TUPLE, _LIST, _PICKLE = range(4)
 _FLAT_FORMS: dict[type, int] = {tuple: _TUPLE, list: _LIST}

@@ -128,6 +128,35 @@ def test_a_recomputation_does_not_rewind_the_generator_of_other_threads():
     assert len(set(map(tuple, drawn))) == 3
 
 
+class Recomputed(torch.autograd.Function):
+    """A checkpoint as other libraries write it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.state = torch.get_rng_state()
+        return F.dropout(F.dropout(x))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(ctx.state)
+            return F.dropout(F.dropout(gradient))
+
+
+def recomputed(x):
+    return Recomputed.apply(x)
+
+
+@on_rank_zero()
+def test_the_microbatches_of_one_pass_take_turns_with_the_generator():
+    inputs = [torch.ones(256, 512, requires_grad=True) for _ in range(16)]
+    with autograd.context() as context_id:
+        outputs = [call(1, recomputed, x) for x in inputs]
+        autograd.backward(context_id, [sum(y.sum() for y in outputs)])
+        gradients = autograd.get_gradients(context_id)
+    assert all(map(torch.equal, map(gradients.get, inputs), outputs))
+
+
 def reseeding(x):
     torch.manual_seed(5)
     return F.dropout(x)

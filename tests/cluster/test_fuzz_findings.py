@@ -11,7 +11,7 @@ from rpcbackends.protocol import chunks
 from rpcbackends.protocol.link import Link
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.wire.tensors import read_tensor
+from rpcbackends.wire.rebuilding import read_tensor
 
 
 @pytest.mark.parametrize("number", [float("inf"), 0.0])
