@@ -1,36 +1,45 @@
 """The settings of one worker."""
 
+import math
 import numbers
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rpcbackends import environment
 from rpcbackends.transports import Connection, Tls
 
-_LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
+LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
 
 
 def _from_environment(*names: str, default: Any = None) -> Any:
     def read() -> Any:
-        return next(filter(None, map(os.environ.get, names)), default)
+        return next(filter(None, map(environment.text, names)), default)
 
     return field(default_factory=read)
 
 
 def _tls_from_environment() -> Tls | None:
     names = [f"RPCBACKENDS_TLS_{part}" for part in ("AUTHORITY", "CERTIFICATE", "KEY")]
-    missing = [name for name in names if not os.environ.get(name)]
+    paths: list[Any] = [environment.protection(name) for name in names]
+    missing = [name for name, path in zip(names, paths, strict=True) if path is None]
     if missing == names:
         return None
     if missing:
         raise ValueError(f"mutual TLS also needs {' and '.join(missing)}")
-    server_name = os.environ.get("RPCBACKENDS_TLS_SERVER_NAME") or None
-    return Tls(*(os.environ[name] for name in names), server_name)  # type: ignore
+    server_name = environment.text("RPCBACKENDS_TLS_SERVER_NAME") or None
+    return Tls(paths[0], paths[1], paths[2], server_name)
+
+
+def _secret_from_environment() -> str | None:
+    # As it stands: quotes may be part of it, and other hosts must read it alike.
+    name = "RPCBACKENDS_SECRET"
+    return environment.protection(name) and os.environ[name]
 
 
 def _ports_from_environment() -> Sequence[int] | None:
-    text = os.environ.get("RPCBACKENDS_PORTS")
+    text = environment.text("RPCBACKENDS_PORTS")
     if not text:
         return None
     first, _, last = text.partition("-")
@@ -44,13 +53,17 @@ def _ports_from_environment() -> Sequence[int] | None:
 
 def _seconds_from_environment(name: str, default: float | None) -> Any:
     def read() -> float | None:
-        text = os.environ.get(name)
+        text = environment.text(name)
         try:
             return float(text) if text else default
         except ValueError:
             raise ValueError(f"{name} is {text!r}; give a number of seconds") from None
 
     return field(default_factory=read)
+
+
+def _policy_from_environment() -> Any:
+    return (environment.text("RPCBACKENDS_IF_UNPROTECTED") or "refuse").lower()
 
 
 @dataclass
@@ -78,17 +91,17 @@ class RpcBackendOptions:
     )
 
     secret: str | bytes | None = field(
-        default_factory=lambda: os.environ.get("RPCBACKENDS_SECRET") or None, repr=False
+        default_factory=_secret_from_environment, repr=False
     )
-    secret_file: str | os.PathLike[str] | None = _from_environment(
-        "RPCBACKENDS_SECRET_FILE"
+    secret_file: str | os.PathLike[str] | None = field(
+        default_factory=lambda: environment.protection("RPCBACKENDS_SECRET_FILE")
     )
     use_local_secret: bool = field(
-        default_factory=lambda: os.environ.get("RPCBACKENDS_USE_LOCAL_SECRET") == "1"
+        default_factory=lambda: environment.flag("RPCBACKENDS_USE_LOCAL_SECRET")
     )
     tls: Tls | None = field(default_factory=_tls_from_environment)
-    if_unprotected: Literal["refuse", "warn", "allow"] = _from_environment(
-        "RPCBACKENDS_IF_UNPROTECTED", default="refuse"
+    if_unprotected: Literal["refuse", "warn", "allow"] = field(
+        default_factory=_policy_from_environment
     )
     allowlist: Collection[Any] | None = None
 
@@ -102,10 +115,10 @@ class RpcBackendOptions:
         check_seconds("init_timeout", self.init_timeout, allow_zero=False)
         if self.silence_timeout is not None:
             check_seconds("silence_timeout", self.silence_timeout, allow_zero=False)
-            if self.silence_timeout > _LONGEST_SILENCE:
+            if LONGEST_SILENCE < self.silence_timeout < math.inf:
                 raise ValueError(
-                    f"silence_timeout can be at most {_LONGEST_SILENCE} seconds, "
-                    f"not {self.silence_timeout!r}"
+                    f"silence_timeout can be at most {LONGEST_SILENCE} seconds, "
+                    f"or infinite, not {self.silence_timeout!r}"
                 )
         for name in ("num_worker_threads", "max_worker_threads"):
             count = getattr(self, name)
@@ -126,6 +139,11 @@ class RpcBackendOptions:
             )
         if not isinstance(self.secret, str | bytes | None):
             raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")
+        if self.secret is not None and not self.secret.strip():
+            raise ValueError("secret is empty; leave it out if there is to be none")
+        for name in ("use_local_secret", "metrics"):
+            if isinstance(flag := getattr(self, name), str):
+                raise TypeError(f"{name} must be True or False, not the text {flag!r}")
         if self.tls is not None and not isinstance(self.tls, Tls):
             raise TypeError(f"tls must be a Tls, not {type(self.tls).__name__}")
         if isinstance(self.allowlist, str):

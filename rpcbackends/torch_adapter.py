@@ -10,6 +10,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -294,3 +295,54 @@ def run_backward(
         allow_unreachable=True,
         accumulate_grad=True,
     )
+
+
+# Futures and threads
+
+NativeFuture: Any = require("torch:_C.Future", "Making a call")
+set_future_unwrapper = function("torch:_C.Future._set_unwrap_func", "Failing a future")
+_leaves = function("torch.utils._pytree:tree_leaves", "Keeping a result for later")
+_THREAD_MODES = [
+    torch.is_inference_mode_enabled,
+    *(
+        function(f"torch:_C.{name}", "Serving a call")
+        for name in (
+            "_is_any_autocast_enabled",
+            "_len_torch_function_stack",  # which holds the default device too
+            "_len_torch_dispatch_stack",
+        )
+    ),
+]
+
+
+def thread_has_modes() -> bool:
+    """Say whether this thread is in a mode, grad's aside, that a new one is not."""
+    return any(map(operator.call, _THREAD_MODES))
+
+
+def tensor_versions(value: Any) -> list[int]:
+    """Return counts that change when any tensor in the value is changed in place."""
+    tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+# gloo
+
+_GLOO = "The process_group backend"
+
+is_profiling = function("torch.autograd:_profiler_enabled", _GLOO)
+record_functions = function("torch.autograd:_enable_record_function", _GLOO)
+
+
+def gloo_device(host: str) -> Any:
+    create = require("torch.distributed:ProcessGroupGloo.create_device", _GLOO)
+    # Before torch 2.8 a device always connects at once.
+    eagerly = {"lazy_init": False} if "lazy_init" in create.__doc__ else {}
+    return create(hostname=host, **eagerly)
+
+
+def gloo_pair(store: Any, rank: int, device: Any, timeout: timedelta) -> Any:
+    """Return a group of two with no threads of its own, for sends and receives."""
+    options = require("torch.distributed:ProcessGroupGloo._Options", _GLOO)()
+    options._devices, options._threads, options._timeout = [device], 0, timeout
+    return torch.distributed.ProcessGroupGloo(store, rank, 2, options)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from rpcbackends.autograd.extension import current_autograd
+from rpcbackends.autograd.state import Context
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.torch_adapter import check_autograd
 
 
@@ -15,14 +17,28 @@ class context:
     `.grad`. Leaving the block releases the context on every worker that it reached.
     """
 
+    _context: Context | None = None
+
     def __enter__(self) -> int:
         check_autograd()
+        earlier = self._context
+        try:
+            return self._open().id
+        except BaseException:  # such as a Ctrl-C that waited for the opening to finish
+            if self._context is not earlier:
+                self.__exit__()
+            raise
+
+    @shielded
+    def __exit__(self, *exception: object) -> None:
+        if self._context is not None:
+            self._table.release(self._context)
+
+    @shielded
+    def _open(self) -> Context:
         self._table = current_autograd().contexts
         self._context = self._table.open()
-        return self._context.id
-
-    def __exit__(self, *exception: object) -> None:
-        self._table.release(self._context)
+        return self._context
 
 
 def backward(

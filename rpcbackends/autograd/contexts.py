@@ -7,42 +7,22 @@ opener to send it the release instead. The opener's death releases everything.
 """
 
 import contextlib
-import enum
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
+from rpcbackends.autograd.messages import Adopt, Closed, Release
 from rpcbackends.autograd.scope import active_context, current_context
 from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
 from rpcbackends.errors import ShutdownError, WorkerLostError
-from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.signals import shielded
 
 RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
 # A loop of short contexts should not pay for a message each time round, so
 # releases that follow another this closely wait, and go together.
 _RELEASE_INTERVAL = 0.01
-
-
-class Notice(enum.IntEnum):
-    """The first field of a CONTEXT message."""
-
-    RELEASE = 0
-    ADOPT = 1  # the sender lost the worker that would have told it of the release
-
-
-class Closed(NamedTuple):
-    """An opener has closed its contexts below `end`, apart from those `still_open`."""
-
-    end: int = 0
-    still_open: tuple[int, ...] = ()
-
-    def covers(self, context_id: int) -> bool:
-        return context_id < self.end and context_id not in self.still_open
-
-    def age(self) -> tuple[int, int]:
-        return self.end, -len(self.still_open)
 
 
 class ContextTable:
@@ -60,6 +40,7 @@ class ContextTable:
         serial = agent.me.incarnation % (1 << RANK_SHIFT - 1)
         self._next_id = agent.me.rank << RANK_SHIFT | serial
 
+    @shielded
     def all(self) -> list[Context]:
         with self._lock:
             return list(self._contexts.values())
@@ -78,6 +59,7 @@ class ContextTable:
             )
         return context
 
+    @shielded
     def open(self) -> Context:
         """Start a context, and make it this thread's current one."""
         if (outer := current_context()) is not None:
@@ -103,10 +85,11 @@ class ContextTable:
             context = self._contexts[context_id] = Context(context_id, opener, caller)
         # Looking after the entry is made leaves no moment at which a loss is missed.
         for worker in {opener, caller}:
-            if not self._agent.is_alive(worker):
+            if not self._agent.directory.is_alive(worker):
                 self._outlive(context, worker)
         return None if context.released else context
 
+    @shielded
     def release(self, context: Context, reason: Exception | None = None) -> None:
         """Drop a context here and on those we called. Its passes fail with `reason`."""
         if active_context.get() is context:
@@ -122,19 +105,16 @@ class ContextTable:
         callees = context.callees - {self._agent.me.incarnation, context.opener}
         self._send_releases(callees, context.id, context.opener)
 
-    def on_message(self, sender: Member, fields: Any, payload: Any) -> None:
-        notice, opener, *rest = fields
-        if notice == Notice.ADOPT:
-            (context_id,) = rest
-            context = self.get(context_id)
-            if context is None or not context.add_callee(sender.incarnation):
-                self._send_releases({sender.incarnation}, context_id, opener)
-            return
-        context_ids, closed = rest
+    def on_adopt(self, sender: Member, adopt: Adopt, payload: Any) -> None:
+        context = self.get(adopt.context_id)
+        if context is None or not context.add_callee(sender.incarnation):
+            self._send_releases({sender.incarnation}, adopt.context_id, adopt.opener)
+
+    def on_release(self, sender: Member, release: Release, payload: Any) -> None:
         with self._lock:
-            known = self._closed_by(opener)
-            self._closed[opener] = max(known, Closed(*closed), key=Closed.age)
-        for context in filter(None, map(self.get, context_ids)):
+            known = self._closed_by(release.opener)
+            self._closed[release.opener] = max(known, release.closed, key=Closed.age)
+        for context in filter(None, map(self.get, release.context_ids)):
             self.release(context)
 
     def on_member_lost(self, worker: int) -> None:
@@ -145,10 +125,9 @@ class ContextTable:
 
     def _outlive(self, context: Context, lost: int) -> None:
         if lost == context.opener:
-            self.release(context, self._agent.lost_error(lost))
+            self.release(context, self._agent.directory.lost_error(lost))
         elif lost == context.caller:
-            fields = Notice.ADOPT.value, context.opener, context.id
-            notify(self._agent, context.opener, Kind.CONTEXT, fields)
+            notify(self._agent, context.opener, Adopt(context.opener, context.id))
 
     def _closed_by(self, opener: int) -> Closed:
         if opener == self._agent.me.incarnation:
@@ -172,10 +151,9 @@ class ContextTable:
         with self._lock:
             unsent, self._unsent = self._unsent, {}
             self._next_sending = time.monotonic() + _RELEASE_INTERVAL
-            closed = {opener: tuple(self._closed_by(opener)) for _, opener in unsent}
+            closed = {opener: self._closed_by(opener) for _, opener in unsent}
         for (worker, opener), context_ids in unsent.items():
-            fields = Notice.RELEASE.value, opener, context_ids, closed[opener]
-            notify(self._agent, worker, Kind.CONTEXT, fields)
+            notify(self._agent, worker, Release(opener, context_ids, closed[opener]))
 
 
 def released_error(context_id: int) -> RuntimeError:
@@ -184,7 +162,7 @@ def released_error(context_id: int) -> RuntimeError:
     )
 
 
-def notify(agent: Agent, worker: int, kind: Kind, fields: tuple[Any, ...]) -> None:
+def notify(agent: Agent, worker: int, message: Any) -> None:
     """Post news that has no point once the worker, or this one, is gone."""
     with contextlib.suppress(WorkerLostError, ShutdownError):
-        agent.post(worker, kind, fields)
+        agent.router.post(worker, message)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -13,11 +14,18 @@ from rpcbackends.autograd import ancestors, checkpoints, ddp, tapes
 from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients
 from rpcbackends.autograd.graph import Links, edges_of
+from rpcbackends.autograd.messages import (
+    Abort,
+    Adopt,
+    Failed,
+    Finished,
+    Gradient,
+    Header,
+    Release,
+)
 from rpcbackends.autograd.passes import (
     Aborted,
-    Header,
     Payload,
-    Report,
     RootPass,
     WorkerPass,
     report_failure,
@@ -28,8 +36,8 @@ from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import CallHook, CallSite, Extension
-from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
@@ -70,15 +78,17 @@ class Autograd(Extension):
     key = "autograd"
 
     def __init__(self, agent: Agent) -> None:
-        super().__init__(agent)
+        self.agent = agent
         self.contexts = ContextTable(agent)
         self._pass_numbers = itertools.count()
         # Its own pool, since the calls that wait for a pass can fill the agent's.
         pool = agent.new_executor("autograd", agent.options.num_worker_threads)
         self._submit = pool.submit
-        agent.on_message(Kind.CONTEXT, self.contexts.on_message)
-        agent.on_message(Kind.GRADIENT, self._on_gradient)
-        agent.on_message(Kind.BACKWARD, self._on_report)
+        agent.router.route(Release, self.contexts.on_release)
+        agent.router.route(Adopt, self.contexts.on_adopt)
+        agent.router.route(Gradient, self._on_gradient)
+        for report in Finished, Failed, Abort:
+            agent.router.route(report, self._on_report)
         ddp.watch_modules()
         checkpoints.watch_checkpoints()
 
@@ -87,7 +97,9 @@ class Autograd(Extension):
         if context is None or not context.add_callee(site.peer.incarnation):
             return None
         repeated = tapes.this_thread.watcher is not None
-        return _Linker(context, site.peer.incarnation, torch.is_grad_enabled(), repeated)
+        return _Linker(
+            context, site.peer.incarnation, torch.is_grad_enabled(), repeated
+        )
 
     def serve_call(self, site: CallSite, note: Any) -> CallHook:
         context_id, opener, grad_mode, _, repeated = note
@@ -105,6 +117,15 @@ class Autograd(Extension):
                 running.on_member_lost(member.incarnation)
         self.contexts.on_member_lost(member.incarnation)
 
+    def on_graceful_shutdown(self) -> None:
+        for context in self.contexts.all():
+            for running in context.running_passes():
+                if (
+                    isinstance(running, RootPass)
+                    and running.thread is threading.current_thread()
+                ):
+                    running.fail(shutdown_error(self.agent))
+
     def counters(self) -> dict[str, int]:
         return {"autograd_contexts": len(self.contexts.all())}
 
@@ -115,6 +136,7 @@ class Autograd(Extension):
         for context in self.contexts.all():
             self.contexts.release(context, shutdown_error(self.agent))
 
+    @shielded
     def backward(
         self, context: Context, roots: list[torch.Tensor], retain_graph: bool
     ) -> None:
@@ -129,9 +151,10 @@ class Autograd(Extension):
         publish_streams()
         catch_up_streams()
 
-    def _on_gradient(self, sender: Member, fields: Any, payload: Payload) -> None:
-        *rest, message, last = fields
-        header = Header(*rest)
+    def _on_gradient(
+        self, sender: Member, gradient: Gradient, payload: Payload
+    ) -> None:
+        header, message, last = gradient
         if (observers := self.agent.observers).spans is not None:
             key = header.pass_id, message
             observers.gradients_moved(sender, self.agent.me, False, key)
@@ -139,8 +162,8 @@ class Autograd(Extension):
         running = context.passes.get(header.pass_id) if context else None
         if running is not None:
             running.deliver(message, payload)
-            if last:
-                cast(RootPass, running).on_finished(sender.incarnation)
+            if last and isinstance(running, RootPass):
+                running.on_finished(sender.incarnation)
         elif header.pass_id[0] != self.agent.me.incarnation:
             self._submit(self._take_part, header, message, payload)
 
@@ -163,24 +186,24 @@ class Autograd(Extension):
         else:
             part.start(message, payload)
 
-    def _on_report(self, sender: Member, fields: Any, payload: Payload) -> None:
-        kind, context_id, pass_id, detail = fields
+    def _on_report(self, sender: Member, report: Any, payload: Payload) -> None:
+        context_id, pass_id = report.context_id, report.pass_id
         context = self.contexts.get(context_id)
         if context is None:
             return
         with context.lock:
             running = context.passes.get(pass_id)
-            if kind == Report.ABORT:
+            if isinstance(report, Abort):
                 context.aborted.add(pass_id)
         if running is None:
             return
-        if kind == Report.FINISHED:
+        if isinstance(report, Finished):
             cast(RootPass, running).on_finished(sender.incarnation)
-        elif kind == Report.ABORT:
+        elif isinstance(report, Abort):
             running.fail(Aborted())
         else:
             # Rebuilding an exception can run user code, which a reader must not.
-            self._submit(lambda: running.fail(unpack_error(detail)))
+            self._submit(lambda: running.fail(unpack_error(report.error)))
 
 
 def _call_within(

@@ -10,6 +10,7 @@ import torch
 
 from rpcbackends import torch_adapter
 from rpcbackends.autograd.running import active_run
+from rpcbackends.scheduling.signals import shielded
 
 _DIVERTED = "rpcbackends.diverted"
 _EXEMPT = "_rpcbackends_exempt"
@@ -24,6 +25,7 @@ class GradientStore:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
+    @shielded
     def add(self, leaf: torch.Tensor, gradient: torch.Tensor, keep: bool) -> None:
         """Add to a leaf's gradient. With `keep`, the tensor need not be copied."""
         with self._lock:
@@ -35,6 +37,7 @@ class GradientStore:
             else:
                 self._sums[leaf] = gradient + total  # dense + sparse, not the reverse
 
+    @shielded
     def scale(self, leaves: Iterable[torch.Tensor], factor: float) -> None:
         with self._lock:
             for leaf in leaves:
@@ -43,10 +46,12 @@ class GradientStore:
                 in_place = total.layout == torch.strided
                 self._sums[leaf] = total.mul_(factor) if in_place else total * factor
 
+    @shielded
     def take(self, leaf: torch.Tensor) -> torch.Tensor | None:
         with self._lock:
             return self._sums.pop(leaf, None)
 
+    @shielded
     def snapshot(self) -> dict[torch.Tensor, torch.Tensor]:
         with self._lock:
             return dict(self._sums)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import enum
 import functools
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,36 +21,21 @@ from rpcbackends import torch_adapter
 from rpcbackends.autograd import ancestors, ddp, fsdp
 from rpcbackends.autograd.contexts import notify, released_error
 from rpcbackends.autograd.graph import Component
+from rpcbackends.autograd.messages import Abort, Failed, Finished, Gradient, Header
 from rpcbackends.autograd.nodes import TOKEN_GRADIENT, make_gate
 from rpcbackends.autograd.plan import make_plan
 from rpcbackends.autograd.running import Origin, active_run
 from rpcbackends.autograd.scope import Within
-from rpcbackends.autograd.state import Context, PassId
+from rpcbackends.autograd.state import Context
 from rpcbackends.core.agent import Agent
 from rpcbackends.errors import RpcTimeoutError, ShutdownError
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.scheduling.executor import blocking
+from rpcbackends.mesh.peer import TO_SEND
+from rpcbackends.scheduling.signals import interruptible, raised_by_handler, shielded
+from rpcbackends.scheduling.waiting import blocking
 from rpcbackends.wire.failures import pack_error
 
 Gradients = list[torch.Tensor | None]
 Payload = Any  # `load()` gives the Gradients of one message
-
-
-class Report(enum.IntEnum):
-    """The first field of a BACKWARD message."""
-
-    FINISHED = 0
-    FAILED = 1
-    ABORT = 2
-
-
-class Header(NamedTuple):
-    """Travels with every gradient, so that any of them can start a worker's part."""
-
-    context_id: int
-    pass_id: PassId
-    retain_graph: bool
-    live: ancestors.PackedAncestors
 
 
 class Aborted(Exception):
@@ -90,7 +74,8 @@ class Run:
             # On a device's own thread, nodes would neither find the run nor keep to
             # the order that makes gates safe.
             with torch.autograd.set_multithreading_enabled(False):
-                torch_adapter.run_backward((*roots, *tokens), seeds, retain_graph)
+                starts = *roots, *tokens
+                interruptible(torch_adapter.run_backward, starts, seeds, retain_graph)
         finally:
             active_run.reset(outer)
             self._owner.observers.backward_ended(started)
@@ -142,7 +127,7 @@ class Pass(abc.ABC):
         if context.released:
             self.fail(released_error(context.id))
         for worker in (self._root, *self._live):
-            if not self._agent.is_alive(worker):
+            if not self._agent.directory.is_alive(worker):
                 self.on_member_lost(worker)
         return not self.failed
 
@@ -155,7 +140,7 @@ class Pass(abc.ABC):
 
     def on_member_lost(self, worker: int) -> None:
         if worker == self._root or worker in self._live:
-            self.fail(self._agent.lost_error(worker))
+            self.fail(self._agent.directory.lost_error(worker))
 
     def fail(self, error: BaseException) -> None:
         """End the pass here, and tell whoever has to know. The first error counts."""
@@ -167,6 +152,7 @@ class Pass(abc.ABC):
             self.failed = True
         self._announce(error)
 
+    @shielded
     def send_back(self, origin: Origin, gradients: Gradients) -> None:
         """Return the gradients of a received message to its sender."""
         if self.failed:
@@ -195,12 +181,24 @@ class Pass(abc.ABC):
     def _dispatch(
         self, origin: Origin, gradients: Gradients, last: bool = False
     ) -> None:
-        fields = *self._header, origin.message, last
+        peer = self._agent.directory.peer(origin.sender)
         if self.observers.spans is not None:
-            ends = self._agent.me, self._agent.member(origin.sender)
+            ends = self._agent.me, peer.member
             key = self._header.pass_id, origin.message
             self.observers.gradients_moved(*ends, True, key)
-        self._agent.post(origin.sender, Kind.GRADIENT, fields, gradients)
+        message = Gradient(self._header, origin.message, last)
+        post = functools.partial(
+            self._agent.router.post, origin.sender, message, gradients
+        )
+        if peer.has_room(TO_SEND):
+            post()
+        else:  # so that the passes which a frozen peer makes fail leave nothing behind
+            peer.park(
+                self._submit, functools.partial(self._attempt, post), self._is_over
+            )
+
+    def _is_over(self) -> bool:
+        return self.context.released or self._header.pass_id in self.context.aborted
 
     def _attempt(self, step: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -235,6 +233,7 @@ class Pass(abc.ABC):
             run.execute(roots, chain, self._header.retain_graph)
         self._finish_run()
 
+    @shielded
     def _wait_at_gate(self, run: Run, message: int) -> None:
         while message not in self._early:
             if (event := self._next_event()) is not None:
@@ -288,7 +287,7 @@ class WorkerPass(Pass):
             super()._dispatch(*self._held, last=True)
             self._retire()
         elif self._retire():
-            report(self._agent, self._root, Report.FINISHED, self._header)
+            notify(self._agent, self._root, Finished(*self._header[:2]))
 
     def _announce(self, error: BaseException) -> None:
         self._events.put(None)
@@ -311,14 +310,16 @@ class RootPass(Pass):
         self._others = set(self._live) - {self._root}
         self._unfinished = set(self._others)
         self._error: BaseException | None = None
+        self.thread = threading.current_thread()
 
     def run(self, roots: list[torch.Tensor]) -> None:
         try:
             if self.register():
-                self._attempt(self._drive, roots)
-        except BaseException as interruption:
-            self.fail(interruption)
-            raise
+                self._drive(roots)
+        except BaseException as error:
+            self.fail(error)
+            if raised_by_handler(error) is not None:
+                raise  # even if the pass had failed already
         if not self._retire():
             # Another thread may be between marking the failure and handing it over.
             while self._error is None:
@@ -359,7 +360,7 @@ class RootPass(Pass):
         self._error = error
         self._events.put(None)
         for worker in self._others:
-            report(self._agent, worker, Report.ABORT, self._header)
+            notify(self._agent, worker, Abort(*self._header[:2]))
 
     def _next_event(self) -> Any:
         if self.failed:
@@ -367,10 +368,12 @@ class RootPass(Pass):
         timeout = min(self._agent.options.rpc_timeout, threading.TIMEOUT_MAX)
         try:
             with blocking():
-                return self._events.get(timeout=timeout or None)
+                return interruptible(self._events.get, True, timeout or None)
         except queue.Empty:
             waiting = set(self._unfinished) or {self._root}
-            names = sorted(self._agent.member(worker).name for worker in waiting)
+            names = sorted(
+                self._agent.directory.peer(worker).member.name for worker in waiting
+            )
             raise RpcTimeoutError(
                 f"The backward pass timed out after {timeout:g} s without news, "
                 f"waiting for {', '.join(names)}"
@@ -381,13 +384,6 @@ def shutdown_error(agent: Agent) -> ShutdownError:
     return ShutdownError(f"{agent.me.name} shut down in a backward pass")
 
 
-def report(
-    agent: Agent, to: int, kind: Report, header: Header, detail: Any = None
-) -> None:
-    fields = kind.value, header.context_id, header.pass_id, detail
-    notify(agent, to, Kind.BACKWARD, fields)
-
-
 def report_failure(agent: Agent, header: Header, error: BaseException) -> None:
-    detail = pack_error(error, str(agent.me))
-    report(agent, header.pass_id[0], Report.FAILED, header, detail)
+    failed = Failed(header.context_id, header.pass_id, pack_error(error, str(agent.me)))
+    notify(agent, header.pass_id[0], failed)

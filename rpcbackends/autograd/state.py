@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.graph import Graph
-
-PassId = tuple[int, int]  # the root, and a number of its choosing
+from rpcbackends.autograd.messages import PassId
 
 
 class RunningPass(Protocol):

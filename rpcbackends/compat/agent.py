@@ -44,11 +44,11 @@ class TensorPipeAgent:
         return get_worker_info(worker)
 
     def get_worker_infos(self) -> list[WorkerInfo]:
-        return [WorkerInfo(m.name, m.rank) for m in self._agent.members()]
+        return [WorkerInfo(m.name, m.rank) for m in self._agent.directory.members()]
 
     def get_debug_info(self) -> dict[str, str]:
         agent = self._agent
-        size, serving = agent.options.num_worker_threads, len(agent.server.jobs)
+        size, serving = agent.options.num_worker_threads, len(agent.replies.unanswered)
         info: dict[str, float] = {
             "agent.thread_pool_size": size,
             "agent.num_idle_threads": max(size - serving, 0),
@@ -62,7 +62,7 @@ class TensorPipeAgent:
     get_metrics = get_debug_info
 
     def _get_device_map(self, worker: WorkerInfo) -> DeviceMap:
-        return dict(self._agent.device_maps.get(worker.name, {}))
+        return dict(self._agent.device_maps.forward.get(worker.name, {}))
 
     def _get_backend_options(self) -> TensorPipeRpcBackendOptions:
         options = self._agent.options
@@ -92,11 +92,11 @@ def enable_gil_profiling(flag: bool) -> None:
 
 
 def rref_debug_info() -> dict[str, str]:
-    accounts = list(current_agent().references._ledger._accounts.values())
+    references = current_agent().references
     return _as_text(
         {
-            "num_owner_rrefs": len(accounts),
-            "num_forks": sum(len(account.holders) for account in accounts),
+            "num_owner_rrefs": references.counters()["owned_rrefs"],
+            "num_forks": references.count_copies(),
             # Only the answer to `remote` is ever awaited on behalf of an RRef.
             "num_pending_users": len(rref.unconfirmed),
             "num_pending_futures": len(rref.unconfirmed),

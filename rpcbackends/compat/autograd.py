@@ -32,7 +32,9 @@ class DistAutogradContext:
 
     def _known_worker_ids(self) -> set[int]:
         agent = current_agent()
-        return {agent.member(id).rank for id in self._context.callees.copy()}
+        return {
+            agent.directory.peer(id).member.rank for id in self._context.callees.copy()
+        }
 
     def _send_functions(self) -> dict[int, SendFunction]:
         messages = itertools.groupby(self._context.graph.sent, lambda s: s.message)
@@ -50,6 +52,7 @@ class context(autograd.context):
 
     @property
     def autograd_context(self) -> DistAutogradContext:
+        assert self._context is not None, "the context has not been entered"
         return DistAutogradContext(self._context)
 
 

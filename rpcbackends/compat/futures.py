@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from rpcbackends.core.futures import Future
+from rpcbackends.observe.tracebacks import summarize
+from rpcbackends.scheduling.signals import shielded
 
 _torch_collect_all = torch.futures.collect_all
 _torch_jit_wait = getattr(torch.jit, "wait", None)
@@ -21,10 +23,11 @@ def collect_all(futures: Iterable[Any]) -> Any:
     combined: Future[list[Any]] = Future()
     successes, endings = itertools.count(1), itertools.count()
 
+    @shielded
     def on_done(future: Any) -> None:
         try:
             future.value()
-        except Exception as error:
+        except BaseException as error:
             if next(endings) == 0:
                 combined.set_exception(error)
         else:
@@ -34,7 +37,7 @@ def collect_all(futures: Iterable[Any]) -> Any:
     for future in futures:
         if isinstance(future, Future):
             # Not as a callback, whose errors and thread state torch's rules govern.
-            future._cell.when_done(functools.partial(on_done, future))
+            future.outcome.when_done(functools.partial(on_done, future))
         else:
             future.add_done_callback(on_done)
     return combined
@@ -59,6 +62,4 @@ def raising_runtime_errors(callback: Callable[..., Any], future: Any) -> Any:
     except RuntimeError:
         raise
     except Exception as error:
-        raise RuntimeError(
-            f"a future's callback raised {type(error).__name__}: {error}"
-        ) from error
+        raise RuntimeError(f"a future's callback raised {summarize(error)}") from error

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, cast
 
@@ -16,15 +15,10 @@ from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.extensions import Extension
 from rpcbackends.errors import RpcError, RpcTimeoutError
-from rpcbackends.protocol.members import Member
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.scheduling.executor import blocking
 
 Round = tuple[tuple[str, ...], int]  # who takes part, and how often they have before
-
-# A worker that joins or ends a group wakes no waiter.
-_CHECK_SECONDS = 0.5
 
 
 class AllGatherStates:
@@ -39,34 +33,30 @@ class Gathers(Extension):
     key = "gathers"
 
     def __init__(self, agent: Agent) -> None:
-        super().__init__(agent)
-        self.changed = threading.Condition()
+        self.agent = agent
+        self.changed = agent.group.changed  # which every loss notifies too
         self.counts: dict[tuple[str, ...], Any] = collections.defaultdict(
             itertools.count
         )
         self.values: dict[Round, dict[str, Any]] = collections.defaultdict(dict)
         self.outcomes: dict[Round, dict[str, Any] | Exception] = {}
 
-    def on_member_lost(self, member: Member) -> None:
-        self.close()
-
     def close(self) -> None:
-        with self.changed:
-            self.changed.notify_all()
+        self.changed.notify()
 
     def wait(self, awaited: Callable[[], Collection[str]], limit: float | None) -> None:
         """Wait until no worker is awaited. Raise if one that is has gone."""
-        deadline = time.monotonic() + (limit or float("inf"))
-        with blocking(), self.changed:
-            while names := awaited():
+
+        def is_over() -> bool:
+            for name in (names := awaited()):
                 if self.agent.stopped:
                     raise self.agent.shutdown_error()
-                for name in names:
-                    if (peer := find_peer(self.agent, name)).why_lost is not None:
-                        raise peer.lost_error()
-                if (remaining := deadline - time.monotonic()) <= 0:
-                    raise _timed_out(names, limit)
-                self.changed.wait(min(remaining, _CHECK_SECONDS))
+                if (peer := find_peer(self.agent, name)).why_lost is not None:
+                    raise peer.lost_error()
+            return not names
+
+        if not self.changed.wait_for(is_over, limit):
+            raise _timed_out(awaited(), limit)
 
 
 def all_gather(
@@ -84,8 +74,7 @@ def all_gather(
     if agent.me.name not in names:
         raise ValueError(f"{agent.me.name} is not one of {list(names)}")
     limit = None if is_unset(timeout) else seconds_for(agent, timeout)
-    with gathers.changed:
-        round = names, next(gathers.counts[names])
+    round = names, next(gathers.counts[names])
     if agent.me.name == names[0]:
         _contribute(round, names[0], obj)
         return _lead(gathers, round, limit, timeout)
@@ -112,7 +101,7 @@ def _lead(
 ) -> dict[str, Any]:
     names = round[0]
     try:
-        gathers.wait(lambda: set(names) - gathers.values[round].keys(), limit)
+        gathers.wait(lambda: set(names) - gathers.values[round].copy().keys(), limit)
     except RpcError as error:
         for name in names[1:]:
             with contextlib.suppress(RpcError):  # the first error is on its way up
@@ -137,23 +126,21 @@ def _lead(
 
 def _contribute(round: Round, name: str, value: Any) -> None:
     gathers = _current()
-    with gathers.changed:
-        gathers.values[round][name] = value
-        gathers.changed.notify_all()
+    gathers.values[round][name] = value
+    gathers.changed.notify()
 
 
 def _conclude(round: Round, outcome: dict[str, Any] | Exception) -> None:
     gathers = _current()
-    with gathers.changed:
-        gathers.outcomes[round] = outcome
-        gathers.changed.notify_all()
+    gathers.outcomes[round] = outcome
+    gathers.changed.notify()
 
 
 def _everyone(agent: Agent) -> Iterable[str]:
     # The dead of a fixed group count, or survivors could disagree on who takes part.
     if agent.is_dynamic:
-        return [member.name for member in agent.members()]
-    return list(agent.group.by_name)
+        return [member.name for member in agent.directory.members()]
+    return list(agent.directory.by_name)
 
 
 def _timed_out(names: Iterable[str], seconds: float | None) -> RpcTimeoutError:

@@ -24,7 +24,7 @@ from rpcbackends.compat import (
     torchscript,
     workers,
 )
-from rpcbackends.core.extensions import register_extension
+from rpcbackends.rpc.extensions import register_extension
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rpcbackends.compat.rref import is_deleted
-from rpcbackends.core.serving import RETURNS_FUTURE, Deferred
+from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred
 from rpcbackends.errors import ShutdownError
 from rpcbackends.wire import pickling
 

@@ -22,6 +22,7 @@ from torch.autograd.profiler import record_function
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
 from rpcbackends.compat.torchscript import builtin_name
+from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import find_agent
 from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.protocol.kinds import Kind
@@ -139,10 +140,13 @@ class _IncomingCall(CallHook):
 class Profiler(Extension):
     key = KEY
 
+    def __init__(self, agent: Agent) -> None:
+        self._name = agent.me.name
+
     def start_call(self, site: CallSite) -> CallHook | None:
         if _thread.recording is None:
             return None
-        return _OutgoingCall(_event_name(site, self.agent.me.name), _thread.recording)
+        return _OutgoingCall(_event_name(site, self._name), _thread.recording)
 
     def serve_call(self, site: CallSite, note: Any) -> CallHook:
         return _IncomingCall(note)

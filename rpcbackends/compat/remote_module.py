@@ -115,7 +115,7 @@ class RemoteModule(nn.RemoteModule):
         agent = current_agent()
         worker = find_peer(agent, self.on).member.name
         # With a map, results stay on their devices.
-        self.is_device_map_set = bool(agent.device_maps.get(worker))
+        self.is_device_map_set = bool(agent.device_maps.forward.get(worker))
         self.is_scriptable = interface is not None
         self._interface = interface
 

@@ -13,6 +13,7 @@ from rpcbackends.core.references import Handle
 from rpcbackends.errors import SerializationError, ShutdownError
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 from rpcbackends.scheduling.outcome import Outcome
+from rpcbackends.scheduling.signals import shielded
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class RRef(rpc.RRef[T]):
     ) -> Any:
         """Return the class of the value, or a future of it. The owner is asked once."""
         future = self._type
-        if future is None or future._cell.failure is not None:
+        if future is None or future.outcome.failure is not None:
             future = self._type = self._call(_rref_typeof_on_owner, (self,), timeout)
         return future.wait() if blocking else future
 
@@ -89,6 +90,7 @@ def wrap_handle(handle: Handle) -> RRef[Any]:
     return rref
 
 
+@shielded
 def adopt_created(native: rpc.RRef[T]) -> RRef[T]:
     """Take over what a native `remote` call has just returned."""
     if (creation := native._handle.creation) is not None:
@@ -98,7 +100,7 @@ def adopt_created(native: rpc.RRef[T]) -> RRef[T]:
 
 
 def is_deleted(rref: rpc.RRef[Any]) -> bool:
-    return not rref.is_owner() and rref._handle.references.agent.stopped
+    return not rref.is_owner() and rref._handle.references.why_closed is not None
 
 
 def _rref_typeof_on_owner(rref: RRef[Any]) -> type:

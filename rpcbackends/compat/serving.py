@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +12,12 @@ from rpcbackends.compat.agent import gil_probe
 from rpcbackends.compat.futures import raising_runtime_errors
 from rpcbackends.compat.torchscript import builtin_name
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.calls import WITH_FUNCTION
 from rpcbackends.core.extensions import Extension
-from rpcbackends.core.serving import Deferred, Job, Server
+from rpcbackends.core.jobs import Deferred, Job
 from rpcbackends.errors import SerializationError
+from rpcbackends.observe.tracebacks import format_error, summarize
+from rpcbackends.protocol.messages import Layout
+from rpcbackends.torch_adapter import NativeFuture
 from rpcbackends.wire.names import resolve
 
 
@@ -24,26 +25,25 @@ class TorchServing(Extension):
     key = "torch"
 
     def __init__(self, agent: Agent) -> None:
-        super().__init__(agent)
-        agent.server = _Server(agent)
-        agent.references._wrap = rref.wrap_handle
+        self._me = agent.me
+        agent.server.intercept_calls(self._fail_as_torch_would)
+        agent.server.intercept_functions(_profile_for_the_server)
+        agent.references.make_rref = rref.wrap_handle
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(raising_runtime_errors, callback)
 
-
-class _Server(Server):
-    def _invoke(self, job: Job) -> Any:
+    def _fail_as_torch_would(self, job: Job, serve: Callable[[], Any]) -> Any:
         if gil_probe.enabled:
             gil_probe.sample()
         try:
-            result = super()._invoke(job)
+            result = serve()
         except Exception as error:
             # Programs that never read a result count on this to show its failure.
-            print(f"On {self._agent.me}:\n{traceback.format_exc()}", file=sys.stderr)
+            print(f"On {self._me}:\n{format_error(error)}\n", file=sys.stderr)
             _raise_as_torch_would(error, job)
             raise
-        if type(result) is Deferred and not isinstance(result.future, torch._C.Future):
+        if type(result) is Deferred and not isinstance(result.future, NativeFuture):
             raise RuntimeError(
                 "Functions decorated with @rpc.async_function must return a "
                 f"torch.futures.Future object, but {job.function} returned "
@@ -51,18 +51,19 @@ class _Server(Server):
             )
         return result
 
-    def _apply(self, job: Job, value: Any) -> Any:
-        watching = profiler.server_profiles[-1:]
-        # A call that its caller profiles is being recorded already.
-        if not watching or profiler.KEY in job.hooks:
-            return super()._apply(job, value)
-        with profiler.recording(watching[0].settings):
-            return super()._apply(job, value)
+
+def _profile_for_the_server(job: Job, run: Callable[[], Any]) -> Any:
+    watching = profiler.server_profiles[-1:]
+    # A call that its caller profiles is being recorded already.
+    if not watching or profiler.KEY in job.hooks:
+        return run()
+    with profiler.recording(watching[0].settings):
+        return run()
 
 
 def _raise_as_torch_would(error: Exception, job: Job) -> None:
     """Raise a RuntimeError where torch has one, since that is what programs catch."""
-    summary = f"{type(error).__name__}: {error}"
+    summary = summarize(error)
     if isinstance(error, SerializationError):
         if isinstance(error.__cause__, AttributeError):
             raise SerializationError(
@@ -72,7 +73,8 @@ def _raise_as_torch_would(error: Exception, job: Job) -> None:
         return
     if isinstance(error, RuntimeError):
         return
-    function = None if job.layout == WITH_FUNCTION else resolve(job.function)
+    is_named = job.request.layout is not Layout.WITH_FUNCTION
+    function = resolve(job.function) if is_named else None
     if isinstance(function, torch.jit.ScriptFunction):
         raise RuntimeError(summary) from error
     if isinstance(error, TypeError) and builtin_name(function):

@@ -1,58 +1,38 @@
 """The caller's side: the table of calls in flight, each of which ends exactly once."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
-import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from rpcbackends.core.extensions import CallHook, CallSite
+from rpcbackends.core.devices import DeviceMaps
+from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.core.futures import Future, remember
-from rpcbackends.core.references import Handle
-from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends.core.observers import Observers
+from rpcbackends.core.references import Handle, References
+from rpcbackends.core.requests import Request
+from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
 from rpcbackends.mesh.peer import Peer
+from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.messages import Failure, Id, Notes, Result, kind_of
 from rpcbackends.scheduling.deadlines import Deadlines
-from rpcbackends.scheduling.executor import acquire
+from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.outcome import MakeError, Outcome
+from rpcbackends.scheduling.signals import interruptible, shielded
+from rpcbackends.scheduling.timers import Timers
+from rpcbackends.scheduling.waiting import OpenWork, acquire, new_alarm
 from rpcbackends.wire.failures import unpack_error
-from rpcbackends.wire.names import display_name, importable_name
 from rpcbackends.wire.values import Encoded, Payload
 
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
-
-FETCH_NAME = "RRef.to_here"
-_new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
+_new_tuple = tuple.__new__
 _NO_HOOKS: dict[str, CallHook] = {}
+_ABANDONED = functools.partial(RpcError, "its caller stopped waiting")
 
-# How a request's value is laid out.
-ARGS, ARGS_AND_KWARGS, WITH_FUNCTION = range(3)
-
-
-class Request(NamedTuple):
-    kind: Kind
-    function: str  # importable unless the layout is WITH_FUNCTION
-    layout: int
-    value: Any
-    target: Any
-
-
-def request_for(
-    kind: Kind, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
-) -> Request:
-    name = importable_name(function)
-    if name is None:
-        value = (function, args, kwargs or {})
-        return Request(kind, display_name(function), WITH_FUNCTION, value, function)
-    if kwargs:
-        return Request(kind, name, ARGS_AND_KWARGS, (args, kwargs), function)
-    return _new_tuple(Request, (kind, name, ARGS, args, function))
+_Packed = tuple[bytes, Any, bool]  # a body, its buffers, and whether they are small
 
 
 class Call:
@@ -64,41 +44,39 @@ class Call:
         "deadline",
         "failure",
         "function",
+        "hooks",
         "id",
         "kind",
         "notes",
         "on_end",
         "outcome",
-        "hooks",
         "payload",
         "peer",
         "started",
         "timeout",
     )
 
-    on_end: Callable[[Call], Any]
-    outcome: Any  # what `on_end` sets: a lock, a future or a cell
+    on_end: Callable[["Call"], Any]
+    outcome: Any  # what `on_end` sets: an alarm, a future or an `Outcome`
     payload: Payload
-    notes: dict[str, Any]
+    notes: Notes | None
 
     def __init__(
         self, id: int, peer: Peer, request: Request, timeout: float | None
     ) -> None:
         self.id = id
         self.peer = peer
-        self.kind = request.kind
+        self.kind = kind_of[request.message]
         self.function = request.function
         self.timeout = timeout
         self.started = time.monotonic()
+        self.deadline = math.inf if timeout is None else self.started + timeout
         self.hooks = _NO_HOOKS
         self.failure: MakeError | None = None
-        self.deadline = math.inf  # unless nobody waits for it, to see the time pass
         self.bytes_sent = self.bytes_received = 0
 
     def remaining(self) -> float | None:
-        if self.timeout is None:
-            return None
-        return max(self.started + self.timeout - time.monotonic(), 0)
+        return self.timeout and max(self.deadline - time.monotonic(), 0)
 
     def timed_out(self) -> MakeError:
         what = "RRef creation failed: its RPC" if self.kind is Kind.REMOTE else "RPC"
@@ -107,6 +85,10 @@ class Call:
             f"{what} ran for more than set timeout ({self.timeout:g} s): "
             f"{self.function} on {self.peer.member.name} timed out",
         )
+
+    def finish_hooks(self) -> None:
+        for hook in self.hooks.values():
+            hook.finish()
 
 
 def _wake(call: Call) -> None:
@@ -118,69 +100,79 @@ def _confirm(call: Call) -> None:
 
 
 class Calls:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._ids = itertools.count()
+    def __init__(
+        self,
+        router: Router,
+        references: References,
+        extensions: dict[str, Extension],
+        device_maps: DeviceMaps,
+        observers: Observers,
+        callbacks: Executor,
+        timers: Timers,
+        work: OpenWork,
+    ) -> None:
         self.table: dict[int, Call] = {}
-        self._deadlines = Deadlines(agent.timers, self._fail_overdue)
+        self._router = router
+        self._references = references
+        self._extensions = extensions
+        self._device_maps = device_maps
+        self._observers = observers
+        self._work = work
+        self._ids = itertools.count()
+        self._why_closed: MakeError | None = None
+        self._deadlines = Deadlines(timers, self._fail_overdue)
         # Bound once: each object that a call adds is work for the garbage collector.
-        self._settle_later = functools.partial(agent.callbacks.submit, self._settle)
-        agent.on_message(Kind.RESULT, self._on_result)
-        agent.on_message(Kind.ERROR, self._on_error)
+        self._settle_later = functools.partial(callbacks.submit, self._settle)
+        router.route(Result, self._on_result)
+        router.route(Failure, self._on_failure)
 
+    @shielded
     def call_and_wait(
         self,
         peer: Peer,
         request: Request,
         timeout: float | None,
-        subject: Any = None,
+        value_id: Id | None = None,
         unless_failed: Outcome | None = None,
     ) -> Any:
         """Make a call on this thread. It fails along with `unless_failed`, if given."""
         call = Call(next(self._ids), peer, request, timeout)
-        ended = threading.Lock()
-        ended.acquire()
-        call.on_end, call.outcome = _wake, ended
+        call.on_end, call.outcome = _wake, new_alarm()
         try:
-            prepared = self._prepare(call, request, blocking=True)
-            self._send(call, request, prepared, subject)
-            del prepared
+            self._send(call, self._pack(call, request, value_id, blocking=True))
             if unless_failed is not None:
                 self._fail_along(call.id, unless_failed)
-            if not acquire(ended, call.remaining()):
+            if not acquire(call.outcome, call.remaining()):
                 self.fail(call.id, call.timed_out())
-                ended.acquire()
+                call.outcome.acquire()
             return self._result(call)
         finally:
-            self.table.pop(call.id, None)
-            for hook in call.hooks.values():
-                hook.finish()
+            self.fail(call.id, _ABANDONED)
+            if call.hooks:
+                call.finish_hooks()
 
-    def call(
-        self, peer: Peer, request: Request, timeout: float | None, subject: Any = None
-    ) -> Future[Any]:
+    @shielded
+    def call(self, peer: Peer, request: Request, timeout: float | None) -> Future[Any]:
         call = Call(next(self._ids), peer, request, timeout)
         future: Future[Any] = Future()
         call.on_end, call.outcome = self._settle_later, future
-        self._send(call, request, self._prepare_or_finish(call, request), subject)
+        self._send(call, self._pack_or_finish(call, request, None))
         self._watch_deadline(call)
         return future
 
+    @shielded
     def create(self, peer: Peer, request: Request, timeout: float | None) -> Handle:
         """Start a `remote` call, and return the handle to its value."""
-        agent = self._agent
         call = Call(next(self._ids), peer, request, timeout)
-        prepared = self._prepare_or_finish(call, request)
-        id, creation = agent.references.new_id(), Outcome()
+        id = self._references.new_id()
+        packed = self._pack_or_finish(call, request, id)
+        if packed is None:  # the owner will never hear of it
+            call.finish_hooks()
+            raise call.timed_out()()
         call.on_end = self._settle_later if call.hooks else _confirm
-        call.outcome = creation
-        if prepared is None:  # the owner will never hear of it
-            call.failure = call.timed_out()
-            self._settle(call)
-            creation.result()
-        handle = agent.references.first_handle(peer.member, id)
-        handle.creation = creation
-        self._send(call, request, prepared, id)
+        handle = self._references.first_handle(peer.member, id)
+        handle.creation = call.outcome = Outcome()
+        self._send(call, packed)
         self._watch_deadline(call)
         return handle
 
@@ -194,58 +186,59 @@ class Calls:
             if peer is None or call.peer is peer:
                 self.fail(call.id, failure)
 
-    def _prepare(
-        self, call: Call, request: Request, blocking: bool
-    ) -> tuple[Encoded, dict[str, Any] | None] | None:
+    def watch_all_deadlines(self) -> None:
+        """A caller that is running a signal handler cannot time its own call out."""
+        self._deadlines.watch(time.monotonic())
+
+    def close(self, failure: MakeError) -> None:
+        self._why_closed = failure
+        self.fail_all(failure)
+
+    def _pack(
+        self, call: Call, request: Request, value_id: Id | None, blocking: bool
+    ) -> _Packed | None:
         """Capture the arguments. Returns None if the callee had no room in time."""
-        agent, peer = self._agent, call.peer
-        if not peer.credits.wait(call.timeout):
+        peer = call.peer
+        if not peer.wait_until_callable(call.timeout):
             return None
-        where = request.kind, peer.member, call.function, request.target, blocking
+        where = call.kind, peer.member, call.function, request.target, blocking
         site = _new_tuple(CallSite, where)
-        for key, extension in agent.extensions.items():
+        for key, extension in self._extensions.items():
             if (hook := extension.start_call(site)) is not None:
                 call.hooks = {**call.hooks, key: hook}
-        device_map = agent.device_maps.get(peer.member.name)
-        encoded = Encoded(request.value, peer.allocate, device_map)
-        if not call.hooks:
-            return encoded, None
-        hooks = call.hooks.items()
-        return encoded, {key: p.pack(encoded.tensors) for key, p in hooks}
+        device_map = self._device_maps.forward.get(peer.member.name)
+        encoded = interruptible(Encoded, request.value, peer.allocate, device_map)
+        notes = None
+        if call.hooks:
+            notes = {key: h.pack(encoded.tensors) for key, h in call.hooks.items()}
+        fields = call.id, call.function, request.layout, value_id, notes, call.timeout
+        message = _new_tuple(request.message, fields)
+        body, small = self._router.pack(peer, message, encoded)
+        return body, encoded.buffers, small
 
-    def _prepare_or_finish(
-        self, call: Call, request: Request
-    ) -> tuple[Encoded, dict[str, Any] | None] | None:
+    def _pack_or_finish(
+        self, call: Call, request: Request, value_id: Id | None
+    ) -> _Packed | None:
         try:
-            return self._prepare(call, request, blocking=False)
+            return self._pack(call, request, value_id, blocking=False)
         except BaseException:
-            for hook in call.hooks.values():
-                hook.finish()
+            call.finish_hooks()
             raise
 
-    def _send(
-        self,
-        call: Call,
-        request: Request,
-        prepared: tuple[Encoded, dict[str, Any] | None] | None,
-        subject: Any,
-    ) -> None:
-        agent, peer = self._agent, call.peer
+    def _send(self, call: Call, packed: _Packed | None) -> None:
+        self._work.add(call)
         self.table[call.id] = call
         # Only now: a shutdown or a loss that comes later finds it in the table.
-        if agent.stopped:
-            self.fail(call.id, agent.shutdown_error)
-        elif prepared is None:
+        if self._why_closed is not None:
+            self.fail(call.id, self._why_closed)
+        elif packed is None:
             self.fail(call.id, call.timed_out())
         else:
-            encoded, notes = prepared
-            fields = (call.id, call.function, request.layout, subject, notes)
+            body, buffers, small = packed
+            call.bytes_sent = size = len(body) + sum(map(len, buffers))
             try:
-                body, small = agent.pack(peer, fields, encoded)
-                buffers = encoded.buffers
-                call.bytes_sent = size = len(body) + sum(map(len, buffers))
-                peer.credits.spend(size)
-                peer.send(request.kind, body, buffers, small)
+                call.peer.credits.spend(size)
+                call.peer.send(call.kind, body, buffers, small)
             except WorkerLostError:
                 self.fail(call.id, call.peer.lost_error)
             except Exception as error:
@@ -254,7 +247,6 @@ class Calls:
 
     def _watch_deadline(self, call: Call) -> None:
         if call.timeout is not None:
-            call.deadline = call.started + call.timeout
             self._deadlines.watch(call.deadline)
 
     def _fail_overdue(self) -> float:
@@ -273,46 +265,47 @@ class Calls:
 
         other.when_done(check)
 
-    def _on_result(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
-        id, notes = fields
-        if (call := self.table.pop(id, None)) is not None:
-            call.payload, call.notes, call.bytes_received = value, notes, value.size
+    def _on_result(self, sender: Member, result: Result, value: Payload) -> None:
+        if (call := self.table.pop(result.call_id, None)) is not None:
+            call.payload, call.notes = value, result.notes
+            call.bytes_received = value.size
             self._end(call)
 
-    def _on_error(self, sender: Member, fields: Sequence[Any], value: Payload) -> None:
-        id, packed = fields
-        if (call := self.table.pop(id, None)) is not None:
-            call.failure = functools.partial(unpack_error, packed)
+    def _on_failure(self, sender: Member, failure: Failure, value: Payload) -> None:
+        if (call := self.table.pop(failure.call_id, None)) is not None:
+            call.failure = functools.partial(unpack_error, failure.error)
             call.bytes_received = value.size
             self._end(call)
 
     def _end(self, call: Call) -> None:
-        failed = call.failure is not None
-        self._agent.observers.call_ended(
-            "outgoing",
-            call.peer.member,
-            call.id,
-            call.function,
-            call.started,
-            failed,
-            call.bytes_sent,
-            call.bytes_received,
-        )
-        call.on_end(call)
+        try:
+            self._observers.call_ended(
+                "outgoing",
+                call.peer.member,
+                call.id,
+                call.function,
+                call.started,
+                call.failure is not None,
+                call.bytes_sent,
+                call.bytes_received,
+            )
+        finally:
+            call.on_end(call)
+            self._work.end(call)
 
     def _result(self, call: Call) -> Any:
         if call.failure is not None:
             raise call.failure()
         payload = call.payload
         del call.payload
-        device_map = self._agent.reverse_device_maps.get(call.peer.member.name)
+        device_map = self._device_maps.reverse.get(call.peer.member.name)
         if not call.hooks and device_map is None:
-            return payload.load()
+            return interruptible(payload.load)
         tensors = payload.tensors(device_map)
         for key, hook in call.hooks.items():
             if call.notes and key in call.notes:
                 hook.unpack(call.notes[key], tensors)
-        return payload.load(tensors)
+        return interruptible(payload.load, tensors)
 
     def _settle(self, call: Call) -> None:
         value, failure = None, call.failure
@@ -322,7 +315,6 @@ class Calls:
         except BaseException as error:
             failure = remember(error)
         try:
-            for hook in call.hooks.values():
-                hook.finish()
+            call.finish_hooks()
         finally:
             call.outcome.settle(value, failure)

@@ -1,14 +1,9 @@
 """The agent of this process."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
+from rpcbackends.core.agent import Agent
 from rpcbackends.errors import ShutdownError
-
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
 
 _agent: Agent | None = None
 _why_none = "RPC has not been initialized: call init_rpc first"
@@ -17,9 +12,9 @@ _inherited: list[Agent] = []
 
 
 def current_agent() -> Agent:
-    if _agent is None:
+    if (agent := _agent) is None:
         raise ShutdownError(_why_none)
-    return _agent
+    return agent
 
 
 def find_agent() -> Agent | None:

@@ -1,6 +1,6 @@
 """Device maps: where a tensor sent to a worker arrives, and where replies return."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,10 +8,14 @@ from rpcbackends.options import RpcBackendOptions
 from rpcbackends.wire.tensors import DeviceMap
 
 
-def parse_device_maps(
-    options: RpcBackendOptions,
-) -> tuple[dict[str, DeviceMap], dict[str, DeviceMap]]:
-    """Return, by worker name, the maps for requests and the maps for replies."""
+class DeviceMaps(NamedTuple):
+    """By worker name."""
+
+    forward: dict[str, DeviceMap]  # for requests
+    reverse: dict[str, DeviceMap]  # for replies
+
+
+def parse_device_maps(options: RpcBackendOptions) -> DeviceMaps:
     forward: dict[str, DeviceMap] = {}
     reverse: dict[str, DeviceMap] = {}
     for worker, pairs in options.device_maps.items():
@@ -22,7 +26,7 @@ def parse_device_maps(
                 f"the device map for {worker} must be one-to-one, so that replies "
                 f"can come back: {dict(pairs)}"
             )
-    return forward, reverse
+    return DeviceMaps(forward, reverse)
 
 
 def _device(name: Any) -> torch.device:

@@ -1,18 +1,14 @@
 """The one hook by which autograd, profilers and tracers take part in calls."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-if TYPE_CHECKING:
-    import torch
+import torch
 
-    from rpcbackends.core.agent import Agent
-    from rpcbackends.protocol.kinds import Kind
-    from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
 
 
 class CallSite(NamedTuple):
@@ -56,12 +52,9 @@ class CallHook:
 
 
 class Extension:
-    """A layer above the core. Each agent makes one instance of every extension."""
+    """A layer above the core. Each agent makes one of each, and passes it itself."""
 
     key: ClassVar[str]  # names its notes on the wire
-
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
 
     def start_call(self, site: CallSite) -> CallHook | None:
         """Join a call that this thread is making, or return None. Keep it fast."""
@@ -78,18 +71,12 @@ class Extension:
     def on_member_lost(self, member: Member) -> None:
         """Drop what involves a worker that died or left. Must not block."""
 
+    def on_graceful_shutdown(self) -> None:
+        """End what only this thread could finish: it may be in a signal handler."""
+
     def counters(self) -> dict[str, int]:
         """Return this extension's part of the debug counters."""
         return {}
 
     def close(self) -> None:
         """The agent is stopping: fail whatever still waits, and end any thread."""
-
-
-registered: list[type[Extension]] = []
-
-
-def register_extension(extension: type[Extension]) -> None:
-    """Add an extension to every agent that starts from now on."""
-    if extension not in registered:
-        registered.append(extension)

@@ -11,18 +11,26 @@ from typing import Any, TypeVar
 
 import torch
 
-from rpcbackends.core.current import find_agent
+from rpcbackends.core.modes import Modes
+from rpcbackends.observe.tracebacks import attempt, log_failure, traceback_of
+from rpcbackends.scheduling import signals
 from rpcbackends.scheduling.outcome import MakeError, Outcome
+from rpcbackends.scheduling.signals import interruptible, shielded
+from rpcbackends.torch_adapter import NativeFuture, set_future_unwrapper
 from rpcbackends.wire.failures import copy_error
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 S = TypeVar("S")
+Binder = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # A long chain of `then` continues on a new thread, before it overflows the stack.
 _DEEPEST_CHAIN = 40
-_NativeFuture: Any = torch._C.Future
+
+# Each wraps a callback so that it runs with the attaching thread's state. They are
+# those of the running agent's extensions.
+binders: list[Binder] = []
 
 
 class _Chain(threading.local):
@@ -37,82 +45,97 @@ class Future(torch.futures.Future[T]):
     for `collect_all`, `wait_all` and whatever else reads it from C++.
     """
 
-    __slots__ = ("_cell",)
+    __slots__ = ("outcome",)
 
     def __init__(self) -> None:
-        _NativeFuture.__init__(self, [])
-        self._cell = Outcome()
+        NativeFuture.__init__(self, [])
+        self.outcome = Outcome()
 
     def done(self) -> bool:
-        return self._cell.done
+        return self.outcome.done
 
     def wait(self) -> T:
-        self._cell.wait()
-        return self._cell.result()
+        self.outcome.wait()
+        return self.outcome.result()
 
     def value(self) -> T:
-        if not self._cell.done:
+        if not self.outcome.done:
             raise RuntimeError("the future has no value yet: use wait()")
-        return self._cell.result()
+        return self.outcome.result()
 
     def set_result(self, result: T) -> None:
         self.settle(result, None)
 
+    @shielded
     def set_exception(self, result: Any) -> None:
         if not isinstance(result, BaseException):
             raise TypeError(f"{result!r} is not an exception")
         self.settle(None, remember(result))
 
+    @shielded
     def settle(self, value: Any, failure: MakeError | None) -> None:
-        if not self._cell.claim(value, failure):
+        if not self.outcome.claim(value, failure):
             raise RuntimeError("Future can only be marked completed once")
-        if _chain.depth < _DEEPEST_CHAIN:
-            self._announce(value, failure)
-        else:
-            threading.Thread(
-                target=self._announce,
-                args=(value, failure),
-                name="rpcbackends-callbacks",
-                daemon=True,
-            ).start()
+        if _chain.depth >= _DEEPEST_CHAIN:
+            with contextlib.suppress(RuntimeError):  # with no thread, go deeper
+                threading.Thread(
+                    target=self._announce,
+                    args=(value, failure),
+                    name="rpcbackends-callbacks",
+                    daemon=True,
+                ).start()
+                return
+        self._announce(value, failure)
 
     def _announce(self, value: Any, failure: MakeError | None) -> None:
         _chain.depth += 1
         try:
-            self._cell.notify()
+            # First, so that a callback finds it complete from C++ too.
             if failure is not None:
-                _NativeFuture._set_unwrap_func(self, _raise)
-            _NativeFuture.set_result(self, value if failure is None else failure)
+                set_future_unwrapper(self, _raise)
+            NativeFuture.set_result(self, value if failure is None else failure)
         finally:
-            _chain.depth -= 1
+            try:
+                self.outcome.notify()
+            finally:
+                _chain.depth -= 1
 
+    @shielded
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self.add_own_callback(_allowing_signals(callback))
+
+    def add_own_callback(self, callback: Callable[[Any], None]) -> None:
+        """Like `add_done_callback`, for the runtime's code, which no signal skips."""
         bound = _with_this_thread_state(callback)
 
         def run() -> None:
             try:
                 bound(self)
-            except Exception:
-                logger.exception("a future's callback failed")
+            except BaseException as error:
+                if not _pass_on_if_a_signal(error):
+                    log_failure(logger, "a future's callback failed", error)
 
-        self._cell.when_done(run)
+        self.outcome.when_done(run)
 
+    @shielded
     def then(self, callback: Callable[[Any], S]) -> "Future[S]":
-        bound = _with_this_thread_state(callback)
+        bound = _with_this_thread_state(_allowing_signals(callback))
         following: Future[S] = Future()
 
         def run() -> None:
             try:
-                outcome: tuple[Any, MakeError | None] = bound(self), None
+                value = bound(self)
             except BaseException as error:
-                outcome = None, remember(error)
-            following.settle(*outcome)
+                following.settle(None, remember(error))
+                _pass_on_if_a_signal(error)
+            else:
+                following.settle(value, None)
 
-        self._cell.when_done(run)
+        self.outcome.when_done(run)
         return following
 
     def __await__(self) -> Generator[Any, None, T]:
-        if not self._cell.done:
+        if not self.outcome.done:
             loop = asyncio.get_running_loop()
             finished = asyncio.Event()
 
@@ -120,18 +143,22 @@ class Future(torch.futures.Future[T]):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(finished.set)
 
-            self._cell.when_done(wake)
+            self.outcome.when_done(wake)
             yield from finished.wait().__await__()
-        return self._cell.result()
+        return self.outcome.result()
 
 
 def remember(error: BaseException) -> MakeError:
     """Keep an exception for raising later, with its traceback as text."""
     template = copy_error(error)
-    if error.__traceback__ is not None and template is not error:
-        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+
+    def note_origin() -> None:
         if not getattr(template, "__notes__", None):
+            frames = "".join(traceback.format_tb(traceback_of(error))).rstrip()
             template.add_note(f"First raised at:\n{frames}")
+
+    if traceback_of(error) is not None and template is not error:
+        attempt(note_origin, None)
     return functools.partial(copy_error, template)
 
 
@@ -139,18 +166,22 @@ def _raise(failure: MakeError) -> None:
     raise failure()
 
 
-def _with_this_thread_state(callback: Callable[[Any], S]) -> Callable[[Any], S]:
+def _pass_on_if_a_signal(error: BaseException) -> bool:
+    """A Ctrl-C that lands in a callback is meant for the program too."""
+    if (raised := signals.raised_by_handler(error)) is not None:
+        signals.raise_later(raised)
+    return raised is not None
+
+
+def _allowing_signals(callback: Callable[[Any], S]) -> Callable[[Any], S]:
     if not callable(callback):
         raise TypeError(
             f"incompatible function arguments: {callback!r} is not callable"
         )
-    grad_enabled = torch.is_grad_enabled()
-    if (agent := find_agent()) is not None:
-        for extension in agent.extensions.values():
-            callback = extension.bind(callback)
+    return functools.partial(interruptible, callback)
 
-    def bound(future: Any) -> S:
-        with torch.set_grad_enabled(grad_enabled):
-            return callback(future)
 
-    return bound
+def _with_this_thread_state(callback: Callable[[Any], S]) -> Callable[[Any], S]:
+    for bind in binders:
+        callback = bind(callback)
+    return functools.partial(Modes.of_this_thread().run, callback)

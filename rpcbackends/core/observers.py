@@ -9,6 +9,7 @@ from rpcbackends.observe import Guard
 from rpcbackends.observe.metrics import CallMetrics, CallTable, Direction
 from rpcbackends.observe.trace import Span
 from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.signals import shielded
 
 _BATCH = 128
 _MOMENT = 2e-6  # the length given to a span that marks an instant
@@ -25,6 +26,7 @@ class Observers:
         self._counting = threading.RLock()
         self._guard = Guard("metrics")
 
+    @shielded
     def call_metrics(self) -> list[CallMetrics]:
         self._count_calls()
         return self._calls.snapshot()

@@ -1,75 +1,111 @@
 """The values behind RRefs, and the handles that keep them alive."""
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import itertools
+import logging
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rpcbackends.errors import SerializationError, WorkerLostError
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.protocol.ledger import Id, Ledger
+from rpcbackends.errors import SerializationError
+from rpcbackends.mesh.directory import Directory
+from rpcbackends.mesh.group import Group
+from rpcbackends.mesh.router import Router
+from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.protocol.ledger import Ledger
 from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.outcome import Outcome
+from rpcbackends.protocol.messages import Bookkeeping, Copies, Id, checked
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.outcome import MakeError, Outcome
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.values import Payload
 
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
+logger = logging.getLogger(__name__)
 
-_MOST_RELEASES = 512  # in one message
+_MOST_ENTRIES = 128  # of the ledger's, in one message
+_MOST_RELEASES = 512  # at a time
 # A loop of short-lived RRefs should not pay for a message each time round.
 _RELEASE_INTERVAL = 0.005
 
 
 class Handle:
-    """What one RRef object holds: the value's cell on the owner, a hold elsewhere."""
+    """What one RRef object holds: the value on the owner, a hold elsewhere."""
 
-    __slots__ = ("cell", "creation", "hold", "id", "owner", "references")
+    __slots__ = ("__weakref__", "creation", "id", "owner", "references", "value")
 
     def __init__(
-        self, references: References, owner: Member, id: Id, cell: Outcome | None = None
+        self,
+        references: "References",
+        owner: Member,
+        id: Id,
+        value: Outcome | None = None,
     ) -> None:
-        self.hold: Id | None = None
         self.references = references
         self.owner = owner
         self.id = id
-        self.cell = cell
-        self.creation: Outcome | None = None  # the outcome of `remote`, on its caller
+        self.value = value
+        self.creation: Outcome | None = None  # that of `remote`, on its caller
 
-    def __del__(self) -> None:
-        # This can run inside any other code, so it takes no lock but the queue's.
-        if self.hold is not None:
-            self.references.dropped.put(self.hold)
+
+class _WeakValues:
+    """Unlike `WeakValueDictionary`, runs no Python when a value goes.
+
+    A signal's exception is lost in a finalizer, along with the rest of its work.
+    """
+
+    def __init__(self) -> None:
+        self._refs: dict[Id, weakref.ref[Outcome]] = {}
+
+    def get(self, id: Id) -> Outcome | None:
+        return None if (ref := self._refs.get(id)) is None else ref()
+
+    def set(self, id: Id, value: Outcome) -> None:
+        self._refs[id] = weakref.ref(value, functools.partial(self._refs.pop, id))
+
+    def discard(self, id: Id) -> None:
+        self._refs.pop(id, None)
+
+    def items(self) -> list[tuple[Id, Outcome]]:
+        found = [(id, ref()) for id, ref in self._refs.copy().items()]
+        return [(id, value) for id, value in found if value is not None]
 
 
 class References:
-    def __init__(self, agent: Agent, wrap: Callable[[Handle], Any]) -> None:
-        self.agent = agent
-        self.dropped: queue.SimpleQueue[Id | None] = queue.SimpleQueue()
-        self._wrap = wrap
-        self._me = agent.me
+    """`make_rref` gives the object that a program sees for a handle that arrives."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        group: Group,
+        router: Router,
+        callbacks: Executor,
+        make_rref: Callable[[Handle], Any],
+    ) -> None:
+        self.make_rref = make_rref
+        self.why_closed: MakeError | None = None
+        self._me = directory.me
+        self._directory = directory
+        self._group = group
+        self._router = router
+        self._callbacks = callbacks
         self._serials = itertools.count()
         self._lock = threading.Lock()
-        self._ledger = Ledger(
-            agent.me.incarnation, self._queue_message, self._on_needed
-        )
+        self._ledger = self._new_ledger()
         self._outgoing: dict[int, list[tuple[Any, ...]]] = {}
-        self._cells: weakref.WeakValueDictionary[Id, Outcome] = (
-            weakref.WeakValueDictionary()
-        )
+        self._values = _WeakValues()
         self._needed: dict[Id, Outcome] = {}
         # Values that were mentioned before the `remote` that makes them arrived.
-        self._unannounced: weakref.WeakValueDictionary[Id, Outcome] = (
-            weakref.WeakValueDictionary()
+        self._unannounced = _WeakValues()
+        self._holds: dict[weakref.ref[Handle], Id] = {}
+        self._dropped: queue.SimpleQueue[weakref.ref[Handle] | None] = (
+            queue.SimpleQueue()
         )
         self._lost: set[int] = set()
-        agent.on_message(Kind.RREF, self._on_message)
+        router.references = self
+        router.route(Bookkeeping, self._on_bookkeeping)
         self._thread = threading.Thread(
             target=self._release_dropped, name="rpcbackends-rrefs", daemon=True
         )
@@ -79,152 +115,158 @@ class References:
         ledger = self._ledger
         return {"owned_rrefs": ledger.owned_count, "held_rrefs": ledger.held_count}
 
+    @shielded
+    def count_copies(self) -> int:
+        """Return how many RRefs to this worker's values the others have."""
+        with self._lock:
+            return self._ledger.hold_count
+
     def new_id(self) -> Id:
         return self._me.incarnation, next(self._serials)
 
     def own(self, value: Any) -> Handle:
-        handle = Handle(self, self._me, self.new_id(), Outcome())
-        assert handle.cell is not None
-        handle.cell.settle(value)
-        return handle
+        outcome = Outcome()
+        outcome.settle(value)
+        return Handle(self, self._me, self.new_id(), outcome)
 
     def first_handle(self, owner: Member, id: Id) -> Handle:
         """Make the handle that `remote` returns. Its hold has the value's own id."""
         with self._lock:
             if owner == self._me:
-                return Handle(self, owner, id, self._cell(id))
+                return Handle(self, owner, id, self._value(id))
             return self._take(owner, id, id)
 
     def announce(self, id: Id, creator: Member) -> Outcome:
-        """Return the cell that an arriving `remote` call is to fill."""
+        """Return the outcome that an arriving `remote` call is to fill."""
         with self._lock:
-            cell = self._cells.get(id)
-            if cell is None:
-                cell = self._cells[id] = Outcome()
+            value = self._values.get(id)
+            if value is None:
+                self._values.set(id, value := Outcome())
             else:
-                self._unannounced.pop(id, None)
+                self._unannounced.discard(id)
             if creator != self._me:
                 self._ledger.add_hold(id, id, creator.incarnation)
-        return cell
+        return value
 
-    def cell(self, id: Id) -> Outcome:
+    def value(self, id: Id) -> Outcome:
         with self._lock:
-            return self._cell(id)
+            return self._value(id)
 
-    def export(
-        self, rrefs: Sequence[Any], to: Member, ordered: bool
-    ) -> list[tuple[Any, ...]]:
-        """Describe copies for a message. `ordered`: no release can overtake it."""
+    def export(self, rrefs: Sequence[Any], to: Member, ordered: bool) -> Copies:
         handles: list[Handle] = [rref._handle for rref in rrefs]
         if any(handle.references is not self for handle in handles):
             raise SerializationError("an RRef from before a shutdown cannot be sent")
-        described = []
+        copies = []
         with self._lock:
             for handle in handles:
-                owner, hold = handle.owner, None
-                if handle.cell is not None:
-                    self._cells[handle.id] = handle.cell
+                owner, id, hold = handle.owner, handle.id, None
+                if handle.value is not None and self._values.get(id) is None:
+                    self._values.set(id, handle.value)
                 if not (ordered and owner == to):
                     hold = self.new_id()
-                    self._ledger.grant(
-                        owner.incarnation, handle.id, hold, to.incarnation
-                    )
-                described.append((tuple(owner), handle.id, hold))
+                    self._ledger.grant(owner.incarnation, id, hold, to.incarnation)
+                copies.append((owner, id, hold))
             self._flush()
-        return described
+        return tuple(copies)
 
-    def adopt(self, described: Sequence[Sequence[Any]]) -> list[Any]:
-        """Make the RRefs of a message as it arrives, whether or not it is ever read."""
+    def adopt(self, copies: Copies) -> list[Any]:
+        self._group.learn([owner for owner, _, _ in copies])
         handles = []
         with self._lock:
-            for fields, id, hold in described:
-                owner = Member(*fields)
+            for owner, id, hold in copies:
                 if owner != self._me:
-                    handles.append(self._take(owner, id, hold))
+                    handles.append(self._take(owner, id, hold or checked(hold, Id)))
                     continue
-                handles.append(Handle(self, owner, id, self._cell(id)))
+                handles.append(Handle(self, owner, id, self._value(id)))
                 if hold is not None:
                     self._ledger.take(owner.incarnation, id, hold)
-        return [self._wrap(handle) for handle in handles]
+        return [self.make_rref(handle) for handle in handles]
 
-    def on_member_joined(self, member: Member) -> None:
+    def on_member_known(self, worker: int) -> None:
         with self._lock:
-            self._ledger.joined(member.incarnation)
+            self._ledger.joined(worker)
 
-    def on_member_lost(self, member: Member) -> None:
+    def on_member_lost(self, worker: int) -> None:
         with self._lock:
-            self._lost.add(member.incarnation)
-            self._ledger.lost(member.incarnation)
+            self._lost.add(worker)
+            self._ledger.lost(worker)
             self._flush()
-            orphans = [
-                c for id, c in self._unannounced.items() if id[0] == member.incarnation
-            ]
-        for cell in orphans:
-            cell.settle(
-                failure=functools.partial(self.agent.lost_error, member.incarnation)
-            )
+            orphans = [v for id, v in self._unannounced.items() if id[0] == worker]
+        for value in orphans:
+            value.settle(failure=functools.partial(self._directory.lost_error, worker))
 
-    def close(self, failure: Callable[[], BaseException]) -> None:
+    def close(self, failure: MakeError) -> None:
         with self._lock:
-            cells = list(self._cells.values())
-            self._ledger = Ledger(
-                self._me.incarnation, self._queue_message, self._on_needed
-            )
+            values = self._values.items()
+            self._ledger = self._new_ledger()
             needed, self._needed = self._needed, {}
-        for cell in cells:
-            if not cell.done:
-                cell.settle(failure=failure)
+        for _, value in values:
+            if not value.done:
+                value.settle(failure=failure)
         del needed
-        self.dropped.put(None)
+        self._dropped.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=1)
 
+    def _new_ledger(self) -> Ledger:
+        return Ledger(self._me.incarnation, self._queue_entry, self._on_needed)
+
     def _take(self, owner: Member, id: Id, hold: Id) -> Handle:
         handle = Handle(self, owner, id)
-        handle.hold = hold
+        # A handle can go inside any other code. This callback takes no lock there, and
+        # is not Python, so no signal can land in it.
+        self._holds[weakref.ref(handle, self._dropped.put)] = hold
         self._ledger.take(owner.incarnation, id, hold)
         return handle
 
-    def _cell(self, id: Id) -> Outcome:
-        cell = self._cells.get(id)
-        if cell is None:
-            cell = self._cells[id] = self._unannounced[id] = Outcome()
+    def _value(self, id: Id) -> Outcome:
+        value = self._values.get(id)
+        if value is None:
+            self._values.set(id, value := Outcome())
+            self._unannounced.set(id, value)
             if id[0] in self._lost:
-                cell.settle(failure=functools.partial(self.agent.lost_error, id[0]))
-        return cell
+                lost = functools.partial(self._directory.lost_error, id[0])
+                value.settle(failure=lost)
+        return value
 
     def _on_needed(self, id: Id, needed: bool) -> None:
         if needed:
-            self._needed[id] = self._cell(id)
+            self._needed[id] = self._value(id)
         else:
             # A value's finalizer is user code, so a pool thread lets go of it.
-            self.agent.callbacks.submit(list.clear, [self._needed.pop(id)])
+            self._callbacks.submit(list.clear, [self._needed.pop(id)])
 
-    def _on_message(self, sender: Member, messages: Any, payload: Payload) -> None:
+    def _on_bookkeeping(self, sender: Member, books: Bookkeeping, _: Payload) -> None:
         with self._lock:
-            for message in messages:
-                self._ledger.receive(sender.incarnation, message)
+            for entry in books.entries:
+                self._ledger.receive(sender.incarnation, entry)
             self._flush()
 
-    def _queue_message(self, worker: int, message: tuple[Any, ...]) -> None:
-        self._outgoing.setdefault(worker, []).append(message)
+    def _queue_entry(self, worker: int, entry: tuple[Any, ...]) -> None:
+        self._outgoing.setdefault(worker, []).append(entry)
 
     def _flush(self) -> None:
         while self._outgoing:
-            worker, messages = self._outgoing.popitem()
-            with contextlib.suppress(WorkerLostError):  # its books died with it
-                self.agent.post_in_order(worker, Kind.RREF, messages)
+            worker, entries = self._outgoing.popitem()
+            for start in range(0, len(entries), _MOST_ENTRIES):
+                part = tuple(entries[start : start + _MOST_ENTRIES])
+                self._router.tell(worker, Bookkeeping(part))
 
     def _release_dropped(self) -> None:
-        while True:
-            holds = [self.dropped.get()]
-            while len(holds) < _MOST_RELEASES and not self.dropped.empty():
-                holds.append(self.dropped.get())
-            if None in holds:
-                return
-            with self._lock:
-                for hold in filter(None, holds):
-                    self._ledger.release(hold)
-                self._flush()
-            if self.dropped.empty():
+        while (first := self._dropped.get()) is not None:
+            try:
+                self._release_from(first)
+            except Exception as error:
+                log_failure(logger, "releasing RRefs failed", error)
+            if self._dropped.empty():
                 time.sleep(_RELEASE_INTERVAL)
+
+    def _release_from(self, first: weakref.ref[Handle]) -> None:
+        with self._lock:
+            self._ledger.release(self._holds.pop(first))
+            for _ in range(min(self._dropped.qsize(), _MOST_RELEASES)):
+                if (gone := self._dropped.get()) is None:
+                    self._dropped.put(None)
+                    break
+                self._ledger.release(self._holds.pop(gone))
+            self._flush()

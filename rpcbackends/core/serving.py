@@ -1,84 +1,42 @@
-"""The callee's side: run each request once, and answer it."""
-
-from __future__ import annotations
+"""The callee's side: run each request once, when its caller has room for the result."""
 
 import contextlib
 import functools
-import logging
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 
-from rpcbackends.core.calls import ARGS, ARGS_AND_KWARGS, WITH_FUNCTION
-from rpcbackends.core.extensions import CallHook, CallSite
-from rpcbackends.errors import RpcError, WorkerLostError
-from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol.kinds import Kind
+from rpcbackends.core.extensions import CallSite, Extension
+from rpcbackends.core.futures import Future
+from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred, Job
+from rpcbackends.core.references import References
+from rpcbackends.core.replies import RemoteFailure, Replies
+from rpcbackends.core.requests import take_apart
+from rpcbackends.mesh.directory import Directory
+from rpcbackends.mesh.peer import TO_START
+from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.outcome import Outcome
-from rpcbackends.wire.allowlist import refusal
-from rpcbackends.wire.failures import pack_error, unpack_error
-from rpcbackends.wire.names import resolve
-from rpcbackends.wire.values import Encoded, Payload
+from rpcbackends.protocol.messages import (
+    Call,
+    Create,
+    Credit,
+    Fetch,
+    Id,
+    Layout,
+    Request,
+    checked,
+    kind_of,
+)
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.signals import shielded
+from rpcbackends.torch_adapter import NativeFuture
+from rpcbackends.wire.allowlist import Allowlist, refusal
+from rpcbackends.wire.values import Payload
 
-if TYPE_CHECKING:
-    from rpcbackends.core.agent import Agent
-
-logger = logging.getLogger(__name__)
-
-# torch's own marker, so that functions decorated by either work here.
-RETURNS_FUTURE = "_wrapped_async_rpc_function"
-
-
-class Deferred(NamedTuple):
-    """A function returns this to have the future's value sent in its place."""
-
-    future: Any
-
-
-@dataclass(frozen=True)
-class _RemoteFailure:
-    """The failure of a `remote` function, kept as it will be sent."""
-
-    packed: Sequence[Any]
-
-    def __call__(self) -> BaseException:
-        return unpack_error(self.packed)
-
-
-class Job:
-    __slots__ = (
-        "call_id",
-        "cell",
-        "failed",
-        "function",
-        "kind",
-        "layout",
-        "notes",
-        "hooks",
-        "payload",
-        "peer",
-        "size",
-        "started",
-    )
-
-    cell: Outcome  # that `remote` fills, or that `to_here` reads
-
-    def __init__(
-        self, kind: Kind, peer: Peer, fields: Sequence[Any], payload: Payload
-    ) -> None:
-        self.call_id, self.function, self.layout, _, self.notes = fields
-        self.kind = kind
-        self.peer = peer
-        self.payload = payload
-        self.size = payload.size
-        self.failed = False
-        self.hooks: dict[str, CallHook] = {}
-        self.started = time.monotonic()
+# Is given a job and the step that it surrounds, and returns what that step would.
+Interceptor = Callable[[Job, Callable[[], Any]], Any]
 
 
 def _all_of(scopes: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
@@ -93,185 +51,169 @@ def _nested(scopes: list[AbstractContextManager[Any]]) -> Iterator[None]:
         yield
 
 
-class Server:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self.jobs: set[Job] = set()
-        for kind in Kind.CALL, Kind.REMOTE, Kind.FETCH:
-            agent.on_message(kind, functools.partial(self._on_request, kind))
+def _around(step: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:
+    return lambda job, *args: interceptor(job, functools.partial(step, job, *args))
 
-    def _on_request(
-        self, kind: Kind, sender: Member, fields: Sequence[Any], payload: Payload
+
+class Server:
+    def __init__(
+        self,
+        directory: Directory,
+        router: Router,
+        references: References,
+        replies: Replies,
+        extensions: dict[str, Extension],
+        allowlist: Allowlist | None,
+        workers: Executor,
+        callbacks: Executor,
     ) -> None:
-        agent = self._agent
-        job = Job(kind, agent.group.by_id[sender.incarnation], fields, payload)
-        self.jobs.add(job)
-        if kind is Kind.FETCH:
-            self._take_up(job)
-            job.cell = agent.references.cell(fields[3])
-            # Not in the pool of user functions, which could all be waiting for this.
-            job.cell.when_done(
-                functools.partial(agent.callbacks.submit, self._fetch, job)
-            )
-            return
-        if kind is Kind.REMOTE:
-            job.cell = agent.references.announce(fields[3], sender)
-        agent.workers.submit(self._run, job)
+        self._directory = directory
+        self._router = router
+        self._references = references
+        self._replies = replies
+        self._extensions = extensions
+        self._allowlist = allowlist
+        self._workers = workers
+        self._callbacks = callbacks
+        self._call_step: Callable[[Job], Any] = self._invoke
+        self._function_step: Callable[[Job, Any], Any] = self._apply
+        router.route(Call, self._on_call)
+        router.route(Create, self._on_create)
+        router.route(Fetch, self._on_fetch)
+        router.route(Credit, self._on_credit)
+
+    def intercept_calls(self, interceptor: Interceptor) -> None:
+        """Surround each served call, from the loading of its arguments on."""
+        self._call_step = _around(self._call_step, interceptor)
+
+    def intercept_functions(self, interceptor: Interceptor) -> None:
+        """Surround each served function alone, within the scopes of its hooks."""
+        self._function_step = _around(self._function_step, interceptor)
+
+    def _on_credit(self, sender: Member, credit: Credit, payload: Payload) -> None:
+        self._directory.by_id[sender.incarnation].credits.repay(credit.amount)
+
+    def _new_job(self, sender: Member, request: Request, payload: Payload) -> Job:
+        job = Job(self._directory.by_id[sender.incarnation], request, payload)
+        self._replies.owe(job)
+        return job
+
+    def _on_call(self, sender: Member, request: Call, payload: Payload) -> None:
+        self._workers.submit(self._start, self._new_job(sender, request, payload))
+
+    def _on_create(self, sender: Member, request: Create, payload: Payload) -> None:
+        value = self._references.announce(_value_id(request), sender)
+        job = self._new_job(sender, request, payload)
+        job.value = value
+        self._workers.submit(self._run, job)  # its answer is tiny, so it needs no room
+
+    def _on_fetch(self, sender: Member, request: Fetch, payload: Payload) -> None:
+        value = self._references.value(_value_id(request))
+        job = self._new_job(sender, request, payload)
+        job.value = value
+        self._take_up(job)
+        if not value.done:
+            self._replies.defer(job)
+        # Not in the pool of user functions, which could all be waiting for this.
+        value.when_done(
+            functools.partial(self._callbacks.submit, self._start_fetch, job)
+        )
 
     def _take_up(self, job: Job) -> None:
         if amount := job.peer.credits.owe(job.size):
-            with contextlib.suppress(WorkerLostError):
-                self._agent.post_in_order(
-                    job.peer.member.incarnation, Kind.CREDIT, amount
-                )
+            self._router.tell(job.peer.member.incarnation, Credit(amount))
+
+    def _start(self, job: Job) -> None:
+        if job.peer.has_room(TO_START):
+            self._run(job)
+        else:
+            job.peer.park(self._workers.submit, functools.partial(self._run, job))
 
     def _run(self, job: Job) -> None:
-        agent = self._agent
-        if not agent.serving:
-            agent.started.wait()
-            if agent.stopped:
-                return
-        self._take_up(job)
         try:
-            result = self._invoke(job)
+            self._take_up(job)
+            result = self._call_step(job)
             if type(result) is Deferred:
                 self._defer(job, result.future)
                 return
         except BaseException as error:
-            packed = pack_error(error, str(agent.me))
+            self._replies.fail(job, error)
         else:
-            self._succeed(job, result)
-            return
-        finally:
-            if not torch.is_grad_enabled():  # the next function must not inherit that
-                torch.set_grad_enabled(True)
-        self._fail(job, packed)
+            self._replies.succeed(job, result)
 
     def _invoke(self, job: Job) -> Any:
-        payload, allowlist = job.payload, self._agent.allowlist
+        payload, request = job.payload, job.request
         del job.payload
-        if allowlist is not None and job.peer is not self._agent.group.myself:
-            if job.layout == WITH_FUNCTION:
-                raise refusal(job.function)
-            allowlist.check_function(job.function)
-        if job.notes is None:
-            return self._apply(job, payload.load())
-        tensors = self._board(job, payload)
+        if self._allowlist is not None and job.peer is not self._router.myself:
+            if request.layout is Layout.WITH_FUNCTION:
+                raise refusal(request.function)
+            self._allowlist.check_function(request.function)
+        if request.notes is None:
+            return self._function_step(job, payload.load())
+        tensors = self._attach_hooks(job, payload)
         with _all_of([hook.scope() for hook in job.hooks.values()]):
-            return self._apply(job, payload.load(tensors))
+            return self._function_step(job, payload.load(tensors))
 
     def _apply(self, job: Job, value: Any) -> Any:
-        if job.layout == ARGS:
-            function = resolve(job.function)
-            result = function(*value)
-        elif job.layout == ARGS_AND_KWARGS:
-            function = resolve(job.function)
-            result = function(*value[0], **value[1])
-        else:
-            function, args, kwargs = value
-            result = function(*args, **kwargs)
+        function, args, kwargs = take_apart(job.request, value)
+        result = function(*args, **kwargs)
         return Deferred(result) if hasattr(function, RETURNS_FUTURE) else result
 
-    def _board(self, job: Job, payload: Payload) -> list[torch.Tensor]:
+    def _attach_hooks(self, job: Job, payload: Payload) -> list[torch.Tensor]:
         """Let the extensions that the caller named join the call."""
-        site = CallSite(job.kind, job.peer.member, job.function)
-        for key, note in job.notes.items():
-            if (extension := self._agent.extensions.get(key)) is not None:
+        notes = job.request.notes or {}
+        site = CallSite(kind_of[type(job.request)], job.peer.member, job.function)
+        for key, note in notes.items():
+            if (extension := self._extensions.get(key)) is not None:
                 job.hooks[key] = extension.serve_call(site, note)
         tensors = payload.tensors()
         for key, hook in job.hooks.items():
-            hook.unpack(job.notes[key], tensors)
+            hook.unpack(notes[key], tensors)
         return tensors
 
     def _defer(self, job: Job, future: Any) -> None:
-        if not isinstance(future, torch._C.Future):
+        if not isinstance(future, NativeFuture):
             raise TypeError(
                 f"{job.function} is marked async_execution, so it must return a "
                 f"torch.futures.Future, not {type(future).__name__}"
             )
+        self._replies.defer(job)
+        finish = functools.partial(self._finish_deferred, job)
+        if isinstance(future, Future):
+            future.add_own_callback(finish)
+        else:
+            future.add_done_callback(finish)
 
-        def finish(done: Any) -> None:
-            try:
-                result = done.value()
-            except BaseException as error:
-                self._fail(job, pack_error(error, str(self._agent.me)))
-            else:
-                self._succeed(job, result)
+    @shielded
+    def _finish_deferred(self, job: Job, done: Any) -> None:
+        try:
+            result = done.value()
+        except BaseException as error:
+            self._replies.fail(job, error)
+        else:
+            self._replies.succeed(job, result)
 
-        future.add_done_callback(finish)
+    def _start_fetch(self, job: Job) -> None:
+        if job.peer.has_room(TO_START):
+            self._fetch(job)
+        else:
+            job.peer.park(self._callbacks.submit, functools.partial(self._fetch, job))
 
     def _fetch(self, job: Job) -> None:
-        cell, payload = job.cell, job.payload
-        del job.cell, job.payload
+        value, payload = job.value, job.payload
+        del job.value, job.payload
+        if isinstance(value.failure, RemoteFailure):
+            self._replies.fail_as_packed(job, value.failure.packed)
+            return
         try:
-            if job.notes is not None:
-                self._board(job, payload)
-            if isinstance(cell.failure, _RemoteFailure):
-                self._answer(job, Kind.ERROR, cell.failure.packed)
-                return
-            value = cell.result()
+            if job.request.notes is not None:
+                self._attach_hooks(job, payload)
+            result = value.result()
         except BaseException as error:
-            self._fail(job, pack_error(error, str(self._agent.me)))
+            self._replies.fail(job, error)
         else:
-            self._succeed(job, value)
+            self._replies.succeed(job, result)
 
-    def _succeed(self, job: Job, result: Any) -> None:
-        if job.kind is Kind.REMOTE:
-            job.cell.settle(result)
-            del job.cell
-            result = None
-        self._send_result(job, result)
 
-    def _fail(self, job: Job, packed: Sequence[Any]) -> None:
-        job.failed = True
-        logger.debug("%s failed: %s", job.function, packed[0])
-        if job.kind is Kind.REMOTE:
-            # The RRef exists all the same, and raises when it is read.
-            job.cell.settle(failure=_RemoteFailure(packed))
-            del job.cell
-            self._send_result(job, None)
-        else:
-            self._answer(job, Kind.ERROR, packed)
-
-    def _send_result(self, job: Job, result: Any) -> None:
-        job.peer.wait_for_room()
-        try:
-            encoded, notes = Encoded(result, job.peer.allocate), None
-            if job.hooks:
-                hooks = job.hooks.items()
-                notes = {key: p.pack(encoded.tensors) for key, p in hooks}
-        except BaseException as error:
-            self._answer(job, Kind.ERROR, pack_error(error, str(self._agent.me)))
-        else:
-            self._answer(job, Kind.RESULT, notes, encoded)
-
-    def _answer(
-        self, job: Job, kind: Kind, detail: Any, encoded: Encoded | None = None
-    ) -> None:
-        agent = self._agent
-        # First, so that a caller who has its answer finds the callee done.
-        self.jobs.discard(job)
-        sent = 0
-        try:
-            try:
-                sent = agent.send(job.peer, kind, (job.call_id, detail), encoded)
-            except WorkerLostError:
-                raise
-            except (RpcError, TypeError, ValueError, OverflowError) as error:
-                kind, packed = Kind.ERROR, pack_error(error, str(agent.me))
-                sent = agent.send(job.peer, kind, (job.call_id, packed), None)
-        except WorkerLostError:
-            logger.debug("the caller of %s is gone", job.function)
-        finally:
-            agent.observers.call_ended(
-                "incoming",
-                job.peer.member,
-                job.call_id,
-                job.function,
-                job.started,
-                job.failed or kind is Kind.ERROR,
-                sent,
-                job.size,
-            )
-            for hook in job.hooks.values():
-                hook.finish()
+def _value_id(request: Request) -> Id:
+    return request.value_id or checked(request.value_id, Id)

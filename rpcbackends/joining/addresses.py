@@ -1,16 +1,15 @@
 """Which of this machine's addresses a worker listens on."""
 
-import fcntl
 import ipaddress
 import os
 import socket
-import struct
 from pathlib import Path
+
+import psutil
 
 from rpcbackends.options import RpcBackendOptions
 
 LOOPBACK = "127.0.0.1"
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def is_loopback(address: str) -> bool:
@@ -57,32 +56,21 @@ def configured_host(options: RpcBackendOptions) -> str | None:
     if options.bind_host is not None:
         return resolve(options.bind_host)
     if options.interface is not None:
-        return _interface_address(options.interface.partition(",")[0])
+        return _interface_address(options.interface.partition(",")[0].strip())
     return None
 
 
 def _interface_address(interface: str) -> str:
-    known = [name for _, name in socket.if_nameindex()]
+    """Return its first IPv4 address, or else an IPv6 one that is not link-local."""
+    known = psutil.net_if_addrs()
     if interface not in known:
         raise ValueError(
             f"there is no network interface {interface!r}, only {', '.join(known)}"
         )
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        request = struct.pack("256s", interface.encode())
-        try:
-            answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, request)
-        except OSError:
-            return _interface_ipv6_address(interface)
-    return socket.inet_ntoa(answer[20:24])
-
-
-def _interface_ipv6_address(interface: str) -> str:
-    table = Path("/proc/net/if_inet6")
-    for line in table.read_text().splitlines() if table.exists() else ():
-        digits, *_, name = line.split()
-        address = ipaddress.IPv6Address(int(digits, 16))
-        if name == interface and not address.is_link_local:
-            return str(address)
+    for family in socket.AF_INET, socket.AF_INET6:
+        for entry in known[interface]:
+            if entry.family == family and not entry.address.startswith("fe80:"):
+                return entry.address
     raise ValueError(f"the network interface {interface!r} has no address")
 
 

@@ -216,8 +216,17 @@ class Rendezvous:
             time.sleep(0.01)
             told = self._store.add(key, 0)
 
-    def enlist(self, mine: Record) -> list[Record]:
-        """Add our record to a dynamic group's, and return all earlier ones."""
+    def enlist(
+        self,
+        mine: Record,
+        vet: Callable[[Record], None],
+        claim: Callable[[list[Record]], None],
+    ) -> list[Record]:
+        """Add our record to a dynamic group's, and return all earlier ones.
+
+        `vet` sees each of those, and `claim` all, before ours is written. Either may
+        raise.
+        """
         for _ in self._deadline.attempts(self._awaited):
             try:
                 self._store = self._store or self._point.open()
@@ -225,21 +234,24 @@ class Rendezvous:
                     break
             except dist.DistError as error:
                 logger.info("lost the rendezvous, and will try again: %s", error)
-        earlier = []
+        earlier: list[Record] = []
         try:
             if self._store.check(["rank/0"]):  # or we would form a second group
                 self._raise_conflict(mine, Record.decode(self._store.get("rank/0")))
             for slot in itertools.count():
-                found = self._store.compare_set(f"member/{slot}", "", mine.encode())
+                if not self._store.check([key := f"member/{slot}"]):
+                    claim(earlier)
+                found = self._store.compare_set(key, "", mine.encode())
                 if (record := Record.decode(found)) == mine:
                     break
+                vet(record)
                 earlier.append(record)
         except dist.DistError as error:
             raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
         return earlier
 
 
-def check_roster(mine: Record, records: list[Record]) -> None:
+def check_records(mine: Record, records: list[Record]) -> None:
     ranks_by_name = collections.defaultdict(list)
     for record in records:
         mine.check_compatible(record)

@@ -43,13 +43,26 @@ def configured_secret(options: RpcBackendOptions) -> bytes | None:
             raise AuthenticationError(f"cannot read the secret file: {error}") from None
     if secret is None:
         return None
-    secret = _as_meant(os.fsencode(secret))
-    if len(secret) < _SHORTEST_SECRET:
-        raise ValueError(
-            f"{source} needs at least {_SHORTEST_SECRET} characters; "
-            "`openssl rand -hex 32` makes a good one"
-        )
-    return secret
+    given = os.fsencode(secret)
+    if len(meant := _as_meant(given)) >= _SHORTEST_SECRET:
+        return meant
+    # Random bytes may happen to start or end with what looks like a space.
+    is_binary = isinstance(options.secret, bytes) or not _is_text(meant)
+    if (
+        meant
+        and is_binary
+        and isinstance(secret, bytes)
+        and len(given) >= _SHORTEST_SECRET
+    ):
+        return given
+    raise ValueError(
+        f"{source} needs at least {_SHORTEST_SECRET} characters; "
+        "`openssl rand -hex 32` makes a good one"
+    )
+
+
+def _is_text(data: bytes) -> bool:
+    return data.decode(errors="surrogateescape").isprintable()
 
 
 def _as_meant(secret: bytes) -> bytes:

@@ -1,25 +1,36 @@
 """Joining a group: meet at the store, listen, then connect to every member."""
 
+import contextlib
 import dataclasses
 import logging
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.errors import (
+    AuthenticationError,
+    RpcError,
+    ShutdownError,
+    WorkerLostError,
+)
 from rpcbackends.joining import addresses
 from rpcbackends.joining.rendezvous import (
     Record,
     Rendezvous,
     StartupDeadline,
-    check_roster,
+    check_records,
     name_ranks,
 )
 from rpcbackends.joining.secret import choose_secret, may_listen_anywhere
 from rpcbackends.joining.store import StoreAddress
-from rpcbackends.mesh.group import HANDSHAKE_SECONDS, Group
-from rpcbackends.options import RpcBackendOptions
+from rpcbackends.mesh.connector import HANDSHAKE_SECONDS, Connector
+from rpcbackends.mesh.directory import Directory
+from rpcbackends.mesh.group import Group
+from rpcbackends.mesh.router import Router
+from rpcbackends.options import LONGEST_SILENCE, RpcBackendOptions
 from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.messages import Ready
+from rpcbackends.protocol.roster import Roster
 from rpcbackends.transports import Endpoint
 
 logger = logging.getLogger(__name__)
@@ -34,16 +45,37 @@ _HIDDEN = (
 )
 
 
+def _to_do(ranks: list[int], what: str) -> str:
+    return f"{name_ranks(ranks)} to {what}" if ranks else ""
+
+
+@contextlib.contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except AuthenticationError as error:
+        raise AuthenticationError(f"cannot join {record.name}: {error}") from None
+
+
 class Startup:
     def __init__(
         self,
+        directory: Directory,
         group: Group,
+        router: Router,
+        connector: Connector,
         point: StoreAddress,
         backend: str,
         options: RpcBackendOptions,
     ) -> None:
+        self._directory = directory
         self._group = group
+        self._router = router
+        self._connector = connector
         self._options = options
+        self._ready: set[int] = set()  # the peers that have connected to everyone
+        self._unreached: dict[Record, OSError] = {}
+        router.route(Ready, self._on_ready)
         if not may_listen_anywhere(options):
             point = dataclasses.replace(point, has_far_side=False)
         self._point = point
@@ -61,105 +93,165 @@ class Startup:
     def close(self) -> None:
         self._rendezvous.close()
 
-    def connect_to_fixed_group(self) -> None:
+    def join(self) -> None:
+        """Return when this worker can call every other, and has begun to serve."""
+        if self._point.world_size is None:
+            self._join_dynamic_group()
+        else:
+            self._join_fixed_group()
+        self._router.open()
+
+    def _join_fixed_group(self) -> None:
         group, mine = self._group, self._record
         records = self._rendezvous.gather(mine)
 
         def listen() -> str:
-            check_roster(mine, records)
-            return self._listen(records, frozenset(r.member for r in records))
+            check_records(mine, records)
+            group.update(lambda roster: roster.expect(r.member for r in records))
+            return self._listen(records)
 
         where = self._rendezvous.exchange(mine, listen)
         for record in records[: mine.rank]:
-            self._connect_or_fail(record.member, where[record.rank])
+            self._connect_or_fail(record._replace(address=where[record.rank]))
 
         def absent() -> list[int]:
-            for peer in list(group.by_id.values()):
+            for peer in list(self._directory.by_id.values()):
                 if peer.why_lost is not None:
                     raise peer.lost_error()
-            return [record.rank for record in records if record.id not in group.by_id]
+            return [r.rank for r in records if r != mine and r.id not in group.live]
 
-        self._wait_until_none(absent, "connect")
+        def unready() -> list[int]:
+            peers = list(group.live.items())
+            return [peer.member.rank for id, peer in peers if id not in self._ready]
+
+        self._wait_for(lambda: _to_do(absent(), "connect"))
         # Nobody is ready until the store is closed, so its address is free for reuse
         # by the time that any `init_rpc` returns.
         self._rendezvous.close()
+        for worker in list(group.live):
+            self._router.tell(worker, Ready())
+        self._wait_for(lambda: _to_do(unready(), "finish connecting"))
 
-    def wait_until_all_ready(self, ready: set[int]) -> None:
-        def unready() -> list[int]:
-            peers = self._group.live.items()
-            return [peer.member.rank for id_, peer in peers if id_ not in ready]
+    def _on_ready(self, sender: Member, message: Ready, payload: object) -> None:
+        self._ready.add(sender.incarnation)
+        self._group.changed.notify()
 
-        self._wait_until_none(unready, "finish connecting")
-
-    def connect_to_dynamic_group(self) -> None:
-        address = self._listen([], None)
+    def _join_dynamic_group(self) -> None:
+        group, address = self._group, self._listen([])
         mine = self._record._replace(address=address, route=self._reachable_host([]))
-        earlier = self._rendezvous.enlist(mine)
-        if not self._point.is_host:
-            self._rendezvous.close()
-        timeout = min(self._deadline.remaining, HANDSHAKE_SECONDS)
-        others = []
-        for record in earlier:
+        is_admissible = False
+
+        def vet(record: Record) -> None:
+            # All before our own record is written, so that a refusal leaves no trace.
+            nonlocal is_admissible
+            mine.check_compatible(record)
             if record.name != mine.name and record.rank != mine.rank:
-                others.append(record)
-            elif self._answers(record, timeout):
+                is_admissible = is_admissible or self._answers(record)
+            elif self._answers(record):
                 taken = f"name {mine.name!r}" if record.name == mine.name else "rank"
                 raise RpcError(f"the {taken} is not unique: {record.member} has it")
-        self._connect_to_survivors(others, timeout)
 
-    def _connect_to_survivors(self, records: list[Record], timeout: float) -> None:
+        def claim(earlier: list[Record]) -> None:
+            if not is_admissible:
+                self._raise_if_any_may_be_alive()
+            group.update(lambda roster: setattr(roster, "seniority", len(earlier)))
+
+        earlier = self._rendezvous.enlist(mine, vet, claim)
+        if not self._point.is_host:
+            self._rendezvous.close()
+        self._connect_to_survivors(earlier)
+        self._wait_for(lambda: "" if group.is_settled() else "the others' views")
+        if group.why_expelled is not None:
+            problems = [str(self._unreachable(*item)) for item in self._doubtful()]
+            raise WorkerLostError("; ".join([group.why_expelled, *problems]))
+
+    def _connect_to_survivors(self, records: list[Record]) -> None:
         """The store also lists those who have left, and only a refusal proves that."""
-        unreached = []
-        for record in records:
-            self._record.check_compatible(record)
+        group = self._group
+        for seniority, record in enumerate(records):
+            if record in self._unreached or group.is_lost(record.id):
+                continue
             try:
-                self._connect(record.member, record.address, timeout)
-            except ConnectionRefusedError as error:
-                logger.info("%s is no longer in the group: %s", record.name, error)
-                is_far = record.loopback != self._record.loopback
-                if is_far and addresses.is_loopback(record.route):
-                    unreached.append((record, OSError(_HIDDEN)))
+                with _naming(record):
+                    self._connector.join(
+                        record.member, seniority, record.address, self._dial_timeout()
+                    )
             except OSError as error:
-                unreached.append((record, error))
-        for record, problem in unreached:
-            if not self._group.live:  # we would form a second group, unawares
-                raise self._unreachable(record.member, record.address, problem)
+                self._unreached[record] = error
+        if not group.live:
+            self._raise_if_any_may_be_alive()
+        for record, problem in self._doubtful():
             logger.warning("joining without %s: %s", record.name, problem)
 
-    def _answers(self, record: Record, timeout: float) -> bool:
+        def conclude(roster: Roster) -> None:
+            for record, problem in self._unreached.items():
+                roster.lose(record.id, f"it cannot be reached ({problem})")
+            roster.finish_dialling()
+
+        group.update(conclude)
+
+    def _doubtful(self) -> Iterator[tuple[Record, OSError]]:
+        """Yield the workers that we cannot reach, nor prove to be gone."""
+        mine = self._record
+        for record, error in self._unreached.items():
+            if record.name == mine.name or record.rank == mine.rank:
+                continue  # we are here to take its place
+            if not isinstance(error, ConnectionRefusedError):
+                yield record, error
+            elif record.loopback != mine.loopback and addresses.is_loopback(
+                record.route
+            ):
+                yield record, OSError(_HIDDEN)
+
+    def _raise_if_any_may_be_alive(self) -> None:
+        for record, problem in self._doubtful():  # we would form a second group
+            raise self._unreachable(record, problem)
+
+    def _dial_timeout(self) -> float:
+        return min(self._deadline.remaining, HANDSHAKE_SECONDS)
+
+    def _answers(self, record: Record) -> bool:
         try:
-            dialled = self._group.dial(record.member, record.address, "check", timeout)
-        except OSError:
+            with _naming(record):
+                dialled = self._connector.dial(
+                    record.member, record.address, "check", self._dial_timeout()
+                )
+        except OSError as error:
+            logger.info("%s does not answer: %s", record.name, error)
+            self._unreached[record] = error
             return False
         dialled.connection.close()
         return True
 
-    def _connect_or_fail(self, member: Member, address: str) -> None:
+    def _connect_or_fail(self, record: Record) -> None:
         try:
-            self._connect(member, address, self._deadline.remaining)
+            with _naming(record):
+                timeout = self._deadline.remaining
+                self._connector.join(
+                    record.member, record.rank, record.address, timeout
+                )
         except OSError as error:
-            self._deadline.check(lambda: f"rank {member.rank} to answer")
-            raise self._unreachable(member, address, error) from None
+            self._deadline.check(lambda: f"rank {record.rank} to answer")
+            raise self._unreachable(record, error) from None
 
-    def _unreachable(self, member: Member, address: str, error: OSError) -> RpcError:
-        problem = f"cannot connect to {member.name} at {address}: {error}"
+    def _unreachable(self, record: Record, error: OSError) -> RpcError:
+        problem = f"cannot connect to {record.name} at {record.address}: {error}"
         if self._options.tls is not None and _TLS_FAILURE.search(str(error)):
             return AuthenticationError(f"{problem}. Check the certificates of both")
-        return WorkerLostError(problem, member.name)
+        return WorkerLostError(problem, record.name)
 
-    def _connect(self, member: Member, address: str, timeout: float) -> None:
-        try:
-            self._group.connect(member, address, timeout)
-        except AuthenticationError as error:
-            raise AuthenticationError(f"cannot join {member.name}: {error}") from None
+    def _wait_for(self, awaited: Callable[[], str]) -> None:
+        group, deadline = self._group, self._deadline
 
-    def _wait_until_none(self, ranks: Callable[[], list[int]], to_do: str) -> None:
-        with self._group.changed:
-            while awaited := ranks():
-                self._deadline.check(lambda: f"{name_ranks(awaited)} to {to_do}")
-                self._group.changed.wait(min(self._deadline.remaining, 1))
+        def is_done() -> bool:
+            if group.is_leaving:
+                raise ShutdownError("RPC was shut down while it was starting")
+            return not awaited()
 
-    def _listen(self, records: list[Record], expected: frozenset[Member] | None) -> str:
+        while not group.changed.wait_for(is_done, min(deadline.remaining, 1)):
+            deadline.check(awaited)
+
+    def _listen(self, records: list[Record]) -> str:
         options = self._options
         reachable = self._reachable_host(records)
         host = self._configured_host or reachable
@@ -169,9 +261,9 @@ class Startup:
             options.advertised_host or advertised,
             options.ports or (0,),
             options.tls,
-            options.silence_timeout,
+            options.silence_timeout and min(options.silence_timeout, LONGEST_SILENCE),
         )
-        return self._group.listen(endpoint, choose_secret(options, host), expected)
+        return self._connector.listen(endpoint, choose_secret(options, host))
 
     def _reachable_host(self, records: list[Record]) -> str:
         """The way to the store, unless that is loopback and some peers are far."""

@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import torch.distributed as dist
 
+from rpcbackends import environment
 from rpcbackends.errors import RpcError
 from rpcbackends.joining import addresses
 from rpcbackends.transports.sockets import join_address
@@ -26,6 +27,7 @@ class StoreAddress:
     is_host: bool = False  # whether this process serves the store
     # Whether other hosts may know `host`, which is loopback here, by another address.
     has_far_side: bool = False
+    use_libuv: bool = True
 
     def __str__(self) -> str:
         return self.path or join_address(self.host or "", self.port)
@@ -39,7 +41,12 @@ class StoreAddress:
             store = self._serve()
         elif self._is_listening():
             store = dist.TCPStore(
-                str(self.host), self.port, None, False, _OPERATION_TIMEOUT
+                str(self.host),
+                self.port,
+                None,
+                False,
+                _OPERATION_TIMEOUT,
+                use_libuv=self.use_libuv,
             )
         else:
             return None
@@ -88,6 +95,7 @@ class StoreAddress:
                 wait_for_workers=False,
                 multi_tenant=True,
                 master_listen_fd=listener,
+                use_libuv=self.use_libuv,
             )
         except dist.DistError as error:
             raise RpcError(
@@ -98,19 +106,19 @@ class StoreAddress:
 
 def parse(init_method: str, rank: int, world_size: int | None) -> StoreAddress:
     """Combine the URL, the arguments and, for `env://`, the environment."""
-    url = urlparse(init_method)
+    url = urlparse(init_method.strip())
     if url.scheme not in ("env", "tcp", "file"):
         raise ValueError(
             f"init_method must start with env://, tcp:// or file://: {init_method!r}"
         )
-    query = parse_qs(url.query)
+    query = parse_qs(url.query, keep_blank_values=True)
 
     def setting(name: str) -> int | None:
         text = query.get(name, [None])[0]
         if text is None and url.scheme == "env":
             name = name.upper()
-            text = os.environ.get(name)
-        return _integer(name, text) if text else None
+            text = environment.text(name)
+        return None if text is None else _integer(name, text)
 
     if rank == -1:
         if (found := setting("rank")) is None:
@@ -142,18 +150,23 @@ def parse(init_method: str, rank: int, world_size: int | None) -> StoreAddress:
     if not 0 < port < 2**16:
         raise ValueError(f"the rendezvous port must be from 1 to 65535, not {port}")
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
-        str(port) == os.environ.get("MASTER_PORT")
+        str(port) == environment.text("MASTER_PORT")
     )
     address = addresses.resolve(host)
     if addresses.is_wildcard(address):
         address = "::1" if ":" in address else addresses.LOOPBACK
     is_host = rank == 0 and not launcher_serves
     far = addresses.is_loopback(address) and not addresses.always_means_loopback(host)
-    return StoreAddress(rank, world_size, None, address, port, is_host, far)
+    # A torch that was built without TensorPipe has no libuv.
+    if "use_libuv" in query:
+        use_libuv = environment.parse_flag("use_libuv", query["use_libuv"][0])
+    else:
+        use_libuv = environment.flag("USE_LIBUV", default=True)
+    return StoreAddress(rank, world_size, None, address, port, is_host, far, use_libuv)
 
 
 def _required(variable: str) -> str:
-    if not (value := os.environ.get(variable)):
+    if not (value := environment.text(variable)):
         raise ValueError(
             f"init_method env:// needs the environment variable {variable}: set it, "
             "or pass an init_method such as tcp://127.0.0.1:29500"

@@ -2,7 +2,7 @@
 
 import threading
 
-from rpcbackends.scheduling.executor import blocking
+from rpcbackends.scheduling.waiting import Notifier
 
 WINDOW_BYTES = 128 << 20
 _CALL_OVERHEAD = 2048  # roughly what a queued call costs in objects, on both sides
@@ -15,20 +15,14 @@ class Credits:
     for later calls cannot deadlock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, repaid: Notifier) -> None:
         self._lock = threading.Lock()
-        self._repaid = threading.Condition(self._lock)
+        self._repaid = repaid
         self._spent = self._owed = 0
         self._closed = False
 
-    def wait(self, timeout: float | None) -> bool:
-        """Wait for room. Any call may then go, however large."""
-        if self._spent < WINDOW_BYTES:
-            return True
-        with blocking(), self._repaid:
-            return self._repaid.wait_for(
-                lambda: self._spent < WINDOW_BYTES or self._closed, timeout
-            )
+    def is_left(self) -> bool:
+        return self._spent < WINDOW_BYTES or self._closed
 
     def spend(self, size: int) -> None:
         with self._lock:
@@ -46,9 +40,8 @@ class Credits:
     def repay(self, amount: int) -> None:
         with self._lock:
             self._spent -= amount
-            self._repaid.notify_all()
+        self._repaid.notify()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._repaid.notify_all()
+        self._closed = True
+        self._repaid.notify()

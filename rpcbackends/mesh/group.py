@@ -1,260 +1,168 @@
-"""The live members of the group, and the connections that make them so."""
+"""Drives the roster: keeps a peer for each member, and reports each change once."""
 
 import contextlib
-import logging
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
-from rpcbackends.errors import AuthenticationError
-from rpcbackends.mesh.conversation import Conversation
-from rpcbackends.mesh.lost_peer import LostPeer
-from rpcbackends.mesh.peer import Deliver, Myself, Peer, RemotePeer
-from rpcbackends.options import RpcBackendOptions
-from rpcbackends.protocol import handshake
-from rpcbackends.protocol.handshake import Hello, Purpose
+from rpcbackends.mesh.directory import Directory
+from rpcbackends.mesh.peer import Deliver
+from rpcbackends.mesh.remote_peer import RemotePeer
+from rpcbackends.mesh.router import Router
+from rpcbackends.protocol import roster
 from rpcbackends.protocol.members import Member
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.scheduling.timers import Timers
-from rpcbackends.transports import Connection, Endpoint, Transport
+from rpcbackends.scheduling.waiting import Notifier
 
-logger = logging.getLogger(__name__)
+THREAD_END_SECONDS = 5.0
 
-HANDSHAKE_SECONDS = 60.0
-_MOST_HANDSHAKES = 2048
-_REDIAL_SECONDS = 5.0
-_REDIAL_PAUSE = 0.05
-_LAST_WORDS_SECONDS = 2.0
+
+class GroupListener(Protocol):
+    """None of these may block. The first two run under the group's lock."""
+
+    def on_known(self, member: Member) -> None: ...
+
+    def on_joined(self, member: Member) -> None: ...
+
+    def on_lost(self, worker: int, peer: RemotePeer | None) -> None:
+        """Nothing more of the worker's will arrive. One never met has no peer."""
 
 
 class Group:
     def __init__(
         self,
-        me: Member,
-        transport: Transport,
-        options: RpcBackendOptions,
+        directory: Directory,
+        router: Router,
         timers: Timers,
-        deliver: Deliver,
+        changed: Notifier,
+        listener: GroupListener,
     ) -> None:
-        self.me = me
+        self.me = directory.me
         self.timers = timers
-        self.deliver = deliver
-        self.address = ""
-        self.myself = Myself(me, deliver)
-        self.by_id: dict[int, Peer] = {me.incarnation: self.myself}
-        self.by_name: dict[str, Peer] = {me.name: self.myself}
-        self.by_rank: dict[int, Peer] = {me.rank: self.myself}
-        # The lost stay in the tables above, to explain errors, but not in this one.
-        self.live: dict[int, RemotePeer] = {}
-        self.changed = threading.Condition()
-        self.leaving = False
-        self.on_join: Callable[[RemotePeer], None] = lambda peer: None
-        self.on_loss: Callable[[RemotePeer], None] = lambda peer: None
-        self.status: Callable[[], Any] = lambda: None
-        self._transport = transport
-        self._options = options
-        self._secret = b""
-        self._expected: frozenset[Member] | None = None
-        self._remote: list[RemotePeer] = []
-        # A peer that dialled us also redials. Its new connection is left here.
-        self._redialled: dict[int, queue.SimpleQueue[Connection]] = {}
-        self._handshakes: dict[Connection, Member | None] = {}  # with whom we dialled
+        self.changed = changed
+        self.deliver: Deliver = router.deliver
+        self.live = directory.live
+        self.is_leaving = False  # this worker
+        self.is_ending = False  # the whole group, by its vote
+        self._directory = directory
+        self._router = router
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._roster = roster.Roster(self.me, self)
+        self._losses: list[tuple[int, str]] = []  # to act on outside the lock
+        self._peers: list[RemotePeer] = []  # with those whose threads are still ending
+        for message_type in roster.MESSAGES:
+            router.route(message_type, self._on_news)
 
-    def listen(
-        self, endpoint: Endpoint, secret: bytes, expected: frozenset[Member] | None
-    ) -> str:
-        """Start to accept the `expected` members, or any if that is None."""
-        self._secret, self._expected = secret, expected
-        self.address = self._transport.listen(endpoint, self._accept)
-        return self.address
+    @property
+    def seniority(self) -> int:
+        return self._roster.seniority
 
-    def connect(self, member: Member, address: str, timeout: float) -> None:
-        conversation = self.dial(member, address, "join", timeout)
-        peer = self._admit(member, address)
-        if peer is None:
-            conversation.connection.close()
-        else:
-            peer.start(self._wrap(conversation.connection, peer), conversation.unread)
+    @property
+    def why_expelled(self) -> str | None:
+        return self._roster.why_expelled
 
-    def dial(
-        self, member: Member, address: str, purpose: Purpose, timeout: float
-    ) -> Conversation:
-        connection = self._transport.connect(address, timeout)
-        with self._handshaking(connection, timeout, member):
-            conversation = Conversation(connection)
-            hello = Hello(purpose, self.me, self.address, member.incarnation)
-            handshake.introduce(conversation, hello, self._secret)
-        return conversation
-
-    def restore(self, peer: RemotePeer) -> Connection:
-        """Try, for the grace period, to connect to a peer again."""
-        grace = self._options.reconnect_grace
-        deadline = time.monotonic() + grace
-        offered = self._redialled.get(peer.member.incarnation)
-        while peer.why_lost is None and not self.leaving:
-            if offered is not None and not offered.empty():
-                return self._wrap(offered.get(), peer)
-            if (remaining := deadline - time.monotonic()) <= 0:
-                raise ConnectionError(f"it broke and was not restored in {grace:g} s")
-            try:
-                # The side that waits dials too, only to learn at once of a death.
-                purpose: Purpose = "resume" if offered is None else "check"
-                timeout = min(remaining, _REDIAL_SECONDS)
-                dialled = self.dial(peer.member, peer.address, purpose, timeout)
-                if offered is None:
-                    return self._wrap(dialled.connection, peer)
-                dialled.connection.close()
-            except ConnectionRefusedError:
-                raise
-            except AuthenticationError as error:
-                raise ConnectionRefusedError(str(error)) from None
-            except OSError as error:
-                logger.debug("cannot reach %s yet: %s", peer.member.name, error)
-            time.sleep(_REDIAL_PAUSE)
-        raise ConnectionError("it broke")
-
-    def forget(self, peer: RemotePeer) -> None:
-        with self.changed:
-            del self.live[peer.member.incarnation]
-            offered = self._redialled.pop(peer.member.incarnation, None)
-        while offered is not None and not offered.empty():
-            offered.get().close()
-        self.on_loss(peer)
-        member = peer.member
-        with self.changed:
-            self.by_id[member.incarnation] = lost = LostPeer(peer)
-            if self.by_name[member.name] is peer:
-                self.by_name[member.name] = lost
-            if self.by_rank[member.rank] is peer:
-                self.by_rank[member.rank] = lost
-            self.changed.notify_all()
-
-    def close(self) -> None:
-        with self.changed:
-            self.leaving = True
-            self.changed.notify_all()
-        for connection in list(self._handshakes):
-            connection.close()
-        for peer in self._remote:
-            peer.end("this worker shut down")
-        for peer in self._remote:
-            peer.join(_REDIAL_SECONDS)
-        self.myself.credits.close()
-        self._transport.close()
-
-    def disown(self) -> None:
-        self._transport.disown()
-
-    def _wrap(self, connection: Connection, peer: RemotePeer) -> Connection:
-        peer.connection_label = connection.label or type(connection).__name__
-        wrap = self._options.wrap_connection
-        return connection if wrap is None else wrap(connection, peer.member.name)
-
-    def _admit(self, member: Member, address: str) -> RemotePeer | None:
-        peer = RemotePeer(member, address, self, self._options.silence_timeout)
-        with self.changed:
-            if self.leaving or member.incarnation in self.by_id:
-                return None
-            # A joiner has made sure that whoever had its name or rank is gone.
-            replaced = {self.by_name.get(member.name), self.by_rank.get(member.rank)}
-            if self.myself in replaced:
-                return None
-            self.by_id[member.incarnation] = self.live[member.incarnation] = peer
-            self.by_name[member.name] = self.by_rank[member.rank] = peer
-            self._remote = [*filter(RemotePeer.is_running, self._remote), peer]
-            self.changed.notify_all()
-        for earlier in replaced:
-            if isinstance(earlier, RemotePeer):
-                self._retire(earlier)
-        self.on_join(peer)
-        return peer
-
-    def _retire(self, earlier: RemotePeer) -> None:
-        """End a peer, and see its loss reported before its successor's arrival."""
-        earlier.end("a new worker has taken its place")
-        for connection, dialled in list(self._handshakes.items()):
-            if dialled == earlier.member:
-                connection.close()
-        earlier.join(_REDIAL_SECONDS)
+    @shielded
+    def update(self, change: Callable[[roster.Roster], None]) -> None:
+        with self._changing() as changed:
+            change(changed)
 
     @contextlib.contextmanager
-    def _handshaking(
-        self, connection: Connection, timeout: float, dialled: Member | None = None
-    ) -> Iterator[None]:
-        """Close the connection if the block fails, takes too long or outlasts us."""
-        self._handshakes[connection] = dialled
-        timer = self.timers.call_later(timeout, connection.close)
-        try:
-            if self.leaving:
-                raise ConnectionError("this worker is shutting down")
-            yield
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError) and timer.callback is None:
-                raise TimeoutError(f"no handshake within {timeout:.3g} s") from None
-            raise
-        finally:
-            timer.cancel()
-            del self._handshakes[connection]
+    def _changing(self) -> Iterator[roster.Roster]:
+        """Give the use of the roster, then act on what it decided."""
+        with self._lock:
+            yield self._roster
+            losses, self._losses = self._losses, []
+        for worker, why in losses:
+            if (peer := self._directory.by_id.get(worker)) is not None:
+                peer.end(why)
+            else:
+                self._listener.on_lost(worker, None)
+        self.changed.notify()
 
-    def _accept(self, connection: Connection) -> None:
-        if len(self._handshakes) >= _MOST_HANDSHAKES:
-            logger.warning("refused a connection: too many have yet to identify")
-            connection.close()
-            return
-        threading.Thread(
-            target=self._greet,
-            args=(connection,),
-            name="rpcbackends-handshake",
-            daemon=True,
-        ).start()
+    def is_lost(self, worker: int) -> bool:
+        return self._roster.is_lost(worker)
 
-    def _greet(self, connection: Connection) -> None:
-        conversation = Conversation(connection)
-        try:
-            with self._handshaking(connection, HANDSHAKE_SECONDS):
-                try:
-                    hello, proof = handshake.interview(
-                        conversation, self.me, self._secret
-                    )
-                    if self._answer(conversation, hello, proof):
-                        return
-                except (OSError, AuthenticationError) as error:
-                    if not self.leaving:
-                        logger.warning("refused a connection: %s", error)
-            with self._handshaking(connection, _LAST_WORDS_SECONDS):
-                conversation.wait_for_hang_up()
-        except OSError as error:
-            logger.debug("a handshake ended: %s", error)
-        connection.close()
+    @shielded
+    def is_settled(self) -> bool:
+        with self._lock:
+            return self._roster.is_settled()
 
-    def _answer(self, conversation: Conversation, hello: Hello, proof: bytes) -> bool:
-        """Give the verdict, and say whether the connection is now a peer's."""
-        member, connection = hello.member, conversation.connection
-        peer = self.live.get(member.incarnation)
-        if hello.purpose == "status":
-            conversation.say(proof=proof)
-            conversation.say(status=self.status())
-            conversation.wait_for_hang_up()  # a long answer may take a while
-            return False
-        if hello.purpose == "check" and (peer or member.incarnation not in self.by_id):
-            conversation.say(proof=proof)
-            return False
-        offered = self._redialled.get(member.incarnation)
-        if hello.purpose == "resume" and peer is not None and offered is not None:
-            conversation.say(proof=proof)
-            peer.break_connection()
-            offered.put(connection)
-            return True
-        welcome = self._expected is None or member in self._expected
-        may_join = hello.purpose == "join" and welcome
-        if may_join and (peer := self._admit(member, hello.address)) is not None:
-            self._redialled[member.incarnation] = queue.SimpleQueue()
-            try:
-                conversation.say(proof=proof)
-            finally:
-                peer.start(self._wrap(connection, peer), ())
-            return True
-        conversation.say(refused=f"{self.me.name} does not count it as a member")
-        raise ConnectionRefusedError(f"{member.name} is not a member of this group")
+    def learn(self, members: Iterable[Member]) -> None:
+        """Make a peer for any of these workers whose news has yet to arrive."""
+        for member in members:
+            if member.incarnation not in self._directory.by_id:
+                with self._changing() as changed:
+                    changed.learn(member)
+
+    @shielded
+    def admit(self, member: Member, seniority: int) -> RemotePeer | None:
+        """Return the peer to start on a worker's first connection, if it may join."""
+        with self._lock:
+            if self.is_leaving or not self._roster.would_connect(member):
+                return None
+            rivals = self._directory.rivals(member)
+        if self._router.myself in rivals:
+            return None
+        # A joiner has made sure that whoever had its name or rank is gone.
+        for rival in rivals:
+            rival.end("a new worker has taken its place")
+        for earlier in self._peers:  # so that its loss is reported before this arrival
+            is_alike = earlier.member.name == member.name or earlier in rivals
+            if is_alike and earlier.why_lost is not None:
+                earlier.join(THREAD_END_SECONDS)
+        with self._changing() as changed:
+            if self.is_leaving or not changed.connect(member, seniority):
+                return None
+            peer = self._directory.by_id[member.incarnation]
+            assert isinstance(peer, RemotePeer)
+            self._directory.add(peer)
+            self.live[member.incarnation] = peer
+            peer.has_joined = True
+            self._listener.on_joined(member)
+        return peer
+
+    def forget(self, peer: RemotePeer) -> None:
+        worker = peer.member.incarnation
+        self._router.finish_delivering()
+        with self._changing() as changed:
+            changed.lose(worker, peer.why_lost or "")
+            self.live.pop(worker, None)
+        self._listener.on_lost(worker, peer)
+        with self._lock:
+            self._directory.replace_by_lost(peer)
+        self.changed.notify()
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_leaving = True
+        for peer in self._peers:
+            peer.end("this worker shut down")
+        deadline = time.monotonic() + THREAD_END_SECONDS
+        for peer in self._peers:
+            peer.join(deadline - time.monotonic())
+        self._router.myself.credits.close()
+
+    # The roster's effects, under the lock.
+
+    def send(self, worker: int, message: Any) -> None:
+        if not (self.is_leaving or self.is_ending):
+            self._router.tell(worker, message)
+
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self.timers.call_later(seconds, lambda: self.update(lambda _: callback()))
+
+    def on_known(self, member: Member) -> None:
+        peer = RemotePeer(member, self)
+        self._peers = [*filter(RemotePeer.is_running, self._peers), peer]
+        self._directory.add(peer)
+        self._listener.on_known(member)
+
+    def on_lost(self, worker: int, why: str) -> None:
+        self._losses.append((worker, why))
+
+    def _on_news(self, sender: Member, message: Any, payload: Any) -> None:
+        with self._changing() as changed:
+            changed.receive(sender.incarnation, message)

@@ -5,8 +5,10 @@ import logging
 import threading
 from collections.abc import Callable
 
+from rpcbackends.observe.tracebacks import log_failure
 from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.executor import Executor, blocking
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.waiting import blocking
 
 logger = logging.getLogger(__name__)
 
@@ -37,5 +39,5 @@ class Watchers:
             try:
                 if watcher in self._watchers:
                     watcher(member, why_lost)
-            except Exception:
-                logger.exception("a membership callback failed")
+            except BaseException as error:
+                log_failure(logger, "a membership callback failed", error)

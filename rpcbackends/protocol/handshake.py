@@ -39,6 +39,7 @@ class Hello(NamedTuple):
     member: Member
     address: str
     target: int | None  # the incarnation that the dialler expects to reach
+    seniority: int = 0  # the dialler's; see the roster
 
 
 class Dialogue(Protocol):
@@ -83,6 +84,7 @@ def introduce(conversation: Dialogue, hello: Hello, secret: bytes) -> None:
         purpose=hello.purpose,
         address=hello.address,
         target=hello.target,
+        seniority=hello.seniority,
         **hello.member.as_json(),
     )
     transcript = said, conversation.hear()[1]
@@ -109,6 +111,7 @@ def interview(conversation: Dialogue, me: Member, secret: bytes) -> tuple[Hello,
         member,
         _field(fields, "address", str),
         _field(fields, "target", int | None),
+        _field(fields, "seniority", int),
     )
     if hello.target not in (None, me.incarnation):
         conversation.say(refused="another worker has that address now")

@@ -2,7 +2,7 @@
 
 import enum
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 
 class Kind(enum.IntEnum):
@@ -12,7 +12,7 @@ class Kind(enum.IntEnum):
     ACK = 1  # acknowledgements, and probes that ask for one
     CHUNK = 2  # the rest of a large message; its first frame has its own kind
     CREDIT = 3  # room for more calls
-    MEMBERSHIP = 4  # a worker is ready, or is leaving
+    MEMBERSHIP = 4  # who has joined, is ready, is leaving or is lost
     SHUTDOWN = 5  # a round of the vote that ends a graceful shutdown
     CALL = 6  # rpc_sync and rpc_async
     REMOTE = 7  # remote

@@ -10,17 +10,22 @@ keeps a dead worker's holds until every survivor has listed what it got from the
 """
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-Id = tuple[int, int]  # the incarnation that made it, and a serial number
+from rpcbackends.protocol.messages import Id, checked
+from rpcbackends.protocol.packets import ProtocolError
+
+_MOST_LISTED = 1024  # holds in one part of a report
+_Holds = tuple[tuple[Id, Id], ...]
 
 
 class Op(enum.IntEnum):
     HOLD = 0  # (value, hold, holder)
     RELEASE = 1  # (value, hold)
     AUDIT = 2  # (dead worker,)
-    REPORT = 3  # (dead worker, [(value, hold), ...])
+    LIST = 3  # (dead worker, [(value, hold), ...]), any number of which precede a
+    REPORT = 4  # (dead worker,)
 
 
 class _Account:
@@ -54,6 +59,7 @@ class Ledger:
         self._dead: set[int] = set()
         self._awaited: set[tuple[int, int]] = set()  # (survivor, dead worker)
         self._asked: set[tuple[int, int]] = set()  # (owner, worker not yet dead here)
+        self._listed: dict[tuple[int, int], dict[Id, Id]] = {}  # for those awaited
 
     @property
     def owned_count(self) -> int:
@@ -62,6 +68,11 @@ class Ledger:
     @property
     def held_count(self) -> int:
         return len(self._held)
+
+    @property
+    def hold_count(self) -> int:
+        """The number of copies, elsewhere, of the values owned here."""
+        return sum(len(account.holders) for account in self._accounts.values())
 
     def joined(self, worker: int) -> None:
         self._live.add(worker)
@@ -95,20 +106,25 @@ class Ledger:
 
     def receive(self, sender: int, message: Sequence[Any]) -> None:
         match message:
-            case Op.HOLD, value, hold, holder:
+            case Op.HOLD, (int(), int()) as value, (int(), int()) as hold, int(holder):
                 self.add_hold(value, hold, holder)
-            case Op.RELEASE, value, hold:
+            case Op.RELEASE, (int(), int()) as value, (int(), int()) as hold:
                 self._remove_hold(value, hold)
-            case Op.AUDIT, dead if dead in self._live:
+            case Op.AUDIT, int(dead) if dead in self._live:
                 self._asked.add((sender, dead))
-            case Op.AUDIT, dead:
+            case Op.AUDIT, int(dead):
                 self._report(sender, dead)
-            case Op.REPORT, dead, holds:
-                self._reconcile(sender, dead, holds)
+            case Op.LIST, int(dead), holds:
+                listed = self._listed.setdefault((sender, dead), {})
+                listed.update((hold, value) for value, hold in checked(holds, _Holds))
+            case Op.REPORT, int(dead):
+                self._reconcile(sender, dead, self._listed.pop((sender, dead), {}))
                 self._awaited.discard((sender, dead))
                 self._settle()
             case _:
-                raise ValueError(f"not a reference-counting message: {message!r}")
+                raise ProtocolError(
+                    f"not a part of reference counting: {message!r:.80}"
+                )
 
     def lost(self, dead: int) -> None:
         """A worker is gone, and none of its messages will be received any more."""
@@ -116,13 +132,14 @@ class Ledger:
         self._dead.add(dead)
         self._held = {hold: of for hold, of in self._held.items() if of[0] != dead}
         self._awaited = {pair for pair in self._awaited if pair[0] != dead}
+        self._listed = {k: of for k, of in self._listed.items() if k[0] != dead}
         for survivor in self._live:
             self._awaited.add((survivor, dead))
             self._send(survivor, (Op.AUDIT, dead))
         for owner, _ in [pair for pair in self._asked if pair[1] == dead]:
             self._asked.remove((owner, dead))
             self._report(owner, dead)
-        self._reconcile(self._me, dead, ())
+        self._reconcile(self._me, dead, {})
         self._settle()
 
     def _report(self, owner: int, dead: int) -> None:
@@ -131,11 +148,12 @@ class Ledger:
             for hold, (its_owner, value) in self._held.items()
             if its_owner == owner and hold[0] == dead
         ]
-        self._send(owner, (Op.REPORT, dead, holds))
+        for start in range(0, len(holds), _MOST_LISTED):
+            self._send(owner, (Op.LIST, dead, holds[start : start + _MOST_LISTED]))
+        self._send(owner, (Op.REPORT, dead))
 
-    def _reconcile(self, holder: int, dead: int, holds: Iterable[Sequence[Id]]) -> None:
+    def _reconcile(self, holder: int, dead: int, listed: dict[Id, Id]) -> None:
         """Make the holds that `holder` got from `dead` exactly those listed."""
-        listed = {hold: value for value, hold in holds}
         for hold, value in listed.items():
             self._open(value).holders[hold] = holder
         for value, account in list(self._accounts.items()):

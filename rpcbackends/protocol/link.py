@@ -29,6 +29,7 @@ _MOST_BATCH_BYTES = 96 << 10
 _MOST_AHEAD = 1 << 16  # frames in flight in a lane
 _MOST_MISSING = 4096  # named in one acknowledgement
 _QUIET_FRAMES = 4
+_MOST_UNREPORTED_BYTES = 96 << 20  # in shared memory; less than holds a sender back
 
 # kind, lane, sequence number, then the next number that the sender expects per lane
 _PREFIX = struct.Struct("<BBQQQ")
@@ -79,7 +80,7 @@ class Link:
     def __init__(self) -> None:
         self._small, self._bulk = _Lane(math.inf), _Lane(BULK_WINDOW_BYTES)
         self._lanes = self._small, self._bulk
-        self._unreported_bytes = 0  # of bulk, since the last acknowledgement
+        self._unreported_bytes = 0  # of large data, since the last acknowledgement
         self._assembler = Assembler()
         self._missing: tuple[list[int], list[int]] = ([], [])
         self._must_acknowledge = self._must_probe = False
@@ -214,6 +215,8 @@ class Link:
                 if index == SMALL and number == small.expected and not small.early:
                     small.expected += 1
                     messages.append(message)
+                    if buffers:
+                        self._count_unreported(message, _MOST_UNREPORTED_BYTES)
                 else:
                     self._on_any_frame(index, number, message, messages)
         except (struct.error, LookupError, ValueError, TypeError) as error:
@@ -260,9 +263,12 @@ class Link:
             if whole is not None:
                 due.append(Message(*whole))
             # The window moves on acknowledgements. A few can wait to ride on a reply.
-            self._unreported_bytes += len(ready.body) + sum(map(len, ready.buffers))
-            if self._unreported_bytes >= CHUNK_BYTES:
-                self._must_acknowledge, self._unreported_bytes = True, 0
+            self._count_unreported(ready, CHUNK_BYTES)
+
+    def _count_unreported(self, message: Message, most: int) -> None:
+        self._unreported_bytes += len(message.body) + sum(map(len, message.buffers))
+        if self._unreported_bytes >= most:
+            self._must_acknowledge, self._unreported_bytes = True, 0
 
     def _report_gaps(self, index: int, start: int, end: int) -> None:
         lane, missing = self._lanes[index], self._missing[index]

@@ -2,7 +2,8 @@
 
 A worker that is shutting down waits until it is idle, then tells everyone whether
 it has sent or received any work since its last report. After a round in which
-nobody has, no work exists anywhere. No worker leads, so any of them may die.
+nobody has, no work exists anywhere. No worker leads, so any of them may die, and
+one that has seen such a round may tell the others that it is over.
 """
 
 import collections
@@ -14,7 +15,6 @@ class ShutdownVote:
         self.round = 0  # the last in which this worker reported
         self._activity: int | None = None
         self._reports: dict[int, dict[int | None, bool]] = collections.defaultdict(dict)
-        self._ended_elsewhere = False
 
     def report(self, activity: int) -> tuple[int, bool]:
         """Start the next round, and return the message for every peer.
@@ -30,15 +30,9 @@ class ShutdownVote:
     def receive(self, sender: int, round: int, active: bool) -> None:
         self._reports[round][sender] = active
 
-    def ended_elsewhere(self) -> None:
-        """A peer saw a quiet round, which holds for everyone."""
-        self._ended_elsewhere = True
-
     def awaited(self, live: Iterable[int]) -> list[int]:
-        if self._ended_elsewhere:
-            return []
         return [peer for peer in live if peer not in self._reports[self.round]]
 
     def is_over(self) -> bool:
         """Say, once no report is awaited, whether the group may stop."""
-        return self._ended_elsewhere or not any(self._reports[self.round].values())
+        return not any(self._reports[self.round].values())

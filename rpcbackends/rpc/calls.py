@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rpcbackends.core.calls import Request, request_for
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
-from rpcbackends.protocol.kinds import Kind
+from rpcbackends.core.requests import Request, request_for
+from rpcbackends.protocol import messages
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer
 
@@ -26,7 +26,7 @@ def rpc_sync(
     `timeout` is in seconds: 0 means no limit, and the default is `rpc_timeout`.
     """
     agent = current_agent()
-    request = make_request(Kind.CALL, func, args, kwargs)
+    request = make_request(messages.Call, func, args, kwargs)
     peer = find_peer(agent, to)
     return agent.calls.call_and_wait(peer, request, seconds_for(agent, timeout))
 
@@ -44,11 +44,13 @@ def rpc_async(
     has too many of this worker's calls waiting to start.
     """
     agent = current_agent()
-    request = make_request(Kind.CALL, func, args, kwargs)
+    request = make_request(messages.Call, func, args, kwargs)
     return agent.calls.call(find_peer(agent, to), request, seconds_for(agent, timeout))
 
 
-def make_request(kind: Kind, func: Any, args: Any, kwargs: Any) -> Request:
+def make_request(
+    message: type[messages.Request], func: Any, args: Any, kwargs: Any
+) -> Request:
     if not callable(func):
         raise TypeError(f"the function should be callable, but is {func!r}")
     if args is None:
@@ -64,4 +66,4 @@ def make_request(kind: Kind, func: Any, args: Any, kwargs: Any) -> Request:
         if not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         kwargs = dict(kwargs)
-    return request_for(kind, func, args, kwargs)
+    return request_for(message, func, args, kwargs)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rpcbackends.core import status
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent, find_agent
 from rpcbackends.core.status import CallInfo
@@ -21,13 +20,12 @@ def debug_counters() -> dict[str, int]:
 
 def calls_in_flight() -> list[CallInfo]:
     """Return the calls that this worker awaits or is serving, the oldest first."""
-    return status.calls_in_flight(current_agent())
+    return current_agent().calls_in_flight()
 
 
 def get_address() -> str:
     """Return this worker's address, as `rpcbackends status` takes it."""
-    agent = current_agent()
-    return f"{agent.backend}://{agent.group.address}"
+    return current_agent().address
 
 
 def metrics() -> Metrics:
@@ -43,10 +41,10 @@ def prometheus_collector() -> Any:
 
 
 def _metrics_of(agent: Agent) -> Metrics:
-    peers = sorted(agent.group.live.values(), key=lambda peer: peer.member.rank)
+    peers = sorted(agent.directory.live.values(), key=lambda peer: peer.member.rank)
     return Metrics(
         agent.me.name,
         agent.observers.call_metrics(),
         [peer.metrics() for peer in peers],
-        status.gauges(agent),
+        agent.gauges(),
     )

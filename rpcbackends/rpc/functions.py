@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from rpcbackends.core.serving import RETURNS_FUTURE
+from rpcbackends.core.jobs import RETURNS_FUTURE
 
 __all__ = ["async_execution"]
 

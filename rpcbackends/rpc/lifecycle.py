@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import enum
-import importlib
 import operator
 import os
 import re
@@ -11,18 +10,19 @@ import threading
 from collections.abc import Callable
 
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.core.current import clear_agent, current_agent, find_agent, set_agent
 from rpcbackends.errors import RpcError
 from rpcbackends.joining import store
 from rpcbackends.observe.report import report_failure
+from rpcbackends.observe.tracebacks import attempt
 from rpcbackends.options import RpcBackendOptions, check_seconds
+from rpcbackends.rpc.extensions import extensions
 from rpcbackends.rpc.rref import wrap_handle
+from rpcbackends.scheduling import signals
 from rpcbackends.scheduling.executor import in_pool_thread
-from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
+from rpcbackends.scheduling.signals import interruptible, shielded
+from rpcbackends.transports import DEFAULT_BACKEND, Feature, Transport, load_transport
 
-# Named, not imported, because they are built on this package. A worker must take part
-# in autograd even if its own code never mentions it.
-_EXTENSION_MODULES: tuple[str, ...] = ("rpcbackends.autograd",)
 _WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")
 _EXIT_PATIENCE = 0.5
 
@@ -74,20 +74,38 @@ def init_rpc(
         raise ValueError(f"the {backend} backend needs a world_size")
     if options.tls is not None and Feature.TLS not in transport.features:
         raise ValueError(f"the {backend} backend has no TLS")
-    for module in _EXTENSION_MODULES:
-        importlib.import_module(module)
+    signals.take_over_handlers()
+    _start(name, point, backend, transport, options)
 
+
+@shielded
+def _start(
+    name: str,
+    point: store.StoreAddress,
+    backend: str,
+    transport: type[Transport],
+    options: RpcBackendOptions,
+) -> None:
     with _starting:
         if (running := find_agent()) is not None:
             raise RpcError(
                 f"RPC is already initialized, as {running.me.name}: call shutdown first"
             )
-        agent = Agent(name, point, backend, transport(), options, wrap_handle)
-        try:
-            agent.start()
-        except BaseException as error:
-            agent.stop(f"it could not start ({_summary(error)})")
-            raise
+        agent = Agent(
+            name, point, backend, transport(), options, wrap_handle, extensions
+        )
+        set_agent(agent)
+    try:
+        interruptible(agent.start)
+    except BaseException as error:
+        _stop(agent, f"it could not start ({_summary(error)})")
+        raise
+
+
+@shielded
+def _stop(agent: Agent, why: str, patience: float = 0.0) -> None:
+    clear_agent(agent)
+    agent.stop(why, patience=patience)
 
 
 def is_initialized() -> bool:
@@ -95,6 +113,7 @@ def is_initialized() -> bool:
     return find_agent() is not None
 
 
+@shielded
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leave the group.
 
@@ -106,7 +125,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     agent = current_agent()
     check_seconds("timeout", timeout)
     if not graceful:
-        agent.stop("it shut down without waiting")
+        _stop(agent, "it shut down without waiting")
         return
     if in_pool_thread():
         raise RpcError(
@@ -114,11 +133,11 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
             "run inside one: signal the main thread, or pass graceful=False"
         )
     try:
-        agent.leaving.wait_until_finished(timeout or None)
+        agent.wait_until_finished(timeout or None)
     except BaseException as error:
-        agent.stop(f"it gave up a graceful shutdown ({_summary(error)})")
+        _stop(agent, f"it gave up a graceful shutdown ({_summary(error)})")
         raise
-    agent.stop("it shut down", patience=1.0)
+    _stop(agent, "it shut down", patience=1.0)
 
 
 class session(contextlib.ContextDecorator):
@@ -148,6 +167,7 @@ class session(contextlib.ContextDecorator):
     def __enter__(self) -> None:
         init_rpc(*self._arguments)
 
+    @shielded
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         agent = find_agent()
         if error is None or (isinstance(error, SystemExit) and not error.code):
@@ -155,12 +175,13 @@ class session(contextlib.ContextDecorator):
                 shutdown()
             return
         if agent is not None:
-            agent.stop(f"it failed with {_summary(error)}")
-        report_failure(error, f"worker {self._arguments[0]}", self._reporter)
+            _stop(agent, f"it failed with {_summary(error)}")
+        who = f"worker {self._arguments[0]}"
+        interruptible(report_failure, error, who, self._reporter)
 
 
 def _summary(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0][:500]
+    first_line = attempt(lambda: str(error), "").partition("\n")[0][:500]
     text = f"{type(error).__name__}: {first_line}".removesuffix(": ")
     return text.encode(errors="backslashreplace").decode()
 
@@ -176,7 +197,7 @@ def _integer(name: str, value: int) -> int:
 @atexit.register
 def _leave_at_exit() -> None:
     if (agent := find_agent()) is not None:
-        agent.stop("it exited without calling shutdown", patience=_EXIT_PATIENCE)
+        _stop(agent, "it exited without calling shutdown", patience=_EXIT_PATIENCE)
 
 
 def _unlock_after_fork() -> None:

@@ -1,18 +1,18 @@
 """References to values that live on another worker."""
 
 import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
+from rpcbackends import autograd
 from rpcbackends.core.agent import Agent
-from rpcbackends.core.calls import ARGS, FETCH_NAME, Request
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
+from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred
 from rpcbackends.core.references import Handle
-from rpcbackends.core.serving import RETURNS_FUTURE, Deferred
+from rpcbackends.core.requests import FETCH, Request
 from rpcbackends.errors import (
     RpcError,
     RpcTimeoutError,
@@ -20,17 +20,16 @@ from rpcbackends.errors import (
     WorkerLostError,
 )
 from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol import messages
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
 from rpcbackends.scheduling.outcome import Outcome
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.pickling import Reference
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 T = TypeVar("T")
-
-_FETCH = Request(Kind.FETCH, FETCH_NAME, ARGS, (), None)
 
 
 def remote(
@@ -46,7 +45,7 @@ def remote(
     `timeout`, fetching the value raises that error.
     """
     agent = current_agent()
-    request = make_request(Kind.REMOTE, func, args, kwargs)
+    request = make_request(messages.Create, func, args, kwargs)
     peer = find_peer(agent, to)
     return wrap_handle(agent.calls.create(peer, request, seconds_for(agent, timeout)))
 
@@ -75,7 +74,7 @@ class RRef(Reference, Generic[T]):
         return self._handle.owner.name
 
     def is_owner(self) -> bool:
-        return self._handle.cell is not None
+        return self._handle.value is not None
 
     def confirmed_by_owner(self) -> bool:
         """Say whether the owner has answered the `remote` call that returned this.
@@ -90,37 +89,37 @@ class RRef(Reference, Generic[T]):
     def local_value(self) -> T:
         """On the owner, wait for the value and return it, uncopied."""
         handle = self._handle
-        if handle.cell is None:
+        if handle.value is None:
             raise RpcError(
                 f"Can't call RRef.local_value() on a non-owner: the value is on "
                 f"{handle.owner.name}, so use to_here()"
             )
-        handle.cell.wait()
-        return _shared_value(handle.cell)
+        handle.value.wait()
+        return _shared_value(handle.value)
 
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
         """Wait for the value and return a copy, or on the owner the value itself."""
         handle = self._handle
-        cell, creation = handle.cell, handle.creation
+        value, creation = handle.value, handle.creation
         if creation is not None and creation.failure is not None:
             raise creation.failure()
-        if cell is not None and cell.done:
-            return _shared_value(cell)
+        if value is not None and value.done:
+            return _shared_value(value)
         agent = self._agent()
         seconds = seconds_for(agent, timeout)
         # Without a timeout of its own, it gives up when `remote` does.
         limit = creation if is_unset(timeout) else None
-        if cell is None:
+        if value is None:
             peer = self._owner_peer(agent)
-            return agent.calls.call_and_wait(peer, _FETCH, seconds, handle.id, limit)
-        if not (limit or cell).wait(seconds):
+            return agent.calls.call_and_wait(peer, FETCH, seconds, handle.id, limit)
+        if not (limit or value).wait(seconds):
             raise RpcTimeoutError(
                 f"RRef.to_here ran for more than set timeout ({seconds:g} s): "
                 "it timed out waiting for the value to be made"
             )
         if limit is not None:
             limit.result()
-        return _shared_value(cell)
+        return _shared_value(value)
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """Return a proxy whose methods run on the owner and return their results."""
@@ -168,6 +167,7 @@ class RRef(Reference, Generic[T]):
     def __deepcopy__(self, memo: dict[int, Any]) -> "RRef[T]":
         return self
 
+    @shielded
     def _creation_future(self) -> Future[None]:
         """Return a future that ends with the `remote` call behind this reference."""
         future: Future[None] = Future()
@@ -182,29 +182,32 @@ class RRef(Reference, Generic[T]):
         return future
 
     def _agent(self) -> Agent:
-        agent = self._handle.references.agent
-        if agent.stopped:
-            raise agent.shutdown_error()
-        return agent
+        if (why_closed := self._handle.references.why_closed) is not None:
+            raise why_closed()
+        return current_agent()
 
     def _owner_peer(self, agent: Agent) -> Peer:
         # By incarnation: a worker that has since taken the name is not the owner.
         owner = self._handle.owner
-        if (peer := agent.group.by_id.get(owner.incarnation)) is None:
+        if (peer := agent.directory.by_id.get(owner.incarnation)) is None:
             raise WorkerLostError(f"worker {owner.name!r} is gone", owner.name)
         return peer
 
     def _on_owner(
-        self, kind: Kind, function: Any, args: tuple[Any, ...], timeout: float
+        self,
+        message: type[messages.Request],
+        function: Any,
+        args: tuple[Any, ...],
+        timeout: float,
     ) -> tuple[Peer, Request, float | None]:
         agent = self._agent()
-        request = make_request(kind, function, args, None)
+        request = make_request(message, function, args, None)
         return self._owner_peer(agent), request, seconds_for(agent, timeout)
 
     def _call_and_wait(
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> Any:
-        call = self._on_owner(Kind.CALL, function, args, timeout)
+        call = self._on_owner(messages.Call, function, args, timeout)
         limit = self._handle.creation if is_unset(timeout) else None
         return self._agent().calls.call_and_wait(*call, unless_failed=limit)
 
@@ -212,19 +215,19 @@ class RRef(Reference, Generic[T]):
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> Future[Any]:
         return self._agent().calls.call(
-            *self._on_owner(Kind.CALL, function, args, timeout)
+            *self._on_owner(messages.Call, function, args, timeout)
         )
 
     def _create(
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> "RRef[Any]":
-        call = self._on_owner(Kind.REMOTE, function, args, timeout)
+        call = self._on_owner(messages.Create, function, args, timeout)
         return wrap_handle(self._agent().calls.create(*call))
 
 
-def _shared_value(cell: Outcome) -> Any:
+def _shared_value(value: Outcome) -> Any:
     catch_up_streams()
-    return cell.result()
+    return value.result()
 
 
 class _Proxy:
@@ -245,7 +248,7 @@ def call_method(
     rref: RRef[Any], name: str, kwargs: dict[str, Any] | None, /, *args: Any
 ) -> Any:
     value = rref.local_value()
-    if (allowlist := rref._handle.references.agent.allowlist) is not None:
+    if (allowlist := rref._agent().allowlist) is not None:
         allowlist.check_method(value, name)
     method = getattr(value, name)
     result = method(*args, **(kwargs or {}))
@@ -261,6 +264,4 @@ def _backward(rref: RRef[Any], context_id: int, retain_graph: bool) -> None:
     if context_id == -1:
         root.backward(retain_graph=retain_graph)
     else:
-        # By name, because autograd is built on this package.
-        autograd = importlib.import_module("rpcbackends.autograd")
         autograd.backward(context_id, [root], retain_graph)

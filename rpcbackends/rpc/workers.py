@@ -36,21 +36,21 @@ def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
 
 def get_worker_infos() -> list[WorkerInfo]:
     """Return the live workers, this one included, in order of rank."""
-    return [info_of(member) for member in current_agent().members()]
+    return [info_of(member) for member in current_agent().directory.members()]
 
 
 def find_peer(agent: Agent, worker: Any) -> Peer:
-    group = agent.group
+    directory = agent.directory
     if isinstance(worker, str):
-        peer = group.by_name.get(worker)
+        peer = directory.by_name.get(worker)
     elif isinstance(worker, WorkerInfo):
-        peer = group.by_name.get(worker.name)
+        peer = directory.by_name.get(worker.name)
     elif isinstance(worker, int) and not isinstance(worker, bool):
-        peer = group.by_rank.get(worker)
+        peer = directory.by_rank.get(worker)
     else:
         raise TypeError(f"a worker is a name, a rank or a WorkerInfo, not {worker!r}")
     if peer is None:
-        names = [member.name for member in agent.members()]
+        names = [member.name for member in directory.members()]
         shown = ", ".join(names[:16]) + (" and more" if len(names) > 16 else "")
         raise UnknownWorkerError(
             f"Unknown destination worker {worker!r}: the group has {shown}"

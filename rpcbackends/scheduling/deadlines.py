@@ -8,6 +8,7 @@ from collections.abc import Callable
 from rpcbackends.scheduling.timers import Timer, Timers
 
 _SHORTEST_PAUSE = 0.001
+_PAUSE_AFTER_FAILURE = 0.5
 _PAUSE_PER_SWEEP = 4  # so that sweeping a huge table takes a fifth of a core at most
 
 
@@ -37,6 +38,9 @@ class Deadlines:
         with self._lock:
             self._next = math.inf
         started = time.thread_time()
-        earliest = self._sweep()
-        pause = _SHORTEST_PAUSE + _PAUSE_PER_SWEEP * (time.thread_time() - started)
-        self.watch(max(earliest, time.monotonic() + pause))
+        earliest = time.monotonic() + _PAUSE_AFTER_FAILURE
+        try:
+            earliest = self._sweep()
+        finally:
+            pause = _SHORTEST_PAUSE + _PAUSE_PER_SWEEP * (time.thread_time() - started)
+            self.watch(max(earliest, time.monotonic() + pause))

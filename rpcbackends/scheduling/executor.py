@@ -5,89 +5,72 @@ not count. One that waits unseen does, so the bound rises while the queue is stu
 """
 
 import collections
+import contextvars
 import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends.observe.tracebacks import log_failure
 from rpcbackends.scheduling.timers import Timers
+from rpcbackends.scheduling.waiting import OpenWork, new_alarm, this_thread
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 10.0
+_SURPLUS_IDLE_SECONDS = 1.0  # of the threads beyond `size`
 _STALL_SECONDS = 0.05
 # A process that is computing is probably busy, not stuck, so it gets longer.
 _CHECKS_WHILE_COMPUTING = 20
 
 
-class _ThreadState(threading.local):
-    executor: "Executor | None" = None
-
-
-_thread = _ThreadState()
-
-
 def in_pool_thread() -> bool:
-    return _thread.executor is not None
-
-
-class blocking:
-    """Wrap a wait, so that a pool thread lets another task run meanwhile."""
-
-    __slots__ = ("_executor",)
-
-    def __enter__(self) -> None:
-        executor = self._executor = _thread.executor
-        if executor is not None:
-            _thread.executor = None
-            executor._pause()
-
-    def __exit__(self, *exception: object) -> None:
-        if (executor := self._executor) is not None:
-            executor._resume()
-            _thread.executor = executor
-
-
-def acquire(lock: threading.Lock, timeout: float | None) -> bool:
-    """Wait for a lock inside `blocking`. Ctrl-C interrupts it."""
-    limit = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-    if _thread.executor is None:
-        return lock.acquire(True, limit)
-    with blocking():
-        return lock.acquire(True, limit)
+    return this_thread.pool is not None
 
 
 class Executor:
-    def __init__(self, name: str, size: int, most: int, timers: Timers) -> None:
+    """After each task, `tidy_thread` says whether the thread is fit for another."""
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        most: int,
+        timers: Timers,
+        work: OpenWork,
+        tidy_thread: Callable[[], bool] = lambda: True,
+    ) -> None:
         self._name = f"rpcbackends-{name}"
         self._size = self._limit = size
         self._most = max(most, size)
         self._timers = timers
+        self._work = work
+        self._tidy_thread = tidy_thread
         self._lock = threading.Lock()
         self._queue: collections.deque[tuple[Callable[..., Any], tuple[Any, ...]]] = (
             collections.deque()
         )
         self._sleepers: dict[threading.Lock, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
-        self._running = self._paused = self._taken = 0
+        self._running = self._taken = self._unfinished = 0
         # Threads wake one at a time: under the GIL, one usually empties the queue.
         self._waking = False
-        self._watching = False
-        self._closed = False
-        self._add_spare_thread()
+        self._watching = self._short_of_threads = self._closed = False
+        # Newer Pythons start no thread at exit, when some programs do their serving.
+        with self._lock:
+            self._start_thread()
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
-    def is_idle(self) -> bool:
-        with self._lock:
-            return not (self._queue or self._running or self._paused)
-
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         with self._lock:
             self._queue.append((function, args))
+            if not self._unfinished:
+                self._work.add(self)
+            self._unfinished += 1
             if not self._waking:
                 self._wake_one()
 
@@ -95,6 +78,7 @@ class Executor:
         with self._lock:
             discarded = list(self._queue)
             self._queue.clear()
+            self._unfinished -= len(discarded)
         del discarded  # outside the lock: finalizers may submit
 
     def close(self, patience: float = 0.0) -> None:
@@ -112,10 +96,16 @@ class Executor:
             asleep = thread in sleepers.values()
             thread.join(1 if asleep else max(deadline - time.monotonic(), 0))
 
-    def _add_spare_thread(self) -> None:
-        # Newer Pythons start no thread at exit, when some programs do their serving.
+    def pause(self) -> None:
         with self._lock:
-            self._start_thread()
+            self._running -= 1
+            if self._queue and not self._waking:
+                self._wake_one()
+
+    def resume(self) -> None:
+        # It goes on at once, over the bound if need be: it may hold what others need.
+        with self._lock:
+            self._running += 1
 
     def _wake_one(self) -> None:
         if self._running >= self._limit:
@@ -128,69 +118,81 @@ class Executor:
             self._start_thread()
 
     def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
         try:
             thread.start()
-        except RuntimeError as error:
-            logger.warning("work must wait for a free %s thread: %s", self._name, error)
+        except (RuntimeError, MemoryError) as error:
+            if not self._short_of_threads:
+                logger.warning("work must wait for a %s thread: %r", self._name, error)
+            self._short_of_threads = True
+            self._watch()
             return
         self._threads.add(thread)
-        self._waking = True
+        self._waking, self._short_of_threads = True, False
         self._running += 1
 
-    def _work(self) -> None:
-        _thread.executor = self
-        me, alarm = threading.current_thread(), threading.Lock()
-        alarm.acquire()
+    def _serve(self) -> None:
+        this_thread.pool = self
+        me, alarm = threading.current_thread(), new_alarm()
         lock, queue = self._lock, self._queue
-        just_woken = True
+        just_woken = is_fit = True
         while True:
             with lock:
                 if just_woken:
                     self._waking = just_woken = False
-                if queue and self._running <= self._limit:
+                else:
+                    self._unfinished -= 1
+                    if not self._unfinished:
+                        self._work.end(self)
+                if queue and self._running <= self._limit and is_fit:
                     function, args = queue.popleft()
                     self._taken += 1
                     if queue and not self._waking:
                         self._wake_one()
-                else:
+                elif self._fall_asleep(me, alarm, is_fit):
                     function = None
-                    self._running -= 1
-                    if queue:
-                        self._watch()
-                    else:
-                        self._limit = self._size
-                    if self._closed:
-                        self._threads.discard(me)
-                        return
-                    self._sleepers[alarm] = me
-            if function is not None:
-                try:
-                    function(*args)
-                except BaseException:
-                    logger.exception("a task of %s failed", self._name)
-                del function, args
+                else:
+                    return
+            if function is None:
+                if not self._sleep(me, alarm):
+                    return
+                just_woken = True
                 continue
-            while not alarm.acquire(True, _IDLE_SECONDS):
-                with lock:
-                    if alarm in self._sleepers and len(self._sleepers) > 1:
-                        del self._sleepers[alarm]
-                        self._threads.discard(me)
-                        return
-            just_woken = True
+            try:
+                contextvars.Context().run(function, *args)
+            except BaseException as error:
+                log_failure(logger, f"a task of {self._name} failed", error)
+            del function, args
+            is_fit = self._tidy_thread()
 
-    def _pause(self) -> None:
-        with self._lock:
-            self._running -= 1
-            self._paused += 1
-            if self._queue and not self._waking:
-                self._wake_one()
+    def _fall_asleep(
+        self, me: threading.Thread, alarm: threading.Lock, is_fit: bool
+    ) -> bool:
+        """Leave the running threads. Return False if this one is to end."""
+        self._running -= 1
+        if not self._queue:
+            self._limit = self._size
+        elif is_fit or self._waking:
+            self._watch()
+        else:
+            self._wake_one()
+        if self._closed or not is_fit:
+            self._threads.discard(me)
+            return False
+        self._sleepers[alarm] = me
+        return True
 
-    def _resume(self) -> None:
-        # It goes on at once, over the bound if need be: it may hold what others need.
-        with self._lock:
-            self._running += 1
-            self._paused -= 1
+    def _sleep(self, me: threading.Thread, alarm: threading.Lock) -> bool:
+        """Wait to be needed. Return False if this thread is to end."""
+        kept, seconds = self._size, _SURPLUS_IDLE_SECONDS
+        while not alarm.acquire(True, seconds):
+            with self._lock:
+                if alarm in self._sleepers and len(self._sleepers) > kept:
+                    del self._sleepers[alarm]
+                    self._threads.discard(me)
+                    return False
+            kept, seconds = 1, _IDLE_SECONDS if kept > 1 else -1
+        return True
 
     def _watch(self, checks: int = 0) -> None:
         if not self._watching:
@@ -208,6 +210,6 @@ class Executor:
             if checks >= (_CHECKS_WHILE_COMPUTING if computing else 1):
                 grown = max(self._limit, self._running) + self._limit // 4 + 1
                 self._limit, checks = min(grown, self._most), 0
-                if not self._waking and self._running < self._limit:
-                    self._wake_one()
             self._watch(checks)
+            if not self._waking and self._running < self._limit:
+                self._wake_one()

@@ -1,14 +1,19 @@
 """The outcome of work that may not have finished."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
-from rpcbackends.scheduling.executor import acquire
+from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.waiting import acquire, new_alarm
 
 # A failure is kept as a way to make an exception. One kept and raised would pin the
 # frames of whoever waited for it, with their RRefs.
 MakeError = Callable[[], BaseException]
+
+
+@shielded
+def _make(failure: MakeError) -> BaseException:
+    return failure()  # which forgives an exception's class anything, Ctrl-C included
 
 
 class Outcome:
@@ -56,10 +61,11 @@ class Outcome:
             callback()
 
     def wait(self, timeout: float | None = None) -> bool:
-        if self._outcomes:
-            return True
-        alarm = threading.Lock()
-        alarm.acquire()
+        return bool(self._outcomes) or self._wait(timeout)
+
+    @shielded
+    def _wait(self, timeout: float | None) -> bool:
+        alarm = new_alarm()
         wake = alarm.release
         self._callbacks.insert(0, wake)  # waiters do not queue behind callbacks
         try:
@@ -70,7 +76,7 @@ class Outcome:
     def result(self) -> Any:
         value, failure = self._outcomes[0]
         if failure is not None:
-            raise failure()
+            raise _make(failure)
         return value
 
     def _withdraw(self, callback: Callable[[], Any]) -> bool:

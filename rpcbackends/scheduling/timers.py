@@ -7,6 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.scheduling.signals import shielded
+
 logger = logging.getLogger(__name__)
 
 _LONGEST_SLEEP = 3600.0
@@ -37,6 +40,7 @@ class Timers:
         )
         self._thread.start()
 
+    @shielded
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
         timer = Timer(callback)
         with self._lock:
@@ -58,14 +62,17 @@ class Timers:
         self._thread.join()
 
     def _run(self) -> None:
-        while (timer := self._next_due()) is not None:
-            callback, timer.callback = timer.callback, None
+        while not self._closed:
             try:
-                if callback is not None:
-                    callback()
-            except Exception:
-                logger.exception("a timer failed")
-            del callback
+                self._run_next()
+            except Exception as error:
+                log_failure(logger, "a timer failed", error)
+
+    def _run_next(self) -> None:
+        if (timer := self._next_due()) is not None:
+            callback, timer.callback = timer.callback, None
+            if callback is not None:
+                callback()
 
     def _next_due(self) -> Timer | None:
         with self._lock:

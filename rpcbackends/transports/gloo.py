@@ -24,6 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rpcbackends import torch_adapter
 from rpcbackends.protocol import packets
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
 from rpcbackends.transports.sockets import (
@@ -183,8 +184,8 @@ class _Pair(Connection):
         self._unconfirmed.append(works)
         self._packets_sent += 1
         # A send's event would end in the thread's next profile, which then fails.
-        if profiled := torch.autograd._profiler_enabled():
-            torch.autograd._enable_record_function(False)
+        if profiled := torch_adapter.is_profiling():
+            torch_adapter.record_functions(False)
         try:
             for piece, tag in pieces:
                 works.append(self._group.send([_as_tensor(piece)], self._peer, tag))
@@ -192,7 +193,7 @@ class _Pair(Connection):
             raise _broken(error) from None
         finally:
             if profiled:
-                torch.autograd._enable_record_function(True)
+                torch_adapter.record_functions(True)
 
     def receive(self) -> Sequence[Frame]:
         try:
@@ -204,7 +205,7 @@ class _Pair(Connection):
         head = self._head
         arriving = self._post(self._head_tensors)
         if self._spare_size and self._spare is None:
-            spare = pool.allocate(self._spare_size)
+            spare = pool.allocate_patiently(self._spare_size)
             self._spare = spare, self._post([_as_tensor(spare)], _SPARE_TAG)
             del spare
         arriving.wait(_FOREVER)
@@ -231,7 +232,7 @@ class _Pair(Connection):
             buffers = []
             for size in sizes:
                 if spare is None:
-                    buffers.append(pool.allocate(size))
+                    buffers.append(pool.allocate_patiently(size))
                     works.append(self._post([_as_tensor(buffers[-1])]))
                 else:
                     buffers.append(spare[:size])
@@ -287,7 +288,11 @@ class GlooTransport(Transport):
                 name="rpcbackends-pairing",
                 daemon=True,
             )
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:
+                del self._pairing[link]
+                raise
 
         if ipaddress.ip_address(endpoint.bind_host).is_unspecified:
             raise ValueError(
@@ -296,9 +301,7 @@ class GlooTransport(Transport):
             )
         listener = listen_tcp(endpoint)
         before, threads = _listening_ports(endpoint.bind_host), set(_THREADS.glob("*"))
-        self._device = dist.ProcessGroupGloo.create_device(
-            hostname=endpoint.bind_host, lazy_init=False
-        )
+        self._device = torch_adapter.gloo_device(endpoint.bind_host)
         self._new_threads = set(_THREADS.glob("*")) - threads
         # gloo does not tell its port, which `disown` needs at both ends of a pair.
         opened = _listening_ports(endpoint.bind_host) - before
@@ -313,10 +316,6 @@ class GlooTransport(Transport):
         return self._pair(link, rank=1)
 
     def _pair(self, link: socket.socket, rank: int) -> Connection:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._threads = [self._device], 0
-        options._timeout = _PAIRING_TIMEOUT
         with link:
             link.settimeout(_PAIRING_TIMEOUT.total_seconds())
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -326,7 +325,9 @@ class GlooTransport(Transport):
             self._remote.add((link.getpeername()[0], _read_number(link)))
             store = _SocketStore(link)
             try:
-                group = gloo(store, rank, 2, options)
+                group = torch_adapter.gloo_pair(
+                    store, rank, self._device, _PAIRING_TIMEOUT
+                )
             except RuntimeError as error:
                 raise _broken(error) from None
         _stop_preempting(self._new_threads)

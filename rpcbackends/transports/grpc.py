@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import errno
+import logging
 import os
 import queue
 import socket
@@ -23,15 +24,17 @@ from rpcbackends.transports.base import (
     Transport,
 )
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
-from rpcbackends.transports.local.certified import tls_context
 from rpcbackends.transports.sockets import (
     disown_sockets,
     join_address,
     no_free_port,
     split_address,
 )
+from rpcbackends.transports.tls import tls_context
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 from rpcbackends.wire.generated import link_pb2
+
+logger = logging.getLogger(__name__)
 
 _SERVICE = link_pb2.DESCRIPTOR.services_by_name["Link"]
 _METHOD = _SERVICE.methods_by_name["Exchange"]
@@ -159,7 +162,11 @@ class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
         def run() -> None:
             future.set_result(fn(*args, **kwargs))
 
-        threading.Thread(target=run, name="rpcbackends-grpc", daemon=True).start()
+        try:
+            threading.Thread(target=run, name="rpcbackends-grpc", daemon=True).start()
+        except (RuntimeError, MemoryError) as error:  # it would end the server's thread
+            logger.warning("cannot take a connection: %s", error)
+            future.set_exception(error)
         return future
 
 

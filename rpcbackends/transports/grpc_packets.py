@@ -63,7 +63,7 @@ def decode_packet(message: bytes) -> list[Frame]:
         for size in sizes:
             buffer = data[offset : offset + size]
             # A small buffer is copied later, or it would keep all the rest alive.
-            buffers.append(_in_place(buffer) if 4 * size > len(data) else buffer)
+            buffers.append(_in_place(buffer) if 2 * size > len(data) else buffer)
             offset += size
         frames.append(Frame(header, buffers))
     return frames

@@ -14,11 +14,12 @@ import threading
 from collections.abc import Callable
 
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
-from rpcbackends.transports.local.certified import CertifiedConnection, tls_context
+from rpcbackends.transports.local.certified import CertifiedConnection
 from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.unix import UnixConnection, is_same_user
 from rpcbackends.transports.registry import load_transport
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
+from rpcbackends.transports.tls import tls_context
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class HybridTransport(Transport):
             listener.bind(f"\0{name}")
             listener.listen(BACKLOG)
             self._names.add(listener.getsockname())
+            self._memory.start()
             self._acceptor = Acceptor(listener, on_socket)
         # A group on one host needs no gRPC, and its workers can then fork freely.
         if not name or _expects_far_peers(endpoint):
@@ -92,6 +94,7 @@ class HybridTransport(Transport):
             if part is not None:
                 part.close()
         self._acceptor = self._grpc = None
+        self._memory.close()
 
     def disown(self) -> None:
         disown_sockets(self._names, self._names)

@@ -101,6 +101,7 @@ class Acceptor:
     def __init__(
         self, listener: socket.socket, on_socket: Callable[[socket.socket], None]
     ) -> None:
+        listener.setblocking(True)  # whatever the program's default timeout is
         self._listener = listener
         self._on_socket = on_socket
         self._closed = False
@@ -118,8 +119,16 @@ class Acceptor:
     def _run(self) -> None:
         while not self._closed:
             try:
-                self._on_socket(self._listener.accept()[0])
-            except OSError as error:
+                self._accept_one()
+            except Exception as error:
                 if not self._closed:
                     logger.warning("cannot accept a connection: %s", error)
                     time.sleep(0.1)  # such as for want of descriptors: do not spin
+
+    def _accept_one(self) -> None:
+        connected = self._listener.accept()[0]
+        try:
+            self._on_socket(connected)
+        except Exception:
+            connected.close()
+            raise

@@ -1,38 +1,78 @@
 """Reusable memory for large messages. Fresh pages cost several times a copy."""
 
+import collections
 import ctypes
 import functools
 import mmap
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy
+import psutil
 
 _SMALLEST_POOLED = 128 << 10
 _HUGE_PAGE = 2 << 20
-_MOST_IDLE_BYTES = 256 << 20
+_MOST_POOLED_BYTES = 384 << 20  # in use and idle together
+_WORTH_CHECKING = 32 << 20
+_PATIENCE, _PAUSE = 30.0, 0.05  # seconds
 
-_leases: dict[int, tuple[weakref.ref[numpy.ndarray], Callable[[], None]]] = {}
+
+class Missing:
+    """Stands in a received message for a buffer that there was no memory for."""
+
+    def __init__(self, size: int, why: str) -> None:
+        self.why = why
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
 
 
-def lease(
-    memory: mmap.mmap, offset: int, size: int, give_back: Callable[[], None]
-) -> memoryview:
-    """View part of `memory`, and call `give_back` once nothing refers to that part.
+class Lease(weakref.ref[numpy.ndarray]):
+    """Ends when nothing refers any more to the part of memory that was lent."""
 
-    It is called from a finalizer, on any thread, so it must not wait for a lock.
+    __slots__ = ("subject",)
+    __hash__, __eq__ = object.__hash__, object.__eq__
+    subject: Any
+
+
+def lend(
+    memory: mmap.mmap,
+    start: int,
+    size: int,
+    on_end: Callable[[Lease], Any],
+    subject: Any,
+) -> tuple[memoryview, Lease]:
+    """View part of `memory`. As long as the lease is kept, `on_end` will be given it.
+
+    That happens inside any other code, where a lock may be held or a signal land. So
+    it must not be Python: the `append` of a deque serves.
     """
     # Every slice of the view, and every tensor over one, keeps this array alive.
-    anchor = numpy.frombuffer(memory, numpy.uint8, size, offset)
-    watcher = weakref.ref(anchor, _end_lease)
-    _leases[id(watcher)] = (watcher, give_back)
-    return anchor.data
+    anchor = numpy.frombuffer(memory, numpy.uint8, size, start)
+    lease = Lease(anchor, on_end)
+    lease.subject = subject
+    return anchor.data, lease
 
 
-def _end_lease(watcher: object, leases: dict = _leases) -> None:
-    # `leases` is bound early because globals are cleared at interpreter exit.
-    leases.pop(id(watcher))[1]()
+def check_room(size: int) -> str | None:
+    """Say why this process cannot take that many more bytes, if it cannot.
+
+    The kernel would promise them all the same, and kill us as they arrived.
+    """
+    if size < _WORTH_CHECKING:
+        return None
+    try:
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+        if size <= _MOST_POOLED_BYTES:
+            return None
+        free = psutil.virtual_memory().available + psutil.swap_memory().free
+    except OSError as error:
+        return f"it has no memory for {size} bytes: {error}"
+    return None if size <= free else f"its host has only {free} bytes of memory free"
 
 
 def size_class(size: int) -> int:
@@ -46,49 +86,74 @@ def address_of(buffer: memoryview) -> int:
 
 
 class BufferPool:
-    """Hands out writable buffers, and takes each back when its last user is gone."""
+    """Hands out writable buffers, and reuses each when its last user is gone."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._idle: list[mmap.mmap] = []  # the most recently used last
-        self._idle_bytes = 0
+        self._leases: dict[Lease, None] = {}  # each block's last; the oldest first
+        self._ended: collections.deque[Lease] = collections.deque()
+        self._idle: dict[int, dict[Lease, None]] = collections.defaultdict(dict)
+        self._bytes = 0
 
     def allocate(self, size: int) -> memoryview:
         if size < _SMALLEST_POOLED:
             return numpy.empty(size, numpy.uint8).data
-        block = self._take(size_class(size))
-        return lease(block, 0, size, lambda: self._keep(block))
-
-    def clear(self) -> None:
-        with self._lock:
-            self._idle.clear()
-            self._idle_bytes = 0
-
-    def _take(self, size: int) -> mmap.mmap:
+        rounded = size_class(size)
         # Never waits: a forked child may have inherited the lock held.
-        if self._lock.acquire(blocking=False):
-            try:
-                for index in range(len(self._idle) - 1, -1, -1):
-                    if len(self._idle[index]) == size:
-                        self._idle_bytes -= size
-                        return self._idle.pop(index)
-            finally:
-                self._lock.release()
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if size >= _HUGE_PAGE:
-            advise_huge_pages(block)
-        return block
-
-    def _keep(self, block: mmap.mmap) -> None:
-        if len(block) > _MOST_IDLE_BYTES or not self._lock.acquire(blocking=False):
-            return
+        if rounded > _MOST_POOLED_BYTES or not self._lock.acquire(blocking=False):
+            return memoryview(_new_block(rounded))[:size]
         try:
-            self._idle.append(block)
-            self._idle_bytes += len(block)
-            while self._idle_bytes > _MOST_IDLE_BYTES:
-                self._idle_bytes -= len(self._idle.pop(0))
+            block = self._take(rounded)
+            buffer, lease = lend(block, 0, size, self._ended.append, block)
+            self._leases[lease] = None
+            self._bytes += rounded
+            return buffer
         finally:
             self._lock.release()
+
+    def allocate_patiently(self, size: int) -> memoryview:
+        """For a reader in the middle of a packet, whose failure would cost the link."""
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                return self.allocate(size)
+            except (OSError, MemoryError) as error:
+                if time.monotonic() > deadline:
+                    raise MemoryError(f"no memory for {size} bytes: {error}") from None
+                self.clear()
+                time.sleep(_PAUSE)
+
+    def clear(self) -> None:
+        if self._lock.acquire(timeout=1):
+            self._leases.clear()
+            self._ended.clear()
+            self._idle.clear()
+            self._bytes = 0
+            self._lock.release()
+
+    def _take(self, size: int) -> mmap.mmap:
+        while self._ended:
+            if (lease := self._ended.popleft()) in self._leases:
+                self._idle[len(lease.subject)][lease] = None
+        if idle := self._idle.get(size):
+            return self._forget(next(reversed(idle)))
+        while self._bytes + size > _MOST_POOLED_BYTES:
+            self._forget(next(iter(self._leases)))  # one in use is freed when it ends
+        return _new_block(size)
+
+    def _forget(self, lease: Lease) -> mmap.mmap:
+        block = lease.subject
+        del self._leases[lease]
+        self._idle[len(block)].pop(lease, None)
+        self._bytes -= len(block)
+        return block
+
+
+def _new_block(size: int) -> mmap.mmap:
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE:
+        advise_huge_pages(block)
+    return block
 
 
 def advise_huge_pages(block: mmap.mmap) -> None:

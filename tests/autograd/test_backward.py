@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rpcbackends import autograd, rpc
 from rpcbackends.core.current import current_agent
 from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.messages import kind_of
 from tests.autograd.support import call, gradient_of, leaf
 from tests.ranks import on_rank_zero
 
@@ -19,14 +20,14 @@ posted = collections.Counter()
 
 
 def count_messages():
-    agent = current_agent()
-    post = agent.post
+    router = current_agent().router
+    post = router.post
 
-    def counting(peer, kind, *rest):
-        posted[kind] += 1
-        post(peer, kind, *rest)
+    def counting(peer, message, *rest):
+        posted[kind_of[type(message)]] += 1
+        post(peer, message, *rest)
 
-    agent.post = counting
+    router.post = counting
 
 
 def messages_of_passes():

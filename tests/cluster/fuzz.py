@@ -31,7 +31,8 @@ from rpcbackends.protocol.members import Member
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
-from rpcbackends.transports.local.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.local.arenas import Arena
+from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.unix import UnixConnection
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.values import Encoded, Payload
@@ -158,25 +159,27 @@ def chunks(chance):
 def messages(chance):
     agent = current_agent()
     member = Member("other", 1, 5)
-    peer = agent.group.by_id[5] = Myself(member, lambda *message: None)
+    peer = agent.directory.by_id[5] = Myself(member, lambda *message: None)
     nothing, header = (0, [None], ()), (3, (5, 0), False, [(5, b"\x01")])
-    rref = [(tuple(agent.me), (5, 1), (5, 2))]
+    rref, one = [(tuple(agent.me), (5, 1), (5, 2))], (1, [1], ())
+    notes = {"autograd": (3, 5, 1, None)}
     kind, *body = chance.choice(
         [
-            (Kind.CALL, (0, "builtins:abs", 0, None, None), (1, [1], ()), None),
-            (Kind.CALL, (0, "a:b", 0, None, {"autograd": (3, 5, 1, None)}), nothing, 0),
-            (Kind.REMOTE, (0, "builtins:abs", 0, (5, 1), None), (1, [1], ()), rref),
-            (Kind.FETCH, (0, "", 0, (5, 1), None), nothing, None),
-            (Kind.RESULT, (-1, None), nothing, [(tuple(member), (5, 1), (5, 2))]),
-            (Kind.CREDIT, 9, nothing, None),
-            (Kind.SHUTDOWN, (0, 1), nothing, None),
-            (Kind.RREF, [(0, (5, 1), (5, 2), 5)], nothing, None),
-            (Kind.GRADIENT, (*header, 0, False), nothing, None),
-            (Kind.BACKWARD, (2, 3, (5, 0), None), nothing, None),
-            (Kind.CONTEXT, (0, 3), nothing, None),
+            (Kind.CALL, "Call", (0, "builtins:abs", 0, None, None, 1.0), one, None),
+            (Kind.CALL, "Call", (0, "a:b", 0, None, notes, None), nothing, 0),
+            (Kind.REMOTE, "Create", (0, "builtins:abs", 0, (5, 1), None, 1), one, rref),
+            (Kind.FETCH, "Fetch", (0, "", 0, (5, 1), None, None), nothing, None),
+            (Kind.RESULT, "Result", (-1, None), nothing, [(member, (5, 1), (5, 2))]),
+            (Kind.CREDIT, "Credit", (9,), nothing, None),
+            (Kind.SHUTDOWN, "Ballot", (0, True), nothing, None),
+            (Kind.MEMBERSHIP, "View", ([member], [6], [7]), nothing, None),
+            (Kind.RREF, "Bookkeeping", ([(0, (5, 1), (5, 2), 5)],), nothing, None),
+            (Kind.GRADIENT, "Gradient", (header, 0, False), nothing, None),
+            (Kind.BACKWARD, "Abort", (3, (5, 0)), nothing, None),
+            (Kind.CONTEXT, "Release", (5, [3], (4, ())), nothing, None),
         ]
     )
-    agent.group.deliver(peer, kind, damage(body, chance), ())
+    agent.router.deliver(peer, kind, damage(body, chance), ())
 
 
 @functools.cache

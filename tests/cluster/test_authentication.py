@@ -42,8 +42,10 @@ class Trap:
 
 def trapped_call():
     """Return a first frame that a member could send, and that would leave a mark."""
-    fields = (0, "builtins:id", 0, None, None)
-    body = msgpack.packb((fields, Encoded((Trap(),), pool.allocate).content, None))
+    fields = (0, "builtins:id", 0, None, None, None)
+    body = msgpack.packb(
+        ("Call", fields, Encoded((Trap(),), pool.allocate).content, None)
+    )
     return Link().add_small(Kind.CALL, body, (), len(body))
 
 

@@ -94,10 +94,10 @@ def frame(kind, body, lane=0, number=0, acknowledged=0, buffers=()):
 
 
 def call_with(tensor):
-    fields = (0, f"{count_run.__module__}:count_run", 0, None, None)
+    fields = (0, f"{count_run.__module__}:count_run", 0, None, None, None)
     description = ("dense", None, False, tensor)
     content = (1, ["ran", (0,)], [description])
-    return frame(Kind.CALL, msgpack.packb((fields, content, None)))
+    return frame(Kind.CALL, msgpack.packb(("Call", fields, content, None)))
 
 
 def chunk(sizes, *buffers):

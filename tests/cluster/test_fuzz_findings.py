@@ -9,7 +9,6 @@ import pytest
 from rpcbackends.errors import SerializationError
 from rpcbackends.protocol import chunks
 from rpcbackends.protocol.link import Link
-from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.wire.rebuilding import read_tensor
 
@@ -28,9 +27,10 @@ def test_a_message_with_no_room_does_not_pass_for_a_broken_connection(monkeypatc
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     monkeypatch.setattr(chunks.pool, "allocate", allocate)
-    head, piece = msgpack.packb((b"", [1 << 39])), memoryview(bytes(4))
-    with pytest.raises(ProtocolError, match="no room for"):
-        chunks.Assembler().add(Kind.CALL, head, [piece])
+    assembler, piece = chunks.Assembler(), memoryview(bytes(4))
+    assert assembler.add(Kind.CALL, msgpack.packb((b"body", [8])), [piece]) is None
+    _, body, (missing,) = assembler.add(Kind.CHUNK, b"", [piece])
+    assert body == b"body" and "no memory for 8 bytes" in missing.why
 
 
 def test_a_composite_tensor_whose_part_repeats_a_few_bytes():

@@ -14,6 +14,7 @@ class Network:
         self.random = random
         self.alive = set(workers)
         self.links = {pair: Link() for pair in itertools.permutations(workers, 2)}
+        self.open_pairs = None  # or those between which frames can pass
         self.harm = collections.Counter()
         self._deliver = deliver
         self._frames = []
@@ -36,20 +37,25 @@ class Network:
         self.links = {p: link for p, link in self.links.items() if p[0] != worker}
 
     def hang_up(self, survivor, dead):
-        del self.links[survivor, dead]
+        self.links.pop((survivor, dead), None)
 
     def is_quiet(self):
         return all(
             link.is_drained()
-            for (_, to), link in self.links.items()
-            if to in self.alive
+            for pair, link in self.links.items()
+            if pair[1] in self.alive and self._is_open(pair)
         )
+
+    def _is_open(self, pair):
+        if self.open_pairs is None:
+            return True
+        return frozenset(pair) in self.open_pairs and pair[::-1] in self.links
 
     def step(self):
         random = self.random
         if not self._frames or random.random() < 0.3:
-            if self.links:
-                pair, link = random.choice(list(self.links.items()))
+            if pairs := list(filter(self._is_open, self.links)):
+                link = self.links[pair := random.choice(pairs)]
                 link.tick()
                 self._frames += [(*pair, frame) for frame in link.take_frames()]
             return
@@ -60,7 +66,15 @@ class Network:
         self.harm["reordered"] += index > 0
         if fate != "repeated":
             del self._frames[index]
-        if fate != "dropped" and (link := self.links.get((target, source))):
+        is_cut = (
+            self.open_pairs is not None
+            and frozenset((source, target)) not in self.open_pairs
+        )
+        if (
+            fate != "dropped"
+            and not is_cut
+            and (link := self.links.get((target, source)))
+        ):
             for message in link.receive([frame]):
                 self._deliver(
                     source, target, msgpack.unpackb(message.body, use_list=False)

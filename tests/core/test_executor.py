@@ -6,6 +6,7 @@ import pytest
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.scheduling.timers import Timers
+from rpcbackends.scheduling.waiting import Notifier, OpenWork
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def make_executor():
     timers, made = Timers(), []
 
     def make(size, most):
-        made.append(Executor("test", size, most, timers))
+        made.append(Executor("test", size, most, timers, OpenWork(Notifier())))
         return made[-1]
 
     yield make

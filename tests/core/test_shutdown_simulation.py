@@ -16,7 +16,7 @@ class Worker:
         self.peers = set(WORKERS) - {me}
         self.jobs = 3  # the program's own, and then those that others send
         self.activity = 0
-        self.is_voting = self.has_stopped = False
+        self.is_voting = self.has_stopped = self.has_heard_goodbye = False
 
     def act(self):
         world = self.world
@@ -33,9 +33,11 @@ class Worker:
             if all(link.is_bulk_drained() for link in links):
                 self.is_voting = True
                 self.tell_all("report", *self.vote.report(self.activity))
-        if self.is_voting and not self.vote.awaited(self.peers):
+        if self.has_heard_goodbye or (
+            self.is_voting and not self.vote.awaited(self.peers)
+        ):
             self.is_voting = False
-            if self.vote.is_over():
+            if self.has_heard_goodbye or self.vote.is_over():
                 self.has_stopped = True
                 world.on_stop()
                 self.tell_all("goodbye")
@@ -53,7 +55,7 @@ class Worker:
             case "report", round, active:
                 self.vote.receive(sender, round, active)
             case ("goodbye",):
-                self.vote.ended_elsewhere()
+                self.has_heard_goodbye = True
 
 
 class World:

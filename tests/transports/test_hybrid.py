@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -151,3 +152,72 @@ def test_a_small_or_unusable_shm_costs_a_worker_one_warning(
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("taking the slower socket") == warnings
+
+
+FORK_PROGRAM = """
+    import collections, os, sys, torch
+
+    received = collections.deque(maxlen=16)
+
+    def receive(number, tensor):
+        received.append((number, tensor))
+
+    def send(numbers):
+        for number in numbers:
+            rpc.rpc_sync(0, receive, (number, torch.full((100_000,), number)))
+
+    rank = int(os.fork() == 0)
+    # Hooks run last to first, so these arrive between the backend's and the fork.
+    os.register_at_fork(before=lambda: rpc.rpc_sync(1, send, (range(16),)))
+    from rpcbackends import rpc
+
+    options = rpc.RpcBackendOptions(init_method=sys.argv[1])
+    with rpc.session(f"worker{rank}", "hybrid", rank, 2, options):
+        if rank == 0:
+            reader, writer = os.pipe()
+            if (child := os.fork()) == 0:
+                os.read(reader, 1)
+                intact = [n for n, tensor in received if (tensor.numpy() == n).all()]
+                os._exit(intact != list(range(16)))
+            rpc.rpc_sync(1, send, (range(100, 200),))
+            os.write(writer, b"x")
+            assert os.waitpid(child, 0)[1] == 0
+    if rank == 0:
+        os.wait()
+"""
+
+
+def test_a_tensor_that_arrives_during_a_fork_never_changes_in_the_child(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(textwrap.dedent(FORK_PROGRAM))
+    command = [sys.executable, program, f"file://{tmp_path}/rendezvous"]
+    subprocess.run(command, check=True, timeout=120)
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_what_is_kept_from_a_dead_worker_pins_only_its_own_size(cluster):
+    with join(cluster):
+        if cluster.rank == 0:
+            small, large = (rpc.rpc_sync(1, filled, (3, n)) for n in (20_000, 9 * MIB))
+            rpc.rpc_sync(1, filled, (0, 40 * MIB))
+            cluster.kill(1)
+            cluster.wait_until(lambda: shared_mib() < 10, "its arena to be freed")
+            assert large.eq(3).all()
+            del large
+            assert shared_mib() < 0.1 and small.eq(3).all()
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_address_space_follows_use_and_an_idle_worker_gives_all_back(cluster):
+    def mapped_mib():
+        maps = psutil.Process().memory_maps()
+        return sum(it.size for it in maps if it.path.startswith("/dev/shm/#")) / MIB
+
+    with join(cluster):
+        assert mapped_mib() == 0
+        cluster.barrier()
+        if cluster.rank == 0:
+            rpc.rpc_sync(1, torch.neg, (filled(1, 10 * MIB),))
+            assert 0 < mapped_mib() <= 32
+        cluster.barrier()
+        cluster.wait_until(lambda: mapped_mib() == shared_mib() == 0, "all to be freed")

@@ -43,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
-    from rpcbackends.core.status import Inquirer, local_addresses
     from rpcbackends.errors import AuthenticationError
+    from rpcbackends.joining.inquiry import Inquirer, local_addresses
     from rpcbackends.options import RpcBackendOptions, check_seconds
 
     check_seconds("--timeout", timeout, allow_zero=False)

@@ -1,106 +1,110 @@
 """The reading side of a peer's arena: blocks become tensors without a copy."""
 
-import _thread
 import collections
-import contextlib
-import ctypes
-import itertools
 import mmap
 import os
-import threading
-from collections.abc import Callable
-
-import numpy
+import time
+import weakref
 
 from rpcbackends.protocol.packets import ProtocolError
-from rpcbackends.transports.local.shared_memory import ARENA_BYTES, map_arena
-from rpcbackends.wire.buffers import address_of, lease, pool
-
-# A program may keep what it receives for ever. Past these, it gets private copies.
-_MOST_BORROWED_BYTES = 256 << 20
-_MOST_BORROWED_BLOCKS = 256
-_WORTH_A_PACKET = 32 << 20  # smaller blocks go back with the next packet
-_MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
-
-_serials = itertools.count()
-_borrowed: dict[int, memoryview] = {}  # over all peers, each on whole pages
-_borrowed_bytes = 0
+from rpcbackends.transports.local.arenas import (
+    ARENA_BYTES,
+    FIRST_SEGMENT,
+    free_pages,
+    map_segment,
+    segment_of,
+)
+from rpcbackends.transports.local.loans import Loan, loans
+from rpcbackends.transports.local.shared_memory import WARM_SECONDS
+from rpcbackends.wire.buffers import Lease, Missing, check_room, pool
 
 
 class PeerArena:
-    def __init__(self, descriptor: int, send_returns: Callable[[], None]) -> None:
+    def __init__(self, descriptor: int) -> None:
         if os.fstat(descriptor).st_size != ARENA_BYTES:
             raise OSError("the peer's arena has the wrong size")
-        self._memory = map_arena(descriptor)
-        self._send_returns = send_returns
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._pid = os.getpid()
+        self._segments: dict[int, weakref.ref[mmap.mmap]] = {}
+        self._warm: dict[int, mmap.mmap] = {}  # mapped though no tensor needs them
+        self._last_used = 0.0
+        self._is_closed = False
         self.returned: collections.deque[int] = collections.deque()  # offsets
 
-    def borrow(self, offset: int, size: int) -> memoryview:
+    def borrow(self, offset: int, size: int) -> memoryview | Missing:
         """Return a block's bytes. Its offset joins `returned` once they are unused."""
-        global _borrowed_bytes
-        if offset % mmap.PAGESIZE or not 0 <= offset < offset + size <= ARENA_BYTES:
-            raise ProtocolError(f"no block has {size} bytes at offset {offset}")
-        whole = memoryview(self._memory)
+        is_inside = FIRST_SEGMENT <= offset < offset + size <= ARENA_BYTES
         if (
-            _borrowed_bytes >= _MOST_BORROWED_BYTES
-            or len(_borrowed) >= _MOST_BORROWED_BLOCKS
+            offset % mmap.PAGESIZE
+            or not is_inside
+            or offset + size > 2 * segment_of(offset)
         ):
-            copy = pool.allocate(size)
-            numpy.copyto(numpy.asarray(copy), whole[offset : offset + size])
-            self._give_back(offset, size)
-            return copy
-        serial = next(_serials)
-        _borrowed[serial] = whole[offset : offset + size + -size % mmap.PAGESIZE]
-        _borrowed_bytes += size
-
-        def end_of_use() -> None:
-            global _borrowed_bytes
-            del _borrowed[serial]
-            _borrowed_bytes -= size
-            self._give_back(offset, size)
-
-        return lease(self._memory, offset, size, end_of_use)
-
-    def _give_back(self, offset: int, size: int) -> None:
+            raise ProtocolError(f"no block has {size} bytes at offset {offset}")
+        with loans.lock:
+            buffer = None if self._is_closed else self._in_place(offset, size)
+        if buffer is not None:
+            return buffer
+        copy = self._copy(offset, size)
+        if self._is_closed:  # which frees pages, so the copy may be of zeros
+            raise ConnectionError("the connection is closed")
         self.returned.append(offset)
-        if size >= _WORTH_A_PACKET and os.getpid() == self._pid:
-            # This is a finalizer, which may take no lock: hence a bare thread.
-            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                _thread.start_new_thread(self._send_returns, ())
+        return copy
 
+    def tidy(self) -> bool:
+        """Unmap what has long been unused, and say whether more is left to do."""
+        if time.monotonic() - self._last_used > WARM_SECONDS:
+            self._warm = {}
+        loans.collect()
+        return bool(self._warm or loans.count)
 
-class _Fork(threading.local):
-    """Gives a forked child private copies of borrowed blocks, as of any other memory.
+    def close(self) -> None:
+        """Free all but the blocks in use here, and each of those as it goes.
 
-    Otherwise its tensors would change when the parent gave those blocks back.
-    """
+        The peer cannot: it may be dead, and does not know what we still read.
+        """
+        with loans.lock:
+            if self._is_closed:
+                return
+            self._is_closed, self._warm = True, {}
+            kept = loans.returning_to(self.returned)
+        for lease in kept:
+            if (anchor := lease()) is not None:
+                weakref.finalize(anchor, self._keep_only, kept).atexit = False
+        anchor = None
+        self._keep_only(kept)
 
-    copies: list[tuple[memoryview, mmap.mmap]] = []
+    def _keep_only(self, leases: list[Lease]) -> None:
+        if os.getpid() != self._pid:
+            return
+        start = 0
+        for offset, size in sorted(it.subject[:2] for it in leases if it() is not None):
+            free_pages(self._descriptor, start, offset)
+            start = max(start, offset + size + -size % mmap.PAGESIZE)
+        free_pages(self._descriptor, start, ARENA_BYTES)
 
-    def before(self) -> None:
-        self.copies = []
-        for block in list(_borrowed.values()):
-            copy = mmap.mmap(-1, len(block), flags=mmap.MAP_PRIVATE)
-            copy[:] = block
-            self.copies.append((block, copy))
+    def _in_place(self, offset: int, size: int) -> memoryview | None:
+        if not loans.may_lend():
+            return None
+        segment = segment_of(offset)
+        mapped = self._segments.get(segment)
+        if mapped is None or (memory := mapped()) is None:
+            try:
+                memory = map_segment(self._descriptor, segment)
+            except OSError:  # a copy needs less address space
+                return None
+            mapped = self._segments[segment] = weakref.ref(memory)
+        self._warm[segment], self._last_used = memory, time.monotonic()
+        return loans.lend(memory, Loan(offset, size, mapped, self.returned))
 
-    def in_parent(self) -> None:
-        self.copies = []
-
-    def in_child(self) -> None:
-        for block, copy in self.copies:
-            source, target = address_of(memoryview(copy)), address_of(block)
-            size, flags = ctypes.c_size_t(len(block)), _MOVE_TO_FIXED_ADDRESS
-            pointer = ctypes.c_void_p
-            if _libc.mremap(pointer(source), size, size, flags, pointer(target)) == -1:
-                raise OSError(ctypes.get_errno(), "cannot unshare a received tensor")
-        _moved.extend(self.copies)
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_moved: list[object] = []  # their finalizers would unmap addresses that they have left
-_fork = _Fork()
-os.register_at_fork(
-    before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child
-)
+    def _copy(self, offset: int, size: int) -> memoryview | Missing:
+        if (why := check_room(size)) is not None:
+            return Missing(size, why)
+        try:
+            copy = pool.allocate(size)
+        except (OSError, MemoryError) as error:
+            return Missing(size, f"it has no memory for {size} bytes: {error}")
+        filled = 0
+        while filled < size:
+            filled += os.preadv(self._descriptor, [copy[filled:]], offset + filled)
+        return copy

@@ -1,41 +1,56 @@
-"""The memory that a worker writes for one peer on its host to read in place.
+"""Hands out blocks of a worker's arenas, and keeps those used lately warm."""
 
-An arena is a sparse file in /dev/shm that never has a name: only its descriptor is
-passed. So no other user can open it, and it is gone when both workers are.
-"""
-
-import bisect
 import collections
-import mmap
-import os
+import logging
+import queue
 import threading
+import time
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
-from rpcbackends.wire.buffers import address_of, lease, size_class
+from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
+from rpcbackends.wire.buffers import Lease, lend, size_class
 
-FOLDER = "/dev/shm"
-ARENA_BYTES = 16 << 30  # of address space; only blocks in use have pages
+logger = logging.getLogger(__name__)
+
 MOST_IDLE_BYTES = 256 << 20  # kept warm, over all of a worker's arenas
+WARM_SECONDS = 3.0
+_TIDY_SECONDS = 0.5
 
 
 class _Block(NamedTuple):
-    arena: "Arena"
+    arena: Arena
     offset: int
     size: int
 
 
 class SharedMemory:
-    """A worker's arenas, and the idle blocks that it keeps in them."""
-
     def __init__(self) -> None:
+        # What connections need done now and then. Each says whether more will follow.
+        self.chores: set[Callable[[], bool]] = set()
         self._lock = threading.Lock()
-        self._freed: collections.deque[_Block] = collections.deque()
-        self._idle: dict[_Block, None] = {}  # the least recently used first
+        self._lent: set[Lease] = set()
+        self._ended: collections.deque[Lease] = collections.deque()
+        self._idle: dict[_Block, float] = {}  # since when; the oldest first
+        self._warm: dict[tuple[Arena, int], list[_Block]] = {}  # the same, by size
         self._idle_bytes = 0
-        self._has_warned = False
+        self._has_warned = self._is_tidying = False
+        self._cues: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends it
+        self._thread = threading.Thread(
+            target=self._keep_tidy, name="rpcbackends-memory", daemon=True
+        )
 
-    def new_arena(self) -> "Arena | None":
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._cues.put(False)
+        if self._thread.is_alive():
+            self._thread.join(timeout=1)
+
+    def new_arena(self) -> Arena | None:
         try:
             return Arena()
         except OSError as error:
@@ -52,32 +67,74 @@ class SharedMemory:
                 stacklevel=2,
             )
 
-    def allocate(self, arena: "Arena", size: int) -> memoryview | None:
+    def allocate(self, arena: Arena, size: int) -> memoryview | None:
         rounded = size_class(size)
         try:
             with self._lock:
-                self._absorb_freed()
-                if warm := arena.warm.get(rounded):
+                if self._ended:
+                    self._take_back()
+                if arena.is_closed:
+                    return None
+                if warm := self._warm.get((arena, rounded)):
                     block = warm.pop()
                     del self._idle[block]
                     self._idle_bytes -= rounded
-                elif arena.is_closed:
-                    return None
                 else:
                     block = _Block(arena, self._reserve(arena, rounded), rounded)
+                segment = segment_of(block.offset)
+                memory, start = arena.segments[segment], block.offset - segment
+                buffer, lease = lend(memory, start, size, self._ended.append, block)
+                self._lent.add(lease)
         except OSError as error:
             self.warn(error)
             return None
-        return lease(arena.memory, block.offset, size, lambda: self._free(block))
+        self.tidy_soon()
+        return buffer
 
-    def close_arena(self, arena: "Arena") -> None:
+    def close_arena(self, arena: Arena) -> None:
+        """Free its idle blocks. The rest are the peer's, which may be reading them."""
         with self._lock:
-            self._absorb_freed()
+            self._take_back()
             for block in [block for block in self._idle if block.arena is arena]:
                 self._evict(block)
+            self._warm = {key: of for key, of in self._warm.items() if of}
+            self._lent = {it for it in self._lent if it.subject.arena is not arena}
             arena.close()
 
-    def _reserve(self, arena: "Arena", size: int) -> int:
+    def tidy_soon(self) -> None:
+        if not self._is_tidying:
+            self._is_tidying = True
+            self._cues.put(True)
+
+    def _keep_tidy(self) -> None:
+        timeout = None
+        while True:
+            try:
+                if not self._cues.get(timeout=timeout):
+                    return
+                timeout = _TIDY_SECONDS
+            except queue.Empty:
+                self._is_tidying = False  # first, so that no new use goes unseen
+                if self._tidy():
+                    self._is_tidying = True
+                else:
+                    timeout = None
+
+    def _tidy(self) -> bool:
+        """Give back what has long been idle, and say whether more is left."""
+        try:
+            are_unfinished = [chore() for chore in list(self.chores)]
+            with self._lock:
+                self._take_back()
+                cold = time.monotonic() - WARM_SECONDS
+                for block in [b for b, since in self._idle.items() if since < cold]:
+                    self._evict(block)
+                return bool(self._lent or self._idle) or any(are_unfinished)
+        except Exception as error:
+            log_failure(logger, "freeing shared memory failed", error)
+            return True
+
+    def _reserve(self, arena: Arena, size: int) -> int:
         try:
             return arena.reserve(size)
         except OSError:
@@ -85,24 +142,19 @@ class SharedMemory:
                 self._evict(block)
             return arena.reserve(size)
 
-    def _free(self, block: _Block) -> None:
-        self._freed.append(block)
-        if self._lock.acquire(blocking=False):  # a finalizer must not wait
-            try:
-                self._absorb_freed()
-            finally:
-                self._lock.release()
-
-    def _absorb_freed(self) -> None:
-        while self._freed:
-            block = self._freed.popleft()
+    def _take_back(self) -> None:
+        now = time.monotonic()
+        while self._ended:
+            lease = self._ended.popleft()
+            self._lent.discard(lease)
+            block = lease.subject
             if block.arena.is_closed:
-                continue  # the peer may still be using it
+                continue
             if block.size > MOST_IDLE_BYTES:
                 block.arena.release(block.offset, block.size)
                 continue
-            block.arena.warm.setdefault(block.size, []).append(block)
-            self._idle[block] = None
+            self._warm.setdefault((block.arena, block.size), []).append(block)
+            self._idle[block] = now
             self._idle_bytes += block.size
             while self._idle_bytes > MOST_IDLE_BYTES:
                 self._evict(next(iter(self._idle)))
@@ -110,57 +162,5 @@ class SharedMemory:
     def _evict(self, block: _Block) -> None:
         del self._idle[block]
         self._idle_bytes -= block.size
-        block.arena.warm[block.size].remove(block)
+        self._warm[block.arena, block.size].remove(block)
         block.arena.release(block.offset, block.size)
-
-
-class Arena:
-    def __init__(self) -> None:
-        self.descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
-        try:
-            os.ftruncate(self.descriptor, ARENA_BYTES)
-            self.memory = map_arena(self.descriptor)
-        except OSError:
-            os.close(self.descriptor)
-            raise
-        self.is_closed = False
-        self.warm: dict[int, list[_Block]] = {}  # by size
-        self._start = address_of(memoryview(self.memory))
-        self._gaps = [(0, ARENA_BYTES)]  # (start, end), in order
-
-    def offset_of(self, buffer: memoryview) -> int | None:
-        if buffer.readonly:
-            return None
-        offset = address_of(buffer) - self._start
-        return offset if 0 <= offset < ARENA_BYTES else None
-
-    def reserve(self, size: int) -> int:
-        for index, (start, end) in enumerate(self._gaps):
-            if end - start >= size:
-                # Or a full /dev/shm would show itself later, as SIGBUS.
-                os.posix_fallocate(self.descriptor, start, size)
-                rest = [(start + size, end)] if start + size < end else []
-                self._gaps[index : index + 1] = rest
-                return start
-        raise OSError(f"no room for {size} bytes in an arena of {ARENA_BYTES}")
-
-    def release(self, start: int, size: int) -> None:
-        self.memory.madvise(mmap.MADV_REMOVE, start, size)
-        gaps, end = self._gaps, start + size
-        first = last = bisect.bisect(gaps, (start, end))
-        if last < len(gaps) and gaps[last][0] == end:
-            end, last = gaps[last][1], last + 1
-        if first and gaps[first - 1][1] == start:
-            start, first = gaps[first - 1][0], first - 1
-        gaps[first:last] = [(start, end)]
-
-    def close(self) -> None:
-        if not self.is_closed:
-            self.is_closed = True
-            os.close(self.descriptor)
-
-
-def map_arena(descriptor: int) -> mmap.mmap:
-    memory = mmap.mmap(descriptor, ARENA_BYTES)
-    memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
-    return memory

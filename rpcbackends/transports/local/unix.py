@@ -5,12 +5,10 @@ whose bytes follow the table, or `(offset, size)` in the sender's arena. The sen
 keeps each block that it lends until the offset is returned.
 """
 
-import contextlib
 import os
 import socket
 import struct
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +17,10 @@ import msgpack
 from rpcbackends.protocol import packets
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports.base import Connection, Frame
+from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.borrowing import PeerArena
-from rpcbackends.transports.local.shared_memory import Arena, SharedMemory
+from rpcbackends.transports.local.loans import loans
+from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.sockets import hang_up
 from rpcbackends.wire.buffers import pool
 
@@ -79,21 +79,36 @@ class UnixConnection(Connection):
                 self._socket.sendall(piece, socket.MSG_NOSIGNAL)
 
     def try_send(self, frame: Frame) -> bool:
-        if self._unsent or self._sending.locked():
+        if frame.buffers and not all(map(self.is_shared, frame.buffers)):
+            return False  # it might not fit in the socket
+        if self._unsent or not self._sending.acquire(blocking=False):
             return False
-        with self._sending:
-            if frame.buffers and not all(map(self.is_shared, frame.buffers)):
-                return False  # it might not fit in the socket
-            packet = b"".join(self._pieces((frame,)))
-            try:
-                sent = self._socket.send(packet, _WITHOUT_WAITING)
-            except BlockingIOError:
-                sent = 0
-            if sent == len(packet):
-                return True
+        try:
             # The next `send` finishes it. That the frame then goes twice does no harm.
-            self._unsent = packet[sent:]
+            return self._send_what_fits(b"".join(self._pieces((frame,))))
+        finally:
+            self._sending.release()
+
+    def _send_what_fits(self, data: bytes) -> bool:
+        try:
+            self._unsent = data[self._socket.send(data, _WITHOUT_WAITING) :]
+        except BlockingIOError:
+            self._unsent = data
+        return not self._unsent
+
+    def _tidy(self) -> bool:
+        """Return the blocks that no packet has carried back, without waiting."""
+        if (peer_arena := self._peer_arena) is None:
             return False
+        is_unfinished = peer_arena.tidy()
+        if (peer_arena.returned or self._unsent) and self._sending.acquire(False):
+            try:
+                self._send_what_fits(self._unsent or self._pieces(())[0])
+            except OSError:  # then the peer needs no telling
+                return False
+            finally:
+                self._sending.release()
+        return is_unfinished or bool(peer_arena.returned or self._unsent)
 
     def _pieces(self, frames: Sequence[Frame]) -> list[Any]:
         pieces: list[Any] = [b""]
@@ -103,6 +118,8 @@ class UnixConnection(Connection):
         ]
         returned: list[int] = []
         if (peer_arena := self._peer_arena) is not None:
+            if loans.ended:
+                loans.collect()
             while peer_arena.returned and len(returned) < _LONGEST_LIST:
                 returned.append(peer_arena.returned.popleft())
         packed = self._pack((returned, table))
@@ -160,24 +177,26 @@ class UnixConnection(Connection):
 
     def _end_loan(self, offset: int) -> None:
         with self._loans_lock:
-            loans = self._loans[offset]
-            loans.pop()
-            if not loans:
+            lent = self._loans[offset]
+            lent.pop()
+            if not lent:
                 del self._loans[offset]
 
-    def _buffer(self, part: Any) -> memoryview:
+    def _buffer(self, part: Any) -> Any:
         if type(part) is tuple and self._peer_arena is not None:
-            return self._peer_arena.borrow(*part)
+            borrowed = self._peer_arena.borrow(*part)
+            self._memory.tidy_soon()
+            return borrowed
         if type(part) is not int or not 0 < part <= self._allowance:
             raise ProtocolError(f"a packet claims a buffer of {part!r} bytes")
         self._allowance -= part
-        buffer = pool.allocate(part)
+        buffer = pool.allocate_patiently(part)
         filled = min(part, len(self._unread))
         buffer[:filled] = self._unread[:filled]
         self._unread = self._unread[filled:]
         while filled < part:
             if not (count := self._socket.recv_into(buffer[filled:])):
-                raise ProtocolError("the socket closed in the middle of a packet")
+                raise ConnectionError("the socket closed in the middle of a packet")
             filled += count
         return buffer
 
@@ -194,29 +213,23 @@ class UnixConnection(Connection):
             try:
                 if greeting != _GREETING:
                     raise ProtocolError("that is no hybrid worker")
-                self._map_peer_arena(descriptors)
+                self._open_peer_arena(descriptors)
             finally:
                 for descriptor in descriptors:
                     os.close(descriptor)
             self._socket.sendall(_NO if self._peer_arena is None else _YES)
             accepted = self._socket.recv(1) == _YES
+            self._memory.chores.add(self._tidy)
         finally:
             if accepted:
                 self._arena = arena
             elif arena is not None:
                 arena.close()
 
-    def _map_peer_arena(self, descriptors: list[int]) -> None:
-        connection = weakref.ref(self)  # a borrowed tensor must not keep it open
-
-        def send_returns() -> None:
-            with contextlib.suppress(OSError):  # then the peer needs no telling
-                if (alive := connection()) is not None:
-                    alive.send(())
-
+    def _open_peer_arena(self, descriptors: list[int]) -> None:
         try:
             if descriptors:
-                self._peer_arena = PeerArena(descriptors[0], send_returns)
+                self._peer_arena = PeerArena(descriptors[0])
         except OSError as error:
             self._memory.warn(error)
 
@@ -226,6 +239,9 @@ class UnixConnection(Connection):
         arena, self._arena = self._arena, None
         if arena is not None:
             self._memory.close_arena(arena)
+        self._memory.chores.discard(self._tidy)
+        if self._peer_arena is not None:
+            self._peer_arena.close()
 
     def __del__(self) -> None:
         self._socket.close()

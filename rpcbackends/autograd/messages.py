@@ -1,0 +1,72 @@
+"""What workers tell each other about contexts and backward passes."""
+
+from typing import Any, NamedTuple
+
+from rpcbackends.autograd.ancestors import PackedAncestors
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.messages import carried_as
+
+PassId = tuple[int, int]  # the root, and a number of its choosing
+
+
+class Closed(NamedTuple):
+    """An opener has closed its contexts below `end`, apart from those `still_open`."""
+
+    end: int = 0
+    still_open: tuple[int, ...] = ()
+
+    def covers(self, context_id: int) -> bool:
+        return context_id < self.end and context_id not in self.still_open
+
+    def age(self) -> tuple[int, int]:
+        return self.end, -len(self.still_open)
+
+
+@carried_as(Kind.CONTEXT)
+class Release(NamedTuple):
+    opener: int
+    context_ids: list[int]
+    closed: Closed
+
+
+@carried_as(Kind.CONTEXT)
+class Adopt(NamedTuple):
+    """The sender lost the worker that would have told it of the release."""
+
+    opener: int
+    context_id: int
+
+
+class Header(NamedTuple):
+    """Travels with every gradient, so that any of them can start a worker's part."""
+
+    context_id: int
+    pass_id: PassId
+    retain_graph: bool
+    live: PackedAncestors
+
+
+@carried_as(Kind.GRADIENT)
+class Gradient(NamedTuple):
+    header: Header
+    message: int  # whose tensors the gradients in the value belong to
+    is_last: bool  # then it also says that the sender has finished
+
+
+@carried_as(Kind.BACKWARD)
+class Finished(NamedTuple):
+    context_id: int
+    pass_id: PassId
+
+
+@carried_as(Kind.BACKWARD)
+class Failed(NamedTuple):
+    context_id: int
+    pass_id: PassId
+    error: Any  # as `pack_error` describes it
+
+
+@carried_as(Kind.BACKWARD)
+class Abort(NamedTuple):
+    context_id: int
+    pass_id: PassId

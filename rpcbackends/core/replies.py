@@ -1,0 +1,153 @@
+"""Answers each job exactly once, and never waits for its caller to make room."""
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rpcbackends import torch_adapter
+from rpcbackends.core.jobs import Job
+from rpcbackends.core.observers import Observers
+from rpcbackends.errors import SerializationError, WorkerLostError
+from rpcbackends.mesh.peer import TO_SEND
+from rpcbackends.mesh.router import Router
+from rpcbackends.protocol.messages import Create, Failure, Result
+from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.waiting import OpenWork
+from rpcbackends.wire.failures import pack_error, unpack_error
+from rpcbackends.wire.values import Encoded
+
+logger = logging.getLogger(__name__)
+
+_new_tuple = tuple.__new__
+
+
+@dataclass(frozen=True)
+class RemoteFailure:
+    """The failure of a `remote` function, kept as it will be sent."""
+
+    packed: Sequence[Any]
+
+    def __call__(self) -> BaseException:
+        return unpack_error(self.packed)
+
+
+class Replies:
+    def __init__(
+        self, router: Router, observers: Observers, callbacks: Executor, work: OpenWork
+    ) -> None:
+        self.unanswered: set[Job] = set()
+        self._router = router
+        self._observers = observers
+        self._callbacks = callbacks
+        self._work = work
+        self._me = str(router.myself.member)
+        self._deferred: set[Job] = set()
+
+    def owe(self, job: Job) -> None:
+        self.unanswered.add(job)
+        self._work.add(job)
+
+    def defer(self, job: Job) -> None:
+        """Note that a job awaits a future or a value, which may never come."""
+        self._deferred.add(job)
+        self._work.changed.notify()
+
+    def excuse_abandoned(self) -> float:
+        """Let a shutdown go ahead without the deferred jobs whose callers gave up.
+
+        Returns when the next will, if nothing else happens.
+        """
+        now, earliest = time.monotonic(), math.inf
+        for job in list(self._deferred):
+            deadline = job.started + (job.request.timeout or math.inf)
+            if deadline <= now or job.peer.why_lost is not None:
+                self._deferred.discard(job)
+                self._work.end(job)
+            else:
+                earliest = min(earliest, deadline)
+        return earliest
+
+    def succeed(self, job: Job, result: Any) -> None:
+        if type(job.request) is Create:
+            job.value.settle(result)
+            del job.value
+            result = None
+        if result is None or job.peer.has_room(TO_SEND):
+            self._send_result(job, result)
+            return
+        # A copy would only add to what the caller is not reading.
+        versions = torch_adapter.tensor_versions(result)
+        send = functools.partial(self._send_result, job, result, versions)
+        job.peer.park(self._callbacks.submit, send)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        self.fail_as_packed(job, pack_error(error, self._me))
+
+    def fail_as_packed(self, job: Job, packed: Sequence[Any]) -> None:
+        job.failed = True
+        logger.debug("%s failed: %s", job.function, packed[0])
+        if type(job.request) is Create and hasattr(job, "value"):
+            # The RRef exists all the same, and raises when it is read.
+            job.value.settle(failure=RemoteFailure(packed))
+            del job.value
+            self._send_result(job, None)
+        else:
+            self._answer(job, Failure(job.request.call_id, packed))
+
+    def _send_result(
+        self, job: Job, result: Any, versions: list[int] | None = None
+    ) -> None:
+        try:
+            encoded, notes = Encoded(result, job.peer.allocate), None
+            if versions and versions != torch_adapter.tensor_versions(result):
+                raise SerializationError(
+                    f"the result of {job.function} was changed in place while it "
+                    f"waited for {job.peer.member.name} to read earlier ones"
+                )
+            if job.hooks:
+                notes = {key: h.pack(encoded.tensors) for key, h in job.hooks.items()}
+        except BaseException as error:
+            self.fail(job, error)
+        else:
+            self._answer(job, _new_tuple(Result, (job.request.call_id, notes)), encoded)
+
+    def _answer(
+        self, job: Job, answer: Result | Failure, encoded: Encoded | None = None
+    ) -> None:
+        # First, so that a caller who has its answer finds the callee done.
+        self.unanswered.discard(job)
+        self._deferred.discard(job)
+        sent = 0
+        try:
+            sent = self._router.send(job.peer, answer, encoded)
+        except WorkerLostError:
+            logger.debug("the caller of %s is gone", job.function)
+        except Exception as error:
+            job.failed = True
+            failure = Failure(answer.call_id, pack_error(error, self._me))
+            with contextlib.suppress(WorkerLostError):
+                sent = self._router.send(job.peer, failure, None)
+        finally:
+            self._finish(job, sent)
+
+    def _finish(self, job: Job, sent: int) -> None:
+        try:
+            self._observers.call_ended(
+                "incoming",
+                job.peer.member,
+                job.request.call_id,
+                job.request.function,
+                job.started,
+                job.failed,
+                sent,
+                job.size,
+            )
+            for hook in job.hooks.values():
+                hook.finish()
+        finally:
+            self._work.end(job)

@@ -1,0 +1,46 @@
+"""A call as its caller wrote it, and the way that its callee takes it apart."""
+
+from typing import Any, NamedTuple
+
+from rpcbackends.protocol import messages
+from rpcbackends.protocol.messages import Layout
+from rpcbackends.wire.names import display_name, importable_name, resolve
+
+FETCH_NAME = "RRef.to_here"
+_new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
+_ARGS, _ARGS_AND_KWARGS, _WITH_FUNCTION = Layout
+
+
+class Request(NamedTuple):
+    message: type[messages.Request]
+    function: str  # importable unless the layout is WITH_FUNCTION
+    layout: Layout
+    value: Any
+    target: Any
+
+
+FETCH = Request(messages.Fetch, FETCH_NAME, _ARGS, (), None)
+
+
+def request_for(
+    message: type[messages.Request],
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+) -> Request:
+    name = importable_name(function)
+    if name is None:
+        value = (function, args, kwargs or {})
+        return Request(message, display_name(function), _WITH_FUNCTION, value, function)
+    if kwargs:
+        return Request(message, name, _ARGS_AND_KWARGS, (args, kwargs), function)
+    return _new_tuple(Request, (message, name, _ARGS, args, function))
+
+
+def take_apart(request: messages.Request, value: Any) -> tuple[Any, Any, Any]:
+    """Return the function, the positional arguments and the keyword ones."""
+    if request.layout is _ARGS:
+        return resolve(request.function), value, {}
+    if request.layout is _ARGS_AND_KWARGS:
+        return resolve(request.function), *value
+    return value

@@ -1,0 +1,330 @@
+"""Another process, as a `Link` that is driven over a connection."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from rpcbackends.mesh.peer import ALWAYS_ALLOWED_BYTES, Deliver, Limits, Peer
+from rpcbackends.observe import PeerMetrics
+from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.protocol.chunks import MOST_PIECES
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.link import MOST_SMALL_BYTES, Link
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.timers import Timers
+from rpcbackends.scheduling.waiting import Notifier
+from rpcbackends.transports import Connection, Frame
+from rpcbackends.wire.buffers import pool
+
+logger = logging.getLogger(__name__)
+
+_FIRST_TICK, _SLOWEST_TICK = 0.015, 0.5
+_PEERS_AT_FULL_PACE, _MOST_STRETCH = 4, 8
+_SILENCE_CHECKS = 8
+
+# Returns a new connection in place of a broken one, or raises `OSError`.
+Restore = Callable[["RemotePeer"], Connection]
+
+
+class PeerHost(Protocol):
+    """What a remote peer needs from the group that holds it."""
+
+    timers: Timers
+    deliver: Deliver
+    changed: Notifier
+    live: dict[int, "RemotePeer"]
+
+    def forget(self, peer: "RemotePeer") -> None:
+        """The peer is gone, and nothing more of its will be delivered."""
+
+
+class RemotePeer(Peer):
+    """Messages wait in its link until `start` gives it a reader and a writer."""
+
+    def __init__(self, member: Member, host: PeerHost) -> None:
+        super().__init__(member)
+        self.address = self.connection_label = ""
+        self.has_joined = False
+        self._reconnections = 0
+        self._host = host
+        self._link = Link()
+        self._connection: Connection | None = None
+        self._redialling: Connection | None = None
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)
+        self._writer_asleep = self._writing = self._ticking = False
+        self._is_drain_awaited = False
+        self._heard = True  # since the last check for silence
+        self._reader: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
+
+    def start(
+        self,
+        connection: Connection,
+        early_frames: Sequence[Frame],
+        restore: Restore,
+        silence_timeout: float | None,
+    ) -> None:
+        try:
+            with self._lock:
+                if self.why_lost is None:
+                    self._connection = connection
+                    self._start_thread(self._write)
+                    arguments = connection, early_frames, restore
+                    self._reader = self._start_thread(self._read, *arguments)
+        except (RuntimeError, MemoryError) as error:
+            self.end(f"this worker could not start a thread for it ({error})")
+        if self.why_lost is not None:
+            connection.close()
+        elif silence_timeout not in (None, math.inf) and not connection.detects_silence:
+            self._check_silence(silence_timeout, 0)
+
+    @shielded
+    def allocate(self, size: int) -> memoryview:
+        connection = self._connection
+        shared = connection.allocate_shared(size) if connection else None
+        return pool.allocate(size) if shared is None else shared
+
+    def is_small(self, body: bytes, buffers: Sequence[memoryview]) -> bool:
+        size = len(body)
+        if buffers:
+            if len(buffers) > MOST_PIECES:
+                return False
+            connection = self._connection
+            for buffer in buffers:
+                if connection is None or not connection.is_shared(buffer):
+                    size += len(buffer)
+        return size <= MOST_SMALL_BYTES
+
+    def is_drained(self, *, bulk_only: bool = False) -> bool:
+        """Say whether all was acknowledged. If not, the host will hear of progress."""
+        with self._lock:
+            link = self._link
+            drained = link.is_bulk_drained() if bulk_only else link.is_drained()
+            if not (drained or self._is_drain_awaited):
+                self._is_drain_awaited = True
+                link.probe()
+                self._wake_writer()
+            return drained or self.why_lost is not None
+
+    def has_room(self, limits: Limits) -> bool:
+        own = self._link.backlog
+        if own <= ALWAYS_ALLOWED_BYTES:
+            return True
+        peers = list(self._host.live.values())
+        others = sum(peer._link.backlog for peer in peers if peer is not self)
+        return own <= limits.own and others <= limits.others
+
+    def send(
+        self, kind: Kind, body: bytes, buffers: Sequence[memoryview], small: bool
+    ) -> None:
+        size = len(body) + sum(map(len, buffers)) if buffers else len(body)
+        with self._lock:
+            if self.why_lost is not None:
+                raise self.lost_error()
+            self.bytes_sent += size
+            if not self._ticking:
+                self._tick_after(_FIRST_TICK)
+            link = self._link
+            if small:
+                frame = link.add_small(kind, body, buffers, size)
+            else:
+                frame = link.add_bulk(kind, body, buffers)
+            if frame is not None:
+                connection = self._connection
+                try:
+                    if connection and not self._writing and connection.try_send(frame):
+                        return
+                except Exception:
+                    pass  # the writer meets the same error, and deals with it
+                link.not_sent(small)
+            self._wake_writer()
+
+    @shielded
+    def end(self, why: str) -> None:
+        """Give the peer up. Its reader, if it has one, then reports it to the host."""
+        with self._lock:
+            if self.why_lost is not None:
+                return
+            self.why_lost = why
+            self._link = Link()  # frees what was waiting to be sent
+            self._work.notify()
+        self.credits.close()
+        self.break_connection()
+        self.close_with_it(self._redialling)
+        if self._reader is None:
+            self._host.forget(self)
+        self._on_more_room()
+
+    def reject(self, error: Exception) -> None:
+        logger.error("closing the connection to %s: %s", self.member.name, error)
+        self.end(f"it sent bad data ({error})")
+
+    def break_connection(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.close()
+
+    def close_with_it(self, redialling: Connection | None) -> None:
+        """Have `end` close a connection on which the reader awaits a handshake."""
+        self._redialling = redialling
+        if redialling is not None and self.why_lost is not None:
+            redialling.close()
+
+    def metrics(self) -> PeerMetrics:
+        moved = self.bytes_sent, self.bytes_received, self._link.backlog
+        name, label = self.member.name, self.connection_label
+        return PeerMetrics(name, label, *moved, self._reconnections)
+
+    def is_running(self) -> bool:
+        return self.why_lost is None or any(t.is_alive() for t in self._threads)
+
+    def join(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _start_thread(self, job: Callable[..., None], *args: Any) -> threading.Thread:
+        name = f"rpcbackends{job.__name__.replace('_', '-')}-{self.member.name}"
+        thread = threading.Thread(target=job, args=args, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    def _wake_writer(self) -> None:
+        if self._writer_asleep:
+            self._writer_asleep = False
+            self._work.notify()
+
+    def _write(self) -> None:
+        try:
+            while self._write_batch():
+                pass
+        except Exception as error:
+            self._fail_here("sending to", error)
+
+    def _write_batch(self) -> bool:
+        with self._lock:
+            self._writing = False
+            while self.why_lost is None and not (
+                self._connection and self._link.has_frames()
+            ):
+                self._writer_asleep = True
+                self._work.wait()
+            connection = self._connection
+            if self.why_lost is not None or connection is None:
+                return False
+            self._writing = True
+            frames = self._link.take_frames()
+        try:
+            if frames:
+                connection.send(frames)
+        except OSError as error:
+            logger.debug("cannot send to %s: %s", self.member.name, error)
+            connection.close()  # the reader decides what follows
+        return True
+
+    def _fail_here(self, doing: str, error: Exception) -> None:
+        log_failure(logger, f"{doing} {self.member.name} failed in this worker", error)
+        self.end(f"{doing} it failed in this worker, with {error!r}")
+
+    def _read(
+        self, connection: Connection, frames: Sequence[Frame], restore: Restore
+    ) -> None:
+        try:
+            self._take_in(frames)
+            while True:
+                try:
+                    while self.why_lost is None:
+                        self._take_in(connection.receive())
+                    return
+                except ProtocolError:
+                    raise
+                except OSError as error:
+                    if self.why_lost is not None or not connection.resumable:
+                        raise
+                    logger.info("reconnecting to %s: %s", self.member.name, error)
+                connection = self._replace_connection(connection, restore)
+        except ProtocolError as error:
+            self.reject(error)
+        except OSError as error:
+            self.end(f"its connection ended ({error})")
+        except Exception as error:
+            self._fail_here("reading from", error)
+        finally:
+            connection.close()
+            self._connection = None
+            self._host.forget(self)
+
+    def _replace_connection(self, broken: Connection, restore: Restore) -> Connection:
+        with self._lock:
+            self._connection = None
+        broken.close()
+        connection = restore(self)
+        with self._lock:
+            self._connection, self._redialling = connection, None
+            self._reconnections += 1
+            self._link.probe()
+            self._wake_writer()
+        logger.info("reconnected to %s", self.member.name)
+        return connection
+
+    def _take_in(self, frames: Sequence[Frame]) -> None:
+        with self._lock:
+            if self.why_lost is not None:
+                return
+            link = self._link
+            backlog = link.backlog
+            messages = link.receive(frames)
+            self._heard = True
+            if self._writer_asleep and link.has_frames():
+                self._wake_writer()
+            has_shrunk = link.backlog < backlog
+            if is_awaited := has_shrunk and self._is_drain_awaited:
+                self._is_drain_awaited = False
+        deliver = self._host.deliver
+        for kind, body, buffers in messages:
+            deliver(self, kind, body, buffers)
+        if is_awaited:
+            self._host.changed.notify()
+        if has_shrunk and backlog > ALWAYS_ALLOWED_BYTES:
+            self._on_more_room()
+
+    def _tick_after(self, delay: float) -> None:
+        # In a large, busy group, probes would make the very delays that prompt more.
+        host = self._host
+        stretch = min(max(len(host.live) / _PEERS_AT_FULL_PACE, 1), _MOST_STRETCH)
+        host.timers.call_later(delay * stretch, lambda: self._tick(delay))
+        self._ticking = True
+
+    def _tick(self, delay: float) -> None:
+        with self._lock:
+            self._ticking = False
+            if self.why_lost is None and not self._link.is_drained():
+                stuck = self._link.tick()
+                if self._link.has_frames():
+                    self._wake_writer()
+                self._tick_after(
+                    min(delay * 1.5, _SLOWEST_TICK) if stuck else _FIRST_TICK
+                )
+
+    def _check_silence(self, timeout: float, misses: int) -> None:
+        # Checks are counted, not seconds: if we stall, that is not the peer's silence.
+        with self._lock:
+            if self.why_lost is not None:
+                return
+            misses = 0 if self._heard else misses + 1
+            self._heard = False
+            self._link.probe()
+            self._wake_writer()
+        if misses >= _SILENCE_CHECKS:
+            self.end(f"it was silent for {timeout:g} s")
+        else:
+            self._host.timers.call_later(
+                timeout / _SILENCE_CHECKS, lambda: self._check_silence(timeout, misses)
+            )

@@ -1,0 +1,117 @@
+"""The messages of the runtime itself, and the way that any message is declared.
+
+A message is a NamedTuple of plain data, marked with the kind of frame that carries it.
+Its annotations are checked on arrival. A new field goes last, with a default.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from rpcbackends.protocol.kinds import Kind
+from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.packets import ProtocolError
+
+M = TypeVar("M", bound=type)
+
+Id = tuple[int, int]  # the incarnation that made it, and a serial number
+Notes = dict[str, Any]  # by the key of the extension that wrote each
+# The RRefs of a message's value: the owner, the value, and the copy's hold if any.
+Copies = tuple[tuple[Member, Id, Id | None], ...]
+
+kind_of: dict[type, Kind] = {}
+
+
+def carried_as(kind: Kind) -> Callable[[M], M]:
+    def declare(message_type: M) -> M:
+        kind_of[message_type] = kind
+        return message_type
+
+    return declare
+
+
+def checked(data: Any, expected: Any) -> Any:
+    """Return what a peer sent as the `expected` type."""
+    try:
+        return msgspec.convert(data, expected)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"a message is malformed: {error}") from None
+
+
+# Calls
+
+
+class Layout(enum.IntEnum):
+    """What the value of a request holds."""
+
+    ARGS = 0
+    ARGS_AND_KWARGS = 1
+    WITH_FUNCTION = 2  # the function itself, which cannot be imported, then both
+
+
+class Request(NamedTuple):
+    call_id: int
+    function: str
+    layout: Layout
+    value_id: Id | None  # of the RRef that it fills or reads
+    notes: Notes | None
+    timeout: float | None  # how long its caller will wait
+
+
+@carried_as(Kind.CALL)
+class Call(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.REMOTE)
+class Create(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.FETCH)
+class Fetch(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.RESULT)
+class Result(NamedTuple):
+    call_id: int
+    notes: Notes | None
+
+
+@carried_as(Kind.ERROR)
+class Failure(NamedTuple):
+    call_id: int
+    error: Any  # as `pack_error` describes it
+
+
+@carried_as(Kind.CREDIT)
+class Credit(NamedTuple):
+    amount: int
+
+
+@carried_as(Kind.RREF)
+class Bookkeeping(NamedTuple):
+    entries: tuple[Any, ...]  # for the ledger, which checks each
+
+
+# Starting and leaving. The roster declares its own.
+
+
+@carried_as(Kind.MEMBERSHIP)
+class Ready(NamedTuple):
+    """The sender has connected to every other rank of a fixed group."""
+
+
+@carried_as(Kind.MEMBERSHIP)
+class Goodbye(NamedTuple):
+    why: str
+    is_group_ending: bool
+
+
+@carried_as(Kind.SHUTDOWN)
+class Ballot(NamedTuple):
+    round: int
+    was_active: bool

@@ -1,0 +1,111 @@
+"""An arena: the memory that a worker writes for one peer on its host to read in place.
+
+It is a sparse file in /dev/shm that never has a name: only its descriptor is passed.
+So no other user can open it, and it is gone when both workers are. Each side maps it a
+segment at a time, as needed. A segment runs from a power of two to the next.
+"""
+
+import bisect
+import ctypes
+import mmap
+import os
+
+from rpcbackends.wire.buffers import address_of
+
+FOLDER = "/dev/shm"
+ARENA_BYTES = 32 << 30  # only blocks in use have pages
+FIRST_SEGMENT = 16 << 20
+_SEGMENTS = [1 << n for n in range(64) if FIRST_SEGMENT <= 1 << n < ARENA_BYTES]
+_FIXED, _NO_RESERVE = 0x10, 0x4000  # flags of mmap
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def segment_of(offset: int) -> int:
+    """Return the offset at which its segment starts, which is also that one's size."""
+    return 1 << offset.bit_length() - 1
+
+
+def map_segment(descriptor: int, segment: int) -> mmap.mmap:
+    # Over anonymous memory, since Python's own mapping of a file costs a descriptor.
+    memory = mmap.mmap(-1, segment, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    address = ctypes.c_void_p(address_of(memoryview(memory)))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _FIXED
+    size = offset = ctypes.c_int64(segment)
+    if libc.mmap(address, size, access, flags, descriptor, offset) == -1:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
+    return memory
+
+
+def free_pages(descriptor: int, start: int, end: int) -> None:
+    span = ctypes.c_int64(start), ctypes.c_int64(end - start)
+    if start < end and libc.fallocate(descriptor, _PUNCH_HOLE, *span):
+        raise OSError(ctypes.get_errno(), "cannot free shared memory")
+
+
+class Arena:
+    """The writing side. Its owner keeps all but `offset_of` to one thread at a time."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+        try:
+            os.ftruncate(self.descriptor, ARENA_BYTES)
+        except OSError:
+            os.close(self.descriptor)
+            raise
+        self.is_closed = False
+        self.segments: dict[int, mmap.mmap] = {}
+        self._addresses: dict[int, int] = {}  # by segment; replaced, never changed
+        self._gaps = {start: [(start, 2 * start)] for start in _SEGMENTS}  # in order
+
+    def offset_of(self, buffer: memoryview) -> int | None:
+        if buffer.readonly:
+            return None
+        address = address_of(buffer)
+        for segment, start in self._addresses.items():
+            if 0 <= address - start < segment:
+                return segment + address - start
+        return None
+
+    def reserve(self, size: int) -> int:
+        for segment, gaps in self._gaps.items():
+            for index, (start, end) in enumerate(gaps):
+                if end - start >= size:
+                    self._back(segment, start, size)
+                    rest = [(start + size, end)] if start + size < end else []
+                    gaps[index : index + 1] = rest
+                    return start
+        raise OSError(f"no room for {size} bytes in an arena of {ARENA_BYTES}")
+
+    def release(self, start: int, size: int) -> None:
+        segment, end = segment_of(start), start + size
+        free_pages(self.descriptor, start, end)
+        gaps = self._gaps[segment]
+        first = last = bisect.bisect(gaps, (start, end))
+        if last < len(gaps) and gaps[last][0] == end:
+            end, last = gaps[last][1], last + 1
+        if first and gaps[first - 1][1] == start:
+            start, first = gaps[first - 1][0], first - 1
+        gaps[first:last] = [(start, end)]
+        if end - start == segment:
+            self._addresses = {s: a for s, a in self._addresses.items() if s != segment}
+            del self.segments[segment]
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._addresses, self.segments = {}, {}
+            os.close(self.descriptor)
+
+    def _back(self, segment: int, start: int, size: int) -> None:
+        memory = self.segments.get(segment) or map_segment(self.descriptor, segment)
+        # Or a full /dev/shm would show itself later, as SIGBUS.
+        os.posix_fallocate(self.descriptor, start, size)
+        if segment not in self.segments:
+            self.segments[segment] = memory
+            self._addresses = {
+                **self._addresses,
+                segment: address_of(memoryview(memory)),
+            }

@@ -1,0 +1,41 @@
+"""Seeded histories of joins, deaths and cuts, with RRefs and a shutdown."""
+
+import collections
+import os
+
+import pytest
+
+from rpcbackends.protocol.roster import Answer, Broken, Roster, View
+from tests.core.group_world import World
+
+SEEDS = int(os.environ.get("RPCBACKENDS_TEST_SEEDS", 40))
+
+
+@pytest.mark.parametrize("cuts", [False, True], ids=["deaths", "deaths-and-cuts"])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
+def test_views_agree_and_values_last_exactly_while_held(dynamic, cuts):
+    events = collections.Counter()
+    for seed in range(SEEDS):
+        try:
+            world = World(seed, dynamic=dynamic, cuts=cuts)
+            world.run()
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+        events += world.events + collections.Counter(freed=len(world.freed))
+    assert events["freed"] > SEEDS and events["deaths that some did not notice"] > 5
+    assert (bool(events["cuts"]), bool(events["joins"])) == (cuts, dynamic)
+
+
+@pytest.mark.parametrize("ignored", [Broken, Answer, View])
+def test_the_simulation_catches_a_roster_that_ignores_news(ignored):
+    class Deaf(Roster):
+        def receive(self, sender, message):
+            if ignored is Answer and type(message) is Answer:
+                self._disputes.discard((message.accuser, sender))  # and keeps both
+            elif type(message) is not ignored:
+                super().receive(sender, message)
+
+    with pytest.raises(AssertionError):
+        for seed in range(200):
+            World(seed, dynamic=True, cuts=True, make_roster=Deaf).run()
