@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import threading
 import time
 import traceback
@@ -11,9 +10,11 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
+from rpcbackends.observe.notices import insistent_logger
+
 __all__ = ["Guard", "GuardStatus", "guard_statuses"]
 
-logger = logging.getLogger(__name__)
+logger = insistent_logger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,7 +44,8 @@ class Guard:
     cancellation always pass through.
 
     Set `strict` for an observer that the user asked for: its errors are counted
-    and raised, and it is never switched off.
+    and raised, and it is never switched off. `strict` may also be a function, which
+    is given each error and says whether to treat that one so.
 
     Guard only the observer's own code, never the computation that it watches.
     """
@@ -52,7 +54,7 @@ class Guard:
         self,
         name: str,
         *,
-        strict: bool = False,
+        strict: bool | Callable[[Exception], object] = False,
         budget: int = 1,
         cooldown: float | None = None,
         on_disable: Callable[[GuardStatus], object] | None = None,
@@ -63,6 +65,8 @@ class Guard:
             raise ValueError(f"budget must be at least 1, not {budget}")
         if cooldown is not None and not cooldown > 0:
             raise ValueError(f"cooldown must be positive or None, not {cooldown}")
+        if callable(strict) and not _takes_one_argument(strict):
+            raise TypeError("strict must be a bool, or a function of the error")
         self.name = name
         self._strict = strict
         self._budget = budget
@@ -83,6 +87,7 @@ class Guard:
         *,
         fallback: Any = None,
         fallback_factory: Callable[[], Any] | None = None,
+        fallback_from: Callable[..., Any] | None = None,
         cleanup: bool = False,
     ) -> Callable[[Function], Function]: ...
 
@@ -93,17 +98,25 @@ class Guard:
         *,
         fallback: Any = None,
         fallback_factory: Callable[[], Any] | None = None,
+        fallback_from: Callable[..., Any] | None = None,
         cleanup: bool = False,
     ) -> Any:
         """Guard a function, a coroutine function or a generator function.
 
         `fallback` is returned as it is; `fallback_factory` makes a fresh value each
-        time. A generator that fails ends early, and yields its fallback's items if
-        it had yielded nothing. A `cleanup` function runs even when the guard is off.
+        time; `fallback_from` computes one from the call's arguments. A generator that
+        fails ends early, and yields its fallback's items if it had yielded nothing.
+        A `cleanup` function runs even when the guard is off.
         """
-        if fallback is not None and fallback_factory is not None:
-            raise TypeError("give fallback or fallback_factory, not both")
-        factory = fallback_factory or (lambda: fallback)
+        if sum(f is not None for f in (fallback, fallback_factory, fallback_from)) > 1:
+            raise TypeError(
+                "give fallback or fallback_factory, not both, or fallback_from alone"
+            )
+
+        def factory(*args: Any, **kwargs: Any) -> Any:
+            if fallback_from is not None:
+                return fallback_from(*args, **kwargs)
+            return fallback if fallback_factory is None else fallback_factory()
 
         def decorate(function: Function) -> Function:
             wrapper = _wrapper_for(function)(_Guarded(self, function, factory, cleanup))
@@ -126,7 +139,7 @@ class Guard:
             return GuardStatus(
                 name=self.name,
                 enabled=self._is_on(),
-                strict=self._strict,
+                strict=not callable(self._strict) and self._strict,
                 failures=self._failures,
                 skipped=self._skipped,
                 last_error=self._last_error,
@@ -138,6 +151,7 @@ class Guard:
             self._off_since: float | None = None
             self._budget_left = self._budget
             self._failures = 0
+            self._has_warned = False
             self._skipped = 0
             self._last_error: str | None = None
 
@@ -159,15 +173,25 @@ class Guard:
             self._skipped += not admitted
             return admitted
 
+    def _is_strict_about(self, error: Exception) -> bool:
+        if not callable(self._strict):
+            return self._strict
+        try:
+            return bool(self._strict(error))
+        except Exception:
+            logger.warning("strict of %r failed", self.name, exc_info=True)
+            return False
+
     def _fail(self, error: Exception) -> None:
         # Keep only the text: the exception would keep its frames' tensors alive.
         text = "".join(traceback.format_exception_only(error)).strip()
+        is_strict = self._is_strict_about(error)
         with self._lock:
             self._failures += 1
             self._last_error = text
-            if self._strict:
+            if is_strict:
                 raise error
-            is_first = self._failures == 1
+            is_first, self._has_warned = not self._has_warned, True
             self._budget_left -= 1
             switched_off = self._budget_left == 0
             if switched_off:
@@ -187,6 +211,16 @@ class Guard:
                 logger.warning("on_disable of %r failed", self.name, exc_info=True)
 
 
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-ins do not say
+        pass
+    return True
+
+
 def guard_statuses() -> list[GuardStatus]:
     """Return the status of every guard alive in this process, sorted by name."""
     with _guards_lock:
@@ -200,7 +234,7 @@ class _Guarded:
 
     guard: Guard
     function: Callable[..., Any]
-    factory: Callable[[], Any]
+    factory: Callable[..., Any]
     cleanup: bool
 
     def may_run(self) -> bool:
@@ -209,9 +243,9 @@ class _Guarded:
     def fail(self, error: Exception) -> None:
         self.guard._fail(error)
 
-    def fallback(self) -> Any:
+    def fallback(self, args: Any, kwargs: Any) -> Any:
         try:
-            return self.factory()
+            return self.factory(*args, **kwargs)
         except Exception as error:
             self.fail(error)
             return None
@@ -238,7 +272,7 @@ def _wrap_plain(guarded: _Guarded) -> Callable[..., Any]:
                 return guarded.function(*args, **kwargs)
             except Exception as error:
                 guarded.fail(error)
-        return guarded.fallback()
+        return guarded.fallback(args, kwargs)
 
     return wrapper
 
@@ -250,7 +284,7 @@ def _wrap_coroutine(guarded: _Guarded) -> Callable[..., Any]:
                 return await guarded.function(*args, **kwargs)
             except Exception as error:
                 guarded.fail(error)
-        return guarded.fallback()
+        return guarded.fallback(args, kwargs)
 
     return wrapper
 
@@ -286,7 +320,7 @@ def _wrap_generator(guarded: _Guarded) -> Callable[..., Any]:
         if thrown is not None:
             raise thrown
         if not has_yielded:
-            yield from guarded.fallback() or ()
+            yield from guarded.fallback(args, kwargs) or ()
         return None
 
     return wrapper
@@ -318,7 +352,7 @@ def _wrap_async_generator(guarded: _Guarded) -> Callable[..., Any]:
         if thrown is not None:
             raise thrown
         if not has_yielded:
-            for item in guarded.fallback() or ():
+            for item in guarded.fallback(args, kwargs) or ():
                 yield item
 
     return wrapper

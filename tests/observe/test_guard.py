@@ -187,3 +187,34 @@ def test_bad_options_are_named(options):
 def test_the_package_does_not_import_torch():
     code = "import sys, rpcbackends.observe; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_fallback_is_computed_from_the_arguments_when_failing_and_when_off():
+    guard = Guard("wrapper")
+
+    @guard(fallback_from=lambda items, *, times: items * times)
+    def count(items, *, times):
+        raise OSError
+
+    @guard(fallback_from=lambda items: items)
+    def each(items):
+        yield 1 / 0
+
+    assert [count([1], times=2), count([2], times=1)] == [[1, 1], [2]]
+    assert list(each("ab")) == ["a", "b"] and guard.status().skipped == 2
+    with pytest.raises(TypeError, match="fallback_from alone"):
+        guard(fallback=1, fallback_from=abs)
+
+
+def test_strictness_is_decided_for_each_error(caplog):
+    fatal = {KeyError}
+    guard = Guard("picky", budget=2, strict=lambda error: type(error) in fatal)
+    with pytest.raises(KeyError):
+        guard.call({}.pop, "absent")
+    fatal.clear()
+    assert guard.call({}.pop, "absent") is None
+    assert (guard.status().failures, guard.status().enabled) == (2, True)
+    assert "'picky' failed" in caplog.text
+    assert Guard("broken", strict=lambda error: 1 / 0).call({}.pop, 1) is None
+    with pytest.raises(TypeError, match="a function of the error"):
+        Guard("careless", strict=lambda: True)
