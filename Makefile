@@ -12,7 +12,7 @@ install: $(READY)
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,plot,prometheus,tensorboard]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,plot,prometheus,tensorboard,s3]'
 	touch $@
 
 conformance: $(READY)

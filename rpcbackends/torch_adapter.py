@@ -346,3 +346,16 @@ def gloo_pair(store: Any, rank: int, device: Any, timeout: timedelta) -> Any:
     options = require("torch.distributed:ProcessGroupGloo._Options", _GLOO)()
     options._devices, options._threads, options._timeout = [device], 0, timeout
     return torch.distributed.ProcessGroupGloo(store, rank, 2, options)
+
+
+# Data loaders
+
+
+def kept_iterator(loader: Any) -> Any:
+    """Return the iterator that a loader holds on to, or None."""
+    return loader._iterator
+
+
+def drop_iterator(loader: Any) -> None:
+    """Let go of it, which ends persistent workers."""
+    loader._iterator = None

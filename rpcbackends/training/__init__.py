@@ -6,7 +6,7 @@ from rpcbackends.training.callbacks import (
     ProgressBar,
     TensorBoard,
 )
-from rpcbackends.training.checkpoints import Checkpoint, CheckpointStore
+from rpcbackends.training.checkpoints import Checkpoint
 from rpcbackends.training.errors import (
     CheckpointError,
     InvalidHyperparameters,
@@ -16,12 +16,12 @@ from rpcbackends.training.errors import (
     WorkloadTimeoutError,
 )
 from rpcbackends.training.metrics import Objective
+from rpcbackends.training.results import ExitReason, Result
 from rpcbackends.training.runner import Runner
+from rpcbackends.training.store import CheckpointStore
 from rpcbackends.training.trial import Trial
 from rpcbackends.training.workloads import (
-    ExitReason,
     Progress,
-    Result,
     Workload,
     WorkloadKind,
     schedule,

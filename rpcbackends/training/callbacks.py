@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from rpcbackends.observe import Guard
+from rpcbackends.training.folders import Location, Options, folder_at
 from rpcbackends.training.metrics import WEIGHT
-from rpcbackends.training.workloads import Progress, Result, Workload, WorkloadKind
+from rpcbackends.training.mirror import Mirror
+from rpcbackends.training.results import Result
+from rpcbackends.training.workloads import Progress, Workload, WorkloadKind
 
 
 class Callback:
@@ -117,58 +118,86 @@ class ProgressBar(Callback):
 class JsonLinesLog(Callback):
     """Appends each result to a file. A resumed run repeats the steps that it lost."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+    def __init__(self, path: Location, *, storage_options: Options = None) -> None:
+        file = folder_at(path, storage_options)
+        self._folder, self._name = file.parent, file.name
+        self._mirror: Mirror | None = None
         self._last: Result | None = None
 
     def on_trial_begin(self, progress: Progress) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self._path, "a+b") as file:
+        self._mirror = None
+        mirror = Mirror(self._folder)
+        mirror.pull(self._name)
+        with open(mirror.path / self._name, "a+b") as file:
             # A crash can leave half a line, which must not swallow the next.
             if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
                 file.write(b"\n")
+        self._mirror = mirror
 
-    def _append(self, result: Result | None) -> None:
+    def on_step_end(self, result: Result) -> None:
+        self._append(result).push_if_due()
+
+    on_validation_end = on_checkpoint_end = on_step_end
+
+    def on_checkpoint_begin(self, workload: Workload) -> None:
+        self._append(None).push()  # no resumed run repeats what is logged by now
+
+    def on_trial_end(self, result: Result | None) -> None:
+        if self._mirror is not None:
+            self._append(result).close()
+
+    def _append(self, result: Result | None) -> Mirror:
+        assert self._mirror is not None, "on_trial_begin comes first"
         if result is not None and result is not self._last:
             self._last = result
-            with open(self._path, "ab") as file:
+            with open(self._mirror.path / self._name, "ab") as file:
                 file.write(result.to_json().encode() + b"\n")
-
-    on_step_end = on_validation_end = on_checkpoint_end = on_trial_end = _append
+        return self._mirror
 
 
 class TensorBoard(Callback):
     """Writes scalars: those of training for each batch, and of validation as val_*."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: Location, *, storage_options: Options = None) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise ImportError(
                 "This callback needs the tensorboard extra: pip install tensorboard"
             ) from error
-        self._open = functools.partial(SummaryWriter, os.fspath(folder))
+        self._open = SummaryWriter
+        self._folder = folder_at(folder, storage_options)
         self._writer: Any = None
 
     def on_trial_begin(self, progress: Progress) -> None:
+        self._mirror = Mirror(self._folder)
         # Hides what an earlier run wrote after the checkpoint that this one is from.
-        self._writer = self._open(purge_step=progress.batches_done + 1)
+        first = progress.batches_done + 1
+        self._writer = self._open(os.fspath(self._mirror.path), purge_step=first)
 
     def on_step_end(self, result: Result) -> None:
         assert result.workload is not None
         first = result.workload.batches_done + 1
         for batch, metrics in enumerate(result.batch_metrics, first):
             self._write(_scalars(metrics), batch)
-        self._writer.flush()
+        self._flush()
 
     def on_validation_end(self, result: Result) -> None:
         assert result.workload is not None
         self._write(_scalars(result.metrics, "val_"), result.workload.batches_done)
-        self._writer.flush()
+        self._flush()
+
+    def on_checkpoint_begin(self, workload: Workload) -> None:
+        self._mirror.push()  # no resumed run repeats what is logged by now
 
     def on_trial_end(self, result: Result | None) -> None:
         if self._writer is not None:
             self._writer.close()
+            self._mirror.close()
+
+    def _flush(self) -> None:
+        self._writer.flush()
+        self._mirror.push_if_due()
 
     def _write(self, scalars: Iterable[tuple[str, float]], batch: int) -> None:
         for name, value in scalars:

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-import logging
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from rpcbackends.training import metrics
+from rpcbackends.observe.notices import insistent_logger
+from rpcbackends.training import metrics, resizing
 from rpcbackends.training.callbacks import Observers
-from rpcbackends.training.checkpoints import Checkpoint, CheckpointStore
-from rpcbackends.training.crew import Crew
+from rpcbackends.training.checkpoints import Checkpoint
+from rpcbackends.training.crew import Crew, FoundInvalid
 from rpcbackends.training.errors import (
     CheckpointError,
     InvalidHyperparameters,
     MetricError,
     SequenceError,
+    summary,
 )
 from rpcbackends.training.metrics import Metrics, Objective
+from rpcbackends.training.results import ExitReason, Result
+from rpcbackends.training.store import CheckpointStore
 from rpcbackends.training.workloads import (
     DEFAULT_TIMEOUT,
-    ExitReason,
     Progress,
-    Result,
     Workload,
     WorkloadKind,
 )
 
-logger = logging.getLogger(__name__)
+logger = insistent_logger(__name__)
+
+_NOWHERE = (
+    "There is nowhere to write a checkpoint. Give the Runner checkpoints=, or schedule "
+    "with checkpoint_every=None"
+)
 
 
 class Settings(NamedTuple):
@@ -53,16 +59,23 @@ class Chief:
         self._warned: set[str] = set()
         self._workload: Workload | None = None
         self._start = _now()
+        self._findings: dict[str, Any] = {}  # of that workload, even if it fails
+        self._steps_here = 0  # trained in this run
 
     def run(self, workloads: Iterable[Workload]) -> None:
         failure = None
         try:
             self._begin()
             self._work_through(workloads)
+        except FoundInvalid as found:
+            detail, given, batches = found.answer
+            mean = metrics.weighted_mean(batches) if batches else {}
+            self._note(mean if given is None else given, batches)
+            self._record(ExitReason.INVALID_HYPERPARAMETERS, detail)
         except InvalidHyperparameters as error:
-            self._record(ExitReason.INVALID_HYPERPARAMETERS, _summary(error))
+            self._record(ExitReason.INVALID_HYPERPARAMETERS, summary(error))
         except BaseException as error:
-            failure = _summary(error)
+            failure = summary(error)
             cancelled = isinstance(error, KeyboardInterrupt)
             self._record(
                 ExitReason.USER_CANCELLED if cancelled else ExitReason.ERROR, failure
@@ -75,26 +88,35 @@ class Chief:
     def _begin(self) -> None:
         store, timeout = self._settings.store, self._settings.start_timeout
         self._crew.assemble(timeout)
-        checkpoint = None
-        if store is not None:
-            store._prepare()
-            checkpoint = store.latest()
-        if checkpoint is not None and checkpoint.ranks != self._crew.ranks:
-            raise CheckpointError(
-                f"The checkpoint {checkpoint.path} is of ranks {checkpoint.ranks}, "
-                f"but this job has {self._crew.ranks}"
-            )
+        checkpoint = None if store is None else store._prepare()
         self._crew.order("building the trial", timeout, "build")
         if checkpoint is not None:
             logger.info("Resuming from %s", checkpoint.path)
-            self._crew.order("restoring the trial", timeout, "restore", checkpoint)
+            if checkpoint.ranks == self._crew.ranks:
+                self._crew.order("restoring the trial", timeout, "restore", checkpoint)
+            else:
+                self._resize(checkpoint)
             self.progress = self._saved = checkpoint.progress
         self._observers.trial_begins(self.progress)
-        self._crew.order("starting", timeout, "begin", self.progress, bool(checkpoint))
+        self._crew.order("starting", timeout, "begin", self.progress)
+
+    def _resize(self, checkpoint: Checkpoint) -> None:
+        ranks, timeout = self._crew.ranks, self._settings.start_timeout
+        order = functools.partial(self._crew.order, "restoring the trial", timeout)
+        try:
+            surveys = order("survey", checkpoint, ranks)
+            order("resize", checkpoint, resizing.find_holders([*surveys.values()]))
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"The checkpoint {checkpoint.path} is of ranks {checkpoint.ranks}, "
+                f"but this job has {ranks}. {error}"
+            ) from error
 
     def _work_through(self, workloads: Iterable[Workload]) -> None:
         remaining = itertools.dropwhile(self.progress.includes, _checked(workloads))
         timeout = DEFAULT_TIMEOUT
+        if self._settings.store is None and isinstance(workloads, Sequence):
+            _warn_of_late_failure(workloads)
         while not self._crew.wants_to_stop and (workload := next(remaining, None)):
             timeout = workload.timeout
             self._execute(workload)
@@ -111,23 +133,22 @@ class Chief:
     def _execute(self, workload: Workload) -> None:
         self._workload, self._start = workload, _now()
         progress = self.progress.after(workload)
-        self._observers.begins(workload)
-        findings: dict[str, Any] = {}
         if workload.kind is WorkloadKind.TRAIN:
-            findings = self._train(workload)
+            self._check_can_save()
+        self._observers.begins(workload)
+        if workload.kind is WorkloadKind.TRAIN:
+            self._train(workload)
         elif workload.kind is WorkloadKind.VALIDATE:
-            findings["metrics"], objective = self._validate(workload)
-            progress = dataclasses.replace(progress, objective=objective)
+            progress = dataclasses.replace(progress, objective=self._validate(workload))
         elif workload.kind is WorkloadKind.CHECKPOINT:
-            findings["checkpoint"] = self._checkpoint(workload, progress)
+            self._findings["checkpoint"] = self._checkpoint(workload, progress)
         self.progress = progress
         reason = ExitReason.USER_CANCELLED if self._crew.wants_to_stop else None
-        self._observers.ends(workload, self._record(reason, **findings))
+        self._observers.ends(workload, self._record(reason))
         self._workload, self._start = None, _now()
 
-    def _record(
-        self, reason: ExitReason | None, detail: str | None = None, **findings: Any
-    ) -> Result:
+    def _record(self, reason: ExitReason | None, detail: str | None = None) -> Result:
+        findings, self._findings = self._findings, {}
         result = Result(
             self._workload,
             self._start,
@@ -139,29 +160,36 @@ class Chief:
         self._results.append(result)
         return result
 
-    def _train(self, workload: Workload) -> dict[str, Any]:
+    def _check_can_save(self) -> None:
+        """Before the first step, and after it, when an optimizer has its state."""
+        store, timeout = self._settings.store, self._settings.start_timeout
+        if store is None or self._steps_here > 1:
+            return
+        order = functools.partial(self._crew.order, "checking its state", timeout)
+        order("check_state")
+        if not self._steps_here:
+            store._check_shared(functools.partial(order, "touch"))
+
+    def _train(self, workload: Workload) -> None:
         reports = self._reports(workload)
+        self._steps_here += 1
         batches = [metrics.weighted_mean(same) for same in zip(*reports, strict=True)]
         mean = metrics.weighted_mean([entry for report in reports for entry in report])
-        *batches, mean = self._finite([*batches, mean], workload)
-        return {"metrics": mean, "batch_metrics": batches}
+        self._judge(self._note(mean, batches), workload)
 
-    def _validate(self, workload: Workload) -> tuple[Metrics, float | None]:
+    def _validate(self, workload: Workload) -> float | None:
         reports = self._reports(workload)
+        non_finite = self._note(metrics.weighted_mean(reports), [])
         objective = self._settings.objective
         value = metrics.check_objective(objective, reports) if objective else None
-        return self._finite([metrics.weighted_mean(reports)], workload)[0], value
+        self._judge(non_finite, workload)
+        return value
 
     def _checkpoint(self, workload: Workload, progress: Progress) -> Checkpoint:
         store, objective = self._settings.store, self._settings.objective
         if store is None:
-            raise CheckpointError(
-                "There is nowhere to write a checkpoint. Give the Runner checkpoints=, "
-                "or schedule with checkpoint_every=None"
-            )
-        with store._staging() as folder:
-            shards = self._order(workload, folder)
-            checkpoint = store._commit(folder, progress, shards)
+            raise CheckpointError(_NOWHERE)
+        checkpoint = store._add(progress, functools.partial(self._order, workload))
         self._saved = progress
         store._prune(maximize=objective is not None and objective.maximize)
         return checkpoint
@@ -177,13 +205,19 @@ class Chief:
         self._warn_once("These metrics are bytes, and are dropped", self._crew.dropped)
         return reports
 
-    def _finite(self, entries: list[Metrics], workload: Workload) -> list[Metrics]:
+    def _note(self, mean: Metrics, batches: list[Metrics]) -> dict[str, float]:
+        """Keep metrics for the result, and return those that are not finite."""
         found: dict[str, float] = {}
-        entries = [metrics.without_non_finite(entry, found) for entry in entries]
-        if found and self._settings.non_finite == "raise":
-            raise MetricError(f"Metrics of {workload} are not finite: {found}")
-        self._warn_once("These metrics are not finite, and become null", found)
-        return entries
+        *batches, mean = [
+            metrics.without_non_finite(m, found) for m in [*batches, mean]
+        ]
+        self._findings = {"metrics": mean, "batch_metrics": batches}
+        return found
+
+    def _judge(self, non_finite: dict[str, float], workload: Workload) -> None:
+        if non_finite and self._settings.non_finite == "raise":
+            raise MetricError(f"Metrics of {workload} are not finite: {non_finite}")
+        self._warn_once("These metrics are not finite, and become null", non_finite)
 
     def _warn_once(self, problem: str, names: Iterable[str]) -> None:
         if new := sorted(name for name in names if problem + name not in self._warned):
@@ -198,8 +232,12 @@ def _checked(workloads: Iterable[Any]) -> Iterator[Workload]:
         yield workload
 
 
-def _summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).splitlines()[0]
+def _warn_of_late_failure(workloads: Sequence[Any]) -> None:
+    """Not an error yet, as the job may stop before then."""
+    for workload in workloads:
+        if isinstance(workload, Workload) and workload.kind is WorkloadKind.CHECKPOINT:
+            logger.warning("This job will fail at %s. %s", workload, _NOWHERE)
+            return
 
 
 def _now() -> datetime:

@@ -19,6 +19,11 @@ from rpcbackends.training.errors import WorkloadTimeoutError
 _FAREWELL_SECONDS = 5.0
 
 
+class FoundInvalid(Exception):
+    def __init__(self, answer: host.Invalid) -> None:
+        self.answer = answer
+
+
 class Crew:
     def __init__(self) -> None:
         self.wants_to_stop = False
@@ -83,6 +88,8 @@ class Crew:
                     f"{', '.join(late)} did not finish {what} within {timeout:g} s"
                 ) from None
             values[rank] = futures[rank].wait()
+            if isinstance(values[rank], host.Invalid):
+                raise FoundInvalid(values[rank])
         return dict(sorted(values.items()))
 
 

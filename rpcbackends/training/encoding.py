@@ -4,69 +4,144 @@ Scalars and lists are themselves. Any other value is an object whose first key i
 """
 
 import base64
+import io
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import UninitializedParameter, is_lazy
 
+from rpcbackends.torch_adapter import sparse_indices, sparse_values
 from rpcbackends.training.errors import CheckpointError
+from rpcbackends.training.tensor_file import (
+    Tensors,
+    as_integers,
+    dtype_name,
+    is_native,
+)
 
-Tensors = dict[str, torch.Tensor]
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_WORTH_COMPARING = 1024  # bytes
+_SAMPLES = 64
 
 
-def encode(value: Any, tensors: Tensors, name: str) -> Any:
-    """Return JSON data, and add the tensors to `tensors` under their paths."""
-    if isinstance(value, torch.Tensor):
-        return _encode_tensor(value.detach(), tensors, name)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        tag = "array" if isinstance(value, np.ndarray) else "numpy_scalar"
-        return {tag: encode(torch.from_numpy(np.array(value)), tensors, name)}
-    if type(value) is float and not math.isfinite(value):
-        return {"float": repr(value)}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
-    if isinstance(value, list | tuple | set):
-        items = [encode(v, tensors, f"{name}/{i}") for i, v in enumerate(value)]
+class Encoder:
+    """Gathers the tensors in `tensors`, under their paths, without copying them."""
+
+    def __init__(self) -> None:
+        self.tensors: Tensors = {}
+        self._by_memory: dict[Any, str] = {}
+        self._by_sample: dict[Any, list[str]] = {}
+
+    def encode(self, value: Any, name: str) -> Any:
+        """Return JSON data."""
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, name)
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return self._array(value, name)
+        if type(value) is float and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) is complex:
+            return {"complex_number": self.encode([value.real, value.imag], name)}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, torch.dtype):
+            return {"dtype": dtype_name(value)}
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
         if isinstance(value, list):
-            return items
-        return {"tuple" if isinstance(value, tuple) else "set": items}
-    if isinstance(value, Mapping):
+            return [self.encode(item, f"{name}/{i}") for i, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": [self.encode(list(value), name), value.maxlen]}
+        for tag, collection in _COLLECTIONS.items():
+            if isinstance(value, collection):
+                return {tag: self.encode(list(value), name)}
+        if isinstance(value, Mapping):
+            return self._mapping(value, name)
+        raise CheckpointError(
+            f"Cannot save {name!r}: a {type(value).__name__} would need pickle. A "
+            "state holds tensors, arrays, numbers, strings, bytes, and containers of "
+            "those"
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], name: str) -> Any:
         pairs = [
-            [encode(key, tensors, name), encode(item, tensors, f"{name}/{key}")]
+            [self.encode(key, name), self.encode(item, f"{name}/{key}")]
             for key, item in value.items()
         ]
         encoded = {"counter" if isinstance(value, Counter) else "dict": pairs}
         # A module's state dict keeps the versions of its parts there.
         if hasattr(value, "_metadata"):
-            encoded["metadata"] = encode(value._metadata, tensors, name)
+            encoded["metadata"] = self.encode(value._metadata, name)
         return encoded
-    raise CheckpointError(
-        f"Cannot save {name!r}: a {type(value).__name__} would need pickle. A state "
-        "holds tensors, arrays, numbers, strings, bytes, and containers of those"
-    )
+
+    def _array(self, value: Any, name: str) -> Any:
+        if isinstance(value, np.ma.MaskedArray):
+            raise CheckpointError(f"Cannot save {name!r}: its mask would be lost")
+        is_array = isinstance(value, np.ndarray)
+        # The codes of the dtypes that torch has too.
+        if value.dtype.char in "?bBhHiIlLefdFD" and value.dtype.isnative:
+            tensor = self._tensor(torch.from_numpy(np.array(value)), name)
+            return {"array" if is_array else "numpy_scalar": tensor}
+        np.save(file := io.BytesIO(), value, allow_pickle=False)
+        data = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+        return {"npy": [self._tensor(data, name), is_array]}
+
+    def _tensor(self, tensor: torch.Tensor, name: str) -> Any:
+        if is_lazy(tensor):
+            return {"uninitialized": None}
+        if kind := _unsavable_kind(tensor):
+            raise CheckpointError(
+                f"Cannot save {name!r}: it is {kind}, and only dense and COO tensors "
+                "can be"
+            )
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            parts = [sparse_indices(tensor), sparse_values(tensor), [*tensor.shape]]
+            return {"sparse": self.encode([*parts, tensor.is_coalesced()], name)}
+        tensor = tensor.resolve_conj().resolve_neg()
+        if tensor.is_complex():
+            return {"complex": self._stored(torch.view_as_real(tensor), name)}
+        if not is_native(tensor.dtype):
+            bits = self._stored(as_integers(tensor), name)
+            return {"bits": [bits, dtype_name(tensor.dtype)]}
+        return self._stored(tensor, name)
+
+    def _stored(self, tensor: torch.Tensor, name: str) -> Any:
+        form = tensor.device, tensor.dtype, tensor.shape
+        memory = form, tensor.data_ptr(), tensor.stride()
+        if tensor.numel() and memory in self._by_memory:
+            return {"tensor": self._by_memory[memory]}
+        # Tied weights that were fetched from another worker are merely equal.
+        equals = []
+        if tensor.nbytes >= _WORTH_COMPARING:
+            bits = as_integers(tensor)
+            sample = bits.flatten()[:: tensor.numel() // _SAMPLES].tolist()
+            equals = self._by_sample.setdefault((form, *sample), [])
+            for other in equals[-_SAMPLES:]:
+                if torch.equal(bits, as_integers(self.tensors[other])):
+                    return {"copy": {"tensor": other}}
+        while name in self.tensors:
+            name += "'"
+        self.tensors[name] = tensor
+        self._by_memory[memory] = name
+        equals.append(name)
+        return {"tensor": name}
 
 
-def _encode_tensor(tensor: torch.Tensor, tensors: Tensors, name: str) -> Any:
-    if tensor.is_sparse:
-        parts = [tensor._indices(), tensor._values(), [*tensor.shape]]
-        return {"sparse": encode([*parts, tensor.is_coalesced()], tensors, name)}
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-        raise CheckpointError(
-            f"Cannot save {name!r}: only dense and COO tensors can be"
-        )
-    if tensor.is_complex():
-        real = torch.view_as_real(tensor.resolve_conj())
-        return {"complex": encode(real, tensors, name)}
-    while name in tensors:
-        name += "'"
-    # safetensors refuses tensors that share memory, as tied weights do.
-    tensors[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return {"tensor": name}
+def _unsavable_kind(tensor: torch.Tensor) -> str | None:
+    # Such a subclass, a DTensor for one, keeps its values elsewhere.
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}"
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        return f"in the layout {tensor.layout}"
+    kinds = "quantized", "meta", "nested"
+    return next((f"a {k} tensor" for k in kinds if getattr(tensor, f"is_{k}")), None)
 
 
 def decode(data: Any, tensors: Tensors) -> Any:
@@ -91,15 +166,28 @@ def _sparse(parts: list[Any]) -> torch.Tensor:
     )
 
 
+def _npy(parts: list[Any]) -> Any:
+    data, is_array = parts
+    array = np.load(io.BytesIO(data.numpy()), allow_pickle=False)
+    return array if is_array else array[()]
+
+
 _DECODERS: dict[str, Any] = {
+    **_COLLECTIONS,
     "array": lambda tensor: tensor.numpy(),
+    "bits": lambda parts: parts[0].view(getattr(torch, parts[1])),
     "bytes": base64.b64decode,
     "complex": torch.view_as_complex,
+    "complex_number": lambda parts: complex(*parts),
+    "copy": torch.clone,
     "counter": lambda pairs: Counter(dict(pairs)),
+    "deque": lambda parts: deque(*parts),
+    "device": torch.device,
     "dict": dict,
+    "dtype": lambda name: getattr(torch, name),
     "float": float,
+    "npy": _npy,
     "numpy_scalar": lambda tensor: tensor.numpy()[()],
-    "set": set,
     "sparse": _sparse,
-    "tuple": tuple,
+    "uninitialized": lambda _: UninitializedParameter(),
 }

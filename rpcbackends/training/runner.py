@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import signal
 import threading
 import time
@@ -13,19 +12,21 @@ from typing import Literal
 
 from rpcbackends import rpc
 from rpcbackends.errors import WorkerLostError
-from rpcbackends.training import host
+from rpcbackends.training import host, loaders
 from rpcbackends.training.callbacks import (
     Callback,
     JsonLinesLog,
     Observers,
     ProgressBar,
 )
-from rpcbackends.training.checkpoints import CheckpointStore
 from rpcbackends.training.chief import Chief, Settings
 from rpcbackends.training.errors import TrainingError, WorkloadTimeoutError
+from rpcbackends.training.folders import Location
 from rpcbackends.training.metrics import Objective, check_choice
+from rpcbackends.training.results import Result
+from rpcbackends.training.store import CheckpointStore
 from rpcbackends.training.trial import Trial
-from rpcbackends.training.workloads import Progress, Result, Workload
+from rpcbackends.training.workloads import Progress, Workload
 
 CHIEF_RANK = 0
 LOG_NAME = "results.jsonl"
@@ -36,7 +37,7 @@ class Runner:
     """Drives one trial on every rank of the RPC group. Rank 0 is the chief.
 
     `make_trial` is the class of the trial, or any function that builds one. With
-    `checkpoints`, a folder or a store, a run resumes from the last good checkpoint.
+    `checkpoints`, a folder, URL or store, a run resumes from the last good checkpoint.
     `non_finite` says what becomes of NaN and infinity in metrics, the objective apart.
 
     An error in one of `callbacks` ends the run. With `default_callbacks` there is also
@@ -47,7 +48,7 @@ class Runner:
         self,
         make_trial: Callable[[], Trial],
         *,
-        checkpoints: CheckpointStore | str | os.PathLike[str] | None = None,
+        checkpoints: CheckpointStore | Location | None = None,
         objective: Objective | str | None = None,
         non_finite: Literal["null", "raise"] = "null",
         callbacks: Iterable[Callback] = (),
@@ -90,6 +91,7 @@ class Runner:
         observers = Observers(local, default=())
         with contextlib.ExitStack() as stack:
             stack.callback(observers.trial_ends, None)
+            stack.enter_context(loaders.following())
             own = stack.enter_context(
                 contextlib.closing(host.Host(self._make_trial, observers))
             )
@@ -113,8 +115,10 @@ class Runner:
                 w.batches_done + w.batches for w in known if isinstance(w, Workload)
             )
             defaults.append(ProgressBar(max(ends, default=None)))
-        if self._settings.store is not None:
-            defaults.append(JsonLinesLog(self._settings.store.path / LOG_NAME))
+        if (store := self._settings.store) is not None:
+            log = store._root / LOG_NAME
+            options = log.storage_options
+            defaults.append(JsonLinesLog(log.location, storage_options=options))
         return defaults
 
 

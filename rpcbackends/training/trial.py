@@ -4,6 +4,8 @@ import abc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rpcbackends.training.errors import CheckpointError
+
 
 class Trial(abc.ABC):
     """One rank's part in a job. It is built, and called, on one thread of its own.
@@ -30,9 +32,21 @@ class Trial(abc.ABC):
     def stateful(self) -> Mapping[str, Any]:
         """Name what a checkpoint saves and restores, besides random state.
 
-        A value is a tensor, anything with `state_dict` and `load_state_dict`, an RRef
-        to either, or a list or dict of these.
+        A value is a tensor or array, anything with `state_dict` and `load_state_dict`,
+        a DataLoader, a random generator, a plain value that the trial holds, an RRef
+        to any of these, or a list or dict of them.
         """
+
+    def reshard(self, name: str, saved: Mapping[int, Any]) -> Any:
+        """Return this rank's state for `name`, or None to leave it as it was built.
+
+        It is called when a job resumes on another number of ranks, for each entry of
+        `stateful()` that differed between the old ones. `saved` has each one's state.
+        """
+        raise CheckpointError(
+            f"{name!r} differs between ranks {[*saved]}, so it is not replicated. "
+            "Resume on as many ranks as before, or override Trial.reshard"
+        )
 
     def request_stop(self) -> None:
         """Have the job checkpoint and end after the current workload."""

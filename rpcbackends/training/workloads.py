@@ -1,20 +1,14 @@
-"""What a job is asked to do, in what order it may be asked, and how it answers."""
+"""What a job is asked to do, and in what order it may be asked."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from rpcbackends.training.errors import SequenceError
-
-if TYPE_CHECKING:
-    from rpcbackends.training.checkpoints import Checkpoint
 
 DEFAULT_TIMEOUT = 3600.0
 
@@ -24,12 +18,6 @@ class WorkloadKind(enum.StrEnum):
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"
     TERMINATE = "terminate"
-
-
-class ExitReason(enum.StrEnum):
-    USER_CANCELLED = "user_cancelled"
-    INVALID_HYPERPARAMETERS = "invalid_hyperparameters"
-    ERROR = "error"
 
 
 @dataclass(frozen=True)
@@ -113,28 +101,6 @@ class Progress:
     def next_workload(self, kind: WorkloadKind, timeout: float) -> Workload:
         ids = self.trial_id or "", self.experiment_id or ""
         return Workload(kind, self.step, self.batches_done, 0, timeout, *ids)
-
-
-@dataclass(frozen=True)
-class Result:
-    """The chief's answer to a workload."""
-
-    workload: Workload | None  # None if the trial ended as it was being built
-    start: datetime  # in UTC
-    end: datetime
-    metrics: dict[str, Any] = field(default_factory=dict)  # means over ranks, batches
-    batch_metrics: list[dict[str, Any]] = field(default_factory=list)
-    checkpoint: Checkpoint | None = None
-    exit_reason: ExitReason | None = None  # None unless the job ends early
-    detail: str | None = None  # of that reason
-
-    def to_json(self) -> str:
-        """Return one line of strict JSON."""
-        return json.dumps(dataclasses.asdict(self), default=_as_text, allow_nan=False)
-
-
-def _as_text(value: Any) -> str:
-    return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
 def schedule(

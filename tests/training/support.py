@@ -27,6 +27,17 @@ class Scripted(training.Trial):
         return {"total": self.total}
 
 
+class Box:
+    def __init__(self, content=None):
+        self.content = content
+
+    def state_dict(self):
+        return self.content
+
+    def load_state_dict(self, content):
+        self.content = content
+
+
 def runner_for(on_rank=None, train=None, validate=None, stateful=None, **options):
     """Return a Runner of `Scripted`, with methods replaced on one rank or on all."""
     methods = {"train": train, "validate": validate, "stateful": stateful}
@@ -38,6 +49,10 @@ def runner_for(on_rank=None, train=None, validate=None, stateful=None, **options
 def steps(count, **options):
     """Steps of two batches, by default with a validation each and no checkpoint."""
     return training.schedule(count, 2, **{"checkpoint_every": None, **options})
+
+
+def saving(count):
+    return steps(count, checkpoint_every=1)
 
 
 def fails(runner, workloads, error, text):

@@ -12,16 +12,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from rpcbackends import rpc, training
 from rpcbackends.optim import DistributedOptimizer
 from rpcbackends.training import CheckpointError, CheckpointStore, checkpoints
 from rpctest import dist_init
 from tests.training.support import (
+    Box,
     Scripted,
     fails,
     outline,
     runner_for,
+    saving,
     shared_folder,
     steps,
 )
@@ -29,10 +32,6 @@ from tests.training.support import (
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 two_ranks = dist_init(world_size=2)
-
-
-def saving(count):
-    return steps(count, checkpoint_every=1)
 
 
 def names_in(folder):
@@ -43,17 +42,6 @@ def flip_last_digit(path):
     data = bytearray(path.read_bytes())
     data[max(data.rfind(digit) for digit in b"0123456789")] ^= 1
     path.write_bytes(data)
-
-
-class Box:
-    def __init__(self, content=None):
-        self.content = content
-
-    def state_dict(self):
-        return self.content
-
-    def load_state_dict(self, content):
-        self.content = content
 
 
 def every_kind_of_value():
@@ -247,14 +235,23 @@ def test_a_checkpoint_that_cannot_be_used_stops_the_job(cluster, tmp_path):
         fails(runner_for(checkpoints=folder), saving(2), CheckpointError, text)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @two_ranks
-def test_what_cannot_be_saved_is_named(tmp_path):
+def test_what_cannot_be_saved_is_named_before_the_first_batch(tmp_path):
     for thing, text in [
         (Box({"f": [object()]}), "thing/f/0'.* would need pickle"),
         (3, "Cannot restore .*thing' in place"),
+        ([iter([])], "thing/0' in place.*Name its DataLoader"),
+        (rpc.remote(0, int, (3,)), "int is not an attribute"),
+        (rpc.remote(0, Box, (range(3),)), "a range would need pickle"),
+        (torch.ones(1, device="meta"), "a meta tensor"),
+        (Box(torch.eye(2).to_sparse_csr()), "sparse_csr"),
+        (TwoTensor(torch.ones(1), torch.ones(1)), "a TwoTensor"),
+        (np.array([None]), "would need pickle"),
     ]:
         runner = runner_for(
             1,
+            train=lambda *_: pytest.fail("it trained"),
             stateful=lambda _, t=thing: {"thing": t},
             checkpoints=shared_folder(tmp_path),
         )

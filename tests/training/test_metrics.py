@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from rpcbackends.training import ExitReason, MetricError, Objective
+from rpcbackends.training import (
+    ExitReason,
+    InvalidHyperparameters,
+    MetricError,
+    Objective,
+)
 from rpctest import dist_init
 from tests.training.support import Recorder, fails, runner_for, steps
 
@@ -58,8 +63,28 @@ def test_the_objective_is_present_real_and_finite(cluster):
     ]:
         fails(validation_of(metrics, objective="loss"), steps(1), MetricError, text)
     lenient = Objective("loss", non_finite="invalid")
-    results = validation_of({"loss": math.nan}, objective=lenient).run(steps(2))
+    diverged = {"loss": math.nan, "accuracy": 0.1}
+    results = validation_of(diverged, objective=lenient).run(steps(2))
     assert cluster.rank or results[-1].exit_reason is ExitReason.INVALID_HYPERPARAMETERS
+    assert cluster.rank or results[-1].metrics == {"loss": None, "accuracy": 0.1}
+
+
+@two_ranks
+def test_invalid_hyperparameters_keep_their_metrics(cluster):
+    def train(trial, batches):
+        yield {"loss": 1e9}
+        raise InvalidHyperparameters("diverged")
+
+    def validate(trial):
+        raise InvalidHyperparameters("too slow", metrics={"ms": torch.tensor(90)})
+
+    in_training = runner_for(1, train).run(steps(2))
+    in_validation = runner_for(1, validate=validate).run(steps(2))
+    if cluster.rank == 0:
+        (result,) = in_training
+        assert [result.metrics] == result.batch_metrics == [{"loss": 1e9}]
+        assert in_validation[-1].metrics == {"ms": 90}
+        assert in_validation[-1].exit_reason is ExitReason.INVALID_HYPERPARAMETERS
 
 
 @two_ranks

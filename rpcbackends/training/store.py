@@ -1,0 +1,211 @@
+"""A job's checkpoints: which to resume from, how one is added, and which are kept."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rpcbackends.observe.notices import insistent_logger
+from rpcbackends.training import commits
+from rpcbackends.training.checkpoints import (
+    FORMAT,
+    Checkpoint,
+    Damaged,
+    Files,
+    manifest_of,
+    patiently,
+    writing,
+)
+from rpcbackends.training.errors import CheckpointError
+from rpcbackends.training.folders import (
+    Folder,
+    LocalFolder,
+    Location,
+    Options,
+    folder_at,
+    hidden_name,
+)
+from rpcbackends.training.workloads import Progress, check_count
+
+logger = insistent_logger(__name__)
+
+_PROPER_NAME = re.compile(r"(\d+)-step-\d+")
+_GIVEN_NAME = re.compile(r"0\d{5}-step-\d+")
+_SHARD_NAME = re.compile(r"rank-\d+\.safetensors")
+
+
+class CheckpointStore:
+    """The folder or fsspec URL of one job's checkpoints. Every rank must see it.
+
+    The latest `keep_last` are kept, and the `keep_best` with the best objective.
+    `storage_options` go to the URL's file system.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        keep_last: int = 2,
+        keep_best: int = 1,
+        *,
+        storage_options: Options = None,
+    ) -> None:
+        check_count("keep_last", keep_last, 1)
+        check_count("keep_best", keep_best, 0)
+        self._root = folder_at(path, storage_options)
+        self._as_typed = LocalFolder(Path(path).absolute())
+        self.path = self._root.location
+        self._commits = commits.commits_in(self._root)
+        self._keep_last = keep_last
+        self._keep_best = keep_best
+        self._verdicts: dict[str, tuple[Any, Checkpoint | None]] = {}
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Return the good ones, oldest first. A damaged one is named in a warning."""
+        return [found for name in self._committed() if (found := self._verify(name))]
+
+    def latest(self) -> Checkpoint | None:
+        """Return the last good one, or None if there is none, good or damaged."""
+        names = self._committed()
+        for name in reversed(names):
+            if checkpoint := self._verify(name):
+                return checkpoint
+        if names:
+            raise CheckpointError(
+                f"Every checkpoint in {self.path} is damaged: {', '.join(names)}. "
+                "Move them away to train from the start"
+            )
+        return None
+
+    def _committed(self) -> list[str]:
+        numbered = _numbered(self._root)
+        if not numbered:
+            self._check_meant_to_be_empty()
+        return [name for _, name in numbered if not self._is_uncommitted(name)]
+
+    def _is_uncommitted(self, name: str) -> bool:
+        return self._commits.is_uncommitted(_entries(self._root / name))
+
+    def _check_meant_to_be_empty(self) -> None:
+        has_shards = any(map(_SHARD_NAME.fullmatch, _entries(self._root)))
+        if has_shards or _GIVEN_NAME.fullmatch(self._root.name):
+            raise CheckpointError(
+                f"{self.path} is the folder of one checkpoint. Give the job's folder, "
+                "which holds it. To go on from this very one, copy it into a new "
+                "folder, under a name such as 000001-step-1, and give that folder"
+            )
+        if self._as_typed.location != self.path and _numbered(self._as_typed):
+            raise CheckpointError(
+                f"{self.path} has no checkpoints, but {self._as_typed} has, where "
+                "release 0.1.0 put them. Move them over, or away"
+            )
+
+    def _verify(self, name: str) -> Checkpoint | None:
+        """Hashing is slow, so a verdict stands while the files look untouched."""
+        folder = self._root / name
+        look = _entries(folder)
+        known = self._verdicts.get(name)
+        if known is None or known[0] != look:
+            options = folder.storage_options
+            try:
+                known = look, Checkpoint.open(folder.location, storage_options=options)
+            except Damaged as damage:
+                if name not in self._committed():  # its job has just removed it
+                    return None
+                logger.warning("%s. It is passed over, and left in place.", damage)
+                known = look, None
+            self._verdicts[name] = known
+        return known[1]
+
+    # The rest is for the chief of a run.
+
+    def _prepare(self) -> Checkpoint | None:
+        """Clear away what a crash left, and return the checkpoint to resume from."""
+        latest = self.latest()
+        with writing(self._root):
+            self._root.create()
+            commits.remove_hidden(self._root)
+        return latest
+
+    def _check_shared(self, touch: Callable[[Folder, str], dict[int, str]]) -> None:
+        """`touch` has every rank write a file whose name has that start."""
+        try:
+            names = touch(self._root, hidden_name())
+            self._check_visible(self._root, set(names.values()))
+        finally:
+            with contextlib.suppress(OSError):
+                commits.remove_hidden(self._root)
+
+    def _add(
+        self, progress: Progress, write: Callable[[Folder], dict[int, Files]]
+    ) -> Checkpoint:
+        """Commit the shards that `write` has the ranks put in a folder."""
+        number = max((number for number, _ in _numbered(self._root)), default=0) + 1
+        name = f"{number:06d}-step-{progress.step}"
+        target = self._root / name
+        with writing(target):
+            staged = self._commits.stage(name)
+        try:
+            shards = write(staged)
+            checkpoint = Checkpoint(
+                path=target.location,
+                id=str(uuid.uuid4()),
+                progress=progress,
+                ranks=sorted(shards),
+                files={n: f for shard in shards.values() for n, f in shard.items()},
+                framework=f"torch-{torch.__version__}",
+                format=FORMAT,
+                storage_options=target.storage_options,
+            )
+            self._check_visible(staged, set(checkpoint.files))
+            with writing(target):
+                self._commits.commit(staged, name, manifest_of(checkpoint))
+        except BaseException:
+            with contextlib.suppress(OSError):  # then the next run removes it
+                self._commits.abandon(staged)
+            raise
+        return checkpoint
+
+    def _check_visible(self, folder: Folder, names: set[str]) -> None:
+        if missing := sorted(names - _entries(folder).keys()):
+            raise CheckpointError(
+                f"The chief cannot see {missing}: every rank must share {self.path}"
+            )
+
+    def _prune(self, maximize: bool) -> None:
+        """A failure here loses nothing, so it does not end the run."""
+        try:
+            unwanted = self._unwanted(maximize)
+        except CheckpointError as error:
+            logger.warning("Old checkpoints are kept for now. %s", error)
+            return
+        for name in unwanted:
+            try:
+                self._commits.remove(name)
+            except OSError as error:
+                logger.warning("Could not remove %s: %s", self._root / name, error)
+            self._verdicts.pop(name, None)
+
+    def _unwanted(self, maximize: bool) -> list[str]:
+        committed = self._committed()
+        good = {name: found for name in committed if (found := self._verify(name))}
+        sign = -1 if maximize else 1
+        scores = {name: found.progress.objective for name, found in good.items()}
+        ranked = sorted((sign * s, name) for name, s in scores.items() if s is not None)
+        best = {name for _, name in ranked[: self._keep_best]}
+        old = [name for name in [*good][: -self._keep_last] if name not in best]
+        return old + [n for _, n in _numbered(self._root) if n not in committed]
+
+
+def _entries(folder: Folder) -> dict[str, Any]:
+    return patiently(folder, folder.entries)
+
+
+def _numbered(root: Folder) -> list[tuple[int, str]]:
+    matches = map(_PROPER_NAME.fullmatch, _entries(root))
+    return sorted((int(match[1]), match[0]) for match in matches if match)
