@@ -11,13 +11,14 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
 
 OLDEST_TORCH = "2.7"
 
+F = TypeVar("F", bound=Callable[..., Any])
 Node = Any  # of an autograd graph; torch has no common base class for them
 
 
@@ -68,7 +69,6 @@ sparse_indices = function("torch:Tensor._indices", _VALUES)  # coalesced or not
 sparse_values = function("torch:Tensor._values", _VALUES)
 per_tensor_quantized = function("torch:_make_per_tensor_quantized_tensor", _VALUES)
 per_channel_quantized = function("torch:_make_per_channel_quantized_tensor", _VALUES)
-map_only = function("torch.utils._pytree:tree_map_only", "Moving nested tensors")
 
 OPERATOR_TYPES = tuple(
     filter(None, map(lookup, ["torch._ops:OpOverloadPacket", "torch._ops:OpOverload"]))
@@ -120,6 +120,36 @@ def empty_quantized(
     return _empty_per_channel(
         shape, scales=scale, zero_points=zero, axis=axis, **options
     )
+
+
+# Modules
+
+_MODULES = "A remote module"
+
+map_only = function("torch.utils._pytree:tree_map_only", _MODULES)
+flatten = function("torch.utils._pytree:tree_flatten", _MODULES)
+unflatten = function("torch.utils._pytree:tree_unflatten", _MODULES)
+parse_to = function("torch:_C._nn._parse_to", _MODULES)
+_disable_compiler = function(
+    "torch:_disable_dynamo", "torch.compile of a remote module"
+)
+
+
+def convert_tensors(module: torch.nn.Module, convert: Any, recurse: bool) -> None:
+    module._apply(convert, recurse)
+
+
+def never_compiled(method: F) -> F:
+    """Like `torch.compiler.disable`, which would import the compiler for everyone."""
+    disabled = _disable_compiler(method)
+
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    return cast(F, run)
 
 
 # Sharded tensors and modules
@@ -190,6 +220,10 @@ def gathered_parameters(group: Any) -> list[torch.Tensor]:
     """Return the whole parameters that a forward uses. The first one makes them."""
     found = [getattr(p, "_unsharded_param", None) for p in group.fsdp_params]
     return [parameter for parameter in found if parameter is not None]
+
+
+def reduces_gradients(group: Any) -> bool:
+    return group.reduce_grads
 
 
 def fsdp_mesh(group: Any) -> Any:

@@ -100,6 +100,8 @@ class ContextTable:
             self._opened_here.discard(context.id)
         with context.lock:
             context.released = True
+        for callback in context.on_release:
+            callback()
         for running in context.running_passes():
             running.fail(reason or released_error(context.id))
         callees = context.callees - {self._agent.me.incarnation, context.opener}

@@ -41,7 +41,18 @@ def reducing(groups: list[Group], store: GradientStore) -> Iterator[set[torch.Te
             undo.enter_context(in_grad(parameter, store))
         try:
             yield gathered | sharded
+            _check_reduced(groups)
         except BaseException:
             for parameter in gathered:
                 parameter.grad = None  # or the next pass would reduce it as its own
             raise
+
+
+def _check_reduced(groups: list[Group]) -> None:
+    for group in filter(torch_adapter.reduces_gradients, groups):
+        if any(p.grad is not None for p in torch_adapter.gathered_parameters(group)):
+            raise RuntimeError(
+                "FSDP left gradients unreduced in this pass. It does so when several "
+                "microbatches go through a reentrant checkpoint: pass "
+                "use_reentrant=False"
+            )

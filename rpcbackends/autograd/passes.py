@@ -92,6 +92,11 @@ class Pass(abc.ABC):
         header: Header,
         roots: Component | None = None,
     ) -> None:
+        if context.sharded_calls:
+            raise RuntimeError(
+                "A backward pass began while a sharded module was still running a "
+                "forward of its context. Wait for all such futures first"
+            )
         self.context = context
         self.failed = False
         self.observers = agent.observers

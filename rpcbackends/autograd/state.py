@@ -1,6 +1,7 @@
 """What one worker keeps for one context."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from rpcbackends.autograd.gradients import GradientStore
@@ -28,11 +29,21 @@ class Context:
         self.graph = Graph(context_id)
         self.gradients = GradientStore()
         self.replicas: set[Any] = set()  # DistributedDataParallel modules that ran
+        self.sharded_calls: set[Any] = set()  # those made here that have not ended
         self.lock = threading.Lock()  # for what follows; never held for long
         self.released = False
         self.callees: set[int] = set()
         self.passes: dict[PassId, RunningPass] = {}
         self.aborted: set[PassId] = set()
+        self.on_release: list[Callable[[], Any]] = []
+
+    def when_released(self, callback: Callable[[], Any]) -> None:
+        """Call back once the context is released. The callback must not block."""
+        with self.lock:
+            if not self.released:
+                self.on_release.append(callback)
+                return
+        callback()
 
     def add_callee(self, worker: int) -> bool:
         """Promise a worker the release. Return False if it has already been sent."""

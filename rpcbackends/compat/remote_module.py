@@ -1,5 +1,6 @@
 """`RemoteModule`, refusing what torch's refuses."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -10,6 +11,7 @@ from rpcbackends.compat.pickler import default_pickler
 from rpcbackends.compat.remote_script import scriptable_stub
 from rpcbackends.compat.rref import adopt_created, wrap_handle
 from rpcbackends.core.current import current_agent
+from rpcbackends.nn.arguments import Arguments, Reply
 from rpcbackends.rpc.workers import find_peer
 
 PICKLED_ATTRIBUTES = (
@@ -87,15 +89,22 @@ class RemoteModule(nn.RemoteModule):
         module._describe(_module_interface_cls)
         return module
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_device_map_set:
-            return super().forward(*args, **kwargs)
-        return self._ask(_forward_mapped, self.device, args, kwargs)
+    __deepcopy__ = None  # type: ignore[assignment]
 
-    def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
-        if not self.is_device_map_set:
-            return super().forward_async(*args, **kwargs)
-        return self._start(_forward_mapped, self.device, args, kwargs)
+    def _request(self, arguments: Arguments) -> tuple[Any, ...]:
+        return *super()._request(arguments), not self.is_device_map_set
+
+    def _finish(self, arguments: Arguments, reply: Reply) -> Any:
+        """As in torch, arguments go by value."""
+        result, changes, _ = reply
+        if changes:
+            warnings.warn(
+                "A RemoteModule changed its copy of an argument in place "
+                f"({arguments.describe(changes)}), and the caller's stays as it was. "
+                "rpcbackends.nn.RemoteModule brings such changes back",
+                stacklevel=2,
+            )
+        return result
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(on={self.on!r}, device={self.device!r})"
@@ -139,12 +148,6 @@ def _build(make: Callable[..., Any], args: Any, kwargs: Any) -> torch.nn.Module:
             f"<class nn.Module>, not of {type(module)}"
         )
     return module
-
-
-def _forward_mapped(rref: rpc.RRef[Any], device: str, args: Any, kwargs: Any) -> Any:
-    if device != "cpu":
-        args, kwargs = nn._moved((args, kwargs), device)
-    return rref.local_value()(*args, **kwargs)
 
 
 def _reduce(module: RemoteModule) -> tuple[Any, ...]:

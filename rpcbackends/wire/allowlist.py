@@ -33,6 +33,9 @@ _ALWAYS = frozenset(
     for name in names.split()
 )
 
+# Users list these public names, which cover the private modules behind them.
+_LISTED_AS_ONE = ("rpcbackends.nn", "rpcbackends.optim")
+
 
 class Allowlist:
     """Entries are functions, classes with their methods, modules, or their names."""
@@ -75,7 +78,9 @@ class Allowlist:
     def _covers(self, name: str) -> bool:
         module, _, path = name.partition(":")
         holder = f"{module}:{path.rpartition('.')[0]}"
-        return not self._names.isdisjoint((name, module, holder))
+        package = module.rpartition(".")[0]
+        whole = package if package in _LISTED_AS_ONE else module
+        return not self._names.isdisjoint((name, module, whole, holder))
 
 
 def refusal(name: str) -> AuthenticationError:

@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from rpcbackends import torch_adapter
 from rpcbackends.errors import RpcError, SerializationError
-from rpcbackends.wire import pickling
+from rpcbackends.wire import pickling, unrecorded
 from rpcbackends.wire.descriptions import COMPUTED, PICKLED, DeviceMap
 from rpcbackends.wire.rebuilding import read_tensor
 from rpcbackends.wire.reference import Reference
@@ -156,16 +156,20 @@ class Payload:
     def tensors(self, device_map: DeviceMap | None = None) -> list[torch.Tensor]:
         return self._read(self._content[2], device_map)
 
-    def cut_from_a_graph(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return those of the tensors that are leaves here, but not at the sender."""
-        return [
-            tensor
-            for tensor, description in zip(tensors, self._content[2], strict=True)
-            if description[2] == COMPUTED
-            and isinstance(tensor, torch.Tensor)
-            and tensor.is_leaf
-            and tensor.requires_grad
-        ]
+    def load_result(
+        self, function: str, worker: str, tensors: Sequence[torch.Tensor] | None = None
+    ) -> Any:
+        """Like `load`. A backward will warn at a tensor that the call cut off."""
+        descriptions = self._content[2]
+        if not descriptions:
+            return self.load(())
+        if tensors is None:
+            tensors = self._read(descriptions, None)
+        for tensor, description in zip(tensors, descriptions, strict=True):
+            is_computed = description[2] == COMPUTED and torch.is_tensor(tensor)
+            if is_computed and tensor.is_leaf and tensor.requires_grad:
+                unrecorded.watch(tensor, function, worker)
+        return self.load(tensors)
 
     def _read(
         self, descriptions: Sequence[Any], device_map: DeviceMap | None

@@ -1,6 +1,7 @@
 """DistributedOptimizer's groups, clipping, schedulers and state, against torch's."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -161,3 +162,57 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=text):
             DistributedOptimizer(optimizer_class, parameters)
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop passing itself")
+@pytest.mark.parametrize("how", ["step", "clip", "scaler"])
+@on_rank_zero()
+def test_a_grad_scaler_unscales_skips_and_adapts_as_it_does_locally(how):
+    def loss_of(first, second, step):
+        overflow = torch.inf if step == 2 else 1.0
+        return (first.square() + second.square() * overflow).sum()
+
+    local = leaf(1, 2), leaf(3, 4)
+    rrefs = [rpc.RRef(leaf(1, 2)), rpc.remote(1, leaf, args=(3, 4))]
+    alone = torch.optim.SGD(local, lr=0.1)
+    optimizer = DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.1)
+    expected, scaler = (torch.amp.GradScaler("cpu", growth_interval=2) for _ in "ab")
+    for step in range(5):
+        alone.zero_grad()
+        expected.scale(loss_of(*local, step)).backward()
+        if how == "clip":
+            expected.unscale_(alone)
+            torch.nn.utils.clip_grad_norm_(local, 1.0)
+        expected.step(alone)
+        expected.update()
+        with autograd.context() as context_id:
+            loss = loss_of(*(rref.to_here() for rref in rrefs), step)
+            autograd.backward(context_id, [scaler.scale(loss)])
+            if how == "clip":
+                optimizer.unscale_(context_id, scaler)
+                optimizer.clip_grad_norm_(context_id, 1.0)
+            if how == "scaler":
+                scaler.step(optimizer, context_id)
+            else:
+                optimizer.step(context_id, scaler)
+        scaler.update()
+        assert scaler.get_scale() == expected.get_scale()
+    torch.testing.assert_close([rref.to_here() for rref in rrefs], list(local))
+
+
+@on_rank_zero()
+def test_a_step_with_no_gradient_at_all_warns_once_for_its_line():
+    used, unused = rpc.RRef(leaf(1)), rpc.remote(1, leaf, args=(1,))
+    optimizer = DistributedOptimizer(torch.optim.SGD, [used, unused], lr=0.1)
+    with (
+        warnings.catch_warnings(record=True) as heard,
+        autograd.context() as context_id,
+    ):
+        warnings.simplefilter("always")
+        for _ in range(3):
+            optimizer.step(context_id)
+        autograd.backward(context_id, [used.to_here() * 2])
+        optimizer.step(context_id)
+    assert [(w.filename, "no gradient" in str(w.message)) for w in heard] == [
+        (__file__, True)
+    ]

@@ -1,9 +1,16 @@
+import collections
+import copy
+import dataclasses
+import threading
+
+import numpy
 import pytest
 import torch
 
 from rpcbackends import autograd, rpc
-from rpcbackends.nn import RemoteModule
+from rpcbackends.nn import RemoteModule, named_remote_parameters, place
 from rpcbackends.optim import DistributedOptimizer
+from rpctest import current_cluster
 from tests.autograd.support import call, gradient_of
 from tests.ranks import on_rank_zero
 
@@ -67,8 +74,235 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="needs an nn.Module"):
         RemoteModule("worker1", dict)()
     module = RemoteModule("worker1", torch.nn.ReLU)
-    for method in (module.parameters, module.double, module.zero_grad):
+    for method in (module.parameters, module.buffers, module.zero_grad):
         with pytest.raises(ValueError, match="remote_parameters"):
             method()
     with pytest.raises(ValueError, match="is on worker1, not on worker0"):
         RemoteModule.init_from_module_rref("worker0", module.get_module_rref())
+
+
+class Run(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def remotely(function):
+    return RemoteModule("worker1", Run, (function,))
+
+
+def thread_modes():
+    cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), cast
+
+
+@on_rank_zero(rpc_options={"num_worker_threads": 1})
+def test_it_runs_in_its_callers_modes_and_leaves_none_behind():
+    module, plain = remotely(thread_modes), thread_modes()
+    for mode in (
+        torch.no_grad(),
+        torch.inference_mode(),
+        torch.autocast("cpu", torch.half),
+    ):
+        with mode:
+            assert module() == module.forward_async().wait() == thread_modes() != plain
+        assert module() == call(1, thread_modes) == plain
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(*[torch.nn.Linear(128, 128) for _ in range(20)])
+
+
+def built_on_worker0():
+    inner = RemoteModule("worker0", torch.nn.Identity)
+    return Run(inner) if inner(1) == 1 else None
+
+
+@on_rank_zero()
+def test_modules_are_built_in_the_order_asked_for_even_after_a_failure():
+    first = [RemoteModule("worker1", seeded, (seed,)) for seed in range(3)]
+    broken = RemoteModule("rank:1", dict)
+    later = [RemoteModule("rank:1", seeded, (seed,)) for seed in range(3, 6)]
+    for seed, module in enumerate(first + later):
+        torch.testing.assert_close(module.state_dict(), seeded(seed).state_dict())
+    with pytest.raises(ValueError, match="needs an nn.Module"):
+        broken()
+    assert RemoteModule("worker0", built_on_worker0)(2) == 2
+
+
+def tied():
+    model = torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(3)])
+    model[2].weight = model[0].weight
+    return model
+
+
+def dtypes(module):
+    return {tensor.dtype for tensor in module.state_dict().values()}
+
+
+@on_rank_zero()
+def test_casts_assignment_and_apply_reach_the_module():
+    module = RemoteModule("worker1", tied().eval())
+    parent = torch.nn.Sequential(module)
+    assert not module.training
+    assert dtypes(module.to(torch.float64)) == {torch.float64}
+    assert dtypes(module.half()) == {torch.half}
+    assert dtypes(parent.to("cpu", torch.float32)) == {torch.float32}
+    module.load_state_dict(tied().bfloat16().state_dict(), assign=True)
+    assert dtypes(module) == {torch.bfloat16}
+    parent.apply(lambda m: hasattr(m, "bias") and torch.nn.init.ones_(m.bias))
+    state = module.state_dict()
+    assert state["1.bias"].tolist() == [1, 1]
+    assert state["0.weight"].data_ptr() == state["2.weight"].data_ptr()
+
+
+@on_rank_zero()
+def test_a_move_is_seen_by_every_handle():
+    module = remotely(lambda held: held["x"].device.type)
+    twin = copy.copy(module)
+    assert module.to("meta").device == "meta"
+    assert twin({"x": torch.ones(1)}) == "meta"
+
+
+@on_rank_zero()
+def test_a_deep_copy_is_independent_and_keeps_ties_between_modules():
+    model = place(tied(), {"0": "worker1", "2": "worker1"})
+    copied, before = copy.deepcopy(model), model.state_dict()
+    copied[0].load_state_dict({"weight": torch.zeros(2, 2)}, strict=False)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert not copied.state_dict()["2.weight"].any()
+
+
+@on_rank_zero(world_size=3)
+def test_a_placed_model_trains_as_the_whole_one_with_weight_decay_groups():
+    local, x = tied(), torch.rand(4, 2)
+    spread = copy.deepcopy(local)
+    assert place(spread, {"0": "worker1", "1": "worker2", "2": "rank:1/cpu"}) is spread
+    named = named_remote_parameters(spread)
+    assert [name for name, _ in named] == [name for name, _ in local.named_parameters()]
+    assert [name for name, _ in spread[1].named_parameters("p")] == [
+        "p.weight",
+        "p.bias",
+    ]
+
+    def groups(named):
+        decayed = [pair for pair in named if "weight" in pair[0]]
+        others = [pair for pair in named if "weight" not in pair[0]]
+        return [{"params": decayed, "weight_decay": 0.5}, {"params": others}]
+
+    alone = torch.optim.AdamW(groups(list(local.named_parameters())), lr=0.1)
+    optimizer = DistributedOptimizer(torch.optim.AdamW, groups(named), lr=0.1)
+    for _ in range(2):
+        alone.zero_grad()
+        local(x).square().sum().backward()
+        alone.step()
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [spread(x).square().sum()])
+            optimizer.step(context_id)
+        optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(spread.state_dict(), local.state_dict())
+    assert optimizer.state_dict()["param_groups"] == alone.state_dict()["param_groups"]
+
+
+@on_rank_zero(world_size=3)
+def test_a_placement_that_cannot_work_is_refused_and_changes_nothing():
+    model = torch.nn.Sequential(tied(), torch.nn.ModuleList([Run(threading.Lock())]))
+    model.append(torch.nn.Linear(2, 2))
+    model[2].weight = torch.nn.Parameter(model[0][1].weight.t())
+    for placement, message in [
+        ({"0.0": "worker1"}, r"0.0.weight \(on worker1/cpu\) and 0.2.weight \(here\)"),
+        ({"0.0": "worker1", "0.2": "worker2"}, "are tied"),
+        ({"2": "worker1"}, "are tied"),
+        ({"0": "worker1", "0.1": "worker1"}, "0.1 is inside 0"),
+        ({"1": "worker1"}, "cannot be called"),
+        ({"9": "worker1"}, "no submodule '9'"),
+        ({"2": "nobody"}, "Unknown destination"),
+        ({"0": "worker1", "2": "worker1", "1.0": "worker2"}, "cannot pickle"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            place(model, placement)
+    assert not any(isinstance(module, RemoteModule) for module in model.modules())
+
+
+@dataclasses.dataclass(slots=True)
+class Layer:
+    keys: torch.Tensor
+
+
+class Cache:
+    def __init__(self):
+        self.layers, self.stale = [Layer(torch.zeros(0))], True
+        self.counts = collections.defaultdict(int)
+
+
+def use_cache(x, cache, buffer, seen, array, generator):
+    first = cache.layers[0]
+    first.keys = torch.cat([first.keys, x * 2])
+    cache.layers.append((first, Layer(x + 1)))
+    cache.counts["calls"] += 1
+    vars(cache).pop("stale", None)
+    buffer[1:] += x
+    seen.add(len(seen))
+    array += 1
+    return torch.rand(1, generator=generator), cache
+
+
+@on_rank_zero()
+def test_arguments_changed_in_place_change_for_the_caller():
+    def run(module):
+        cache, buffer, seen, array = Cache(), torch.zeros(4), set(), numpy.zeros(2)
+        first, generator = cache.layers[0], torch.Generator().manual_seed(0)
+        numbers = []
+        for step in range(3):
+            x = torch.full((1,), float(step))
+            number, same = module(
+                x, cache, buffer[2:], seen, array, generator=generator
+            )
+            assert same is cache and cache.layers[-1][0] is cache.layers[0] is first
+            numbers.append(number)
+        return repr((vars(cache), buffer, seen, array, numbers))
+
+    module = remotely(use_cache)
+    expected = run(use_cache)
+    assert run(module) == expected
+    assert run(lambda *args, **kw: module.forward_async(*args, **kw).wait()) == expected
+    with torch.inference_mode():
+        assert run(module) == expected
+
+
+def change_in_place(y, store):
+    store["square"] = y.mul_(3).square()
+
+
+@on_rank_zero()
+def test_gradients_flow_through_what_was_changed_in_place():
+    x, store = torch.tensor([2.0], requires_grad=True), {}
+    with autograd.context() as context_id:
+        y = x + 0
+        remotely(change_in_place)(y, store)
+        autograd.backward(context_id, [y + store["square"]])
+        assert gradient_of(context_id, x) == [3 + 36]
+
+
+@on_rank_zero()
+def test_a_change_that_cannot_be_brought_back_is_refused(cluster):
+    with pytest.raises(RuntimeError, match="changed a bytearray among its arguments"):
+        remotely(bytearray.reverse)(bytearray(b"ab"))
+    with pytest.raises(RuntimeError, match="changed a Tensor among its arguments"):
+        remotely(lambda x: x.unsqueeze_(0))(torch.ones(2))
+    items = []
+    future = remotely(append_when_told).forward_async(items)
+    items.append("here")
+    cluster.post("go")
+    with pytest.raises(RuntimeError, match="list among the arguments.*changed here"):
+        future.wait()
+    assert items == ["here"]
+
+
+def append_when_told(items):
+    current_cluster().wait("go")
+    items.append("there")

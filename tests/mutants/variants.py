@@ -179,7 +179,7 @@ VARIANTS = [
     Variant(
         "step_takes_a_missing_gradient_for_zero",
         "optimizer",
-        "optim.py:_Shard.step",
+        "optim/shard.py:Shard.step",
         old="gradients.get(parameter)",
         new="gradients.get(parameter, 0 * parameter)",
     ),

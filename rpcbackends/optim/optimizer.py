@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from rpcbackends import autograd, rpc
+from rpcbackends import rpc
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
+from rpcbackends.optim.scaling import Probe
+from rpcbackends.optim.shard import Group, Shard, call_shard, make_shard
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
-
-__all__ = ["DistributedOptimizer", "DistributedScheduler"]
-
-Group = dict[str, Any]
-
-# Optimizers may share parameters, and a step borrows their `.grad`.
-_step_lock = threading.RLock()
+from rpcbackends.wire.unrecorded import warn_once
 
 
 class DistributedOptimizer:
     """Runs one `optimizer_class` on each worker that owns some of the parameters.
 
-    `params_rref` holds RRefs to tensors, or groups: dicts with such RRefs under
-    "params", as in torch.optim. Other arguments go to the class. Steps on one worker
-    run one at a time, each with the gradients of its own context alone.
+    `params_rref` holds RRefs to tensors, pairs of a name and such an RRef, or groups:
+    dicts with either under "params", as in torch.optim. Other arguments go to the
+    class. Steps on one worker run one at a time, each with the gradients of its own
+    context alone.
     """
+
+    # With this, `scaler.step(optimizer, context_id)` hands the scaler to `step`.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
         optimizer_class: Callable[..., torch.optim.Optimizer],
-        params_rref: Iterable[rpc.RRef[Any]] | Iterable[Group],
+        params_rref: Iterable[rpc.RRef[Any] | tuple[str, rpc.RRef[Any]] | Group],
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -56,19 +55,62 @@ class DistributedOptimizer:
             for place, rref, worker in zip(places, group["params"], names, strict=True):
                 self._places[worker].append(place)
                 shares[worker][index]["params"].append(rref)
+        self._names = [group.get("param_names") for group in groups]
+        for worker, share in shares.items():
+            for group, own in zip(share, owners, strict=True):
+                if "param_names" in group:
+                    named = zip(group["param_names"], own, strict=True)
+                    group["param_names"] = [name for name, w in named if w == worker]
+        self._unscaled: dict[int, Probe] = {}  # by context
         self._scheduler_count = 0
         made = _gather(
-            (rref, _make_shard, (optimizer_class, shares[worker], args, kwargs))
+            (rref, make_shard, (optimizer_class, shares[worker], args, kwargs))
             for worker, rref in workers.items()
         )
-        self._shards: dict[int, rpc.RRef[_Shard]] = dict(
-            zip(workers, made, strict=True)
-        )
+        self._shards: dict[int, rpc.RRef[Shard]] = dict(zip(workers, made, strict=True))
 
-    def step(self, context_id: int) -> None:
-        """Apply a context's gradients, and wait until every worker has done so."""
+    def step(self, context_id: int, grad_scaler: Any = None) -> None:
+        """Apply a context's gradients, and wait until every worker has done so.
+
+        With a `GradScaler`, they are unscaled first unless `unscale_` has done that,
+        and if any is not finite, no worker steps. Call its `update` afterwards.
+        """
+        if grad_scaler is None or not grad_scaler.is_enabled():
+            if context_id in self._unscaled:
+                raise RuntimeError("After unscale_, pass the GradScaler to step too")
+            return self._step(context_id)
+        if context_id not in self._unscaled:
+            self.unscale_(context_id, grad_scaler)
+        probe = self._unscaled.pop(context_id)
+        self._last_probe = probe  # the scaler knows it by its address, until `update`
+        grad_scaler.step(probe, lambda: self._step(context_id))
+
+    def unscale_(self, context_id: int, grad_scaler: Any) -> None:
+        """Divide a context's gradients by the scale, as is needed before clipping."""
+        if not grad_scaler.is_enabled():
+            return
+        if context_id in self._unscaled:
+            raise RuntimeError("unscale_ has already been called for this context")
         with _reaching(context_id):
-            self._on_every_shard("step", context_id)
+            is_finite = all(self._on_every_shard("is_finite", context_id))
+            probe = Probe(is_finite)
+            factor = probe.unscale(grad_scaler)
+            if is_finite:
+                self._on_every_shard("scale", context_id, factor)
+        self._unscaled[context_id] = probe
+        forget = functools.partial(self._unscaled.pop, context_id, None)
+        current_autograd().contexts.find(context_id).when_released(forget)
+
+    def _step(self, context_id: int) -> None:
+        with _reaching(context_id):
+            had_gradients = self._on_every_shard("step", context_id)
+        if not any(had_gradients):
+            warn_once(
+                "DistributedOptimizer.step found no gradient for any of its parameters "
+                "in this context. Was the forward made in the context and on its "
+                "thread, and followed by autograd.backward? Were the parameters "
+                "replaced, as by load_state_dict(assign=True)?"
+            )
 
     def clip_grad_norm_(
         self,
@@ -87,7 +129,10 @@ class DistributedOptimizer:
             raise ValueError(f"norm_type must be positive, not {norm_type}")
         with _reaching(context_id):
             parts = self._on_every_shard("measure", context_id, norm_type)
-            norms = [norm for part in parts for norm in part] or [0.0]
+            found = [entry for part in parts for entry in part]
+            shared = {key: norm for key, norm in found if key is not None}
+            norms = [norm for key, norm in found if key is None]
+            norms = [*norms, *shared.values()] or [0.0]
             total = torch.tensor(norms, dtype=torch.float64).norm(norm_type)
             if error_if_nonfinite and not total.isfinite():
                 raise RuntimeError(f"The gradients' norm is non-finite: {total.item()}")
@@ -120,10 +165,16 @@ class DistributedOptimizer:
             for places, part in zip(self._places.values(), parts, strict=True)
             for index, entry in part["state"].items()
         }
-        groups = zip(parts[0]["param_groups"], self._group_places, strict=True)
+        groups = parts[0]["param_groups"]
+        for group, own, names in zip(
+            groups, self._group_places, self._names, strict=True
+        ):
+            group["params"] = list(own)
+            if names is not None:
+                group["param_names"] = list(names)
         return {
             "state": dict(sorted(state.items())),
-            "param_groups": [{**group, "params": list(p)} for group, p in groups],
+            "param_groups": groups,
             "schedulers": parts[0]["schedulers"],
         }
 
@@ -161,7 +212,7 @@ class DistributedOptimizer:
 
     def _call(self, worker: int, method: str, *arguments: Any) -> _Call:
         shard = self._shards[worker]
-        return shard, _call_shard, (shard, method, arguments)
+        return shard, call_shard, (shard, method, arguments)
 
 
 class DistributedScheduler:
@@ -181,90 +232,6 @@ class DistributedScheduler:
 
 
 _PER_PARAMETER = ("params", "param_names")
-
-
-class _Shard:
-    """The local optimizer of one worker. It has every group, though some are empty."""
-
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, owned: list[torch.Tensor]
-    ) -> None:
-        self._optimizer = optimizer
-        self._parameters = owned
-        self._schedulers: list[Any] = []
-
-    def step(self, context_id: int) -> None:
-        gradients = autograd.get_gradients(context_id)
-        earlier = [parameter.grad for parameter in self._parameters]
-        try:
-            for parameter in self._parameters:
-                parameter.grad = gradients.get(parameter)
-            self._optimizer.step()
-        finally:
-            for parameter, gradient in zip(self._parameters, earlier, strict=True):
-                parameter.grad = gradient
-
-    def measure(self, context_id: int, norm_type: float) -> list[float]:
-        norms = []
-        for gradient in self._gradients(context_id).values():
-            values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            if values.numel():
-                wide = torch.promote_types(values.dtype, torch.float32)
-                norms.append(torch.linalg.vector_norm(values, norm_type, dtype=wide))
-        return [norm.item() for norm in norms]
-
-    def scale(self, context_id: int, factor: float) -> None:
-        store = current_autograd().contexts.find(context_id).gradients
-        store.scale(self._gradients(context_id), factor)
-
-    def add_scheduler(
-        self, index: int, make: Callable[..., Any], args: Any, kwargs: Any
-    ) -> None:
-        # Replaces what an attempt that failed on another worker left here.
-        self._schedulers[index:] = [make(self._optimizer, *args, **kwargs)]
-
-    def step_scheduler(self, index: int, args: Any, kwargs: Any) -> None:
-        self._schedulers[index].step(*args, **kwargs)
-
-    def learning_rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self._optimizer.param_groups]
-
-    def state_dict(self) -> dict[str, Any]:
-        schedulers = [scheduler.state_dict() for scheduler in self._schedulers]
-        # The reply is encoded after the lock is let go, when a step may be running.
-        return copy.deepcopy({**self._optimizer.state_dict(), "schedulers": schedulers})
-
-    def load(
-        self, entries: list[Any], settings: list[Group], schedulers: list[Any]
-    ) -> None:
-        own = self._optimizer.state_dict()["param_groups"]
-        groups = [{**old, **new} for old, new in zip(own, settings, strict=True)]
-        state = {i: entry for i, entry in enumerate(entries) if entry is not None}
-        for scheduler, saved in zip(self._schedulers, schedulers, strict=False):
-            scheduler.load_state_dict(saved)
-        self._optimizer.load_state_dict({"state": state, "param_groups": groups})
-
-    def _gradients(self, context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-        gradients = autograd.get_gradients(context_id)
-        return {p: gradients[p] for p in self._parameters if p in gradients}
-
-
-def _make_shard(
-    optimizer_class: Callable[..., Any], groups: list[Group], args: Any, kwargs: Any
-) -> rpc.RRef[_Shard]:
-    for group in groups:
-        group["params"] = [rref.local_value() for rref in group["params"]]
-    owned = [parameter for group in groups for parameter in group["params"]]
-    plain = len(groups) == 1 and groups[0].keys() == {"params"}
-    optimizer = optimizer_class(list(owned) if plain else groups, *args, **kwargs)
-    return rpc.RRef(_Shard(optimizer, owned))
-
-
-def _call_shard(
-    shard: rpc.RRef[_Shard], method: str, arguments: tuple[Any, ...]
-) -> Any:
-    with _step_lock:
-        return getattr(shard.local_value(), method)(*arguments)
 
 
 # A function and its arguments, for the owner of the RRef.
@@ -307,6 +274,9 @@ def _as_groups(params_rref: Iterable[Any]) -> list[Group]:
     for group in items if grouped else [{"params": items}]:
         members = group["params"]
         members = [members] if isinstance(members, rpc.RRef) else list(members)
+        if members and all(isinstance(member, tuple) for member in members):
+            group = {**group, "param_names": [name for name, _ in members]}
+            members = [member for _, member in members]
         for member in members:
             if not isinstance(member, rpc.RRef):
                 raise TypeError(

@@ -1,0 +1,136 @@
+"""The methods of `nn.Module` that have to reach tensors on other workers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+import torch
+
+from rpcbackends import rpc, torch_adapter
+from rpcbackends.nn import hosting
+
+_CAST_TYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128, torch.int64),
+)
+
+
+class Handle(torch.nn.Module):
+    """Stands for a module on one worker, or for its shares on several."""
+
+    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Run `function(rref, *arguments)` for each share, outside any context."""
+        raise NotImplementedError
+
+    def _fetch_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _load_state(self, state: dict[str, Any], assign: bool) -> Any:
+        raise NotImplementedError
+
+    def _move(self, device: torch.device) -> None:
+        raise NotImplementedError
+
+    def _pass_on(self, method: str, /, *args: Any, **kwargs: Any) -> Self:
+        self._everywhere(hosting.call_method, method, args, kwargs)
+        return self
+
+    def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[Any]]:
+        """Return RRefs to the parameters, as `DistributedOptimizer` takes them."""
+        return [rref for _, rref, _ in self._list_parameters(recurse, True)]
+
+    def named_parameters(  # type: ignore[override]
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, rpc.RRef[Any]]]:
+        """Iterate over the parameters' names, with an RRef to each."""
+        found = self._list_parameters(recurse, remove_duplicate)
+        return (
+            (f"{prefix}.{name}" if prefix else name, rref) for name, rref, _ in found
+        )
+
+    def _list_parameters(self, recurse: bool, remove_duplicate: bool) -> list[Any]:
+        shares = self._everywhere(hosting.named_parameters, recurse, remove_duplicate)
+        return [entry for share in shares for entry in share]
+
+    def train(self, mode: bool = True) -> Self:
+        self._pass_on("train", mode).training = mode
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self._pass_on("requires_grad_", requires_grad)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the module on its worker."""
+        self._pass_on("compile", *args, **kwargs)
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
+        """Run `fn` on the worker, for the module and each of its submodules."""
+        return self._pass_on("apply", fn)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Cast the module, or move it to another device of the same worker."""
+        device, dtype, _, memory_format = torch_adapter.parse_to(*args, **kwargs)
+        if device is not None:
+            self._move(device)
+        options = {"dtype": dtype, "memory_format": memory_format}
+        return self._pass_on(
+            "to", **{k: v for k, v in options.items() if v is not None}
+        )
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
+        """A parent's casts reach the module. Its moves do not: it has its own place."""
+        after = {kind: fn(torch.empty(0, dtype=kind)).dtype for kind in _CAST_TYPES}
+        if casts := {old: new for old, new in after.items() if old != new}:
+            self._everywhere(hosting.cast, casts, recurse)
+        return self
+
+    def _refuse_tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"The tensors of a {type(self).__name__} are on its worker. Use "
+            "remote_parameters(), named_parameters(), state_dict() or to()"
+        )
+
+    # Inherited, these would succeed and do nothing. A parent module's do skip this one.
+    parameters = buffers = named_buffers = _refuse_tensors
+    xpu = ipu = share_memory = to_empty = _refuse_tensors
+
+    # Through these two, the state dict of a parent module includes the remote state.
+
+    def _save_to_state_dict(
+        self, destination: Any, prefix: str, keep_vars: bool
+    ) -> None:
+        for name, value in self._fetch_state().items():
+            destination[prefix + name] = value
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {
+            name.removeprefix(prefix): value
+            for name, value in state_dict.items()
+            if name.startswith(prefix)
+        }
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        missing, unexpected = self._load_state(hosting.moved(own, "cpu"), assign)
+        missing_keys.extend(prefix + name for name in missing)
+        unexpected_keys.extend(prefix + name for name in unexpected)
+
+
+def refuse_tracing() -> None:
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise RuntimeError(
+            "A remote module cannot be traced or exported: the graph would hold this "
+            "call's result as a constant. torch.compile works"
+        )

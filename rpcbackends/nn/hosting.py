@@ -1,0 +1,144 @@
+"""What runs on the worker that holds a module."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rpcbackends import rpc, torch_adapter
+from rpcbackends.autograd.scope import current_context
+from rpcbackends.nn import modes, sharding
+from rpcbackends.nn.arguments import Reply, Watch
+from rpcbackends.nn.builds import builds
+from rpcbackends.nn.parts import substitute
+
+Module = rpc.RRef[torch.nn.Module]
+
+# Where `to` has moved modules since: other handles still name the first device.
+_moved_to: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def moved(value: Any, device: str) -> Any:
+    return torch_adapter.map_only(torch.Tensor, lambda t: t.to(device), value)
+
+
+def build(
+    make: Callable[..., Any], args: Any, kwargs: Any, device: str, after: Module | None
+) -> torch.nn.Module:
+    if after is not None:
+        with contextlib.suppress(Exception):  # its own RemoteModule raises that
+            after.local_value()
+    with builds.afresh():
+        module = make if is_instance(make, args, kwargs) else make(*args, **kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(
+            f"A RemoteModule needs an nn.Module, but {make!r} made a "
+            f"{type(module).__name__}"
+        )
+    return module.to(device)
+
+
+def is_instance(make: Any, args: Any, kwargs: Any) -> bool:
+    return isinstance(make, torch.nn.Module) and not args and not kwargs
+
+
+def adopt(modules: list[torch.nn.Module], device: str) -> list[Module]:
+    return [rpc.RRef(module.to(device)) for module in modules]
+
+
+def forward(
+    rref: Module,
+    device: str,
+    caller_modes: modes.Modes,
+    request: tuple[Any, Any, list[Any]],
+    to_host: bool = True,
+    in_stage: bool = False,
+) -> Reply:
+    module = rref.local_value()
+    device = _moved_to.get(module, device) if _moved_to else device
+    if device != "cpu":
+        tensors = [part for part in request[2] if isinstance(part, torch.Tensor)]
+        request = substitute(request, {id(t): t.to(device) for t in tensors})
+    if in_stage and (context := current_context()) is not None:
+        context.graph.has_collectives = True
+    args, kwargs, parts = request
+    watch = Watch(parts)
+    with modes.applied(caller_modes):
+        result = module(*args, **kwargs)
+        reply = watch.reply(sharding.gathered(result) if in_stage else result)
+    return moved(reply, "cpu") if to_host and device != "cpu" else reply
+
+
+def is_sharded(rref: Module) -> bool:
+    return sharding.is_sharded(rref.local_value())
+
+
+def named_parameters(
+    rref: Module, recurse: bool, remove_duplicate: bool
+) -> list[tuple[str, rpc.RRef[Any], int]]:
+    """The number tells a parameter that several of this worker's modules share."""
+    module = rref.local_value()
+    sharding.reshard(module)
+    found = module.named_parameters(recurse=recurse, remove_duplicate=remove_duplicate)
+    return [(name, rpc.RRef(parameter), id(parameter)) for name, parameter in found]
+
+
+def call_method(rref: Module, method: str, args: Any, kwargs: Any) -> None:
+    if method not in ("train", "requires_grad_", "compile", "apply", "to"):
+        raise ValueError(f"a RemoteModule does not pass on {method!r}")
+    getattr(rref.local_value(), method)(*args, **kwargs)
+
+
+def move(rref: Module, device: str) -> None:
+    _moved_to[rref.local_value().to(device)] = device
+
+
+def cast(rref: Module, casts: dict[torch.dtype, torch.dtype], recurse: bool) -> None:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(casts.get(tensor.dtype, tensor.dtype))
+
+    torch_adapter.convert_tensors(rref.local_value(), convert, recurse)
+
+
+def state_dict(rref: Module, whole: bool = False, wanted: bool = True) -> Any:
+    state = dict(rref.local_value().state_dict())
+    state = sharding.gathered(state) if whole else state
+    if not wanted:
+        return None
+    on_host: dict[Any, torch.Tensor] = {}
+
+    def to_host(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu or type(tensor) is not torch.Tensor or tensor.is_sparse:
+            return tensor.cpu()
+        view = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if view not in on_host:  # so that ties survive the move
+            on_host[view] = tensor.cpu()
+        return on_host[view]
+
+    return torch_adapter.map_only(torch.Tensor, to_host, state)
+
+
+def load_state_dict(
+    rref: Module, state: dict[str, Any], assign: bool, device: str
+) -> tuple[list[str], ...]:
+    module = rref.local_value()
+    sharding.distribute(module, state)
+    keys = tuple(module.load_state_dict(state, strict=False, assign=assign))
+    if assign and (device := _moved_to.get(module, device)) != "cpu":
+        module.to(device)  # the state came by way of the CPU
+    return keys
+
+
+def deep_copy(
+    rref: Module, memo: rpc.RRef[dict[int, Any]] | None
+) -> tuple[Module, rpc.RRef[dict[int, Any]]]:
+    """Copies that share a memo keep the ties between their originals."""
+    memo = memo or rpc.RRef({})
+    module = rref.local_value()
+    copied = copy.deepcopy(module, memo.local_value())
+    if module in _moved_to:
+        _moved_to[copied] = _moved_to[module]
+    return rpc.RRef(copied), memo

@@ -1,0 +1,184 @@
+"""A module that lives on another worker."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from rpcbackends import rpc
+from rpcbackends.autograd.scope import Within
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.futures import Future
+from rpcbackends.nn import hosting, modes
+from rpcbackends.nn.arguments import Arguments, Reply
+from rpcbackends.nn.builds import builds
+from rpcbackends.nn.handle import Handle, refuse_tracing
+from rpcbackends.nn.turns import turns
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
+from rpcbackends.rpc.workers import find_peer
+from rpcbackends.torch_adapter import never_compiled
+
+
+class RemoteModule(Handle):
+    """Builds `module_cls(*args, **kwargs)` on a worker, and calls it there.
+
+    `remote_device` is "<worker>/<device>" or "rank:<n>/<device>", and the device
+    defaults to "cpu". `module_cls` may also be a module, which is then copied there.
+    Gradients flow through a call made in an autograd context.
+    A RemoteModule can be sent in a call, and then still refers to the one module.
+    """
+
+    on: str | int
+    device: str
+    module_rref: rpc.RRef[torch.nn.Module]
+    _is_sharded: bool | None = None  # until the first forward asks
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., torch.nn.Module],
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.on, self.device = parse_remote_device(remote_device)
+        if hosting.is_instance(module_cls, args, kwargs):
+            self.training = module_cls.training  # type: ignore[attr-defined]
+        after = builds.last_on(find_peer(current_agent(), self.on).member.name)
+        recipe = module_cls, args or (), kwargs or {}, self.device, after
+        # In a context, parameters among the arguments would not arrive as leaves.
+        with Within(None):
+            self.module_rref = rpc.remote(self.on, hosting.build, args=recipe)
+            builds.add(self.module_rref)
+
+    @classmethod
+    def init_from_module_rref(
+        cls, remote_device: str, module_rref: rpc.RRef[torch.nn.Module]
+    ) -> Self:
+        """Wrap a module that already exists on `remote_device`."""
+        module = cls.__new__(cls)
+        torch.nn.Module.__init__(module)
+        module.on, module.device = parse_remote_device(remote_device)
+        owner = module_rref.owner()
+        if module.on not in (owner.name, owner.id):
+            raise ValueError(f"The module is on {owner.name}, not on {remote_device}")
+        module.module_rref = module_rref
+        return module
+
+    @never_compiled
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_tracing()
+        arguments = Arguments(args, kwargs)
+        if not self._takes_turns():
+            return self._forward(arguments)
+        work = functools.partial(self._forward_in_turn, arguments)
+        return turns.run(frozenset({self._owner}), True, work)
+
+    @never_compiled
+    def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
+        """Start `forward`, and return a future of its result.
+
+        The first call of either waits until the module has been built.
+        """
+        refuse_tracing()
+        arguments = Arguments(args, kwargs)
+        if self._takes_turns():
+            work = functools.partial(self._forward_in_turn, arguments)
+            return turns.start(frozenset({self._owner}), work)
+        reply = self._start(hosting.forward, *self._request(arguments))
+        future: Future[Any] = Future()
+
+        def finish(done: Any) -> None:
+            try:
+                result = self._finish(arguments, done.value())
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
+        reply.add_done_callback(finish)  # compat's `then` would change an error's type
+        return future
+
+    def get_module_rref(self) -> rpc.RRef[torch.nn.Module]:
+        return self.module_rref
+
+    def extra_repr(self) -> str:
+        return f"on={self.on!r}, device={self.device!r}"
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        """Copy the module on its worker. `copy.copy` gives another handle to it."""
+        key = RemoteModule, self._owner
+        ((rref, memo[key]),) = self._everywhere(hosting.deep_copy, memo.get(key))
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        copied.module_rref = rref
+        return copied
+
+    @property
+    def _owner(self) -> int:
+        return self.module_rref._handle.owner.incarnation
+
+    def _takes_turns(self) -> bool:
+        if self._is_sharded is None:
+            (self._is_sharded,) = self._everywhere(hosting.is_sharded)
+        return self._is_sharded
+
+    def _request(self, arguments: Arguments) -> tuple[Any, ...]:
+        request = arguments.args, arguments.kwargs, arguments.parts
+        return self.device, modes.capture(), request
+
+    def _forward(self, arguments: Arguments) -> Any:
+        reply = self._ask(hosting.forward, *self._request(arguments))
+        return self._finish(arguments, reply)
+
+    def _forward_in_turn(self, arguments: Arguments) -> Any:
+        arguments.check_unchanged()
+        return self._forward(arguments)
+
+    def _finish(self, arguments: Arguments, reply: Reply) -> Any:
+        return arguments.write_back(reply)
+
+    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        with Within(None):
+            return [self._ask(function, *arguments)]
+
+    def _fetch_state(self) -> dict[str, Any]:
+        return self._everywhere(hosting.state_dict)[0]
+
+    def _load_state(self, state: dict[str, Any], assign: bool) -> Any:
+        return self._everywhere(hosting.load_state_dict, state, assign, self.device)[0]
+
+    def _move(self, device: torch.device) -> None:
+        self._everywhere(hosting.move, str(device))
+        self.device = str(device)
+
+    # Not by name: a worker that has since taken it does not have the module.
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        rref = self.module_rref
+        return rref._call_and_wait(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
+
+    def _start(
+        self, function: Callable[..., Any], *arguments: Any
+    ) -> torch.futures.Future[Any]:
+        rref = self.module_rref
+        return rref._call(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
+
+
+def parse_remote_device(text: str) -> tuple[str | int, str]:
+    problem = (
+        f"Could not parse remote_device {text!r}: expected <worker>/<device>, "
+        "such as 'trainer0/cuda:0', 'rank:1/cpu' or 'ps'"
+    )
+    if not isinstance(text, str):
+        raise TypeError(problem)
+    worker, slash, device = text.partition("/")
+    rank = worker.removeprefix("rank:")
+    if not worker or "/" in device or (rank != worker and not rank.isdecimal()):
+        raise ValueError(problem)
+    where = str(torch.device(device if slash else "cpu"))
+    return worker if rank == worker else int(rank), where

@@ -1,0 +1,207 @@
+"""One module that FSDP2, tensor parallelism or DDP spreads over several workers."""
+
+import functools
+import queue
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from rpcbackends.autograd.scope import Within
+from rpcbackends.core.current import current_agent
+from rpcbackends.errors import RpcTimeoutError
+from rpcbackends.nn import batches, hosting, modes, sharding
+from rpcbackends.nn.arguments import Arguments
+from rpcbackends.nn.handle import Handle, refuse_tracing
+from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
+from rpcbackends.nn.turns import turns
+from rpcbackends.rpc.workers import find_peer
+from rpcbackends.scheduling.executor import blocking
+from rpcbackends.torch_adapter import never_compiled
+
+# After one member's error, how long the others get to show that they are not stuck.
+_GRACE_SECONDS = 5.0
+
+
+class RemoteStage(Handle):
+    """Builds `module_cls(*args, **kwargs)` on several workers, and calls them as one.
+
+    The workers must already share a process group, over which `module_cls` shards
+    the module. Outputs, gradients and the state dict are those of the whole module.
+    Members that FSDP2 or DDP averages over each get a part of the batch, which lies
+    along `batch_dim` of every tensor. Tensor-parallel members get the same part.
+    """
+
+    def __init__(
+        self,
+        remote_devices: Sequence[str],
+        module_cls: Callable[..., torch.nn.Module],
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+        *,
+        batch_dim: int = 0,
+    ) -> None:
+        super().__init__()
+        if isinstance(remote_devices, str) or not remote_devices:
+            raise TypeError(
+                "remote_devices must be a list, such as ['w1/cpu', 'w2/cpu'], not "
+                f"{remote_devices!r}"
+            )
+        if batch_dim < 0:
+            raise ValueError(f"batch_dim must not be negative, but is {batch_dim}")
+        self.batch_dim = batch_dim
+        self._problem: str | None = None
+        self._workers = _incarnations(remote_devices)
+
+        def build() -> list[Any]:
+            self._members = tuple(
+                RemoteModule(where, module_cls, args, kwargs)
+                for where in remote_devices
+            )
+            return self._together(sharding.take_seat, lambda _: ())
+
+        seats = [sharding.Seat(*seat) for seat in self._in_turn(build)]
+        _check_seats(seats)
+        self._parts = [seat.part for seat in seats]
+        self._first_rank = seats[0].rank
+        self._everywhere(sharding.mark_copies, self._first_rank)
+
+    @never_compiled
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_tracing()
+        work = functools.partial(self._forward, Arguments(args, kwargs))
+        return turns.run(self._workers, True, work)
+
+    @never_compiled
+    def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
+        """Queue `forward`. Leave the arguments unchanged until its future ends."""
+        refuse_tracing()
+        work = functools.partial(self._forward, Arguments(args, kwargs))
+        return turns.start(self._workers, work)
+
+    def extra_repr(self) -> str:
+        return f"on={[member.on for member in self._members]}"
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A RemoteStage cannot be copied or sent: only the worker that made it can "
+            "keep its collectives in one order. Make another, and load its state dict"
+        )
+
+    def _forward(self, arguments: Arguments) -> Any:
+        arguments.check_unchanged()
+        inputs = arguments.args, arguments.kwargs
+        shares, sizes = batches.split(inputs, self._parts, self.batch_dim)
+        sent, captured = [Arguments(*share) for share in shares], modes.capture()
+
+        def request(index: int) -> tuple[Any, ...]:
+            share = sent[index].args, sent[index].kwargs, sent[index].parts
+            return self._members[index].device, captured, share, True, True
+
+        replies = self._together(hosting.forward, request)
+        for share, (_, changes, _) in zip(sent, replies, strict=True):
+            if changes:
+                raise RuntimeError(
+                    "The stage changed its arguments in place "
+                    f"({share.describe(changes)}), and its members' changes cannot be "
+                    "merged. Have it return the new values"
+                )
+        results = [result for result, _, _ in replies]
+        return batches.join(results, self._parts, sizes, self.batch_dim)
+
+    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return self._in_turn(lambda: self._together(function, lambda _: arguments))
+
+    def _fetch_state(self) -> dict[str, Any]:
+        fetch = functools.partial(
+            self._together, hosting.state_dict, lambda index: (True, index == 0)
+        )
+        return self._in_turn(fetch)[0]
+
+    def _load_state(self, state: dict[str, Any], assign: bool) -> Any:
+        load = functools.partial(
+            self._together,
+            hosting.load_state_dict,
+            lambda index: (state, assign, self._members[index].device),
+        )
+        found = self._in_turn(load)[0]
+        if assign:  # the parameters are new ones
+            self._everywhere(sharding.mark_copies, self._first_rank)
+        return found
+
+    def _move(self, device: torch.device) -> NoReturn:
+        raise ValueError("A RemoteStage stays on the devices of its mesh")
+
+    def _in_turn(self, work: Callable[[], Any]) -> Any:
+        def unrecorded() -> Any:
+            with Within(None):
+                return work()
+
+        return turns.run(self._workers, False, unrecorded)
+
+    def _together(
+        self, function: Callable[..., Any], arguments: Callable[[int], tuple[Any, ...]]
+    ) -> list[Any]:
+        """Call every member. If one may be left inside a collective, that is final."""
+        if self._problem is not None:
+            raise RuntimeError(
+                "This RemoteStage cannot be used any more: some of its members may "
+                f"still be waiting in a collective, after {self._problem}"
+            )
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        futures, failure, finished = [], None, 0
+        try:
+            for index, member in enumerate(self._members):
+                futures.append(member._start(function, *arguments(index)))
+                futures[-1].add_done_callback(ended.put)
+            while finished < len(futures):
+                try:
+                    with blocking():
+                        future = ended.get(timeout=failure and _GRACE_SECONDS)
+                    future.value()
+                except queue.Empty:
+                    break
+                except RpcTimeoutError:
+                    raise
+                except Exception as error:
+                    failure = failure or error
+                finished += 1
+            if failure is not None:
+                raise failure
+        except BaseException as error:
+            if futures and finished < len(self._members):
+                self._problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise
+        finally:
+            del failure  # its traceback holds this frame
+        return [future.value() for future in futures]
+
+
+def _incarnations(remote_devices: Sequence[str]) -> frozenset[int]:
+    agent = current_agent()
+    workers = [parse_remote_device(where)[0] for where in remote_devices]
+    found = frozenset(find_peer(agent, worker).member.incarnation for worker in workers)
+    if len(found) < len(workers):
+        raise ValueError(f"A worker can be in a stage only once, but got {workers}")
+    return found
+
+
+def _check_seats(seats: list[sharding.Seat]) -> None:
+    ranks = [seat.rank for seat in seats]
+    if absent := {rank for seat in seats for rank in seat.ranks} - set(ranks):
+        raise ValueError(
+            f"The module is also spread over ranks {sorted(absent)} of its process "
+            "group. List their workers in remote_devices too"
+        )
+    if len(seats) > 1 and not all(len(seat.ranks) > 1 for seat in seats):
+        raise ValueError(
+            "The module of a RemoteStage must be spread with fully_shard, "
+            "parallelize_module or DistributedDataParallel, but is a plain one"
+        )
+    first = seats[0].whole_parameters
+    for seat in seats[1:]:
+        if differing := first.items() ^ seat.whole_parameters.items():
+            raise ValueError(
+                f"{min(differing)[0]} is not sharded, yet differs between the members. "
+                "Set the same seed on each before building the module"
+            )
