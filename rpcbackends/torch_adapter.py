@@ -130,24 +130,34 @@ map_only = function("torch.utils._pytree:tree_map_only", _MODULES)
 flatten = function("torch.utils._pytree:tree_flatten", _MODULES)
 unflatten = function("torch.utils._pytree:tree_unflatten", _MODULES)
 parse_to = function("torch:_C._nn._parse_to", _MODULES)
-_disable_compiler = function(
-    "torch:_disable_dynamo", "torch.compile of a remote module"
-)
+_frames = lookup("torch:_C._dynamo.eval_frame")
 
 
 def convert_tensors(module: torch.nn.Module, convert: Any, recurse: bool) -> None:
     module._apply(convert, recurse)
 
 
-def never_compiled(method: F) -> F:
-    """Like `torch.compiler.disable`, which would import the compiler for everyone."""
-    disabled = _disable_compiler(method)
+def never_compiled(target: F) -> F:
+    """Have torch.compile break its graph at a function, and leave all within it alone.
 
-    @functools.wraps(method)
+    `torch.compiler.disable` would import the compiler, and slow each call down.
+    """
+    if not hasattr(_frames, "_FrameExecStrategy"):
+        return _disabled_when_loaded(target)
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(
+        target.__code__, _frames._FrameExecStrategy(skip, skip)
+    )
+    vars(target)["_torchdynamo_disable"] = True
+    return target
+
+
+def _disabled_when_loaded(target: F) -> F:
+    disabled = require("torch:_disable_dynamo", "torch.compile around a call")(target)
+
+    @functools.wraps(target)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules:
-            return disabled(*args, **kwargs)
-        return method(*args, **kwargs)
+        return (disabled if "torch._dynamo" in sys.modules else target)(*args, **kwargs)
 
     return cast(F, run)
 

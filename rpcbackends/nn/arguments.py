@@ -43,11 +43,11 @@ class Watch:
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts
-        self._before = [(sort_of(type(part)), self._look(part)) for part in parts]
+        self._before = [(sort_of(part), self._look(part)) for part in parts]
 
     @staticmethod
     def _look(part: Any) -> Any:
-        sort = sort_of(type(part))
+        sort = sort_of(part)
         if sort is Sort.SEALED:
             return digest(part).value
         snapshot = _snapshot(part, sort)
@@ -77,12 +77,12 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.parts = find_parts([*args, *kwargs.values()])
-        self._before = [_snapshot(part, sort_of(type(part))) for part in self.parts]
+        self._before = [_snapshot(part, sort_of(part)) for part in self.parts]
 
     def check_unchanged(self, places: Any = None) -> None:
         for place in range(len(self.parts)) if places is None else places:
             part = self.parts[place]
-            if _has_changed(part, sort_of(type(part)), self._before[place]):
+            if _has_changed(part, sort_of(part), self._before[place]):
                 raise RuntimeError(
                     f"A {type(part).__name__} among the arguments of a remote module "
                     "was changed here while the call still needed it. Wait for that "
@@ -109,7 +109,7 @@ class Arguments:
         opened = {
             place: change
             for place, change in changes.items()
-            if sort_of(type(self.parts[place])) is Sort.OPEN
+            if sort_of(self.parts[place]) is Sort.OPEN
         }
         for place in changes.keys() - opened.keys():
             _overwrite(self.parts[place], changes[place])

@@ -29,5 +29,6 @@ def applied(modes: Modes) -> Iterator[None]:
             stack.enter_context(torch.inference_mode())
         stack.enter_context(torch.set_grad_enabled(grad))
         for device, dtype in casts.items():
-            stack.enter_context(torch.autocast(device, dtype))
+            # All threads share the cache of casts, so it could outlast a step.
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield

@@ -49,8 +49,13 @@ class Contents(NamedTuple):
         return [*self.items, *self.attributes.values()]
 
 
+def sort_of(value: Any) -> Sort:
+    kind: Any = type(value)
+    return _sort_of_class(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def sort_of(kind: type) -> Sort:
+def _sort_of_class(kind: Any) -> Sort:
     if issubclass(kind, torch.Tensor):
         return Sort.TENSOR
     # Of a handle to a remote module, the callee can change only the module itself.
@@ -84,7 +89,8 @@ def contents_of(part: Any) -> Contents:
         items = [member for pair in part.items() for member in pair]
     elif isinstance(part, _CONTAINERS):
         items = list(part)
-    if _pickles_its_attributes(kind := type(part)):
+    kind: Any = type(part)
+    if _pickles_its_attributes(kind):
         attributes = dict(getattr(part, "__dict__", {}))
         attributes.pop("_compiled_call_impl", None)  # which a module does not pickle
         attributes |= {n: getattr(part, n) for n in _slots(kind) if hasattr(part, n)}
@@ -100,9 +106,12 @@ def fill(part: Any, contents: Contents) -> None:
             part.clear()
         for key, value in zip(keys, items[1::2], strict=True):
             part[key] = value
-    elif isinstance(part, _CONTAINERS):
+    elif isinstance(part, set):
         part.clear()
-        (part.update if isinstance(part, set) else part.extend)(items)
+        part.update(items)
+    elif isinstance(part, list | collections.deque):
+        part.clear()
+        part.extend(items)
     for name in contents_of(part).attributes.keys() - attributes.keys():
         object.__delattr__(part, name)
     for name, value in attributes.items():
@@ -117,7 +126,7 @@ def find_parts(values: Iterable[Any], stop_at: Container[int] = ()) -> list[Any]
     found, seen, waiting = [], set(), list(values)
     while waiting:
         value = waiting.pop()
-        sort = sort_of(type(value))
+        sort = sort_of(value)
         if sort is Sort.FIXED or id(value) in seen:
             continue
         seen.add(id(value))
@@ -148,7 +157,7 @@ def substitute(value: Any, replacements: dict[int, Any]) -> Any:
 
     parts = find_parts([value], replacements)  # kept, so that no id is used again
     for part in parts:
-        if sort_of(type(part)) is Sort.OPEN and id(part) not in replacements:
+        if sort_of(part) is Sort.OPEN and id(part) not in replacements:
             old = contents_of(part)
             attributes = {name: replace(held) for name, held in old.attributes.items()}
             new = Contents(list(map(replace, old.items)), attributes)

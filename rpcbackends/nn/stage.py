@@ -155,16 +155,17 @@ class RemoteStage(Handle):
                 futures.append(member._start(function, *arguments(index)))
                 futures[-1].add_done_callback(ended.put)
             while finished < len(futures):
+                patience = None if failure is None else _GRACE_SECONDS
                 try:
                     with blocking():
-                        future = ended.get(timeout=failure and _GRACE_SECONDS)
+                        future = ended.get(timeout=patience)
                     future.value()
                 except queue.Empty:
                     break
                 except RpcTimeoutError:
                     raise
                 except Exception as error:
-                    failure = failure or error
+                    failure = error if failure is None else failure
                 finished += 1
             if failure is not None:
                 raise failure

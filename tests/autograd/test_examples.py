@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from rpcbackends.transports import backend_names
 from tests.launching import python_in, run_python, torchrun
@@ -25,3 +26,39 @@ def test_parameter_server_under_torchrun(tmp_path):
 @on_rank_zero()
 def test_the_manual():
     exec(python_in("autograd.md"), {})
+
+
+def save_tiny_gpt2(folder):
+    """A random model of distilgpt2's kind, with a tokenizer of single bytes."""
+    import tokenizers
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: id for id, token in enumerate(["<|endoftext|>", *alphabet])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    config = transformers.GPT2Config(
+        vocab_size=len(vocabulary),
+        n_embd=32,
+        n_layer=4,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+        initializer_range=0.3,  # so that the next token depends on the earlier ones
+    )
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_finetuning_a_language_model(tmp_path):
+    save_tiny_gpt2(tmp_path)
+    output = run_python(
+        "examples/finetune_gpt2.py", "--model", tmp_path, "--steps", "2"
+    )
+    assert output.count("worst gradient error") == 2
+    text = output.partition("the same text as one process: 'A remote gradient")[2]
+    assert len(set(text)) > 6, output
+
+
+@on_rank_zero(world_size=3)
+def test_the_manual_of_modules():
+    exec(python_in("modules.md"), {})
