@@ -73,7 +73,7 @@ def _raise_as_torch_would(error: Exception, job: Job) -> None:
         return
     if isinstance(error, RuntimeError):
         return
-    is_named = job.request.layout is not Layout.WITH_FUNCTION
+    is_named = job.request.layout in (Layout.ARGS, Layout.ARGS_AND_KWARGS)
     function = resolve(job.function) if is_named else None
     if isinstance(function, torch.jit.ScriptFunction):
         raise RuntimeError(summary) from error

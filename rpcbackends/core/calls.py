@@ -298,14 +298,15 @@ class Calls:
             raise call.failure()
         payload = call.payload
         del call.payload
-        device_map = self._device_maps.reverse.get(call.peer.member.name)
+        function, worker = call.function, call.peer.member.name
+        device_map = self._device_maps.reverse.get(worker)
         if not call.hooks and device_map is None:
-            return interruptible(payload.load)
+            return interruptible(payload.load_result, function, worker)
         tensors = payload.tensors(device_map)
         for key, hook in call.hooks.items():
             if call.notes and key in call.notes:
                 hook.unpack(call.notes[key], tensors)
-        return interruptible(payload.load, tensors)
+        return interruptible(payload.load_result, function, worker, tensors)
 
     def _settle(self, call: Call) -> None:
         value, failure = None, call.failure

@@ -16,7 +16,7 @@ from rpcbackends.observe.tracebacks import attempt, log_failure, traceback_of
 from rpcbackends.scheduling import signals
 from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.scheduling.signals import interruptible, shielded
-from rpcbackends.torch_adapter import NativeFuture, set_future_unwrapper
+from rpcbackends.torch_adapter import NativeFuture, never_compiled, set_future_unwrapper
 from rpcbackends.wire.failures import copy_error
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ class Future(torch.futures.Future[T]):
     def done(self) -> bool:
         return self.outcome.done
 
+    @never_compiled
     def wait(self) -> T:
         self.outcome.wait()
         return self.outcome.result()

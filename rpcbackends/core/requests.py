@@ -8,12 +8,12 @@ from rpcbackends.wire.names import display_name, importable_name, resolve
 
 FETCH_NAME = "RRef.to_here"
 _new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
-_ARGS, _ARGS_AND_KWARGS, _WITH_FUNCTION = Layout
+_ARGS, _ARGS_AND_KWARGS, _WITH_FUNCTION, _METHOD = Layout
 
 
 class Request(NamedTuple):
     message: type[messages.Request]
-    function: str  # importable unless the layout is WITH_FUNCTION
+    function: str  # importable if the layout is ARGS or ARGS_AND_KWARGS
     layout: Layout
     value: Any
     target: Any
@@ -43,4 +43,6 @@ def take_apart(request: messages.Request, value: Any) -> tuple[Any, Any, Any]:
         return resolve(request.function), value, {}
     if request.layout is _ARGS_AND_KWARGS:
         return resolve(request.function), *value
+    if request.layout is _METHOD:
+        return value[0]._serve_method, value[1:], {}
     return value

@@ -147,7 +147,8 @@ class Server:
         if self._allowlist is not None and job.peer is not self._router.myself:
             if request.layout is Layout.WITH_FUNCTION:
                 raise refusal(request.function)
-            self._allowlist.check_function(request.function)
+            if request.layout is not Layout.METHOD:  # the RRef checks its value's
+                self._allowlist.check_function(request.function)
         if request.notes is None:
             return self._function_step(job, payload.load())
         tensors = self._attach_hooks(job, payload)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rpcbackends import rpc
+from rpcbackends.scheduling.signals import shielded
 
 
 class _Builds(threading.local):
@@ -19,6 +20,7 @@ class _Builds(threading.local):
     def last_on(self, worker: str) -> rpc.RRef[Any] | None:
         return self._running.get(worker)
 
+    @shielded
     def add(self, build: rpc.RRef[Any]) -> None:
         running, worker = self._running, build.owner_name()
         with _lock:
@@ -29,7 +31,7 @@ class _Builds(threading.local):
                 if running.get(worker) is build:
                     del running[worker]
 
-        build._creation_future().add_done_callback(forget)
+        build._creation_future().add_own_callback(forget)
 
     @contextlib.contextmanager
     def afresh(self) -> Iterator[None]:

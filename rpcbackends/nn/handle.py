@@ -14,6 +14,13 @@ _CAST_TYPES = (
 )
 
 
+def _to(target: Any) -> Any:
+    def method(self: "Handle", *args: Any, **kwargs: Any) -> "Handle":
+        return self.to(target, *args, **kwargs)
+
+    return method
+
+
 class Handle(torch.nn.Module):
     """Stands for a module on one worker, or for its shares on several."""
 
@@ -36,19 +43,18 @@ class Handle(torch.nn.Module):
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[Any]]:
         """Return RRefs to the parameters, as `DistributedOptimizer` takes them."""
-        return [rref for _, rref, _ in self._list_parameters(recurse, True)]
+        return [rref for _, rref, _ in self._list_parameters(recurse=recurse)]
 
     def named_parameters(  # type: ignore[override]
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+        self, *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, rpc.RRef[Any]]]:
-        """Iterate over the parameters' names, with an RRef to each."""
-        found = self._list_parameters(recurse, remove_duplicate)
+        """Like a local module's, with an RRef in place of each parameter."""
         return (
-            (f"{prefix}.{name}" if prefix else name, rref) for name, rref, _ in found
+            (name, rref) for name, rref, _ in self._list_parameters(*args, **kwargs)
         )
 
-    def _list_parameters(self, recurse: bool, remove_duplicate: bool) -> list[Any]:
-        shares = self._everywhere(hosting.named_parameters, recurse, remove_duplicate)
+    def _list_parameters(self, *args: Any, **kwargs: Any) -> list[Any]:
+        shares = self._everywhere(hosting.named_parameters, args, kwargs)
         return [entry for share in shares for entry in share]
 
     def train(self, mode: bool = True) -> Self:
@@ -76,11 +82,16 @@ class Handle(torch.nn.Module):
             "to", **{k: v for k, v in options.items() if v is not None}
         )
 
-    def cpu(self) -> Self:
-        return self.to("cpu")
+    def cuda(self, *args: Any, **kwargs: Any) -> Self:
+        index = (*args, *kwargs.values(), None)[0]
+        return self.to("cuda" if index is None else index)
 
-    def cuda(self, device: Any = None) -> Self:
-        return self.to("cuda" if device is None else device)
+    cpu = _to("cpu")
+    half, bfloat16 = _to(torch.half), _to(torch.bfloat16)
+    float, double = _to(torch.float), _to(torch.double)
+
+    def type(self, *args: Any, **kwargs: Any) -> Self:
+        return super().type(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
         """A parent's casts reach the module. Its moves do not: it has its own place."""

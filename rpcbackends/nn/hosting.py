@@ -10,7 +10,8 @@ import torch
 
 from rpcbackends import rpc, torch_adapter
 from rpcbackends.autograd.scope import current_context
-from rpcbackends.nn import modes, sharding
+from rpcbackends.core.modes import Modes
+from rpcbackends.nn import sharding
 from rpcbackends.nn.arguments import Reply, Watch
 from rpcbackends.nn.builds import builds
 from rpcbackends.nn.parts import substitute
@@ -52,7 +53,7 @@ def adopt(modules: list[torch.nn.Module], device: str) -> list[Module]:
 def forward(
     rref: Module,
     device: str,
-    caller_modes: modes.Modes,
+    modes: tuple[Any, ...],
     request: tuple[Any, Any, list[Any]],
     to_host: bool = True,
     in_stage: bool = False,
@@ -66,9 +67,16 @@ def forward(
         context.graph.has_collectives = True
     args, kwargs, parts = request
     watch = Watch(parts)
-    with modes.applied(caller_modes):
+    caller = Modes(*modes)
+
+    def run() -> Any:
+        if caller.autocast:
+            # All threads share the cache of casts, so it could outlast a step.
+            torch.set_autocast_cache_enabled(False)  # until autocast ends
         result = module(*args, **kwargs)
-        reply = watch.reply(sharding.gathered(result) if in_stage else result)
+        return sharding.gathered(result) if in_stage else result
+
+    reply = watch.reply(caller.run(run))
     return moved(reply, "cpu") if to_host and device != "cpu" else reply
 
 
@@ -77,12 +85,12 @@ def is_sharded(rref: Module) -> bool:
 
 
 def named_parameters(
-    rref: Module, recurse: bool, remove_duplicate: bool
+    rref: Module, args: Any, kwargs: Any
 ) -> list[tuple[str, rpc.RRef[Any], int]]:
     """The number tells a parameter that several of this worker's modules share."""
     module = rref.local_value()
     sharding.reshard(module)
-    found = module.named_parameters(recurse=recurse, remove_duplicate=remove_duplicate)
+    found = module.named_parameters(*args, **kwargs)
     return [(name, rpc.RRef(parameter), id(parameter)) for name, parameter in found]
 
 

@@ -48,7 +48,7 @@ def named_remote_parameters(model: torch.nn.Module) -> list[tuple[str, rpc.RRef[
     found: dict[tuple[str, int], tuple[str, rpc.RRef[Any]]] = {}
     for prefix, module in model.named_modules():
         if isinstance(module, Handle):
-            entries = module._list_parameters(recurse=True, remove_duplicate=True)
+            entries = module._list_parameters()
         else:
             own = module.named_parameters(recurse=False)
             entries = [(name, rpc.RRef(tensor), id(tensor)) for name, tensor in own]

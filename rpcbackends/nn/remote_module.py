@@ -13,7 +13,8 @@ from rpcbackends import rpc
 from rpcbackends.autograd.scope import Within
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
-from rpcbackends.nn import hosting, modes
+from rpcbackends.core.modes import Modes
+from rpcbackends.nn import hosting
 from rpcbackends.nn.arguments import Arguments, Reply
 from rpcbackends.nn.builds import builds
 from rpcbackends.nn.handle import Handle, refuse_tracing
@@ -88,7 +89,7 @@ class RemoteModule(Handle):
         arguments = Arguments(args, kwargs)
         if self._takes_turns():
             work = functools.partial(self._forward_in_turn, arguments)
-            return turns.start(frozenset({self._owner}), work)
+            return turns.start(frozenset({self._owner}), True, work)
         reply = self._start(hosting.forward, *self._request(arguments))
         future: Future[Any] = Future()
 
@@ -100,7 +101,7 @@ class RemoteModule(Handle):
             else:
                 future.set_result(result)
 
-        reply.add_done_callback(finish)  # compat's `then` would change an error's type
+        reply.add_own_callback(finish)  # compat's `then` would change an error's type
         return future
 
     def get_module_rref(self) -> rpc.RRef[torch.nn.Module]:
@@ -129,7 +130,7 @@ class RemoteModule(Handle):
 
     def _request(self, arguments: Arguments) -> tuple[Any, ...]:
         request = arguments.args, arguments.kwargs, arguments.parts
-        return self.device, modes.capture(), request
+        return self.device, tuple(Modes.of_this_thread()), request
 
     def _forward(self, arguments: Arguments) -> Any:
         reply = self._ask(hosting.forward, *self._request(arguments))
@@ -162,9 +163,7 @@ class RemoteModule(Handle):
         rref = self.module_rref
         return rref._call_and_wait(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
 
-    def _start(
-        self, function: Callable[..., Any], *arguments: Any
-    ) -> torch.futures.Future[Any]:
+    def _start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         rref = self.module_rref
         return rref._call(function, (rref, *arguments), UNSET_RPC_TIMEOUT)
 

@@ -9,14 +9,15 @@ import torch
 
 from rpcbackends.autograd.scope import Within
 from rpcbackends.core.current import current_agent
+from rpcbackends.core.modes import Modes
 from rpcbackends.errors import RpcTimeoutError
-from rpcbackends.nn import batches, hosting, modes, sharding
+from rpcbackends.nn import batches, hosting, sharding
 from rpcbackends.nn.arguments import Arguments
 from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
 from rpcbackends.nn.turns import turns
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.scheduling.executor import blocking
+from rpcbackends.scheduling.waiting import blocking
 from rpcbackends.torch_adapter import never_compiled
 
 # After one member's error, how long the others get to show that they are not stuck.
@@ -77,7 +78,7 @@ class RemoteStage(Handle):
         """Queue `forward`. Leave the arguments unchanged until its future ends."""
         refuse_tracing()
         work = functools.partial(self._forward, Arguments(args, kwargs))
-        return turns.start(self._workers, work)
+        return turns.start(self._workers, True, work)
 
     def extra_repr(self) -> str:
         return f"on={[member.on for member in self._members]}"
@@ -92,7 +93,9 @@ class RemoteStage(Handle):
         arguments.check_unchanged()
         inputs = arguments.args, arguments.kwargs
         shares, sizes = batches.split(inputs, self._parts, self.batch_dim)
-        sent, captured = [Arguments(*share) for share in shares], modes.capture()
+        sent, captured = [Arguments(*share) for share in shares], tuple(
+            Modes.of_this_thread()
+        )
 
         def request(index: int) -> tuple[Any, ...]:
             share = sent[index].args, sent[index].kwargs, sent[index].parts

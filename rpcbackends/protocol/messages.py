@@ -49,6 +49,7 @@ class Layout(enum.IntEnum):
     ARGS = 0
     ARGS_AND_KWARGS = 1
     WITH_FUNCTION = 2  # the function itself, which cannot be imported, then both
+    METHOD = 3  # an RRef, the name of its value's method, the kwargs, then the args
 
 
 class Request(NamedTuple):

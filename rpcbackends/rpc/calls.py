@@ -9,10 +9,12 @@ from rpcbackends.core.requests import Request, request_for
 from rpcbackends.protocol import messages
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer
+from rpcbackends.torch_adapter import never_compiled
 
 Worker = str | int | WorkerInfo
 
 
+@never_compiled
 def rpc_sync(
     to: Worker,
     func: Callable[..., Any],
@@ -31,6 +33,7 @@ def rpc_sync(
     return agent.calls.call_and_wait(peer, request, seconds_for(agent, timeout))
 
 
+@never_compiled
 def rpc_async(
     to: Worker,
     func: Callable[..., Any],

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from rpcbackends.core.jobs import RETURNS_FUTURE
+from rpcbackends.core.modes import Modes
 
-__all__ = ["async_execution"]
+__all__ = ["async_execution", "in_these_modes"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,3 +25,20 @@ def async_execution(fn: F) -> F:
 
     setattr(wrapper, RETURNS_FUTURE, fn)
     return cast(F, wrapper)
+
+
+def in_these_modes(fn: F) -> F:
+    """Return `fn` bound to this thread's present grad, inference and autocast modes.
+
+    A plain call does not take its caller's. This one does:
+    `rpc_sync(to, in_these_modes(fn), args)`.
+    """
+    bound = functools.partial(_run_in, tuple(Modes.of_this_thread()), fn)
+    for name in "__module__", "__qualname__", RETURNS_FUTURE:
+        if hasattr(fn, name):
+            setattr(bound, name, getattr(fn, name))
+    return cast(F, bound)
+
+
+def _run_in(modes: tuple[Any, ...], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return Modes(*modes).run(functools.partial(fn, *args, **kwargs))

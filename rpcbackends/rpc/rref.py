@@ -26,12 +26,14 @@ from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
 from rpcbackends.scheduling.outcome import Outcome
 from rpcbackends.scheduling.signals import shielded
-from rpcbackends.wire.pickling import Reference
+from rpcbackends.torch_adapter import never_compiled
+from rpcbackends.wire.reference import Reference
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 T = TypeVar("T")
 
 
+@never_compiled
 def remote(
     to: Worker,
     func: Callable[..., T],
@@ -97,6 +99,7 @@ class RRef(Reference, Generic[T]):
         handle.value.wait()
         return _shared_value(handle.value)
 
+    @never_compiled
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
         """Wait for the value and return a copy, or on the owner the value itself."""
         handle = self._handle
@@ -201,9 +204,14 @@ class RRef(Reference, Generic[T]):
         timeout: float,
     ) -> tuple[Peer, Request, float | None]:
         agent = self._agent()
-        request = make_request(message, function, args, None)
+        if isinstance(function, str):  # a method of the value
+            name, layout = f"RRef.{function}", messages.Layout.METHOD
+            request = Request(message, name, layout, args, None)
+        else:
+            request = make_request(message, function, args, None)
         return self._owner_peer(agent), request, seconds_for(agent, timeout)
 
+    @never_compiled
     def _call_and_wait(
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> Any:
@@ -211,6 +219,7 @@ class RRef(Reference, Generic[T]):
         limit = self._handle.creation if is_unset(timeout) else None
         return self._agent().calls.call_and_wait(*call, unless_failed=limit)
 
+    @never_compiled
     def _call(
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> Future[Any]:
@@ -218,11 +227,22 @@ class RRef(Reference, Generic[T]):
             *self._on_owner(messages.Call, function, args, timeout)
         )
 
+    @never_compiled
     def _create(
         self, function: Any, args: tuple[Any, ...], timeout: float
     ) -> "RRef[Any]":
         call = self._on_owner(messages.Create, function, args, timeout)
         return wrap_handle(self._agent().calls.create(*call))
+
+    def _serve_method(
+        self, name: str, kwargs: dict[str, Any] | None, /, *args: Any
+    ) -> Any:
+        value = self.local_value()
+        if (allowlist := self._agent().allowlist) is not None:
+            allowlist.check_method(value, name)
+        method = getattr(value, name)
+        result = method(*args, **(kwargs or {}))
+        return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
 
 
 def _shared_value(value: Outcome) -> Any:
@@ -239,20 +259,9 @@ class _Proxy:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:
-            return self.__send(call_method, (self.__rref, name, kwargs or None, *args))
+            return self.__send(name, (self.__rref, name, kwargs or None, *args))
 
         return method
-
-
-def call_method(
-    rref: RRef[Any], name: str, kwargs: dict[str, Any] | None, /, *args: Any
-) -> Any:
-    value = rref.local_value()
-    if (allowlist := rref._agent().allowlist) is not None:
-        allowlist.check_method(value, name)
-    method = getattr(value, name)
-    result = method(*args, **(kwargs or {}))
-    return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
 
 
 def _backward(rref: RRef[Any], context_id: int, retain_graph: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from rpcbackends import autograd
+from rpcbackends import autograd, rpc
 from rpcbackends.errors import SerializationError
 from rpcbackends.nn import RemoteModule, named_remote_parameters, place
 from rpctest import current_cluster
@@ -108,6 +108,23 @@ def test_compile_on_the_worker():
     with autograd.context() as context_id:
         autograd.backward(context_id, [module(x)])
         assert gradient_of(context_id, x) == [3]
+
+
+@on_rank_zero(timeout=180)
+def test_compile_around_a_plain_call():
+    @torch.compile(backend="aot_eager")
+    def function(x):
+        y = rpc.rpc_sync(1, torch.mul, (x + 1, 2))
+        y = rpc.rpc_async(1, torch.mul, (y + 1, 2)).wait()
+        y = rpc.remote(1, torch.mul, (y, 1)).to_here()
+        return rpc.remote(1, torch.mul, (y, 1)).remote().add(1).rpc_sync().mul(2) + 1
+
+    for value in 1, 2:
+        x = leaf(value)
+        with autograd.context() as context_id:
+            y = function(x)
+            autograd.backward(context_id, [y])
+            assert (y.item(), gradient_of(context_id, x)) == (8 * value + 15, [8])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

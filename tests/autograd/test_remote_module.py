@@ -306,3 +306,28 @@ def test_a_change_that_cannot_be_brought_back_is_refused(cluster):
 def append_when_told(items):
     current_cluster().wait("go")
     items.append("there")
+
+
+@on_rank_zero()
+def test_a_plain_call_takes_its_callers_modes_only_if_asked():
+    plain = thread_modes()
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        assert call(1, thread_modes) == plain
+        assert call(1, rpc.functions.in_these_modes(thread_modes)) == thread_modes()
+
+
+def functions_counted(direction):
+    return {c.function for c in rpc.metrics().calls if c.direction == direction}
+
+
+@on_rank_zero()
+def test_metrics_name_the_method_that_a_proxy_called():
+    table = rpc.remote(1, dict)
+    table.rpc_sync().update(a=1)
+    table.rpc_async().get("a").wait()
+    table.remote().copy().to_here()
+    names = {"RRef.update", "RRef.get", "RRef.copy"}
+    assert names <= functions_counted("outgoing")
+    current_cluster().wait_until(
+        lambda: names <= call(1, functions_counted, "incoming"), "the callee's counts"
+    )
