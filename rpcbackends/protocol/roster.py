@@ -237,7 +237,7 @@ class Roster:
 
     def _expel_the_junior(self, *pair: int) -> None:
         senior, junior = sorted(pair, key=lambda w: (self._connected[w], w))
-        names = self._known[junior].name, self._known[senior].name
+        names = self._known[senior].name, self._known[junior].name
         self._drop(Out(junior, "{} and {} cannot reach each other".format(*names)))
 
     def _drop(self, news: Broken | Out) -> None:

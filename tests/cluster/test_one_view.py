@@ -1,0 +1,183 @@
+"""Joins and losses reach everyone, and values are freed whatever their order."""
+
+import logging
+import threading
+
+import pytest
+
+from rpcbackends import rpc
+from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from tests.cluster.support import (
+    BACKENDS,
+    SECRET,
+    Log,
+    join,
+    leave,
+    starts_itself,
+    watch,
+    worker_names,
+)
+
+kept = []
+
+
+def keep(rref):
+    kept.append(rref)
+
+
+def fetch(rref):
+    return rref.to_here()
+
+
+def owned():
+    return rpc.debug_counters()["owned_rrefs"]
+
+
+def join_keeping_connections(backend, **options):
+    connections = {}
+
+    def remember(connection, peer):
+        connections[peer] = connection
+        return connection
+
+    join(backend, wrap_connection=remember, reconnect_grace=0, **options)
+    return connections
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("cutter", [1, 2])
+@starts_itself(world_size=4)
+def test_of_two_that_cannot_reach_each_other_the_junior_is_out(
+    cluster, backend, cutter
+):
+    connections = join_keeping_connections(backend)
+    if cluster.rank == 2:
+        kept.append(rpc.remote(0, bytes, (10,)))
+        kept[0].to_here()
+    cluster.barrier()
+    if cluster.rank == cutter:
+        connections[cluster.name(3 - cutter)].close()
+    expected = ["worker2"] if cluster.rank == 2 else ["worker0", "worker1", "worker3"]
+    cluster.wait_until(lambda: worker_names() == expected, "one view of the group")
+    cluster.wait_until(lambda: not owned(), "the value that it held to be freed")
+    if cluster.rank == 3:
+        with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
+            rpc.rpc_sync(2, abs, (1,))
+        assert rpc.rpc_sync(1, abs, (-1,)) == 1
+    leave()
+
+
+@starts_itself(world_size=3)
+def test_a_loss_that_one_worker_notices_reaches_the_rest(cluster):
+    join("hybrid", silence_timeout=2 if cluster.rank == 2 else None)
+    events = watch()
+    cluster.barrier()
+    if cluster.rank == 1:
+        with cluster.freeze(0):
+            with pytest.raises(WorkerLostError, match="worker2 lost it: it was silent"):
+                rpc.rpc_sync(0, abs, (1,), timeout=0)
+        assert events.get(timeout=60).worker.name == "worker0"
+        assert rpc.rpc_sync(2, abs, (-1,)) == 1
+    leave()
+
+
+def join_in_turn(cluster, **options):
+    if cluster.rank:
+        cluster.wait(f"joined {cluster.rank - 1}")
+    join("hybrid", dynamic=True, **options)
+    cluster.post(f"joined {cluster.rank}")
+
+
+def stall_after_the_first(cluster):
+    def wrap(connection, peer):
+        cluster.post("dialling")
+        cluster.wait("go on")
+        return connection
+
+    return wrap
+
+
+@starts_itself(world_size=3)
+def test_a_worker_that_is_still_dialling_can_be_reached_by_all(cluster):
+    if cluster.rank == 2:
+        join_in_turn(cluster, wrap_connection=stall_after_the_first(cluster))
+    else:
+        join_in_turn(cluster)
+    if cluster.rank == 0:
+        cluster.wait("dialling")
+        rref = rpc.remote("worker2", abs, (-7,))
+        fetched = rpc.rpc_async(1, fetch, (rref,))
+        cluster.wait_until(
+            lambda: any(
+                c.peer == "worker2" for c in rpc.rpc_sync(1, rpc.calls_in_flight)
+            ),
+            "the fetch to wait for the joiner",
+        )
+        cluster.post("go on")
+        assert fetched.wait() == 7
+        del rref
+    leave()
+
+
+@starts_itself(world_size=3)
+def test_a_holder_that_never_reached_the_owner_keeps_nothing(cluster):
+    if cluster.rank == 2:
+        join_in_turn(cluster, wrap_connection=stall_after_the_first(cluster))
+    join_in_turn(cluster)
+    if cluster.rank == 0:
+        cluster.wait("dialling")
+        rref = rpc.remote(1, bytes, (10,))
+        rref.to_here()
+        sent = rpc.rpc_async("worker2", keep, (rref,))
+        del rref
+        cluster.kill(2)
+        with pytest.raises(WorkerLostError):
+            sent.wait()
+        cluster.wait_until(lambda: not rpc.rpc_sync(1, owned), "the value to be freed")
+    leave()
+
+
+@pytest.mark.parametrize(
+    "mistake, error",
+    [
+        ({"backend": "process_group"}, RpcError),
+        ({"secret": SECRET[::-1]}, AuthenticationError),
+        ({"name": "worker0"}, RpcError),
+    ],
+    ids=["backend", "secret", "name"],
+)
+@starts_itself()
+def test_a_refused_joiner_leaves_no_trace(cluster, mistake, error):
+    right = {"backend": "hybrid", "dynamic": True, "secret": SECRET}
+    if cluster.rank == 0:
+        join(**right)
+        events = watch()
+        cluster.post("founded")
+        assert events.get(timeout=60)[:2] == ("joined", rpc.WorkerInfo("worker1", 1))
+    else:
+        cluster.wait("founded")
+        with pytest.raises(error):
+            join(**{**right, **mistake})
+        log = Log()
+        join(**right)
+        assert worker_names() == ["worker0", "worker1"]
+        assert not log.lines("does not answer") + log.lines(level=logging.WARNING)
+    leave()
+
+
+@starts_itself()
+def test_a_graceful_shutdown_in_a_membership_callback_raises(cluster):
+    join("hybrid")
+    raised = threading.Event()
+
+    def on_change(event):
+        with pytest.raises(RpcError, match="cannot run inside one"):
+            rpc.shutdown()
+        raised.set()
+
+    rpc.watch_membership(on_change)
+    cluster.barrier()
+    if cluster.rank == 0:
+        cluster.kill(1)
+        assert raised.wait(60)
+    leave()

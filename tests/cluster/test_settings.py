@@ -1,0 +1,128 @@
+"""Settings as people type them, and as their tools pass them on."""
+
+import math
+import random
+import socket
+
+import pytest
+import torch.distributed as dist
+
+from rpcbackends import rpc
+from rpcbackends.joining.secret import configured_secret
+from tests.cluster.support import BACKENDS, SECRET, join, shared_port, starts_itself
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        *((text, True) for text in ("1", "true", "True", "YES", "1\r", " 1", '"1"')),
+        *((text, False) for text in ("0", "false", "no\r", "'off'")),
+    ],
+)
+def test_a_flag_means_what_it_says(monkeypatch, text, expected):
+    monkeypatch.setenv("RPCBACKENDS_USE_LOCAL_SECRET", text)
+    assert rpc.RpcBackendOptions().use_local_secret is expected
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("USE_LOCAL_SECRET", "maybe"),
+        ("USE_LOCAL_SECRET", ""),
+        ("SECRET", ""),
+        ("SECRET", " \r"),
+        ("SECRET_FILE", ""),
+        ("TLS_AUTHORITY", ""),
+        ("SILENCE_TIMEOUT", "3s"),
+    ],
+)
+def test_a_protection_is_never_silently_off(monkeypatch, name, text):
+    monkeypatch.setenv(f"RPCBACKENDS_{name}", text)
+    with pytest.raises(ValueError, match=f"RPCBACKENDS_{name}"):
+        rpc.RpcBackendOptions()
+
+
+@pytest.mark.parametrize("setting", [{"secret": ""}, {"use_local_secret": "false"}])
+def test_an_option_that_would_mislead_is_refused(setting):
+    with pytest.raises((ValueError, TypeError), match=next(iter(setting))):
+        rpc.RpcBackendOptions(**setting).validate()
+
+
+def test_an_env_file_from_windows_gives_the_same_options(monkeypatch):
+    clean = {
+        "BIND_HOST": "127.0.0.1",
+        "INTERFACE": "lo",
+        "PORTS": "7000-7009",
+        "RECONNECT_GRACE": "inf",
+        "IF_UNPROTECTED": "warn",
+        "SECRET_FILE": "/run/secret",
+    }
+    found = []
+    for form in "{}", "{}\r", " {} ", '"{}"\r':
+        for name, text in clean.items():
+            monkeypatch.setenv(f"RPCBACKENDS_{name}", form.format(text))
+        found.append(rpc.RpcBackendOptions())
+    assert found == found[:1] * 4
+
+
+def test_sixteen_random_bytes_are_always_a_secret(tmp_path):
+    chance, file = random.Random(0), tmp_path / "secret"
+    for start in b"", b" ", b"\n\t", b"\xef\xbb\xbf", b"\xff\xfe":
+        for _ in range(100):
+            secret = start + chance.randbytes(16 - len(start))
+            file.write_bytes(secret)
+            given = configured_secret(rpc.RpcBackendOptions(secret=secret))
+            assert len(given) >= 16
+            assert configured_secret(rpc.RpcBackendOptions(secret_file=file)) == given
+    file.write_text("short\r\n" + " " * 20)
+    with pytest.raises(ValueError, match="at least 16"):
+        configured_secret(rpc.RpcBackendOptions(secret_file=file))
+
+
+@pytest.mark.parametrize("text", ["", " ", "\r"])
+def test_an_empty_world_size_is_no_dynamic_group(monkeypatch, text):
+    settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "RANK": "0"}
+    for name, value in {**settings, "WORLD_SIZE": text}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match="WORLD_SIZE must be an integer"):
+        rpc.init_rpc("worker0")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_every_timeout_can_be_infinite(cluster, backend):
+    names = "rpc_timeout", "init_timeout", "silence_timeout", "reconnect_grace"
+    join(backend, **dict.fromkeys(names, math.inf))
+    for timeout in -1, math.inf, 1e300:
+        assert (
+            rpc.remote(1 - cluster.rank, abs, (-1,), None, timeout).to_here(timeout)
+            == 1
+        )
+        assert rpc.rpc_async(1 - cluster.rank, abs, (-1,), None, timeout).wait() == 1
+    rpc.shutdown(timeout=math.inf)
+
+
+@starts_itself()
+def test_the_rendezvous_honours_use_libuv(cluster, monkeypatch):
+    asked, store = [], dist.TCPStore
+
+    def note(*args, use_libuv, **kwargs):
+        asked.append(use_libuv)
+        return store(*args, use_libuv=use_libuv, **kwargs)
+
+    monkeypatch.setattr(dist, "TCPStore", note)
+    monkeypatch.setenv("USE_LIBUV", "0")
+    join("hybrid", init_method=f"tcp://127.0.0.1:{shared_port()}", secret=SECRET)
+    assert asked == [False]
+    rpc.shutdown()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_a_default_socket_timeout_changes_nothing(cluster, backend, caplog):
+    socket.setdefaulttimeout(0.001)
+    join(backend)
+    for _ in range(20):
+        rpc.rpc_sync(1 - cluster.rank, sum, (range(200_000),))
+    rpc.shutdown()
+    assert not caplog.records

@@ -1,0 +1,53 @@
+"""Delivers a real SIGINT at each line in turn that an operation runs.
+
+CI takes a seeded sample of the lines. `make signals` takes every one.
+"""
+
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import rpcbackends
+
+EVERY_LINE = os.environ.get("RPCBACKENDS_TEST_SWEEP") == "all"
+PACKAGE = str(Path(rpcbackends.__file__).parent)
+
+
+class Shot:
+    """Signals at the given line, counting those of the package on this thread."""
+
+    def __init__(self, line):
+        self.line, self.lines_run, self.place = line, 0, None
+
+    def __enter__(self):
+        self._outer = sys.gettrace()
+        sys.settrace(self._trace)
+        return self
+
+    def __exit__(self, *exception):
+        sys.settrace(self._outer)
+
+    def _trace(self, frame, event, argument):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            self.lines_run += 1
+            if self.lines_run == self.line:
+                self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                signal.raise_signal(signal.SIGINT)
+        return self._trace
+
+
+def count_lines(operation):
+    with Shot(None) as shot:
+        operation()
+    return shot.lines_run
+
+
+def lines_to_hit(count, sample, seed):
+    lines = range(1, count + 1)
+    if EVERY_LINE or count <= sample:
+        return list(lines)
+    return sorted(random.Random(seed).sample(lines, sample))

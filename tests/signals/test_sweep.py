@@ -1,0 +1,217 @@
+"""Wherever a signal lands, links work, data stays apart, and nothing leaks.
+
+The harness checks each test's RRefs, contexts and threads, and its graceful shutdown.
+"""
+
+import gc
+import itertools
+import signal
+
+import pytest
+import torch
+
+from rpcbackends import autograd, rpc
+from rpcbackends.errors import ShutdownError
+from rpcbackends.optim import DistributedOptimizer
+from rpcbackends.transports import backend_names
+from rpctest import dist_init
+from tests.cluster.support import join
+from tests.signals.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
+
+LONG = 3600 if EVERY_LINE else 180
+numbers = itertools.count()
+
+
+def checked_echo(number, tensor):
+    assert tensor.eq(number).all(), "a function ran on another call's tensor"
+    return tensor
+
+
+def numbered(size=40_000):
+    number = next(numbers)
+    return number, torch.full((size,), float(number))
+
+
+def call():
+    number, tensor = numbered()
+    assert torch.equal(rpc.rpc_sync(1, checked_echo, (number, tensor)), tensor)
+
+
+def call_with_chunks_and_a_pickle():
+    number, tensor = numbered(1_200_000)
+    found = rpc.rpc_sync(1, lambda: {"echo": checked_echo(number, tensor)})
+    assert torch.equal(found["echo"], tensor)
+
+
+def call_self():
+    number, tensor = numbered()
+    assert torch.equal(rpc.rpc_sync(0, checked_echo, (number, tensor)), tensor)
+
+
+def failing_call():
+    with pytest.raises(ZeroDivisionError):
+        rpc.rpc_sync(1, divmod, (1, 0))
+
+
+def futures():
+    number, tensor = numbered()
+    first = rpc.rpc_async(1, checked_echo, (number, tensor))
+    second = first.then(lambda done: done.wait() + 1)
+    assert torch.equal(second.wait(), tensor + 1)
+    assert torch.equal(first.then(lambda done: done.wait()).wait(), tensor)
+
+
+def fetch(rref):
+    return rref.to_here()
+
+
+def life_of_an_rref():
+    number, tensor = numbered()
+    theirs, ours = rpc.remote(1, checked_echo, (number, tensor)), rpc.RRef(tensor)
+    for rref in theirs, ours:
+        assert torch.equal(rpc.rpc_sync(2, fetch, (rref,)), tensor)
+    assert torch.equal(theirs.to_here(), tensor)
+    assert theirs.rpc_sync().mean() == number
+    del theirs, ours, rref
+
+
+def backward_pass():
+    leaf = torch.ones(5000, requires_grad=True)
+    with autograd.context() as context:
+        hidden = rpc.rpc_sync(1, torch.mul, (leaf, 2))
+        loss = (rpc.rpc_sync(2, torch.mul, (hidden, 3)) + hidden + leaf).sum()
+        autograd.backward(context, [loss])
+        assert autograd.get_gradients(context)[leaf].eq(9).all()
+
+
+def optimizer_step():
+    weight = rpc.RRef(torch.ones(2, requires_grad=True))
+    optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=1)
+    with autograd.context() as context:
+        loss = rpc.rpc_sync(1, torch.sum, (weight.local_value(),))
+        autograd.backward(context, [loss])
+        optimizer.step(context)
+    assert weight.local_value().eq(0).all()
+
+
+def looking_inside():
+    rpc.metrics(), rpc.debug_counters(), rpc.calls_in_flight(), rpc.get_worker_infos()
+
+
+OPERATIONS = [
+    call,
+    call_with_chunks_and_a_pickle,
+    call_self,
+    failing_call,
+    futures,
+    life_of_an_rref,
+    backward_pass,
+    optimizer_step,
+    looking_inside,
+]
+
+
+class Preempted(TimeoutError):
+    """An `OSError` and an `Exception`, which the runtime catches for its own ends."""
+
+
+def raise_preempted(number, frame):
+    raise Preempted
+
+
+def hit(operation, line, expected):
+    """Run an operation with a signal at that line, which must reach the program."""
+    shot = Shot(line)
+    try:
+        with shot:
+            operation()
+    except expected:
+        return
+    except BaseException as error:
+        error.add_note(f"after a signal at {shot.place}")
+        raise
+    assert shot.place is None, f"the signal at {shot.place} was lost"
+
+
+@pytest.mark.parametrize("backend", backend_names())
+@pytest.mark.parametrize("handling", ["ctrl_c", "exception", "call"])
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+def test_a_signal_at_any_line(cluster, backend, handling):
+    join(backend, rpc_timeout=30)
+    handled = []
+    handler, expected = {
+        "ctrl_c": (signal.default_int_handler, KeyboardInterrupt),
+        "exception": (raise_preempted, Preempted),
+        "call": (lambda *_: handled.append((call(), life_of_an_rref())), ()),
+    }[handling]
+    signal.signal(signal.SIGINT, handler)
+    for operation in OPERATIONS if cluster.rank == 0 else ():
+        operation()
+        seed = f"{backend} {handling} {operation.__name__}"
+        for line in lines_to_hit(count_lines(operation), 12, seed):
+            if expected:
+                hit(operation, line, expected)
+            else:
+                with Shot(line) as shot:
+                    operation()
+                assert len(handled) == bool(shot.place), shot.place
+                handled.clear()
+            call()
+        operation()
+    cluster.barrier()
+    cluster.wait_until(
+        lambda: gc.collect() is None or not any(rpc.debug_counters().values()),
+        "every call, RRef and context to end",
+    )
+    cluster.barrier()
+    rpc.shutdown()
+
+
+def shut_down_if_running(number, frame):
+    if rpc.is_initialized():
+        rpc.shutdown()
+
+
+@pytest.mark.parametrize("backend", backend_names())
+@pytest.mark.parametrize(
+    "operation, handler",
+    [
+        (rpc.shutdown, signal.default_int_handler),
+        (rpc.shutdown, shut_down_if_running),
+        (call, shut_down_if_running),
+        (backward_pass, shut_down_if_running),
+    ],
+    ids=lambda value: value.__name__,
+)
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+def test_a_signal_and_a_shutdown(cluster, backend, operation, handler):
+    def in_a_new_group(number, action):
+        join(backend, init_method=f"{cluster.init_method}-{number}", rpc_timeout=30)
+        if cluster.rank == 0:
+            call()
+            cluster.post(f"round {number}", action())
+        if rpc.is_initialized():
+            rpc.shutdown()
+        return cluster.wait(f"round {number}")
+
+    def interrupt(line):
+        try:
+            with Shot(line):
+                operation()
+        except KeyboardInterrupt:
+            assert handler is signal.default_int_handler
+        except ShutdownError:
+            assert handler is shut_down_if_running
+
+    signal.signal(signal.SIGINT, handler)
+    count = in_a_new_group(0, lambda: count_lines(operation))
+    for line in lines_to_hit(count, 4, f"{backend} {handler.__name__}"):
+        in_a_new_group(line, lambda line=line: interrupt(line))
+
+
+@dist_init(world_size=1)
+def test_a_program_sees_only_its_own_handlers(cluster):
+    signal.signal(signal.SIGUSR1, raise_preempted)
+    assert signal.getsignal(signal.SIGUSR1) is raise_preempted
+    assert signal.signal(signal.SIGUSR1, signal.SIG_IGN) is raise_preempted
+    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
