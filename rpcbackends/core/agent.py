@@ -26,6 +26,7 @@ from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.remote_peer import RemotePeer
 from rpcbackends.mesh.router import Router
 from rpcbackends.mesh.watchers import Watchers
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.options import RpcBackendOptions
 from rpcbackends.protocol.members import Member, new_incarnation
 from rpcbackends.scheduling.executor import Executor
@@ -37,7 +38,7 @@ from rpcbackends.wire import pickling
 from rpcbackends.wire.allowlist import Allowlist
 from rpcbackends.wire.buffers import pool
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 
 class Agent:

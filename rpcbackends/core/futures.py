@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import threading
 import traceback
 from collections.abc import Callable, Generator
@@ -12,14 +11,15 @@ from typing import Any, TypeVar
 import torch
 
 from rpcbackends.core.modes import Modes
-from rpcbackends.observe.tracebacks import attempt, log_failure, traceback_of
+from rpcbackends.observe.logs import RuntimeLogger
+from rpcbackends.observe.tracebacks import attempt, traceback_of
 from rpcbackends.scheduling import signals
 from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.torch_adapter import NativeFuture, never_compiled, set_future_unwrapper
 from rpcbackends.wire.failures import copy_error
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -114,7 +114,7 @@ class Future(torch.futures.Future[T]):
                 bound(self)
             except BaseException as error:
                 if not _pass_on_if_a_signal(error):
-                    log_failure(logger, "a future's callback failed", error)
+                    logger.failure("a future's callback failed", error)
 
         self.outcome.when_done(run)
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import queue
 import threading
 import time
@@ -14,7 +13,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.mesh.directory import Directory
 from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.router import Router
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol.ledger import Ledger
 from rpcbackends.protocol.members import Member
 from rpcbackends.protocol.messages import Bookkeeping, Copies, Id, checked
@@ -23,7 +22,7 @@ from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.values import Payload
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _MOST_ENTRIES = 128  # of the ledger's, in one message
 _MOST_RELEASES = 512  # at a time
@@ -257,7 +256,7 @@ class References:
             try:
                 self._release_from(first)
             except Exception as error:
-                log_failure(logger, "releasing RRefs failed", error)
+                logger.failure("releasing RRefs failed", error)
             if self._dropped.empty():
                 time.sleep(_RELEASE_INTERVAL)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import math
 import time
 from collections.abc import Sequence
@@ -15,13 +14,14 @@ from rpcbackends.core.observers import Observers
 from rpcbackends.errors import SerializationError, WorkerLostError
 from rpcbackends.mesh.peer import TO_SEND
 from rpcbackends.mesh.router import Router
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol.messages import Create, Failure, Result
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.waiting import OpenWork
 from rpcbackends.wire.failures import pack_error, unpack_error
 from rpcbackends.wire.values import Encoded
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _new_tuple = tuple.__new__
 

@@ -1,7 +1,6 @@
 """Makes and accepts a worker's connections, and hands each proven one to its peer."""
 
 import contextlib
-import logging
 import queue
 import threading
 import time
@@ -12,7 +11,7 @@ from rpcbackends.errors import AuthenticationError
 from rpcbackends.mesh.conversation import Conversation
 from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.remote_peer import RemotePeer
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.options import RpcBackendOptions
 from rpcbackends.protocol import handshake
 from rpcbackends.protocol.handshake import Hello, Purpose
@@ -20,7 +19,7 @@ from rpcbackends.protocol.members import Member
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.transports import Connection, Endpoint, Frame, Transport
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 HANDSHAKE_SECONDS = 60.0
 _MOST_HANDSHAKES = 2048
@@ -197,7 +196,7 @@ class Connector:
         except OSError as error:
             logger.debug("a handshake ended: %s", error)
         except Exception as error:
-            log_failure(logger, "a handshake failed in this worker", error)
+            logger.failure("a handshake failed in this worker", error)
         connection.close()
 
     def _answer(self, conversation: Conversation, hello: Hello, proof: bytes) -> bool:

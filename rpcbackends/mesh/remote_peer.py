@@ -1,6 +1,5 @@
 """Another process, as a `Link` that is driven over a connection."""
 
-import logging
 import math
 import threading
 import time
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 from rpcbackends.mesh.peer import ALWAYS_ALLOWED_BYTES, Deliver, Limits, Peer
 from rpcbackends.observe import PeerMetrics
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol.chunks import MOST_PIECES
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.link import MOST_SMALL_BYTES, Link
@@ -21,7 +20,7 @@ from rpcbackends.scheduling.waiting import Notifier
 from rpcbackends.transports import Connection, Frame
 from rpcbackends.wire.buffers import pool
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _FIRST_TICK, _SLOWEST_TICK = 0.015, 0.5
 _PEERS_AT_FULL_PACE, _MOST_STRETCH = 4, 8
@@ -230,7 +229,7 @@ class RemotePeer(Peer):
         return True
 
     def _fail_here(self, doing: str, error: Exception) -> None:
-        log_failure(logger, f"{doing} {self.member.name} failed in this worker", error)
+        logger.failure(f"{doing} {self.member.name} failed in this worker", error)
         self.end(f"{doing} it failed in this worker, with {error!r}")
 
     def _read(

@@ -1,16 +1,15 @@
 """Tells subscribers, in order, of the workers that join and are lost."""
 
 import collections
-import logging
 import threading
 from collections.abc import Callable
 
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol.members import Member
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.waiting import blocking
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 Watcher = Callable[[Member, str | None], None]
 
@@ -40,4 +39,4 @@ class Watchers:
                 if watcher in self._watchers:
                     watcher(member, why_lost)
             except BaseException as error:
-                log_failure(logger, "a membership callback failed", error)
+                logger.failure("a membership callback failed", error)

@@ -1,6 +1,5 @@
 """The text of an exception, whatever its class does when it is read."""
 
-import logging
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -33,11 +32,6 @@ def format_error(error: BaseException) -> str:
     frames = "".join(attempt(lambda: traceback.format_tb(traceback_of(error)), []))
     summary = _class_and_message(error)
     return _printable(f"Traceback (most recent call last):\n{frames}{summary}")
-
-
-def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
-    """Like `logger.exception`, which such a class can make raise in its turn."""
-    attempt(lambda: logger.error("%s\n%s", what, format_error(error)), None)
 
 
 def _class_and_message(error: BaseException) -> str:

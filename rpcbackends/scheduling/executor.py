@@ -6,17 +6,16 @@ not count. One that waits unseen does, so the bound rises while the queue is stu
 
 import collections
 import contextvars
-import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import OpenWork, new_alarm, this_thread
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _IDLE_SECONDS = 10.0
 _SURPLUS_IDLE_SECONDS = 1.0  # of the threads beyond `size`
@@ -161,7 +160,7 @@ class Executor:
             try:
                 contextvars.Context().run(function, *args)
             except BaseException as error:
-                log_failure(logger, f"a task of {self._name} failed", error)
+                logger.failure(f"a task of {self._name} failed", error)
             del function, args
             is_fit = self._tidy_thread()
 

@@ -2,15 +2,14 @@
 
 import heapq
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable
 
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.scheduling.signals import shielded
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _LONGEST_SLEEP = 3600.0
 
@@ -66,7 +65,7 @@ class Timers:
             try:
                 self._run_next()
             except Exception as error:
-                log_failure(logger, "a timer failed", error)
+                logger.failure("a timer failed", error)
 
     def _run_next(self) -> None:
         if (timer := self._next_due()) is not None:

@@ -11,7 +11,6 @@ so each end keeps a spare receive posted for a first buffer like the last one.
 import collections
 import contextlib
 import ipaddress
-import logging
 import os
 import socket
 import struct
@@ -25,6 +24,7 @@ import torch
 import torch.distributed as dist
 
 from rpcbackends import torch_adapter
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol import packets
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
 from rpcbackends.transports.sockets import (
@@ -38,7 +38,7 @@ from rpcbackends.transports.sockets import (
 )
 from rpcbackends.wire.buffers import pool, size_class
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _HEAD_BYTES = 128 << 10
 _PACKETS_READ = struct.Struct("<Q")  # starts each head

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import errno
-import logging
 import os
 import queue
 import socket
@@ -14,6 +13,7 @@ from typing import Any
 import grpc
 
 from rpcbackends.errors import RpcError
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol import packets
 from rpcbackends.transports.base import (
     Connection,
@@ -34,7 +34,7 @@ from rpcbackends.transports.tls import tls_context
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 from rpcbackends.wire.generated import link_pb2
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 _SERVICE = link_pb2.DESCRIPTOR.services_by_name["Link"]
 _METHOD = _SERVICE.methods_by_name["Exchange"]

@@ -5,7 +5,6 @@ only on the same kernel, in the same network namespace, whatever the host is cal
 """
 
 import ipaddress
-import logging
 import secrets
 import socket
 import ssl
@@ -13,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
 from rpcbackends.transports.local.certified import CertifiedConnection
 from rpcbackends.transports.local.shared_memory import SharedMemory
@@ -21,7 +21,7 @@ from rpcbackends.transports.registry import load_transport
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
 from rpcbackends.transports.tls import tls_context
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 
 class HybridTransport(Transport):

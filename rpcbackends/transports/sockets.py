@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import socket
 import threading
@@ -10,9 +9,10 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Endpoint
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 BACKLOG = 1024
 _NON_BLOCKING = getattr(socket, "SOCK_NONBLOCK", 0)

@@ -73,9 +73,9 @@ def test_a_loss_that_one_worker_notices_reaches_the_rest(cluster):
     events = watch()
     cluster.barrier()
     if cluster.rank == 1:
-        with cluster.freeze(0):
-            with pytest.raises(WorkerLostError, match="worker2 lost it: it was silent"):
-                rpc.rpc_sync(0, abs, (1,), timeout=0)
+        lost = pytest.raises(WorkerLostError, match="worker2 lost it: it was silent")
+        with cluster.freeze(0), lost:
+            rpc.rpc_sync(0, abs, (1,), timeout=0)
         assert events.get(timeout=60).worker.name == "worker0"
         assert rpc.rpc_sync(2, abs, (-1,)) == 1
     leave()

@@ -1,6 +1,8 @@
 """A passing want of threads, descriptors or memory, and faults of the runtime's own."""
 
 import contextlib
+import gc
+import logging
 import os
 import resource
 import subprocess
@@ -43,6 +45,7 @@ def no_threads():
 
 
 def no_descriptors():
+    gc.collect()  # or one would come free meanwhile
     with open(os.devnull) as lowest:
         return limited(resource.RLIMIT_NOFILE, lowest.fileno())
 
@@ -55,15 +58,18 @@ def no_descriptors():
 def test_joiners_are_admitted_again_after_a_shortage(cluster, backend, shortage):
     if cluster.rank == 0:
         join(backend, dynamic=True)
+        log = Log()
         with shortage():
             cluster.post("short")
-            cluster.wait("refused")
+            cluster.wait("tried")
+        assert log.lines("a connection: ", logging.WARNING)
         cluster.post("plenty")
     else:
         cluster.wait("short")
-        with pytest.raises(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # a waiting `accept` has a descriptor
             join(backend, dynamic=True, init_timeout=2)
-        cluster.post("refused")
+            rpc.shutdown()
+        cluster.post("tried")
         cluster.wait("plenty")
         join(backend, dynamic=True)
         assert rpc.rpc_sync(0, abs, (-1,)) == 1

@@ -1,7 +1,6 @@
 """Hands out blocks of a worker's arenas, and keeps those used lately warm."""
 
 import collections
-import logging
 import queue
 import threading
 import time
@@ -9,11 +8,11 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rpcbackends.observe.tracebacks import log_failure
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
 from rpcbackends.wire.buffers import Lease, lend, size_class
 
-logger = logging.getLogger(__name__)
+logger = RuntimeLogger(__name__)
 
 MOST_IDLE_BYTES = 256 << 20  # kept warm, over all of a worker's arenas
 WARM_SECONDS = 3.0
@@ -131,7 +130,7 @@ class SharedMemory:
                     self._evict(block)
                 return bool(self._lent or self._idle) or any(are_unfinished)
         except Exception as error:
-            log_failure(logger, "freeing shared memory failed", error)
+            logger.failure("freeing shared memory failed", error)
             return True
 
     def _reserve(self, arena: Arena, size: int) -> int:
