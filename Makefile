@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance test lint proto mutants soak
+.PHONY: install conformance test lint proto mutants signals soak
 
 install: $(READY)
 
@@ -33,6 +33,9 @@ proto:
 
 mutants: $(READY)
 	$(BIN)/python tests/mutants/run.py
+
+signals: $(READY)
+	RPCBACKENDS_TEST_SWEEP=all $(BIN)/pytest -n 2 tests/signals
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.run
