@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -36,14 +37,24 @@ class Record:
         self.is_named = False  # in stateful()
         self.has_started = False
         self.pending: Position | None = None  # restored, and not yet iterated
-        self.epoch: Callable[[], Epoch | None] = lambda: None
+        self._epochs: list[weakref.ref[Epoch]] = []
+
+    def add(self, epoch: Epoch) -> None:
+        self._epochs = [*(ref for ref in self._epochs if ref()), weakref.ref(epoch)]
+
+    def epoch(self) -> Epoch | None:
+        """Return the latest that is under way. A validation may have run another."""
+        alive = filter(None, (ref() for ref in reversed(self._epochs)))
+        return next((epoch for epoch in alive if not epoch.is_over), None)
 
     def position(self, loader: Loader) -> Position:
+        if self.pending is not None:
+            return {**self.pending, "sources": _sources(loader)}
         epoch = self.epoch()
         return {
             "sources": _sources(loader),
             "has_started": self.has_started,
-            "epoch": dict(epoch.notes) if epoch and not epoch.is_over else None,
+            "epoch": dict(epoch.notes) if epoch else None,
         }
 
 
@@ -51,13 +62,18 @@ class Epoch:
     """Stands in for the loader's iterator, which `iterate` makes."""
 
     def __init__(
-        self, loader: Loader, record: Record, iterate: Callable[[Loader], Any]
+        self,
+        loader: Loader,
+        record: Record,
+        iterate: Callable[[Loader], Any],
+        validates: bool,
     ) -> None:
         self.notes: dict[str, Any] = {}
         self.is_over = False
         self._loader = loader
         self._record = record
         self._original = iterate
+        self._validates = validates
         self._inner: Any = None
         self._skip_to: Position | None = None
         self._watch: Callable[[], Watch] | None = None
@@ -90,20 +106,30 @@ class Epoch:
         return batch
 
     def start(self) -> None:
-        position, self._record.pending = self._record.pending, None
+        position = self._record.pending
+        if position is not None and self.may_continue(position):
+            self._record.pending = None
+        else:
+            position = None
         if isinstance(self._loader, torchdata_classes()):
             self._prepare_torchdata(position or {})
         elif position is not None and position["epoch"] is not None:
-            return self._replay(position)
+            return self._replay({**position, "sources": _sources(self._loader)})
         elif position is not None:
             self.start_lasting_workers(position)
         self.notes = {
             "has_started": self._record.has_started,
             "at_start": _snapshot(self._loader),
             "taken": 0,
+            "validates": self._validates,
         }
         self._record.has_started = True
         self._inner = self._iterate()
+
+    def may_continue(self, position: Position) -> bool:
+        """A validation that shares training's loader must not take its place."""
+        notes = position.get("epoch")
+        return not (self._validates and notes and not notes["validates"])
 
     def restart(self) -> None:
         """Start again at the next batch, when all else has been restored."""

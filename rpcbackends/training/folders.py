@@ -35,6 +35,8 @@ def folder_at(location: Location, storage_options: Options = None) -> Folder:
         if isinstance(system, LocalFileSystem):
             return LocalFolder(Path(path))
         return RemoteFolder(text, storage_options)
+    if "://" in text:
+        raise ValueError(f"{text!r} is neither a path nor a URL")
     squashed = _SQUASHED_URL.match(text)
     if squashed and squashed[1] in fsspec.available_protocols():
         raise ValueError(

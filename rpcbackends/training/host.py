@@ -198,7 +198,8 @@ class Host:
 
     def validate(self, workload: Workload) -> Metrics | None:
         self._observers.begins(workload)
-        reported = self.trial.validate()
+        with loaders.validating():
+            reported = self.trial.validate()
         source = f"The validation metrics of {self._me.name}"
         return None if reported is None else self._normalizer.entry(reported, source)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sized
 from typing import Any
@@ -30,6 +31,7 @@ from rpcbackends.training.skips import Watch
 _records: weakref.WeakKeyDictionary[Loader, Record] = weakref.WeakKeyDictionary()
 _unclaimed: list[tuple[str, Position]] = []  # of loaders that the trial did not name
 _watches: list[Watch] = []
+_validating = threading.Event()
 
 
 @contextlib.contextmanager
@@ -49,12 +51,21 @@ def following() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def validating() -> Iterator[None]:
+    _validating.set()
+    try:
+        yield
+    finally:
+        _validating.clear()
+
+
 def _start_epoch(loader: Loader, iterate: Callable[[Loader], Any]) -> Any:
     if not isinstance(loader, Hashable):
         return _shield(loader, iterate)
     record = _record_of(loader)
-    epoch = Epoch(loader, record, iterate)
-    position = None if record.is_named or record.has_started else _claim(loader)
+    epoch = Epoch(loader, record, iterate, _validating.is_set())
+    position = None if record.is_named else _claim(loader, epoch)
     if position is not None:
         epoch.start_lasting_workers(position)
     if position is not None and position["epoch"] is not None:
@@ -63,7 +74,7 @@ def _start_epoch(loader: Loader, iterate: Callable[[Loader], Any]) -> Any:
         epoch.expect_skip(position, _watch)
     else:
         epoch.start()
-    record.epoch = weakref.ref(epoch)
+    record.add(epoch)
     return epoch
 
 
@@ -86,9 +97,9 @@ def can_follow(loader: Loader) -> bool:
 def capture(loader: Loader) -> Position:
     record = _record_of(loader)
     record.is_named = True
-    if record.pending is not None:
-        return record.pending
     position = record.position(loader)
+    if record.pending is not None:
+        return position
     # Asked before its first epoch, torchdata would start one.
     if isinstance(loader, torchdata_classes()) and kept_iterator(loader) is not None:
         position["own"] = loader.state_dict()  # type: ignore[attr-defined]
@@ -119,7 +130,7 @@ def restore_unnamed(saved: list[tuple[str, Position]]) -> None:
     _unclaimed[:] = saved
     for loader, record in list(_records.items()):
         epoch = None if record.is_named else record.epoch()
-        if epoch and (position := _claim(loader)) and position["epoch"]:
+        if epoch and (position := _claim(loader, epoch)) and position["epoch"]:
             epoch.expect_skip(position, _watch)
 
 
@@ -142,9 +153,9 @@ def _signature(loader: Loader) -> str:
     return repr([*kinds, size, loader.batch_size, loader.num_workers])
 
 
-def _claim(loader: Loader) -> Position | None:
+def _claim(loader: Loader, epoch: Epoch) -> Position | None:
     for index, (signature, position) in enumerate(_unclaimed):
-        if signature == _signature(loader):
+        if signature == _signature(loader) and epoch.may_continue(position):
             del _unclaimed[index]
             return position
     return None

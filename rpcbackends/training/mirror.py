@@ -4,7 +4,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.training.folders import Folder, hidden_name
+
+logger = insistent_logger(__name__)
 
 _INTERVAL = 30.0  # seconds
 
@@ -34,17 +37,24 @@ class Mirror:
             self.push()
 
     def push(self) -> None:
-        if self._scratch is None:
-            return
-        for file in self.path.iterdir():
-            if file.stat().st_size != self._pushed.get(file.name):
-                self._target.write(hidden := hidden_name(), data := file.read_bytes())
-                self._target.rename(hidden, file.name)
-                self._pushed[file.name] = len(data)
+        """A failure loses nothing yet: the next push sends it all."""
+        try:
+            self._upload()
+        except OSError as error:
+            logger.warning("Could not upload a log to %s: %s", self._target, error)
         self._due = time.monotonic() + _INTERVAL
 
     def close(self) -> None:
         if self._scratch is not None:
-            with self._scratch:
-                self.push()
-            self._scratch = None
+            try:
+                self._upload()
+            finally:
+                self._scratch.cleanup()
+                self._scratch = None
+
+    def _upload(self) -> None:
+        for file in self.path.iterdir() if self._scratch else ():
+            if file.stat().st_size != self._pushed.get(file.name):
+                self._target.write(hidden := hidden_name(), data := file.read_bytes())
+                self._target.rename(hidden, file.name)
+                self._pushed[file.name] = len(data)

@@ -66,7 +66,7 @@ class Places:
             found = self._trial.stateful()
             for key in path:
                 found = found[key]
-        except (TypeError, LookupError, AttributeError):  # it computes with the value
+        except Exception:  # it computes with the value
             return False
         finally:
             setattr(self._trial, name, value)

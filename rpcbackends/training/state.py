@@ -165,8 +165,12 @@ class _Restorer:
         return is_own and plain.can_refill(thing)
 
     def _restore_all(self, container: Any, saved: Any, path: Path) -> None:
-        parts = plain.parts_of(container)
         found = plain.parts_of(saved) or {}
+        if path and isinstance(container, dict) and self._is_held(container):
+            for key in found:  # plain values that it has gained in training
+                if self._kinds.get((*path, key)) == "plain":
+                    container.setdefault(key, None)
+        parts = plain.parts_of(container)
         if parts is None or parts.keys() != found.keys():
             has = repr(container) if parts is None else [*parts]
             raise CheckpointError(

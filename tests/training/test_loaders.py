@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from rpcbackends import rpc, training
 from rpctest import dist_init
 from tests.launching import run_python
-from tests.training.support import Scripted, outline, saving
+from tests.training.support import Scripted, outline, saving, steps
 
 one_rank = dist_init(world_size=1, timeout=240)
 
@@ -159,6 +159,26 @@ def test_with_workers(tmp_path, cls, persistent):
     make = functools.partial(cls, rows, 3, multiprocessing_context="fork", **options)
     for trial in [Lazily, AnewEachStep] + [Skipping] * (cls is DataLoader):
         check_exact(tmp_path / trial.__name__, trial, make, legs=(1, 2, 3, STEPS))
+
+
+@pytest.mark.parametrize("trial", [Lazily, Skipping])
+@one_rank
+def test_validation_may_go_through_the_same_loader(tmp_path, trial):
+    class Validating(trial):
+        def validate(self):
+            return {"all": list(self.loader)}
+
+    def run(name, workloads):
+        torch.manual_seed(0)
+        make = functools.partial(DataLoader, Rows(noisy=True), 3, shuffle=True)
+        build = functools.partial(Validating, make)
+        results = training.Runner(build, checkpoints=tmp_path / name).run(workloads)
+        return [result.metrics for result in results if result.metrics]
+
+    # As after SIGTERM, the second run starts with a validation.
+    parts = run("parts", steps(1, checkpoint_every=1, validate_every=None))
+    parts += run("parts", saving(3)) + run("parts", saving(4))
+    assert parts == run("whole", saving(4))
 
 
 @one_rank

@@ -19,7 +19,7 @@ from rpcbackends.training import CheckpointError, CheckpointStore
 from rpcbackends.training.folders import LocalFolder
 from rpctest import dist_init
 from tests.training import s3
-from tests.training.support import fails, outline, runner_for, saving
+from tests.training.support import fails, outline, runner_for, saving, steps
 
 one_rank = dist_init(world_size=1, timeout=120)
 
@@ -41,6 +41,8 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 def test_a_url_that_would_be_misread_is_refused():
     with pytest.raises(ValueError, match="lost a slash"):
         CheckpointStore(Path("memory://bucket/job"))
+    with pytest.raises(ValueError, match="neither a path nor a URL"):
+        CheckpointStore(" memory://bucket/job")
     with pytest.raises(ValueError, match="as a pattern"):
         CheckpointStore("memory://bucket/job[1]")
 
@@ -152,6 +154,19 @@ def test_at_a_url_a_crash_after_any_change_leaves_whole_checkpoints(caplog):
     assert 15 < changes < 99
 
 
+@one_rank
+def test_a_log_catches_up_after_an_upload_has_failed(caplog):
+    def train(trial, batches):
+        Cut.changes_left = None if batches.start else 0
+        return [{}, {}]
+
+    fsspec.register_implementation("cut", Cut)
+    log = training.JsonLinesLog("cut://logs/results.jsonl")
+    results = runner_for(train=train, callbacks=[log]).run(steps(2))
+    assert "Could not upload a log" in caplog.text
+    assert len(Cut().cat_file("logs/results.jsonl").splitlines()) == len(results) == 5
+
+
 @s3.needs_s3
 @dist_init(world_size=2, timeout=300, check_leaks=False)  # fsspec keeps its threads
 def test_a_job_and_its_logs_on_s3(cluster, tmp_path, monkeypatch, caplog):
@@ -191,7 +206,7 @@ def test_a_job_and_its_logs_on_s3(cluster, tmp_path, monkeypatch, caplog):
     ]
     assert CheckpointStore(copy).latest().id == results[-2].checkpoint.id
     log = (copy / "results.jsonl").read_text()
-    steps = [json.loads(line)["workload"]["step"] for line in log.splitlines()]
-    assert steps == [1] * 3 + [2] * 3 + [3] * 7 + [4] * 4 and s3.SECRET not in log
+    logged = [json.loads(line)["workload"]["step"] for line in log.splitlines()]
+    assert logged == [1] * 3 + [2] * 3 + [3] * 7 + [4] * 4 and s3.SECRET not in log
     events = EventAccumulator(str(copy / "events")).Reload()
     assert [point.step for point in events.Scalars("loss")] == [*range(1, 9)]

@@ -153,6 +153,7 @@ class Counting(Scripted):
             self.groups["all"][batch] += 1
             self.mixed["sum"] += draw
             self.mixed["count"] += 1
+            self.mixed[f"batch {batch}"] = True
             self.tally.seen += 1
             self.array += 1
             self.lazy(torch.ones(3))
