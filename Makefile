@@ -1,22 +1,32 @@
 PYTHON ?= python3
-# The torch to develop against; any from 2.13 on will do.
+# The torch to develop against; any from 2.7 on will do.
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance test lint proto mutants signals soak
+.PHONY: install conformance check test lint versions proto mutants signals soak
 
 install: $(READY)
 
-$(READY): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(READY): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,plot,prometheus,tensorboard,s3]'
+	touch $(VENV)/.runnable $@
+
+# Not quiet: torch can take minutes to download.
+$(VENV)/.runnable: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install '$(TORCH)' --editable '.[test]'
 	touch $@
 
-conformance: $(READY)
+conformance: $(VENV)/.runnable
 	$(BIN)/rpcbackends conformance
+
+check: lint
+	$(BIN)/rpcbackends conformance --backend hybrid
 
 test: $(READY)
 	$(BIN)/pytest -n 2
@@ -24,6 +34,10 @@ test: $(READY)
 
 lint: $(READY)
 	$(BIN)/pre-commit run --all-files
+
+# Needs micromamba. ARGS=--help shows how to run a part.
+versions:
+	$(PYTHON) scripts/try_versions.py $(ARGS)
 
 # The oldest supported generator needs its own protobuf, and PYTHON=python3.11 or 3.12.
 proto:
