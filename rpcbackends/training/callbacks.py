@@ -87,17 +87,21 @@ class Observers:
             guard.call(getattr(callback, event), argument)
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm leaves a thread running after the run
+
+
 class ProgressBar(Callback):
     """Batches done and the latest metrics. By default it shows only on a terminal."""
 
     def __init__(self, total_batches: int | None = None, **tqdm_options: Any) -> None:
         self._options = {"total": total_batches, "unit": "batch", "disable": None}
-        self._options.update(tqdm_options)
+        self._options.update({"miniters": 1, **tqdm_options})
         self._bar: Any = None
         self._shown: dict[str, float] = {}
 
     def on_trial_begin(self, progress: Progress) -> None:
-        self._bar = tqdm(initial=progress.batches_done, **self._options)  # type: ignore[call-overload]
+        self._bar = _Bar(initial=progress.batches_done, **self._options)  # type: ignore[call-overload]
 
     def on_step_end(self, result: Result) -> None:
         self._show(_scalars(result.metrics))

@@ -61,8 +61,8 @@ def test_every_dtype_is_restored_bit_for_bit(tmp_path):
 
 @pytest.mark.parametrize("name", ["float8_e8m0fnu", "float4_e2m1fn_x2", "uint16"])
 def test_dtypes_that_the_first_release_left_to_safetensors_load(name):
-    if not hasattr(torch, name):
-        pytest.skip(f"this torch has no {name}")
+    if getattr(torch, name, None) not in safetensors.torch._SIZE:
+        pytest.skip(f"this torch and safetensors could not write {name}")
     tensor = bits(0, None).view(getattr(torch, name))
     found = tensor_file.load(safetensors.torch.save({"t": tensor}))["t"]
     assert found.dtype == tensor.dtype
