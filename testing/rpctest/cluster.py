@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
 from rpctest import messages
-from rpctest.runtimes import runtime_for
+from rpctest.runtimes import Errors, Feature, runtime_for
 
 if TYPE_CHECKING:
-    from rpcbackends.transports import Connection, Faults
-    from rpctest.rank.control import Control
+    import torch
+
+    from rpcbackends.transports import Faults
+    from rpctest.collectives.faults import CollectiveFaults
+    from rpctest.control import Control
     from rpctest.spec import Spec
 
 T = TypeVar("T")
@@ -47,12 +49,32 @@ def set_current_cluster(cluster: Cluster) -> None:
     _current = cluster
 
 
+def device_type_of(process_group_backend: str) -> str:
+    """Return the kind of device that a backend needs: "cuda" for "nccl", say."""
+    from torch.distributed import Backend
+
+    kinds = []
+    for part in process_group_backend.lower().split(","):
+        kind, _, name = part.strip().rpartition(":")
+        if name not in Backend.backend_capability:
+            raise ValueError(
+                f"unknown process-group backend {name!r}; choose from "
+                f"{', '.join(Backend.backend_capability)}"
+            )
+        kinds.append(kind or Backend.backend_capability[name][0])
+    return next((kind for kind in kinds if kind != "cpu"), "cpu")
+
+
 def _answer() -> None:
     """Do nothing, on a peer."""
 
 
 class Cluster:
     """The `cluster` fixture. It coordinates outside RPC, so it works when RPC fails."""
+
+    # The rank's runner sets these.
+    restarts: int
+    collective_faults: CollectiveFaults
 
     def __init__(
         self,
@@ -63,6 +85,8 @@ class Cluster:
         control: Control,
     ) -> None:
         self.rank = rank
+        self.stage = job.stage
+        self.seed = job.seed
         self.world_size = job.world_size
         self.backend = job.backend
         self._spec = spec
@@ -70,7 +94,8 @@ class Cluster:
         self._control = control
         self._runtime = runtime_for(job.backend)
         self._starts = 0
-        self._faults = self._runtime.new_faults()
+        takes_faults = Feature.FAULTS in self._runtime.features
+        self._faults = self._runtime.new_faults() if takes_faults else None
         if self._faults and job.chaos_seed is not None:
             # Not the whole key: its path differs from one machine to the next.
             test = job.key.partition("::")[2]
@@ -96,8 +121,25 @@ class Cluster:
         return self._runtime.module("optim")
 
     @property
+    def features(self) -> Collection[Feature]:
+        return self._runtime.features
+
+    @property
+    def errors(self) -> Errors:
+        """The error types of the backend under test."""
+        return self._runtime.errors
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's own device, of the kind that its process group works on."""
+        import torch
+
+        kind = device_type_of(self._spec.process_group_backend)
+        return torch.device(kind) if kind == "cpu" else torch.device(kind, self.rank)
+
+    @property
     def faults(self) -> Faults:
-        """The faults of what this rank sends. Skips the test on `tensorpipe`."""
+        """The faults of what this rank sends. Skips the test if there can be none."""
         if self._faults is None:
             pytest.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
         return self._faults
@@ -118,16 +160,9 @@ class Cluster:
         return self._with_faults(self._runtime.options(**fields))
 
     def _with_faults(self, options: Any) -> Any:
-        if self._faults:
-            wrap = options.wrap_connection
-            if getattr(wrap, "func", None) != self._wrap:
-                options.wrap_connection = functools.partial(self._wrap, wrap)
-        return options
-
-    def _wrap(self, wrap_first: Any, connection: Connection, peer: str) -> Connection:
-        if wrap_first:
-            connection = wrap_first(connection, peer)
-        return self.faults.wrap(connection, peer)
+        if self._faults is None:
+            return options
+        return self._runtime.with_faults(options, self._faults)
 
     def init_rpc(self, name: str | None = None, **options: Any) -> None:
         """Start RPC in a test that has `setup_rpc=False`.
@@ -186,6 +221,15 @@ class Cluster:
         """Send SIGKILL to `rank`, and return once it is dead. The test goes on."""
         self._control.ask(messages.Kill(self._checked(rank)))
 
+    def restart(self, rank: int) -> None:
+        """Start a new process for a killed rank, and return once it runs the test.
+
+        It runs the test from the top, with `restarts` one higher. It starts neither
+        RPC nor a process group, as its peers have theirs already.
+        """
+        if not self._control.ask(messages.Restart(self._checked(rank))):
+            raise ValueError(f"rank {rank} is alive: kill it before restarting it")
+
     def freeze(self, rank: int) -> contextlib.AbstractContextManager[Any]:
         """Stop `rank` with SIGSTOP, until `resume` or the end of the `with` block."""
         self._control.ask(messages.Freeze(self._checked(rank)))
@@ -210,10 +254,14 @@ class Cluster:
             timeout=float("inf"),
         )
 
+    def _expect_departures(self) -> None:
+        if not self._spec.clean_shutdown:
+            self._control.ask(messages.ExpectDepartures())
+
     def _is_unreachable(self, rank: int) -> bool:
         try:
             self.rpc.rpc_sync(rank, _answer, timeout=1)
-        except RuntimeError as error:
+        except (RuntimeError, self.errors.worker_lost, self.errors.timeout) as error:
             return self._runtime.means_peer_is_gone(error)
         return False
 

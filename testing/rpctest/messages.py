@@ -21,6 +21,18 @@ class ServerPlan:
     pytest_command: list[str]
     files: list[str]
     preloaded_backends: list[str]  # with none, torch is not loaded either
+    seed_options: dict[str, Any]  # as other plugins chose them in the driver
+    session_attributes: dict[tuple[str, str], bytes]
+    terminal: int  # the descriptor of pytest's own standard error
+
+
+class TorchTest(NamedTuple):
+    """What torch's harness would pass to each process of a test."""
+
+    name: str
+    file_name: str
+    is_continuous: bool = False
+    fake_pg: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,10 @@ class Job:
     coverage_config: bytes | None
     debug_rank: int | None
     debug_failures: bool
+    seed: int
+    check_collectives: bool
+    stage: int = 0
+    torch_test: TorchTest | None = None
 
 
 class RunFiles(NamedTuple):
@@ -68,6 +84,11 @@ class StartRank(NamedTuple):
 
     directory: str
     rank: int
+    restarts: int
+
+
+class Dismiss(NamedTuple):
+    """The driver is closing the channel on purpose."""
 
 
 class Started(NamedTuple):
@@ -93,6 +114,7 @@ class Stage(enum.Enum):
     BODY_STARTS = enum.auto()
     BODY_ENDED = enum.auto()
     TEARDOWN = enum.auto()
+    ALL_ENDED = enum.auto()  # no rank will call another collective
 
 
 class Gather(NamedTuple):
@@ -125,6 +147,28 @@ class Resume(NamedTuple):
     rank: int
 
 
+class Restart(NamedTuple):
+    rank: int
+
+
+class ExpectDepartures(NamedTuple):
+    """From now on, a rank that finishes the body exits without waiting for others."""
+
+
+class JoinExamples(NamedTuple):
+    """Find the ranks that run the same Hypothesis test now."""
+
+    test: str
+
+
+class ShareExample(NamedTuple):
+    """Exchange with those ranks how one example went."""
+
+    ranks: frozenset[int]
+    result: Any
+    failure: str | None
+
+
 class AwaitDeath(NamedTuple):
     rank: int
 
@@ -139,6 +183,7 @@ class Prompt(NamedTuple):
 class Request(NamedTuple):
     id: int
     action: Any
+    from_main_thread: bool
 
 
 class Reply(NamedTuple):
@@ -165,6 +210,8 @@ class Problem(NamedTuple):
     location: str = ""
     # Whether the error could be a symptom of a peer's death.
     may_follow_a_crash: bool = False
+    # Whether no other rank's failure could change the outcome, as under an xfail mark.
+    is_final: bool = False
 
 
 @dataclass
@@ -175,6 +222,32 @@ class Finished:
     properties: list[tuple[str, object]] = field(default_factory=list)
     faults: dict[str, int] = field(default_factory=dict)
     coverage: bytes | None = None
+
+
+class Exiting(NamedTuple):
+    """From a rank of one of torch's tests, whose exit code is its verdict."""
+
+    code: int
+    skip_reason: str | None
+    uncaught: Problem | None
+
+
+class Probe(NamedTuple):
+    """From the driver, when nothing has happened for a moment."""
+
+
+class Place(enum.Enum):
+    """Where a thread has been waiting since the last `Probe`."""
+
+    DRIVER = enum.auto()
+    COLLECTIVE = enum.auto()
+    RENDEZVOUS = enum.auto()
+
+
+class Activity(NamedTuple):
+    place: Place | None  # None if the rank may go on by itself
+    has_daemon_threads: bool = False
+    serves_rpc: bool = False
 
 
 class TakeSnapshot(NamedTuple):

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from rpctest.class_style import pinned_backends
+from rpctest import class_style, torch_classes
 from rpctest.cluster import Cluster
 from rpctest.modes import ExecMode
 from rpctest.runtimes import TENSORPIPE
-from rpctest.settings import RANK_PLUGIN, STARTUP_PATH, selected_backends
+from rpctest.settings import (
+    RANK_PLUGIN,
+    SESSION_ATTRIBUTES,
+    STARTUP_PATH,
+    in_rank_process,
+    selected_backends,
+)
 from rpctest.spec import MARK, spec_of
+
+_OWN_FIXTURES = {"cluster", "exec_mode", "rpc_backend"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,6 +44,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--rpc-chaos",
         metavar="SEED",
         help="drop, delay, duplicate and reorder messages by this seed, or 'random'",
+    )
+    group.addoption(
+        "--rpc-seed",
+        type=int,
+        metavar="SEED",
+        help="seed the ranks' random numbers and Hypothesis examples as a failure "
+        "said to; by default at random",
+    )
+    group.addoption(
+        "--rpc-torch-tests",
+        action="store_true",
+        help="run the tests of torch's multi-process TestCase classes on warm ranks",
+    )
+    group.addoption(
+        "--rpc-no-check-collectives",
+        action="store_false",
+        dest="rpc_check_collectives",
+        help="do not compare the collectives that the ranks call",
     )
     group.addoption(
         "--rpc-debug-rank",
@@ -65,18 +92,48 @@ def pytest_configure(config: pytest.Config) -> None:
         from rpctest.driver.chaos import ChaosReporter
 
         config.pluginmanager.register(ChaosReporter(config))
+    if config.getoption("rpc_torch_tests"):
+        config.pluginmanager.register(torch_classes.Summary())
     if config.getoption("rpc_debug_rank") is not None and config.getoption(
         "numprocesses", None
     ):
         raise pytest.UsageError("--rpc-debug-rank needs the terminal: leave out -n")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_sessionstart(session: pytest.Session) -> Generator[None, None, None]:
+    holders = {"session": vars(session), "config": vars(session.config)}
+    before = {(kind, name) for kind, names in holders.items() for name in names}
+    yield
+    session.config.stash[SESSION_ATTRIBUTES] = {
+        (kind, name): value
+        for kind, attributes in holders.items()
+        for name, value in attributes.items()
+        if (kind, name) not in before
+        and not type(value).__module__.startswith("_pytest.")
+    }
+
+
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> pytest.Class | None:
+    if class_style.is_named_as_in_torch(collector, name, obj):
+        return pytest.Class.from_parent(collector, name=name)
+    return None
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.get_closest_marker(MARK) is None:
+    spec = spec_of(metafunc.definition)
+    if spec is None:
         return
+    if isinstance(spec.world_size, tuple):
+        if "world_size" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world_size")
+        if _is_open(metafunc, "world_size"):
+            metafunc.parametrize("world_size", spec.world_size)
     if _is_open(metafunc, "rpc_backend"):
-        pinned = metafunc.cls and pinned_backends(metafunc.cls)
+        pinned = metafunc.cls and class_style.pinned_backends(metafunc.cls)
         metafunc.parametrize(
             "rpc_backend", pinned or selected_backends(metafunc.config)
         )
@@ -99,16 +156,45 @@ def pytest_make_parametrize_id(val: object) -> str | None:
     return val.value if isinstance(val, ExecMode) else None
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if isinstance(item, pytest.Function) and spec_of(item):
+        _allow_own_fixtures_under_hypothesis(item)
+
+
+def _allow_own_fixtures_under_hypothesis(item: pytest.Function) -> None:
+    """Hypothesis objects to fixtures that span examples, as ours are meant to."""
+    settings = getattr(item.function, "_hypothesis_internal_use_settings", None)
+    if settings is None:
+        return
+    from hypothesis import HealthCheck
+
+    info = item._fixtureinfo
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if not any(
+        info.name2fixturedefs[name][-1].scope == "function"
+        for name in set(info.argnames) & info.name2fixturedefs.keys()
+        if name not in _OWN_FIXTURES and name not in parameters
+    ):
+        allowed = {*settings.suppress_health_check, HealthCheck.function_scoped_fixture}
+        item.function._hypothesis_internal_use_settings = type(settings)(
+            settings, suppress_health_check=allowed
+        )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    if config.option.collectonly or config.pluginmanager.has_plugin(RANK_PLUGIN):
+    if config.option.collectonly or in_rank_process(config):
         return
     functions = [item for item in session.items if isinstance(item, pytest.Function)]
-    if items := list(filter(spec_of, functions)):
-        from rpctest.driver.plugin import Driver
+    own = list(filter(spec_of, functions))
+    torchs = []
+    if config.getoption("rpc_torch_tests"):
+        torchs = [f for f in functions if torch_classes.kind_of(f) and not spec_of(f)]
+    if own or torchs:
+        from rpctest.driver.plugin import register_drivers
 
-        config.pluginmanager.register(Driver(config, items, selected_backends(config)))
+        register_drivers(config, own, torchs)
 
 
 def _rank_plugin(request: pytest.FixtureRequest) -> Any:

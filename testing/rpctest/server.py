@@ -12,28 +12,38 @@ import shutil
 import signal
 import socket
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
 
 from rpctest import messages
 from rpctest.descriptors import receive_descriptors
+from rpctest.stacks import without_launchers
 
 BecomeRank = Callable[[messages.StartRank, int], None]
+
+# These end the test's body, and get stacks without the GIL.
+ABORT_SIGNAL = signal.SIGUSR2
+DUMP_SIGNAL = signal.SIGUSR1
+_DUMP_SECONDS = 0.5
 
 
 def load_plan() -> messages.ServerPlan:
     return pickle.loads(Path(os.environ[messages.PLAN_VARIABLE]).read_bytes())
 
 
-def serve(become_rank: BecomeRank) -> NoReturn:
+def serve(
+    become_rank: BecomeRank, earlier_threads: Collection[threading.Thread] = ()
+) -> NoReturn:
     """Start ranks on request, until the driver closes the channel or dies."""
     server = _Server(become_rank)
     try:
-        with contextlib.suppress(EOFError, ConnectionError):
-            server.run()
+        server.run([threading.current_thread(), *earlier_threads])
+    except (EOFError, ConnectionError):
+        server.show_stacks()
     finally:
         server.end_ranks()
         # The driver cannot, if it was killed.
@@ -55,20 +65,39 @@ class _Server:
         self._become_rank = become_rank
         self._channel = Connection(int(os.environ[messages.CHANNEL_VARIABLE]))
         self._wakeup, self._signals = socket.socketpair()
-        self._ranks: set[int] = set()
+        self._terminal = load_plan().terminal
+        self._ranks: dict[int, messages.StartRank] = {}
 
-    def run(self) -> None:
+    def run(self, harmless: Collection[threading.Thread]) -> None:
         self._signals.setblocking(False)
         signal.set_wakeup_fd(self._signals.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._channel.send(messages.Ready([t.name for t in threading.enumerate()[1:]]))
+        started = [t.name for t in threading.enumerate() if t not in harmless]
+        self._channel.send(messages.Ready(started))
         while True:
             ready = wait([self._channel, self._wakeup])
             if self._wakeup in ready:
                 self._wakeup.recv(4096)
                 self._reap()
             if self._channel in ready:
-                self._start(self._channel.recv())
+                request = self._channel.recv()
+                if isinstance(request, messages.Dismiss):
+                    return
+                self._start(request)
+
+    def show_stacks(self) -> None:
+        """Say where the ranks are. A timeout or a signal has killed pytest."""
+        for pid in self._ranks:
+            os.kill(pid, DUMP_SIGNAL)
+            os.kill(pid, signal.SIGCONT)
+        if self._ranks:
+            time.sleep(_DUMP_SECONDS)
+        for directory, rank, _ in self._ranks.values():
+            dump = messages.RunFiles(Path(directory)).of_rank(rank, "stacks")
+            heading = f"\nStacks of rank {rank}, when pytest was ended:\n"
+            with contextlib.suppress(OSError):  # nobody may be reading any more
+                stacks = without_launchers(dump.read_text(errors="replace"))
+                os.write(self._terminal, f"{heading}{stacks}\n".encode())
 
     def end_ranks(self) -> None:
         for pid in self._ranks:
@@ -82,7 +111,7 @@ class _Server:
         pid = os.fork()
         if pid == 0:
             self._run_child(request, *descriptors)
-        self._ranks.add(pid)
+        self._ranks[pid] = request
         for descriptor in descriptors:
             os.close(descriptor)
         self._channel.send(messages.Started(request.rank, pid))
@@ -96,6 +125,7 @@ class _Server:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for own in (self._channel, self._wakeup, self._signals):
                 own.close()
+            os.close(self._terminal)
             for source, target in ((stdout, 1), (stderr, 2)):
                 os.dup2(source, target)
                 os.close(source)
@@ -113,7 +143,7 @@ class _Server:
             if os.WIFSTOPPED(status):
                 self._channel.send(messages.Stopped(pid))
                 continue
-            self._ranks.remove(pid)
+            del self._ranks[pid]
             kill_group(pid)
             self._channel.send(messages.Exited(pid, os.waitstatus_to_exitcode(status)))
 

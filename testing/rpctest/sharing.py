@@ -7,6 +7,9 @@ import pytest
 
 FixtureKey = tuple[str, str]
 
+# Their fixtures act on the process that has them: `setup_class`, event loops, mocks.
+_PER_PROCESS_PLUGINS = ("_pytest", "pytest_asyncio", "pytest_mock")
+
 
 def fixture_key(fixturedef: pytest.FixtureDef[Any]) -> FixtureKey:
     return fixturedef.argname, fixturedef.func.__qualname__
@@ -16,7 +19,7 @@ def is_shared(fixturedef: pytest.FixtureDef[Any]) -> bool:
     """Whether the pytest process sets the fixture up, and the ranks get a copy."""
     if fixturedef.argname in ("tmp_path", "tmp_path_factory"):
         return True
-    return fixturedef.scope != "function" and not _is_pytests_own(fixturedef)
+    return fixturedef.scope != "function" and not _is_per_process(fixturedef)
 
 
 def is_for_ranks_only(fixturedef: pytest.FixtureDef[Any]) -> bool:
@@ -24,9 +27,9 @@ def is_for_ranks_only(fixturedef: pytest.FixtureDef[Any]) -> bool:
     return fixturedef.scope == "function" and not is_shared(fixturedef)
 
 
-def _is_pytests_own(fixturedef: pytest.FixtureDef[Any]) -> bool:
-    # These include `setup_class` and its like, which act only by side effects.
-    return fixturedef.func.__module__.startswith("_pytest.")
+def _is_per_process(fixturedef: pytest.FixtureDef[Any]) -> bool:
+    package = fixturedef.func.__module__.partition(".")[0]
+    return package in _PER_PROCESS_PLUGINS or fixturedef.argname == "event_loop_policy"
 
 
 def supply(
@@ -70,6 +73,20 @@ def _pack(fixturedef: pytest.FixtureDef[Any], is_wanted: bool) -> bytes:
     if is_wanted:
         pytest.fail(explanation, pytrace=False)
     return cloudpickle.dumps(_LeftBehind(explanation))
+
+
+def pack_or_explain(value: object, name: str) -> bytes:
+    """Pickle `value`, or else something that says, if it is used, why it is absent."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:  # `__reduce__` can raise anything
+        return cloudpickle.dumps(
+            _LeftBehind(
+                f"{name} was set by pytest_sessionstart, which runs once, in the "
+                f"pytest process, and cannot be pickled for the ranks ({error}). Set "
+                "it in pytest_configure, which runs for them too."
+            )
+        )
 
 
 class _LeftBehind:

@@ -1,84 +1,109 @@
 """`dist_init`, and the description of a test that it records."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import pytest
-
-if TYPE_CHECKING:
-    from rpcbackends.transports import Feature
 
 MARK = "dist_init"
 DEFAULT_WORLD_SIZE = 4
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Spec:
-    """The arguments of `dist_init`."""
+    """The options of a test: its own, else its class's, else these."""
 
-    world_size: int | None
-    setup_rpc: bool
-    setup_process_group: bool
-    clean_shutdown: bool
-    check_leaks: bool
-    timeout: float | None
-    rpc_options: Mapping[str, Any]
-    requires: Collection[Feature]
+    world_size: int | Sequence[int] | None = None
+    stages: Sequence[int] | None = None
+    setup_rpc: bool = True
+    setup_process_group: bool = False
+    process_group_backend: str = "gloo"
+    clean_shutdown: bool = True
+    check_leaks: bool = True
+    check_collectives: bool = True
+    timeout: float | None = None
+    rpc_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    requires: Collection[enum.Enum] = ()
 
 
 def dist_init(
     test: Any = None,
     /,
     *,
-    world_size: int | None = None,
-    setup_rpc: bool = True,
-    setup_process_group: bool = False,
-    clean_shutdown: bool = True,
-    check_leaks: bool = True,
+    world_size: int | Sequence[int] | None = None,
+    stages: Sequence[int] | None = None,
+    setup_rpc: bool | None = None,
+    setup_process_group: bool | None = None,
+    process_group_backend: str | None = None,
+    clean_shutdown: bool | None = None,
+    check_leaks: bool | None = None,
+    check_collectives: bool | None = None,
     timeout: float | None = None,
     rpc_options: Mapping[str, Any] | None = None,
-    requires: Collection[Feature] = (),
+    requires: Collection[enum.Enum] | None = None,
 ) -> Any:
     """Run a test, or each test of a class, in several fresh processes at once.
 
+    On a method, it changes only those of the class's options that it names. `Spec`
+    has the defaults.
+
     Args:
         world_size: The number of ranks: by default the class's `world_size`, or 4.
+            A list makes one test for each size.
+        stages: World sizes, on which one test runs in turn, with one `tmp_path`.
         setup_rpc: Start RPC before the test, with the names "worker<rank>".
-        setup_process_group: Start the default process group, on gloo.
+        setup_process_group: Start the default process group.
+        process_group_backend: Its backend, "gloo" by default. Naming one starts it.
         clean_shutdown: End RPC gracefully. If false, it ends abruptly, and what
             it still holds does not count as a leak.
         check_leaks: Fail if RRefs, autograd contexts, threads or processes remain.
+        check_collectives: Fail if the ranks' collectives do not match.
         timeout: Seconds for the test's body; by default `rpctest_timeout`, 60.
         rpc_options: Fields of the backend's options, such as `rpc_timeout`.
         requires: Features without which a backend skips the test as unsupported.
     """
-    if world_size is not None:
-        check_world_size(world_size)
-    if timeout is not None and not timeout > 0:
-        raise ValueError(f"timeout must be positive seconds, not {timeout!r}")
-    spec = Spec(
-        world_size,
-        setup_rpc,
-        setup_process_group,
-        clean_shutdown,
-        check_leaks,
-        timeout,
-        dict(rpc_options or {}),
-        tuple(requires),
-    )
+    given = {name: value for name, value in locals().items() if value is not None}
+    named = _checked({name: given[name] for name in given.keys() - {"test"}})
 
     def decorate(target: Any) -> Any:
         if not callable(target):
             raise TypeError(
                 f"dist_init takes its options by keyword, as in world_size={target!r}"
             )
-        marked = getattr(pytest.mark, MARK)(spec=spec)(target)
+        marked = getattr(pytest.mark, MARK)(options=named)(target)
         return pytest.mark.usefixtures("cluster")(marked)
 
     return decorate if test is None else decorate(test)
+
+
+def _checked(named: dict[str, Any]) -> dict[str, Any]:
+    if "timeout" in named and not named["timeout"] > 0:
+        raise ValueError(f"timeout must be positive seconds, not {named['timeout']!r}")
+    if "world_size" in named and "stages" in named:
+        raise ValueError("stages gives the world sizes: leave out world_size")
+    if "stages" in named:
+        named |= {"stages": _sizes("stages", named["stages"]), "world_size": None}
+    elif isinstance(size := named.get("world_size"), list | tuple | range):
+        named |= {"world_size": _sizes("world_size", size), "stages": None}
+    elif size is not None:
+        check_world_size(size)
+        named["stages"] = None
+    if "process_group_backend" in named:
+        named.setdefault("setup_process_group", True)
+    named["rpc_options"] = dict(named.get("rpc_options", {}))
+    if "requires" in named:
+        named["requires"] = tuple(named["requires"])
+    return named
+
+
+def _sizes(option: str, sizes: object) -> tuple[int, ...]:
+    if not isinstance(sizes, list | tuple | range) or not sizes:
+        raise ValueError(f"{option} must list at least one size, not {sizes!r}")
+    for size in sizes:
+        check_world_size(size)
+    return tuple(sizes)
 
 
 def check_world_size(world_size: object) -> None:
@@ -88,14 +113,21 @@ def check_world_size(world_size: object) -> None:
 
 def spec_of(item: pytest.Item) -> Spec | None:
     """Return the test's `dist_init` arguments, or None for an ordinary test."""
-    mark = item.get_closest_marker(MARK)
-    if mark is None:
+    if item.get_closest_marker(MARK) is None:
         return None
-    if "spec" not in mark.kwargs:
-        raise pytest.UsageError(
-            f"{item.nodeid}: use the decorator rpctest.dist_init, not its mark"
-        )
-    return mark.kwargs["spec"]
+    spec = Spec()
+    # From the outermost to the closest, and from a base class to its heirs.
+    for mark in (mark for node in item.listchain() for mark in node.own_markers):
+        if mark.name != MARK:
+            continue
+        if "options" not in mark.kwargs:
+            raise pytest.UsageError(
+                f"{item.nodeid}: use the decorator rpctest.dist_init, not its mark"
+            )
+        named = mark.kwargs["options"]
+        rpc_options = {**spec.rpc_options, **named["rpc_options"]}
+        spec = dataclasses.replace(spec, **named | {"rpc_options": rpc_options})
+    return spec
 
 
 def key_of(item: pytest.Item) -> str:

@@ -11,14 +11,12 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "tcp_transport"
 
 
-def register_backend(folder, name, target):
+def register_backend(folder, name, target, group="rpcbackends.transports"):
     """Make `folder`, once it is on the path, provide the backend `name`."""
     metadata = folder / f"{name}-1.0.dist-info"
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text(
-        f"[rpcbackends.transports]\n{name} = {target}\n"
-    )
+    (metadata / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
 
 
 class Conformance:

@@ -132,3 +132,50 @@ def test_ranks_start_where_multiprocessing_acknowledges_descriptors(run_tests):
             pass
         """)
     result.assert_outcomes(passed=1)
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_a_rank_looks_as_it_does_under_torchrun(cluster):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    assert os.environ["RANK"] == os.environ["LOCAL_RANK"] == str(cluster.rank)
+    assert os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] == "2"
+    mesh = init_device_mesh("cpu", (2,))
+    assert mesh.get_local_rank() == cluster.rank
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@dist_init(stages=[4, 2], setup_rpc=False, setup_process_group=True)
+def test_a_checkpoint_saved_on_four_ranks_loads_on_two(cluster, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    whole = torch.arange(8.0)
+    start = whole if cluster.stage == 0 else torch.zeros(8)
+    state = {"weight": distribute_tensor(start, mesh_of(cluster), [Shard(0)])}
+    if cluster.stage == 0:
+        checkpoint.save(state, checkpoint_id=tmp_path)
+    else:
+        checkpoint.load(state, checkpoint_id=tmp_path)
+        assert torch.equal(state["weight"].to_local(), whole.chunk(2)[cluster.rank])
+
+
+def mesh_of(cluster):
+    return dist.init_device_mesh("cpu", (cluster.world_size,))
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_a_restarted_rank_rejoins_a_dynamic_group(cluster):
+    cluster.init_rpc(world_size=None)
+    cluster.post(f"rank {cluster.rank} is up, {cluster.restarts}", os.getpid())
+    if cluster.rank == 0:
+        with pytest.raises(ValueError, match="rank 1 is alive"):
+            cluster.restart(1)
+        for restarts in range(3):
+            pid = cluster.wait(f"rank 1 is up, {restarts}")
+            assert cluster.rpc.rpc_sync("worker1", os.getpid) == pid
+            if restarts < 2:
+                cluster.kill(1)
+                cluster.wait_until_node_failure(1)
+                cluster.restart(1)

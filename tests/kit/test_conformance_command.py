@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -78,6 +79,8 @@ def test_every_outcome_is_told_apart(mixed):
         "passed, but known.toml lists it" in results["errors_arrive[reorder]"]["detail"]
     )
     assert "faults  1 passed, 3 FAILED, 1 known, 1 unsupported" in run.output
+    assert "FAILED flawed faults/errors_arrive[delay]\n" in run.output
+    assert re.search(r"^\[6/6\] +\d+ s  1 passed, 3 FAILED", run.output, re.MULTILINE)
     suite = ElementTree.parse(folder / "junit.xml").find("testsuite").attrib
     assert (suite["tests"], suite["failures"], suite["skipped"]) == ("6", "3", "2")
 
@@ -127,10 +130,12 @@ def test_ctrl_c_still_gives_a_report(tmp_path):
         stdout=subprocess.PIPE,
         start_new_session=True,
     ) as process:
-        progress = process.stdout.read(2)
+        opening, progress = process.stdout.readline(), process.stdout.readline()
         os.killpg(process.pid, signal.SIGINT)
         output = process.communicate(timeout=120)[0].decode()
-    assert (progress, process.returncode) == (b"..", pytest.ExitCode.INTERRUPTED)
+    assert opening.startswith(b"Checking grpc")
+    assert re.match(rb"\[ *1/\d+\] +\d+ s  1 passed", progress)
+    assert process.returncode == pytest.ExitCode.INTERRUPTED
     assert "= conformance =" in output and "Traceback" not in output
     report = json.loads((tmp_path / "report.json").read_text())
     assert not report["complete"] and len(report["results"]) >= 1
@@ -152,6 +157,13 @@ def test_a_bad_known_failures_file_is_refused(tmp_path, text, message):
     (tmp_path / "known.toml").write_text(text)
     with pytest.raises(ValueError, match=f"known.toml: .*{message}"):
         known.load(tmp_path / "known.toml")
+
+
+def test_a_known_failures_file_may_start_with_a_byte_order_mark(tmp_path):
+    text = "[[failure]]\r\ncases = ['a/b']\r\nreason = 'é'\r\n"
+    (tmp_path / "known.toml").write_text(text, "utf-8-sig")
+    (failure,) = known.load(tmp_path / "known.toml")
+    assert (failure.pattern, failure.reason) == ("a/b", "é")
 
 
 def test_bad_arguments_are_refused_before_any_case_runs(tmp_path, capfd):

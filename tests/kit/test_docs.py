@@ -1,4 +1,4 @@
-"""The examples of docs/writing-tests.md and docs/writing-a-backend.md."""
+"""The examples of the test kit's pages."""
 
 import re
 import tomllib
@@ -17,7 +17,12 @@ def test_writing_tests(pytester):
     pytester.makepyfile(**{f"test_{n}": source for n, source in enumerate(examples)})
     (command,) = blocks("writing-tests.md", "sh")
     result = pytester.runpytest_subprocess(*command.split()[1:], timeout=300)
-    result.assert_outcomes(passed=2 * (4 + 1 + 1))
+    result.assert_outcomes(passed=2 * (4 + 1 + 1 + 1))
+
+
+def test_checking_collectives(pytester):
+    pytester.makepyfile(*blocks("collectives.md", "python"))
+    pytester.runpytest_subprocess(timeout=300).assert_outcomes(passed=1)
 
 
 def test_writing_a_backend(tmp_path):

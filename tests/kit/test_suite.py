@@ -1,5 +1,6 @@
 """The conformance suite itself, on every backend."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,22 +9,44 @@ import pytest
 
 from rpcbackends.transports import DEFAULT_BACKEND, backend_names
 from rpctest.runtimes import torch_has_tensorpipe
-from tests.kit.backends import EXAMPLE, Conformance
+from tests.kit.backends import EXAMPLE, ROOT, Conformance, register_backend
+
+# Raise it as cases are added, so that none can drop out of the suite unseen.
+CASES = 431
+
+
+def assert_every_case_passed(run):
+    assert run.status == 0 and run.report["complete"]
+    assert run.outcomes == {"passed": len(run.report["results"])}
+    assert run.outcomes["passed"] >= CASES
+
+
+def install(example, tmp_path):
+    source, site = shutil.copytree(example, tmp_path / "source"), tmp_path / "site"
+    install = ["install", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *install, "--target", site, source], check=True
+    )
+    return site
 
 
 @pytest.mark.parametrize("backend", backend_names())
 def test_our_backends_pass(tmp_path, backend):
-    run = Conformance(tmp_path, "--backend", backend)
-    assert run.status == 0 and run.report["complete"]
-    assert len(run.cases("passed")) >= 150
-    assert not run.cases("known_failure")
+    assert_every_case_passed(Conformance(tmp_path, "--backend", backend))
 
 
 @pytest.mark.skipif(not torch_has_tensorpipe(), reason="this torch has no TensorPipe")
 def test_torchs_own_runtime_agrees_with_the_cases(tmp_path):
     run = Conformance(tmp_path, "--backend", "tensorpipe")
     assert run.status == 0 and run.report["complete"]
-    assert len(run.cases("passed")) >= 100
+    assert len(run.report["results"]) >= CASES
+    reasons = {
+        r["reason"] for r in run.report["results"] if r["outcome"] == "unsupported"
+    }
+    assert all(
+        reason.startswith(("the backend takes no", "the backend lacks"))
+        for reason in reasons
+    )
 
 
 def test_calls_rrefs_and_autograd_pass_under_chaos(tmp_path):
@@ -34,12 +57,29 @@ def test_calls_rrefs_and_autograd_pass_under_chaos(tmp_path):
 
 
 def test_the_example_backend_installs_and_passes(tmp_path):
-    source = shutil.copytree(EXAMPLE, tmp_path / "source")
-    site = tmp_path / "site"
-    install = ["install", "--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", *install, "--target", site, source], check=True
+    site = install(EXAMPLE, tmp_path)
+    assert_every_case_passed(
+        Conformance(tmp_path, "--backend", "tcp_example", path=[site])
     )
-    run = Conformance(tmp_path, "--backend", "tcp_example", path=[site])
+
+
+def test_the_example_runtime_passes_its_topics_and_no_others(tmp_path):
+    site = install(ROOT / "examples" / "tiny_runtime", tmp_path)
+    run = Conformance(tmp_path, "--backend", "tiny", path=[site])
     assert run.status == 0 and run.report["complete"]
-    assert len(run.cases("passed")) >= 150
+    assert len(run.report["results"]) >= CASES
+    for result in run.report["results"]:
+        applies = result["topic"] in ("calls", "futures") and result["mode"] != "remote"
+        assert result["outcome"] == ("passed" if applies else "unsupported"), result
+
+
+def test_an_entry_point_that_is_no_adapter_is_refused(tmp_path):
+    register_backend(tmp_path, "odd", "json:loads", group="rpctest.runtimes")
+    run = Conformance(tmp_path, "--backend", "odd", path=[tmp_path])
+    assert run.status != 0 and "not a subclass of rpctest.Runtime" in run.output
+
+
+def test_no_case_imports_a_runtime():
+    for file in (ROOT / "testing/rpctest/conformance/cases").glob("*.py"):
+        naming = r"^\s*(from|import) (rpcbackends|torch\.distributed\.rpc)\b"
+        assert not re.search(naming, file.read_text(), re.MULTILINE), file.name

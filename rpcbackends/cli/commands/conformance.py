@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
     options = {
-        "--rpc-backend": arguments.backend or _default_backends(arguments),
+        "--rpc-backend": arguments.backend or [],
         "--topic": arguments.topic,
         "--known-failures": arguments.known_failures,
         "--rpc-chaos": [arguments.chaos],
@@ -101,18 +101,10 @@ def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
         for option, values in options.items()
         for value in values
         if value is not None
-    ] + (["-k", arguments.k] if arguments.k else [])
-
-
-def _default_backends(arguments: argparse.Namespace) -> list[str]:
-    import torch
-
-    from rpcbackends.transports import backend_names
-
-    bindings = getattr(torch._C, "_distributed_rpc", None)
-    # No fault can be injected into torch's runtime.
-    with_torch = hasattr(bindings, "TensorPipeAgent") and arguments.chaos is None
-    return backend_names() + [_TENSORPIPE] * with_torch
+    ] + [
+        *(["-k", arguments.k] if arguments.k else []),
+        *([] if arguments.backend else ["--all-backends"]),
+    ]
 
 
 def _usable_cores() -> int:

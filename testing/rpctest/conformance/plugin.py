@@ -12,10 +12,12 @@ from rpctest.cluster import UNSUPPORTED
 from rpctest.conformance import known
 from rpctest.conformance.formats import as_json, as_table
 from rpctest.conformance.matrix import as_html
+from rpctest.conformance.progress import Progress
 from rpctest.conformance.results import Case, Outcome, Report, Result
 from rpctest.driver import chaos
-from rpctest.driver.plugin import TIMEOUT
-from rpctest.settings import RANK_PLUGIN, selected_backends
+from rpctest.driver.own_tests import TIMEOUT
+from rpctest.runtimes import Feature, known_backends, runtime_for
+from rpctest.settings import in_rank_process, selected_backends
 
 pytest.register_assert_rewrite("rpctest.conformance.cases")
 
@@ -30,17 +32,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--conformance-json", type=Path, metavar="FILE")
     group.addoption("--conformance-html", type=Path, metavar="FILE")
     group.addoption("--known-failures", type=Path, action="append", default=[])
+    group.addoption("--all-backends", action="store_true")
     group.addoption("--topic", action="append", default=[])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if config.option.all_backends:
+        is_chaotic = config.option.rpc_chaos is not None
+        config.option.rpc_backend = [
+            runtime.name
+            for runtime in map(runtime_for, known_backends())
+            if not runtime.why_unavailable()
+            and (Feature.FAULTS in runtime.features or not is_chaotic)
+        ]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    if config.pluginmanager.has_plugin(RANK_PLUGIN):
+    if in_rank_process(config):
         return
     examiner = Examiner(config)
     config.pluginmanager.register(examiner)
     if not hasattr(config, "workerinput") and not config.option.collectonly:
-        config.pluginmanager.register(Recorder(config, examiner))
+        recorder = Recorder(config, examiner)
+        config.pluginmanager.register(recorder)
+        config.pluginmanager.register(Progress(config, recorder.results))
         _ignore_echoes_of_ctrl_c()
 
 
@@ -86,6 +103,10 @@ class Examiner:
     def pytest_itemcollected(self, item: pytest.Function) -> None:
         case = item.stash[_CASE] = case_of(item)
         self._cases.append(case)
+        topics = runtime_for(case.backend).topics
+        if topics is not None and case.topic not in topics:
+            reason = f"{UNSUPPORTED}: the runtime does not offer this topic"
+            item.add_marker(pytest.mark.skip(reason))
         if failure := next((k for k in self._known if k.matches(case)), None):
             item.stash[_KNOWN] = failure
             if failure.timeout:
@@ -101,8 +122,15 @@ class Examiner:
             if any(map(failure.applies_to, self._backends))
             and not any(map(failure.matches, self._cases))
         ]
+        topics = sorted({case.topic for case in self._cases})
+        self.errors += [
+            f"{backend} declares the unknown topic {topic!r}; choose from "
+            f"{', '.join(topics)}"
+            for backend in self._backends
+            for topic in runtime_for(backend).topics or ()
+            if topic not in topics
+        ]
         if wanted := config.option.topic:
-            topics = sorted({case.topic for case in self._cases})
             self.errors += [
                 f"unknown topic {topic!r}; choose from {', '.join(topics)}"
                 for topic in wanted
@@ -138,7 +166,7 @@ class Recorder:
     def __init__(self, config: pytest.Config, examiner: Examiner) -> None:
         self._config = config
         self._errors = examiner.errors
-        self._results: dict[str, Result] = {}
+        self.results: dict[str, Result] = {}
         # Kept apart, so that a case that is interrupted has no result.
         self._setup_seconds: dict[str, float] = {}
         seed = config.stash.get(chaos.SEED, None)
@@ -160,7 +188,7 @@ class Recorder:
             self._setup_seconds[report.nodeid] = report.duration
             return
         case = Case(*report.conformance_case)
-        result = self._results.setdefault(report.nodeid, Result(case))
+        result = self.results.setdefault(report.nodeid, Result(case))
         result.seconds += report.duration + self._setup_seconds.pop(report.nodeid, 0)
         if report.failed:
             result.outcome, result.detail = Outcome.FAILED, _detail(report)
@@ -175,7 +203,7 @@ class Recorder:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         report = self._report
-        report.results = sorted(self._results.values(), key=_position)
+        report.results = sorted(self.results.values(), key=_position)
         report.errors = list(dict.fromkeys(self._errors))
         report.complete = len(report.results) == session.testscollected > 0
         if report.errors and session.exitstatus == pytest.ExitCode.OK:

@@ -1,5 +1,6 @@
 """Starts the server, and asks it for ranks."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -7,17 +8,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
 
-from rpctest import messages
+from rpctest import messages, sharing
 from rpctest.descriptors import send_descriptors
 from rpctest.server import kill_group
-from rpctest.settings import STARTUP_PATH
+from rpctest.settings import SESSION_ATTRIBUTES, STARTUP_PATH
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _RANK_DEFAULTS = {
@@ -45,19 +45,30 @@ class Launcher:
     """Owns one server process, which warms up in the background."""
 
     def __init__(
-        self, config: pytest.Config, files: Iterable[Path], backends: Iterable[str]
+        self,
+        config: pytest.Config,
+        files: Iterable[Path],
+        backends: Iterable[str],
+        terminal: int,
     ) -> None:
         default_method = "fork" if sys.platform == "linux" else "spawn"
         spawn = (config.getoption("rpc_start_method") or default_method) == "spawn"
         preloaded = [] if spawn else list(backends)
         plan = messages.ServerPlan(
-            spawn, _pytest_command(config), list(map(str, files)), preloaded
+            spawn,
+            _pytest_command(config),
+            list(map(str, files)),
+            preloaded,
+            _seed_options(config),
+            _session_attributes(config),
+            terminal,
         )
         self.directory = Path(tempfile.mkdtemp(prefix="rpctest-"))
         plan_file = self.directory / "plan.pickle"
         plan_file.write_bytes(pickle.dumps(plan))
         self._log = self.directory / "server.log"
-        self._ready = False
+        self.was_ready = False
+        self.stray_threads: list[str] = []
         self.startup_error: str | None = None
         self.channel, theirs = channel_pair()
         import_path = config.stash.get(STARTUP_PATH, sys.path)
@@ -79,7 +90,7 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), terminal],
                 # It must outlive a signal to pytest's group, to end the ranks.
                 start_new_session=True,
             )
@@ -91,7 +102,7 @@ class Launcher:
     def start_rank(
         self, request: messages.StartRank, descriptors: Sequence[int]
     ) -> None:
-        self._await_ready()
+        self.await_ready()
         self.channel.send(request)
         send_descriptors(self.channel, descriptors)
 
@@ -103,38 +114,49 @@ class Launcher:
             f"the process that starts ranks failed (exit code "
             f"{self._process.returncode}). Its output:\n{output}"
         )
-        if not self._ready:
+        if not self.was_ready:
             self.startup_error = message
         return pytest.fail.Exception(message, pytrace=False)
 
-    def close(self) -> None:
+    def close(self, show_stacks: bool = False) -> None:
         """End the server, which first ends any rank."""
+        if not show_stacks:
+            with contextlib.suppress(OSError):  # it may be gone
+                self.channel.send(messages.Dismiss())
         self.channel.close()
         try:
-            self._process.wait(_EXIT_SECONDS if self._ready else 0)
+            self._process.wait(_EXIT_SECONDS if self.was_ready else 0)
         except subprocess.TimeoutExpired:
             kill_group(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.directory, ignore_errors=True)
 
-    def _await_ready(self) -> None:
-        if self._ready:
+    def await_ready(self) -> None:
+        if self.was_ready:
             return
         try:
             ready = self.channel.poll(_STARTUP_SECONDS) and self.channel.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             ready = None
         if not ready:
             raise self.failure()
-        self._ready = True
-        if ready.threads:
-            warnings.warn(
-                f"importing the tests started threads ({', '.join(ready.threads)}) "
-                "that forked ranks will not have; start them in a fixture, or use "
-                "--rpc-start-method spawn",
-                pytest.PytestWarning,
-                stacklevel=1,
-            )
+        self.was_ready = True
+        self.stray_threads = ready.threads
+
+
+def _seed_options(config: pytest.Config) -> dict[str, int | str]:
+    return {
+        name: value
+        for name, value in vars(config.option).items()
+        if name.endswith("seed") and isinstance(value, int | str)
+    }
+
+
+def _session_attributes(config: pytest.Config) -> dict[tuple[str, str], bytes]:
+    return {
+        (kind, name): sharing.pack_or_explain(value, f"{kind}.{name}")
+        for (kind, name), value in config.stash.get(SESSION_ATTRIBUTES, {}).items()
+    }
 
 
 def _pytest_command(config: pytest.Config) -> list[str]:

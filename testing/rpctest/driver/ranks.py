@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from rpctest import messages
 from rpctest.driver.launcher import Launcher, channel_pair
 from rpctest.server import kill_group
 
+LOOPBACK = "127.0.0.1"
 _REAP_SECONDS = 30
 
 
@@ -28,6 +30,7 @@ class Rank:
     killed: bool = False  # on purpose: by the test, or by the driver
     frozen: bool = False
     left_body: bool = False
+    restarts: int = 0
 
     @property
     def is_alive(self) -> bool:
@@ -56,26 +59,46 @@ class Ranks:
         self._launcher = launcher
         self.files = messages.RunFiles(Path(tempfile.mkdtemp(dir=launcher.directory)))
         self.all: list[Rank] = []
+        self._capture = True
+        self._reservation: socket.socket | None = None
+        # False while an exception from a signal handler could tear a message in two.
+        self.is_between_messages = False
 
     @property
     def alive(self) -> list[Rank]:
         return [rank for rank in self.all if rank.is_alive]
 
+    def reserve_port(self) -> int:
+        """Return a port that only a listener that asks for it by number can get."""
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind((LOOPBACK, 0))
+        return self._reservation.getsockname()[1]
+
     def start(self, job: messages.Job, capture: bool) -> None:
         self.files.job.write_bytes(pickle.dumps(job))
+        self._capture = capture
         for number in range(job.world_size):
-            ours, theirs = channel_pair()
-            with theirs, contextlib.ExitStack() as opened:
-                streams = [1, 2]
-                if capture:
-                    streams = [
-                        opened.enter_context(path.open("ab")).fileno()
-                        for kind in ("stdout", "stderr")
-                        for path in [self.files.of_rank(number, kind)]
-                    ]
-                request = messages.StartRank(str(self.files.directory), number)
-                self._launcher.start_rank(request, [theirs.fileno(), *streams])
-            self.all.append(Rank(number, ours))
+            self.all.append(self._start_one(number, restarts=0))
+
+    def restart(self, number: int) -> None:
+        old = self.all[number]
+        old.channel.close()
+        self.all[number] = self._start_one(number, old.restarts + 1)
+
+    def _start_one(self, number: int, restarts: int) -> Rank:
+        ours, theirs = channel_pair()
+        with theirs, contextlib.ExitStack() as opened:
+            streams = [1, 2]
+            if self._capture:
+                streams = [
+                    opened.enter_context(path.open("ab")).fileno()
+                    for kind in ("stdout", "stderr")
+                    for path in [self.files.of_rank(number, kind)]
+                ]
+            request = messages.StartRank(str(self.files.directory), number, restarts)
+            self._launcher.start_rank(request, [theirs.fileno(), *streams])
+        return Rank(number, ours, restarts=restarts)
 
     def events(self, timeout: float | None) -> Iterator[tuple[Rank, object]]:
         """Wait for something to happen, and yield it with the rank that it concerns."""
@@ -83,7 +106,9 @@ class Ranks:
         # The server names every process before any rank can ask to kill one.
         starting = any(rank.pid is None for rank in self.all)
         listening = [r for r in self.alive if not (starting or r.channel.closed)]
+        self.is_between_messages = True
         ready = wait([server, *(rank.channel for rank in listening)], timeout)
+        self.is_between_messages = False
         for rank in listening:
             if rank.channel in ready:
                 yield from self._receive(rank)
@@ -133,4 +158,6 @@ class Ranks:
                 self._launcher.close()
         for rank in self.all:
             rank.channel.close()
+        if self._reservation:
+            self._reservation.close()
         shutil.rmtree(self.files.directory, ignore_errors=True)

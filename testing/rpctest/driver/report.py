@@ -8,18 +8,30 @@ import pytest
 
 from rpctest.messages import Problem, Snapshot, Verdict
 
+# These decide a test only if no other rank goes on to fail.
+SOFT_VERDICTS = (Verdict.SKIPPED, Verdict.XFAILED)
+
 
 class Finding(NamedTuple):
     rank: int
     problem: Problem
     after_the_end: bool  # the harness had begun to end the test
+    in_a_collective: bool = False  # the rank has seen an error from one
 
 
 class Hang(NamedTuple):
     phase: str
-    seconds: float
+    ending: str  # as in "it timed out after 60 s"
     states: dict[int, list[str]]
     snapshots: dict[int, Snapshot]
+    is_deadlock: bool = False
+
+
+class Collectives(NamedTuple):
+    """What the ranks' collectives add to the report."""
+
+    mistake: str = ""  # which fails the test, and explains any crash
+    unmatched: str = ""  # which may explain a hang, or an error from a collective
 
 
 def crash_problem(exit_code: int, phase: str, stack: str) -> Problem:
@@ -36,19 +48,21 @@ def crash_problem(exit_code: int, phase: str, stack: str) -> Problem:
 
 
 def outcome(
-    findings: Sequence[Finding], hang: Hang | None, footer: str
+    findings: Sequence[Finding],
+    hang: Hang | None,
+    collectives: Collectives,
+    footer: str,
 ) -> BaseException | None:
     """Return the exception that tells pytest the outcome, or None for a pass."""
-    causes, consequences = _separate(findings)
+    causes, consequences = _separate(findings, bool(collectives.mistake), bool(hang))
     verdicts = {finding.problem.verdict: finding.problem for finding in causes[::-1]}
-    failures = [
-        finding
-        for finding in causes
-        if finding.problem.verdict in (Verdict.FAILED, Verdict.CRASHED)
-    ]
-    if hang or failures:
-        parts = [_format_hang(hang)] if hang else []
+    failures = list(filter(_is_failure, causes))
+    if hang or failures or collectives.mistake:
+        parts = [collectives.mistake]
+        parts += [format_hang(hang, collectives.unmatched)] if hang else []
         parts += map(_format_failure, _merge(failures))
+        if not hang and not collectives.mistake and failures[0].in_a_collective:
+            parts.append(collectives.unmatched)
         parts += [_format_consequences(consequences), footer]
         return pytest.fail.Exception("\n\n".join(filter(None, parts)), pytrace=False)
     if Verdict.XFAILED in verdicts:
@@ -65,23 +79,36 @@ def skip(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
-def _separate(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
+def _is_failure(finding: Finding) -> bool:
+    return finding.problem.verdict in (Verdict.FAILED, Verdict.CRASHED)
+
+
+def _separate(
+    findings: Sequence[Finding], mistaken: bool, hung: bool
+) -> tuple[list[Finding], list[Finding]]:
     """Split the findings into causes, and what merely follows from those."""
+    early = [finding for finding in findings if not finding.after_the_end]
     # Peers can notice a crash before the driver does, so their order says nothing.
-    crashed = any(
-        finding.problem.verdict is Verdict.CRASHED and not finding.after_the_end
-        for finding in findings
-    )
-    causes: list[Finding] = []
-    consequences: list[Finding] = []
-    for finding in findings:
-        follows = (
-            finding.after_the_end
-            or finding.problem.verdict is Verdict.ABORTED
-            or (crashed and finding.problem.may_follow_a_crash)
+    crashed = any(finding.problem.verdict is Verdict.CRASHED for finding in early)
+    failed_alone = any(_is_failure(f) and not f.in_a_collective for f in early)
+    skipped = any(finding.problem.verdict in SOFT_VERDICTS for finding in early)
+    only_skipped = skipped and not (mistaken or hung or any(map(_is_failure, early)))
+
+    def follows(finding: Finding) -> bool:
+        problem = finding.problem
+        if problem.verdict is Verdict.ABORTED:
+            return True
+        if finding.after_the_end:
+            return problem.may_follow_a_crash or not only_skipped
+        if mistaken and problem.verdict is Verdict.CRASHED:
+            return True
+        return problem.may_follow_a_crash and (
+            crashed
+            or mistaken
+            or (finding.in_a_collective and (failed_alone or skipped))
         )
-        (consequences if follows else causes).append(finding)
-    return causes, consequences
+
+    return [f for f in findings if not follows(f)], list(filter(follows, findings))
 
 
 def _merge(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -117,9 +144,13 @@ def _format_consequences(findings: Sequence[Finding]) -> str:
     return "\n".join(["As a result:", *lines]) if lines else ""
 
 
-def _format_hang(hang: Hang) -> str:
+def format_hang(hang: Hang, unmatched: str) -> str:
     what = "the test" if hang.phase == "call" else f"the test's {hang.phase}"
-    lines = [f"{what} hung: it timed out after {hang.seconds:g} s", ""]
+    lines = [
+        f"{what} {'deadlocked' if hang.is_deadlock else 'hung'}: {hang.ending}",
+        "",
+    ]
+    lines += [unmatched, ""] if unmatched else []
     ranks_by_stacks: dict[str, list[int]] = {}
     for rank, states in hang.states.items():
         calls, stacks = hang.snapshots.get(rank, Snapshot([], ""))

@@ -5,11 +5,21 @@ import time
 from collections.abc import Callable
 
 from rpctest import messages
+from rpctest.collectives import calls, tables
+from rpctest.collectives.ledger import Ledger
 from rpctest.driver.meetings import Meetings
 from rpctest.driver.ranks import Rank, Ranks
-from rpctest.driver.report import Finding, Hang, crash_problem
+from rpctest.driver.report import (
+    SOFT_VERDICTS,
+    Collectives,
+    Finding,
+    Hang,
+    crash_problem,
+)
+from rpctest.driver.stalls import PROBE_SECONDS, Stalls
 from rpctest.messages import Reply, Stage
-from rpctest.rank.process import ABORT_SIGNAL, DUMP_SIGNAL
+from rpctest.server import ABORT_SIGNAL, DUMP_SIGNAL
+from rpctest.stacks import without_launchers
 
 # Setup and teardown get this long, or as long as the body if that is more.
 _PHASE_SECONDS = 120
@@ -23,8 +33,14 @@ _SNAPSHOT_SECONDS = 3
 class Run:
     """One test on one backend."""
 
+    is_seeded = True
+
     def __init__(
-        self, ranks: Ranks, timeout: float, converse: Callable[[messages.Prompt], str]
+        self,
+        ranks: Ranks,
+        ledger: Ledger,
+        timeout: float,
+        converse: Callable[[messages.Prompt], str],
     ) -> None:
         self.ranks = ranks
         self.findings: list[Finding] = []
@@ -34,17 +50,48 @@ class Run:
         self._converse = converse
         self._meetings = Meetings(ranks)
         self._snapshots: dict[int, messages.Snapshot] = {}
+        self._ledger = ledger
+        self._stalls = Stalls(ranks)
+        self._left_unmatched = ""
+        self._unmatched_at_hang = ""
         self._phase = "setup"
         self._debugged = False
         self._ending = False
+        self._is_stalled = False
+        self._expects_departures = False
 
     @property
-    def is_troubled(self) -> bool:
-        return bool(self.findings or self.hang)
+    def is_over(self) -> bool:
+        """Whether the test has an outcome other than a pass."""
+        return bool(self.findings) or self._is_troubled
+
+    @property
+    def collectives(self) -> Collectives:
+        mismatch = self._ledger.mismatch
+        return Collectives(
+            tables.describe_mismatch(mismatch) if mismatch else self._left_unmatched,
+            self._unmatched_at_hang
+            or tables.describe_unmatched(self._ledger.open_groups()),
+        )
+
+    @property
+    def _is_troubled(self) -> bool:
+        """Whether there is no point in letting the ranks go on."""
+        problems = (finding.problem for finding in self.findings)
+        return bool(
+            self.hang
+            or self._is_stalled
+            or self._ledger.mismatch
+            or self._left_unmatched
+            or any(p.is_final or p.verdict not in SOFT_VERDICTS for p in problems)
+        )
 
     def set_up(self) -> None:
         """Return when every rank is about to run the body, or the run is over."""
-        self._advance(lambda: self._meetings.all_at(Stage.BODY_STARTS))
+        self._advance(
+            lambda: len(self._meetings.at(Stage.BODY_STARTS))
+            == len(self._still_in_body())
+        )
 
     def complete(self) -> None:
         """Run the body and the teardown."""
@@ -59,12 +106,15 @@ class Run:
         limit = self._timeout
         if self._phase != "call":
             limit = max(limit, _PHASE_SECONDS)
-        while not self._wait(lambda: self.is_troubled or arrived(), limit):
+        while not self._wait(lambda: self._is_troubled or arrived(), limit, watch=True):
             if not self._debugged:
-                self._record_hang(limit)
-        if self.is_troubled:
-            self.wind_down(grace=0 if self.hang else _GRACE_SECONDS)
-        return not self.is_troubled
+                self.record_hang(f"it timed out after {limit:g} s")
+        if self._is_stalled and not self.findings:
+            self.record_hang("every rank waits for another", is_deadlock=True)
+        if self.is_over:
+            is_stuck = self.hang or self._is_stalled or not self._is_troubled
+            self.wind_down(grace=0 if is_stuck else _GRACE_SECONDS)
+        return not self.is_over
 
     def wind_down(self, grace: float) -> None:
         """End the run early, letting ranks tear their fixtures down if they can."""
@@ -72,6 +122,7 @@ class Run:
             self._end_bodies(grace)
         elif self.hang:
             return
+        self._answer_waiters()
         self._wait(lambda: not self.ranks.alive, _CLEANUP_SECONDS)
 
     def _end_bodies(self, grace: float) -> None:
@@ -97,44 +148,88 @@ class Run:
     def _answer_waiters(self) -> None:
         meetings = self._meetings
         meetings.release_those_ready()
-        meetings.release_barrier(lenient=not self.is_troubled)
-        if self.is_troubled or self._ending:
+        meetings.release_barrier(lenient=not self._is_troubled)
+        meetings.release_example_parties()
+        if ended := meetings.all_at(Stage.ALL_ENDED) and meetings.at(Stage.ALL_ENDED):
+            self._check_all_matched()
+            if not self._is_troubled:
+                meetings.release(ended)
+        if self._is_troubled or self._ending:
             meetings.refuse("it was waiting for the other ranks")
-        if self._ending:
+        if self._ending or self._expects_departures:
             meetings.release(meetings.at(Stage.BODY_ENDED), False)
 
-    def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
+    def _check_all_matched(self) -> None:
+        if not self.is_over and (groups := self._ledger.unexcused_groups()):
+            headline = tables.headline_of_unmatched(groups[0])
+            self._left_unmatched = f"{headline}\n\n{tables.describe_unmatched(groups)}"
+
+    def _wait(
+        self, done: Callable[[], bool], seconds: float, watch: bool = False
+    ) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
             remaining = deadline - time.monotonic()
             if remaining <= 0:
                 return False
-            for rank, event in self.ranks.events(min(remaining, 3600)):
+            for rank, event in self.ranks.events(min(remaining, PROBE_SECONDS)):
                 self._handle(rank, event)
             self._answer_waiters()
+            if watch and self._stalls.is_due and not done():
+                self._look_for_a_stall()
         return True
 
+    def _look_for_a_stall(self) -> None:
+        for rank in self.ranks.alive:
+            self._ledger.settle(rank.number)
+        unmatched, deserted = self._ledger.waiting_ranks(), bool(self.findings)
+        if unmatched or deserted or self._meetings.is_everyone_parked():
+            self._is_stalled = self._stalls.is_certain(unmatched, deserted)
+
     def _handle(self, rank: Rank, event: object) -> None:
+        if isinstance(event, messages.Activity):
+            self._stalls.note_answer(rank, event)
+            return
+        self._stalls.note_progress()
         match event:
             case messages.Request():
                 self._handle_request(rank, event)
             case messages.Problem():
-                self.findings.append(Finding(rank.number, event, self._ending))
+                self._add_finding(rank, event)
             case messages.Finished():
                 self.finished[rank.number] = event
             case messages.Snapshot():
                 self._snapshots[rank.number] = event
             case messages.Exited(_, code):
-                on_purpose = rank.killed and code == -signal.SIGKILL
-                if not on_purpose and rank.number not in self.finished:
-                    stack = self.ranks.read(rank.number, "stacks")
-                    problem = crash_problem(code, self._phase, stack)
-                    self.findings.append(Finding(rank.number, problem, self._ending))
+                self._handle_exit(rank, code)
+            case _ if isinstance(event, calls.Event) and not self._ending:
+                self._ledger.add(rank.number, event)
+
+    def _add_finding(self, rank: Rank, problem: messages.Problem) -> None:
+        in_a_collective = rank.number in self._ledger.saw_errors
+        self.findings.append(
+            Finding(rank.number, problem, self._ending, in_a_collective)
+        )
+
+    def _handle_exit(self, rank: Rank, code: int) -> None:
+        on_purpose = rank.killed and code == -signal.SIGKILL
+        if not on_purpose and rank.number not in self.finished:
+            self._ledger.settle(rank.number)
+            self._add_finding(rank, self._crash_of(rank, code))
+        elif not self.is_over:
+            self._ledger.lose(rank.number)
+
+    def _crash_of(self, rank: Rank, code: int) -> messages.Problem:
+        return crash_problem(code, self._phase, self.ranks.read(rank.number, "stacks"))
 
     def _handle_request(self, rank: Rank, request: messages.Request) -> None:
         match request.action:
             case messages.Post(flag, value):
                 self._meetings.flags[flag] = value
+                rank.send(Reply(request.id))
+                return
+            case messages.ExpectDepartures():
+                self._expects_departures = True
                 rank.send(Reply(request.id))
                 return
             case messages.Resume(target):
@@ -146,15 +241,24 @@ class Run:
                 self._debugged = True
                 rank.send(Reply(request.id, self._converse(request.action)))
                 return
+            case messages.Restart(target) if self.ranks.all[target].is_alive:
+                rank.send(Reply(request.id, False))
+                return
+            case messages.Restart(target):
+                self.finished.pop(target, None)
+                self.ranks.restart(target)
             case messages.Gather(Stage.BODY_ENDED):
                 rank.left_body = True
             case messages.Kill(target):
+                self._ledger.lose(target)
                 self.ranks.all[target].kill()
             case messages.Freeze(target):
                 self.ranks.all[target].signal(signal.SIGSTOP)
         self._meetings.add(rank, request)
 
-    def _record_hang(self, limit: float) -> None:
+    def record_hang(self, ending: str, is_deadlock: bool = False) -> None:
+        """Find out where each rank is."""
+        self._unmatched_at_hang = self.collectives.unmatched
         states = {rank.number: self._describe(rank) for rank in self.ranks.all}
         running = [rank for rank in self.ranks.alive if not rank.frozen]
         for rank in running:
@@ -168,11 +272,18 @@ class Run:
         if silent:
             self._wait(lambda: False, 1)
         for rank in silent:
-            stacks = self.ranks.read(rank.number, "stacks")
+            stacks = without_launchers(self.ranks.read(rank.number, "stacks"))
             self._snapshots.setdefault(rank.number, messages.Snapshot([], stacks))
-        self.hang = Hang(self._phase, limit, states, self._snapshots)
+        self.hang = Hang(self._phase, ending, states, self._snapshots, is_deadlock)
 
     def _describe(self, rank: Rank) -> list[str]:
         if not rank.is_alive:
             return ["was killed" if rank.killed else "has exited"]
-        return ["is frozen"] if rank.frozen else self._meetings.describe(rank)
+        if rank.frozen:
+            return ["is frozen"]
+        verdicts = [f.problem for f in self.findings if f.rank == rank.number]
+        if verdicts:
+            return [f"has {p.verdict.name.lower()}: {p.summary}" for p in verdicts]
+        is_unmatched = rank.number in self._ledger.waiting_ranks()
+        unmatched = ["has a collective that is unmatched"] * is_unmatched
+        return self._meetings.describe(rank) or unmatched

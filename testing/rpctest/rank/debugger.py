@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from rpctest import messages
-from rpctest.rank.control import Control
+from rpctest.control import Control
 
 
 class _Terminal(io.TextIOBase):

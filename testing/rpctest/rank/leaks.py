@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rpctest import messages
-from rpctest.rank.control import Control
-from rpctest.rank.stacks import format_threads
+from rpctest.control import Control
 from rpctest.runtimes import Runtime
+from rpctest.stacks import format_threads
 
 _LEAKABLE = {
     "owned_rrefs": "RRefs that it owns",
@@ -20,7 +20,7 @@ _LEAKABLE = {
     "autograd_contexts": "autograd contexts",
 }
 # Libraries start these once and keep them for the life of the process.
-_RESIDENT_THREADS = ("tqdm_monitor",)
+RESIDENT_THREADS = ("tqdm_monitor",)
 _RESIDENT_PROCESSES = (
     "multiprocessing.resource_tracker",
     "multiprocessing.forkserver",
@@ -69,7 +69,7 @@ def leaked_threads(
         if thread not in before
         # A native thread that once ran Python code stays listed for ever.
         and not isinstance(thread, threading._DummyThread)
-        and not thread.name.startswith(_RESIDENT_THREADS + ignored)
+        and not thread.name.startswith(RESIDENT_THREADS + ignored)
         and thread.is_alive()
     ]
     for thread in new:
@@ -97,6 +97,11 @@ def _live_children() -> dict[int, str]:
             pass
     except ChildProcessError:
         return {}
+    return child_processes()
+
+
+def child_processes() -> dict[int, str]:
+    """Return the command of each child, but for those that libraries keep."""
     children = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it ended meanwhile

@@ -7,6 +7,7 @@ files, so that a rank runs its test through pytest itself.
 import json
 import os
 import sys
+import threading
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -14,8 +15,10 @@ from typing import NoReturn
 import pytest
 
 from rpctest import messages, server
-from rpctest.rank.preload import Preloaded, make_forks_cheap
+from rpctest.rank.isolation import Isolation
+from rpctest.rank.preload import make_forks_cheap, preload
 from rpctest.rank.runner import RankRunner
+from rpctest.rank.seeds import Generators
 from rpctest.settings import RANK_PLUGIN
 from rpctest.spec import key_of
 
@@ -25,9 +28,11 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config,
 ) -> Generator[None, None, None]:
     # Registered here, once, since that takes milliseconds.
-    runner = RankRunner(early_config)
+    plan = server.load_plan()
+    runner = RankRunner(early_config, Generators())
     early_config.pluginmanager.register(runner, RANK_PLUGIN)
-    early_config.pluginmanager.register(_Collector(server.load_plan(), runner))
+    early_config.pluginmanager.register(Isolation(early_config, plan))
+    early_config.pluginmanager.register(_Collector(plan, runner))
     return (yield)
 
 
@@ -35,15 +40,24 @@ class _Collector:
     def __init__(self, plan: messages.ServerPlan, runner: RankRunner) -> None:
         self._runner = runner
         self._plan = plan
-        backends = plan.preloaded_backends
-        self._preloaded = Preloaded(backends) if backends else None
+        if plan.preloaded_backends:
+            preload(plan.preloaded_backends)
         self._items: dict[str, pytest.Item] = {}
         self._errors: list[str] = []
+        self._threads_of_plugins: set[threading.Thread] = set()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self) -> Generator[None, object, object]:
+        self._threads_of_conftests = set(threading.enumerate())
+        return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         session.config.args = self._plan.files
         session.config.option.pyargs = False
+        # They serve the session, as pytest-rerunfailures' does, and no rank needs them.
+        running = set(threading.enumerate())
+        self._threads_of_plugins = running - self._threads_of_conftests
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items[key_of(item)] = item
@@ -61,11 +75,9 @@ class _Collector:
             channel = int(os.environ[messages.CHANNEL_VARIABLE])
             self._become_rank(messages.StartRank(*request), channel)
         make_forks_cheap()
-        server.serve(self._become_rank)
+        server.serve(self._become_rank, self._threads_of_plugins)
 
     def _become_rank(self, request: messages.StartRank, channel: int) -> NoReturn:
         os.set_inheritable(channel, False)
-        if self._preloaded:
-            self._preloaded.reseed()
         self._runner.join(request, Connection(channel))
         self._runner.run(self._items, self._errors)

@@ -43,38 +43,14 @@ def make_forks_cheap() -> None:
             madvise(start, end - start, _MADV_COLLAPSE)
 
 
-class Preloaded:
-    """Imports torch and the backends, without starting a thread."""
-
-    def __init__(self, backends: Iterable[str]) -> None:
-        for name in _IMPORTED_LAZILY:
-            if importlib.util.find_spec(name):
-                importlib.import_module(name)
-        for backend in backends:
-            try:
-                runtime_for(backend).preload()
-            except Exception:
-                # Its own tests will fail with this error; other backends' can run.
-                traceback.print_exc()
-        self._seeds = _seeds()
-
-    def reseed(self) -> None:
-        """Give this rank its own random numbers, unless the tests chose a seed."""
-        import numpy
-        import torch
-
-        torch_seed, numpy_seed = _seeds()
-        if torch_seed == self._seeds[0]:
-            torch.default_generator.seed()
-        if numpy_seed == self._seeds[1]:
-            numpy.random.seed()
-
-
-def _seeds() -> tuple[int, bytes]:
-    import numpy
-    import torch
-
-    return (
-        torch.initial_seed(),
-        numpy.random.get_state(legacy=False)["state"]["key"].tobytes(),
-    )
+def preload(backends: Iterable[str]) -> None:
+    """Import torch and the backends, without starting a thread."""
+    for name in _IMPORTED_LAZILY:
+        if importlib.util.find_spec(name):
+            importlib.import_module(name)
+    for backend in backends:
+        try:
+            runtime_for(backend).preload()
+        except Exception:
+            # Its own tests will fail with this error; other backends' can run.
+            traceback.print_exc()

@@ -1,33 +1,69 @@
 """Describes what went wrong in a rank, for the driver."""
 
+import sys
+
 import pytest
 
+from rpctest.control import Aborted
 from rpctest.messages import Problem, Verdict
-from rpctest.rank.control import Aborted
+from rpctest.rank.examples import FailedElsewhere
 
 
 def problem_of(
-    report: pytest.TestReport, error: pytest.ExceptionInfo[BaseException]
-) -> Problem:
-    """Describe a phase of the test that raised `error`."""
+    item: pytest.Item,
+    report: pytest.TestReport,
+    error: pytest.ExceptionInfo[BaseException] | None,
+) -> Problem | None:
+    """Describe a phase of the test, unless it passed."""
     phase = report.when or "call"
-    if error.errisinstance(Aborted):
-        return Problem(Verdict.ABORTED, phase, str(error.value))
+    value = error.value if error else None
+    if isinstance(value, Aborted) or _failed_elsewhere(value):
+        return Problem(Verdict.ABORTED, phase, str(value))
+    if isinstance(value, SystemExit) and (reason := torch_skip_reason(value.code)):
+        return Problem(Verdict.SKIPPED, phase, reason)
+    # Whether an xfail test passed is known only of all ranks together.
+    if report.passed or report.longreprtext.startswith("[XPASS(strict)]"):
+        return None
     if hasattr(report, "wasxfail"):
-        return Problem(Verdict.XFAILED, phase, report.wasxfail)
+        excuses_anything = not isinstance(value, pytest.xfail.Exception) and not any(
+            "raises" in mark.kwargs for mark in item.iter_markers("xfail")
+        )
+        return Problem(
+            Verdict.XFAILED, phase, report.wasxfail, is_final=excuses_anything
+        )
     if report.skipped:
         assert isinstance(report.longrepr, tuple)
         reason = report.longrepr[2].removeprefix("Skipped: ")
         return Problem(Verdict.SKIPPED, phase, reason)
-    crash = getattr(report.longrepr, "reprcrash", None)
+    return failure_of(phase, report.longrepr, error)
+
+
+def failure_of(
+    phase: str, shown: object, error: pytest.ExceptionInfo[BaseException] | None
+) -> Problem:
+    """Describe a failure that pytest has formatted as `shown`."""
+    crash = getattr(shown, "reprcrash", None)
     return Problem(
         Verdict.FAILED,
         phase,
-        summary=crash.message if crash else error.exconly(),
-        detail=report.longreprtext,
+        summary=crash.message if crash else error.exconly() if error else str(shown),
+        detail=str(shown).strip(),
         location=f"{crash.path}:{crash.lineno}" if crash else "",
-        may_follow_a_crash=error.errisinstance((RuntimeError, OSError)),
+        may_follow_a_crash=bool(error and error.errisinstance((RuntimeError, OSError))),
     )
+
+
+def torch_skip_reason(exit_code: object) -> str | None:
+    """Say what an exit code means, if torch's decorators use it to skip a test."""
+    harness = sys.modules.get("torch.testing._internal.common_distributed")
+    skips = harness.TEST_SKIPS.values() if harness else ()
+    return next((skip.message for skip in skips if skip.exit_code == exit_code), None)
+
+
+def _failed_elsewhere(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_failed_elsewhere, error.exceptions))
+    return isinstance(error, FailedElsewhere)
 
 
 def leak_problem(leaks: list[str]) -> Problem:

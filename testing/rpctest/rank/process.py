@@ -10,18 +10,21 @@ import sys
 import pytest
 
 from rpctest import messages
-
-# The driver sends these: to end the test's body, and to get stacks without the GIL.
-ABORT_SIGNAL = signal.SIGUSR2
-DUMP_SIGNAL = signal.SIGUSR1
+from rpctest.server import DUMP_SIGNAL
 
 
 def prepare_process(
-    config: pytest.Config, job: messages.Job, files: messages.RunFiles, rank: int
+    config: pytest.Config,
+    job: messages.Job,
+    files: messages.RunFiles,
+    request: messages.StartRank,
 ) -> None:
+    rank = request.rank
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
     os.environ.update(job.environment)
+    if job.torch_test is None:
+        os.environ.update(_as_under_torchrun(request, job.world_size))
     os.chdir(job.working_directory)
     sys.path[:] = job.import_path
     threads = os.environ["OMP_NUM_THREADS"]
@@ -34,7 +37,7 @@ def prepare_process(
     # A shell starts background jobs with SIGINT ignored, and children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    dump = os.open(files.of_rank(rank, "stacks"), os.O_WRONLY | os.O_CREAT)
+    dump = os.open(files.of_rank(rank, "stacks"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(DUMP_SIGNAL, dump)
 
@@ -45,3 +48,15 @@ def prepare_process(
         handler.setFormatter(pytest_logging.formatter)
         handler.setLevel(pytest_logging.log_level or logging.NOTSET)
         logging.getLogger().addHandler(handler)
+
+
+def _as_under_torchrun(request: messages.StartRank, world_size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(request.rank)),
+        **dict.fromkeys(
+            ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)
+        ),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "TORCHELASTIC_RESTART_COUNT": str(request.restarts),
+    }

@@ -10,44 +10,59 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import TracebackType
 from typing import Any, NoReturn
 
 import cloudpickle
 import pytest
 
 from rpctest import coverage_relay, messages, sharing
-from rpctest.class_style import RpcAgentTestFixture
 from rpctest.cluster import Cluster, set_current_cluster
+from rpctest.collectives.interception import Interceptor
+from rpctest.control import Aborted, Control
+from rpctest.imports import when_imported
 from rpctest.messages import Gather, Problem, Stage, Verdict
-from rpctest.rank import leaks
-from rpctest.rank.control import THREAD_NAME, Aborted, Control
+from rpctest.rank import setup
+from rpctest.rank.activity import Observer
 from rpctest.rank.debugger import Debugger
-from rpctest.rank.problems import leak_problem, problem_of
-from rpctest.rank.process import ABORT_SIGNAL, prepare_process
-from rpctest.rank.stacks import format_threads
-from rpctest.runtimes import runtime_for
+from rpctest.rank.examples import Lockstep
+from rpctest.rank.problems import problem_of
+from rpctest.rank.process import prepare_process
+from rpctest.rank.seeds import Generators
+from rpctest.rank.torch_process import TorchProcess
+from rpctest.runtimes import Feature, runtime_for
+from rpctest.server import ABORT_SIGNAL
 from rpctest.spec import spec_of
 
 
 class RankRunner:
     """The pytest plugin of a rank."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, generators: Generators) -> None:
         self._config = config
+        self._generators = generators
 
     def join(self, request: messages.StartRank, channel: Connection) -> None:
         """Make this process the rank that was asked for."""
+        self._request = request
         self._rank = request.rank
         self._files = messages.RunFiles(Path(request.directory))
         self._job: messages.Job = pickle.loads(self._files.job.read_bytes())
-        self._runtime = runtime_for(self._job.backend)
-        prepare_process(self._config, self._job, self._files, self._rank)
+        prepare_process(self._config, self._job, self._files, request)
         self._interruptible = False
         signal.signal(ABORT_SIGNAL, self._on_abort_signal)
-        self._control = Control(channel, self._snapshot)
+        self._observer = Observer(runtime_for(self._job.backend))
+        self._control = Control(channel, self._answer)
         self._debugger = Debugger(self._rank, self._control)
         self._finished = messages.Finished()
         self._healthy = True
+        self._has_exited = False
+        self._exit_code = 0
+
+    def _answer(self, question: object) -> object:
+        if isinstance(question, messages.Probe):
+            return self._observer.activity()
+        return self._observer.snapshot()
 
     def run(self, items: Mapping[str, pytest.Item], errors: Sequence[str]) -> NoReturn:
         item = items.get(self._job.key)
@@ -62,23 +77,27 @@ class RankRunner:
         sys.stdout.flush()
         sys.stderr.flush()
         self._control.tell(self._finished)
-        os._exit(0)
+        os._exit(self._exit_code)
 
     def _run_item(self, item: pytest.Function) -> None:
-        spec = spec_of(item)
-        assert spec is not None
-        self._item, self._spec = item, spec
-        self.cluster = Cluster(self._rank, self._job, spec, self._files, self._control)
-        set_current_cluster(self.cluster)
+        job, control = self._job, self._control
+        self._item = item
+        self._interceptor = Interceptor(
+            control.tell, lambda: control.ask(messages.Kill(self._rank)), str(item.path)
+        )
+        if job.check_collectives:
+            self._interceptor.record()
+        # Not the whole key: its path differs from one machine to the next.
+        seed = f"{job.seed} {job.key.partition('::')[2]} {job.stage}"
+        self._generators.seed(f"{seed} {self._rank} {self._request.restarts}")
+        when_imported("hypothesis.core", Lockstep(self._rank, seed, control).install)
         self._debugger.install()
-        config = self._job.coverage_config
+        config = job.coverage_config
         measurement = coverage_relay.start(config) if config else None
         # Through the hook, whose wrappers explain assertions and catch warnings.
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         if measurement:
             self._finished.coverage = coverage_relay.finish(measurement)
-        if self._runtime.supports_faults:
-            self._finished.faults = self.cluster.faults.counts()
         self._finished.properties = [
             (name, value if isinstance(value, int | float | None) else str(value))
             for name, value in item.user_properties
@@ -86,44 +105,86 @@ class RankRunner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
+        if self._job.torch_test:
+            self._exit_code = TorchProcess(
+                item, self._job, self._rank, self._control, self._report
+            ).run()
+        else:
+            self._run_phases(item)
+        return True
+
+    def _run_phases(self, item: pytest.Function) -> None:
+        spec = spec_of(item)
+        assert spec is not None
+        self._spec = spec
+        self.cluster = Cluster(self._rank, self._job, spec, self._files, self._control)
+        self.cluster.restarts = self._request.restarts
+        self.cluster.collective_faults = self._interceptor.faults
+        set_current_cluster(self.cluster)
         threads_before = set(threading.enumerate())
-        hooks = item.ihook
         if self._phase("setup", self._set_up):
             self._phase("call", self._call)
-        self._healthy &= self._control.ask(Gather(Stage.BODY_ENDED))
-        self._phase(
-            "teardown", lambda: hooks.pytest_runtest_teardown(item=item, nextitem=None)
-        )
-        if self._healthy:
-            self._phase("teardown", lambda: self._shut_down(threads_before))
-        return True
+        if not self._has_exited:
+            self._healthy &= self._control.ask(Gather(Stage.BODY_ENDED))
+        self._phase("teardown", lambda: self._tear_down(threads_before))
+        if Feature.FAULTS in self.cluster.features:
+            self._finished.faults = self.cluster.faults.counts()
 
     def _phase(self, when: Any, action: Callable[[], object]) -> bool:
         call = pytest.CallInfo.from_call(action, when)
-        if call.excinfo is None and when != "call":
-            return True
         # unittest keeps its errors back until the report is made.
         report = self._item.ihook.pytest_runtest_makereport(item=self._item, call=call)
-        if call.excinfo is None:
+        error = call.excinfo
+        if when == "call" and error and _is_clean_exit(error.value):
+            self._has_exited = True
             return True
-        problem = problem_of(report, call.excinfo)
-        if self._job.debug_failures and problem.verdict is Verdict.FAILED:
-            self._debugger.post_mortem(call.excinfo.tb, problem.detail)
-        self._report(problem)
-        return False
+        problem = problem_of(self._item, report, error)
+        if problem:
+            self._report(problem, error.tb if error else None)
+        return problem is None
 
-    def _report(self, problem: Problem) -> None:
+    def _report(self, problem: Problem, traceback: TracebackType | None = None) -> None:
+        if traceback and self._job.debug_failures and problem.verdict is Verdict.FAILED:
+            self._debugger.post_mortem(traceback, problem.detail)
         self._healthy = False
         self._control.tell(problem)
 
     def _set_up(self) -> None:
         self._interruptibly(self._item.ihook.pytest_runtest_setup)
+        size = self._item.funcargs.get("world_size")
+        is_unnamed = self._spec.world_size is None and self._spec.stages is None
+        if is_unnamed and isinstance(size, int) and size != self._job.world_size:
+            pytest.fail(
+                f"the fixture world_size is {size}, but the test has "
+                f"{self._job.world_size} ranks: a fixture sets the size only if it "
+                f"has params, so pass world_size={size} to dist_init",
+                pytrace=False,
+            )
         self._control.ask(Gather(Stage.BODY_STARTS))
 
     def _call(self) -> None:
         if self._job.debug_rank == self._rank:
             self._item.obj = _stopping_at_entry(self._item.obj, self._debugger)
         self._interruptibly(self._item.ihook.pytest_runtest_call)
+
+    def _tear_down(self, threads_before: set[threading.Thread]) -> None:
+        item, instance = self._item, self._item.instance
+        item.ihook.pytest_runtest_teardown(item=item, nextitem=None)
+        # A unittest class may have a second error to report, such as `tearDown`'s.
+        if not self._healthy or self._has_exited or getattr(item, "_excinfo", None):
+            return
+        # Let go of fixture values and attributes of `self`, as pytest would later.
+        item.funcargs.clear()
+        getattr(instance, "__dict__", {}).clear()
+        patience = float(self._config.getini("rpctest_leak_timeout"))
+        setup.shut_down(
+            self.cluster,
+            self._spec,
+            self._control,
+            self._report,
+            threads_before,
+            patience,
+        )
 
     def _interruptibly(self, hook: Callable[..., object]) -> None:
         self._interruptible = True
@@ -145,69 +206,8 @@ class RankRunner:
 
     def start_cluster(self) -> Cluster:
         """Start what `dist_init` asked for."""
-        cluster = self.cluster
-        if self._spec.setup_process_group:
-            import torch.distributed
-
-            torch.distributed.init_process_group(
-                "gloo",
-                init_method=self._files.rendezvous("process-group"),
-                rank=cluster.rank,
-                world_size=cluster.world_size,
-            )
-        if self._spec.setup_rpc:
-            instance = self._item.instance
-            options = (
-                instance.rpc_backend_options
-                if isinstance(instance, RpcAgentTestFixture)
-                else cluster.rpc_backend_options()
-            )
-            cluster._start_rpc(
-                cluster.name(cluster.rank), cluster.rank, cluster.world_size, options
-            )
-        return cluster
-
-    def _shut_down(self, threads_before: set[threading.Thread]) -> None:
-        spec, runtime = self._spec, self._runtime
-        patience = float(self._config.getini("rpctest_leak_timeout"))
-        self._drop_test_references()
-        if runtime.supports_faults:
-            self.cluster.faults.heal()
-        survivors = self._control.ask(Gather(Stage.TEARDOWN))
-        graceful = spec.clean_shutdown and (
-            runtime.shuts_down_without_dead_peers
-            or len(survivors) == self._job.world_size
-        )
-        if graceful and spec.check_leaks:
-            found = leaks.leaked_references(runtime, self._control, patience)
-            if found:
-                self._report(leak_problem(found))
-            # Every rank reports its leaks before any ends, and causes errors.
-            self._control.ask(Gather(Stage.TEARDOWN))
-        if runtime.is_initialized():
-            self.cluster.rpc.shutdown(graceful=graceful)
-        if spec.setup_process_group:
-            import torch.distributed
-
-            if torch.distributed.is_initialized():
-                torch.distributed.destroy_process_group()
-        if spec.check_leaks:
-            ignored = () if graceful else ("rpcbackends-",)
-            found = leaks.leaked_threads(threads_before, ignored, patience)
-            if found := found + leaks.leaked_processes(patience):
-                self._report(leak_problem(found))
-
-    def _drop_test_references(self) -> None:
-        """Let go of fixture values and attributes of `self`, as pytest would later."""
-        self._item.funcargs.clear()
-        getattr(self._item.instance, "__dict__", {}).clear()
-
-    def _snapshot(self) -> messages.Snapshot:
-        running = self._runtime.is_initialized()
-        return messages.Snapshot(
-            self._runtime.describe_calls() if running else [],
-            format_threads(t for t in threading.enumerate() if t.name != THREAD_NAME),
-        )
+        setup.start(self.cluster, self._spec, self._files, self._item.instance)
+        return self.cluster
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(
@@ -230,6 +230,10 @@ class RankRunner:
                     warning_message.lineno,
                 )
             )
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (0, None)
 
 
 def _stopping_at_entry(test: Callable[..., Any], debugger: Debugger) -> Any:

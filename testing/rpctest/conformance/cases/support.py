@@ -1,6 +1,8 @@
 """What the cases of several topics share. Rank N is the worker named "workerN"."""
 
+import contextlib
 import functools
+import sys
 import threading
 import weakref
 
@@ -72,6 +74,41 @@ def hold(value=None):
     cluster.post("started")
     cluster.wait("release")
     return value
+
+
+@contextlib.contextmanager
+def posting_once_waiting(flag, on_ranks=None):
+    """Post `flag` once the block has come to rest in a wait, and fail if it never does.
+
+    It stages a race with a call that blocks, and so cannot post for itself.
+    """
+    cluster = current_cluster()
+    if on_ranks is not None and cluster.rank not in on_ranks:
+        yield
+        return
+    waiter, ended, posted = threading.get_ident(), threading.Event(), threading.Event()
+
+    def watch():
+        positions = []
+        while not ended.wait(0.005):
+            if entered:
+                frame = sys._current_frames()[waiter]
+                positions.append((frame.f_code, frame.f_lasti))
+                del frame  # it would keep the block's values alive
+            if len(positions) >= 5 and len(set(positions[-5:])) == 1:
+                posted.set()
+                cluster.post(flag)
+                return
+
+    entered, watcher = False, threading.Thread(target=watch)
+    watcher.start()
+    entered = True
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+    assert posted.is_set(), f"it returned without waiting, so {flag!r} was not posted"
 
 
 class HoldInBackward(torch.autograd.Function):

@@ -735,6 +735,32 @@ def test_context_is_released_when_its_block_raises(cluster):
         wait_for_counter(rank, "autograd_contexts", 0)
 
 
+@dist_init(world_size=3)
+@on_rank_zero
+def test_context_whose_calls_need_no_gradient_is_released(cluster):
+    with cluster.autograd.context() as context_id:
+        result = call("worker1", call, "worker2", square, torch.ones(2))
+        assert not result.requires_grad
+        assert call("worker1", echo, "no tensor") == "no tensor"
+        assert cluster.autograd.get_gradients(context_id) == {}
+    for rank in range(3):
+        wait_for_counter(rank, "autograd_contexts", 0)
+
+
+@dist_init(world_size=2)
+@on_rank_zero
+def test_nested_context_is_refused_and_harmless(cluster):
+    x = trainable([1.0, 2.0])
+    with cluster.autograd.context() as context_id:
+        with (
+            pytest.raises(RuntimeError, match="(?i)context"),
+            cluster.autograd.context(),
+        ):
+            pass
+        cluster.autograd.backward(context_id, [call("worker1", square, x).sum()])
+        assert cluster.autograd.get_gradients(context_id)[x].tolist() == [2, 4]
+
+
 @dist_init(world_size=1)
 def test_released_context_cannot_be_used(cluster):
     context_id = new_context_id()
@@ -797,6 +823,23 @@ def test_failing_backward_function_raises_at_the_root(exec_mode):
 def test_failure_on_the_root_behind_a_call(cluster):
     with pytest.raises(RuntimeError, match="no way back"):
         gradients_of(lambda: call("worker1", square, fail_in_backward(leaf(2))).sum())
+
+
+@dist_init(world_size=1)
+def test_backward_needs_a_root(cluster):
+    with cluster.autograd.context() as context_id:
+        with pytest.raises(RuntimeError, match="(?i)no tensors"):
+            cluster.autograd.backward(context_id, [])
+        with pytest.raises(TypeError, match="roots"):
+            cluster.autograd.backward(context_id, None)
+
+
+@dist_init(world_size=1)
+def test_leaf_is_no_root(cluster):
+    with cluster.autograd.context() as context_id:
+        with pytest.raises(RuntimeError, match="gradient function"):
+            cluster.autograd.backward(context_id, [trainable(1.0)])
+        assert cluster.autograd.get_gradients(context_id) == {}
 
 
 @dist_init(world_size=1)

@@ -7,9 +7,10 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
-from rpctest import current_cluster, dist_init
+from rpctest import Feature, current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     NO_TIMEOUT,
     call,
@@ -90,7 +91,8 @@ def test_every_parameter_can_be_named(cluster):
     named = {"to": "worker1", "func": pow, "args": (2,), "kwargs": {"exp": 5}}
     assert cluster.rpc.rpc_sync(**named, timeout=30) == 32
     assert cluster.rpc.rpc_async(**named, timeout=30).wait() == 32
-    assert cluster.rpc.remote(**named, timeout=30).to_here() == 32
+    if Feature.RREFS in cluster.features:
+        assert cluster.rpc.remote(**named, timeout=30).to_here() == 32
 
 
 @dist_init(world_size=2)
@@ -99,7 +101,8 @@ def test_destination_by_name_rank_or_info(cluster):
     for destination in ("worker1", 1, cluster.rpc.get_worker_info("worker1")):
         assert cluster.rpc.rpc_sync(destination, own_name) == "worker1"
         assert cluster.rpc.rpc_async(destination, own_name).wait() == "worker1"
-        assert cluster.rpc.remote(destination, own_name).to_here() == "worker1"
+        if Feature.RREFS in cluster.features:
+            assert cluster.rpc.remote(destination, own_name).to_here() == "worker1"
 
 
 @dist_init(world_size=2)
@@ -157,6 +160,40 @@ def test_script_function(cluster, exec_mode):
     assert exec_mode.call(peer, scripted, ones, 2).tolist() == [2.5, 2.5]
     assert exec_mode.call(peer, scripted, ones, scale=3, shift=1.0).tolist() == [4, 4]
     cluster.barrier()
+
+
+class Tally:
+    def __init__(self, start: int):
+        self.total = start
+
+    def plus(self, amount: int) -> int:
+        return self.total + amount
+
+
+@dist_init(world_size=2)
+def test_script_class_as_the_function(cluster):
+    scripted = torch.jit.script(Tally)
+    cluster.barrier()
+    tally = call(1 - cluster.rank, scripted, 40)
+    assert type(tally) is Tally and tally.plus(2) == 42
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.register_buffer("factor", torch.tensor(factor))
+
+    def forward(self, tensor):
+        return tensor * self.factor
+
+
+@dist_init(world_size=2)
+@on_rank_zero
+def test_method_of_a_scripted_module_is_refused_at_the_call(cluster):
+    module = torch.jit.script(Scale(2.0))
+    with pytest.raises(Exception, match="pickle.*ScriptMethod"):
+        cluster.rpc.rpc_async("worker1", module.forward, args=(torch.tensor(3.0),))
+    assert call("worker1", own_name) == "worker1"
 
 
 @dist_init(world_size=2)
@@ -257,10 +294,12 @@ def count_runs():
 @on_rank_zero
 def test_each_call_runs_exactly_once(cluster):
     futures = [cluster.rpc.rpc_async("worker1", record, args=(n,)) for n in range(50)]
-    rrefs = [cluster.rpc.remote("worker1", record, args=(n,)) for n in range(50, 60)]
-    results = [future.wait() for future in futures] + [r.to_here() for r in rrefs]
-    assert results == list(range(60))
-    assert call("worker1", count_runs) == dict.fromkeys(range(60), 1)
+    waits = [future.wait for future in futures]
+    if Feature.RREFS in cluster.features:
+        rrefs = [cluster.rpc.remote("worker1", record, (n,)) for n in range(50, 60)]
+        waits += [rref.to_here for rref in rrefs]
+    assert [wait() for wait in waits] == list(range(len(waits)))
+    assert call("worker1", count_runs) == dict.fromkeys(range(len(waits)), 1)
 
 
 @dist_init(world_size=2)
@@ -315,7 +354,8 @@ def test_async_execution_answers_with_the_future_value(cluster):
         request = ("worker1", ask_and_shout, ("worker0",))
         assert cluster.rpc.rpc_sync(*request) == "WORKER0"
         assert cluster.rpc.rpc_async(*request).wait() == "WORKER0"
-        assert cluster.rpc.remote(*request).to_here() == "WORKER0"
+        if Feature.RREFS in cluster.features:
+            assert cluster.rpc.remote(*request).to_here() == "WORKER0"
 
 
 @dist_init(world_size=2, rpc_options={"num_worker_threads": 2})

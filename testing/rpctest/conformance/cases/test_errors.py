@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-from rpcbackends.errors import SerializationError
 from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     call,
@@ -225,9 +224,9 @@ def test_unpicklable_result(cluster):
 @dist_init(world_size=2)
 @on_rank_zero
 def test_unpicklable_values_raise_serialization_error(cluster):
-    with pytest.raises(SerializationError):
+    with pytest.raises(cluster.errors.serialization):
         call("worker1", echo, make_lock())
-    with pytest.raises(SerializationError):
+    with pytest.raises(cluster.errors.serialization):
         call("worker1", make_lock)
 
 

@@ -9,9 +9,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rpcbackends.errors import RpcTimeoutError, WorkerLostError
-from rpcbackends.transports import Feature, Kind
-from rpctest import ExecMode, current_cluster, dist_init
+from rpctest import ExecMode, Feature, current_cluster, dist_init, runtime_for
 from rpctest.conformance.cases.support import (
     NO_TIMEOUT,
     SHORT_TIMEOUT,
@@ -33,11 +31,15 @@ RUNS = []
 each_fault = pytest.mark.parametrize("fault", ["drop", "delay", "duplicate", "reorder"])
 
 
+def kind(name):
+    return runtime_for(current_cluster().backend).message_kind(name)
+
+
 def inject(fault, *kinds, **selection):
     """Start a fault on this rank. It ends with the test, if not before."""
     if fault == "delay":
         selection["seconds"] = 0.05
-    return getattr(current_cluster().faults, fault)(*kinds, **selection)
+    return getattr(current_cluster().faults, fault)(*map(kind, kinds), **selection)
 
 
 def inject_everywhere(fault, *kinds, **selection):
@@ -66,8 +68,8 @@ def double_on(worker, tensor):
 @dist_init(world_size=2)
 @each_fault
 def test_functions_run_once_when_requests_and_answers_suffer(cluster, fault):
-    requests = inject_everywhere(fault, Kind.CALL, Kind.REMOTE, Kind.FETCH, count=3)
-    answers = inject_everywhere(fault, Kind.RESULT, count=3)
+    requests = inject_everywhere(fault, "CALL", "REMOTE", "FETCH", count=3)
+    answers = inject_everywhere(fault, "RESULT", count=3)
     peer = cluster.name(1 - cluster.rank)
     labels = [(mode.name, repeat) for repeat in range(2) for mode in REMOTE_MODES]
     for label in labels:
@@ -81,7 +83,7 @@ def test_functions_run_once_when_requests_and_answers_suffer(cluster, fault):
 @on_rank_zero
 def test_function_runs_once_when_its_request_is_sent_again_and_again(cluster):
     call("worker1", echo, "the link is up")
-    with cluster.faults.hold(Kind.CALL) as held:
+    with cluster.faults.hold(kind("CALL")) as held:
         future = cluster.rpc.rpc_async("worker1", run, ("once",))
         held.wait(hits=3)
     assert future.wait() == "once"
@@ -91,7 +93,7 @@ def test_function_runs_once_when_its_request_is_sent_again_and_again(cluster):
 @dist_init(world_size=2)
 @each_fault
 def test_errors_arrive(cluster, fault):
-    injected = inject_everywhere(fault, Kind.ERROR, count=1)
+    injected = inject_everywhere(fault, "ERROR", count=1)
     with pytest.raises(ValueError, match="as planned"):
         call(cluster.name(1 - cluster.rank), fail, "as planned")
     injected.wait()
@@ -103,7 +105,7 @@ def test_errors_arrive(cluster, fault):
 def test_large_tensor_arrives_intact(cluster, fault):
     tensor = torch.arange(6_000_000, dtype=torch.int32)
     # Through shared memory it is one frame, and has no chunks.
-    with inject(fault, Kind.CALL, Kind.CHUNK, count=3) as injected:
+    with inject(fault, "CALL", "CHUNK", count=3) as injected:
         assert torch.equal(call("worker1", echo, tensor), tensor)
     assert injected.hits
 
@@ -127,7 +129,7 @@ def test_every_future_completes_and_runs_once_under_heavy_chaos(cluster):
 @dist_init(world_size=3)
 @each_fault
 def test_forwarded_rref_is_freed_after_its_last_holder(cluster, fault):
-    counting = inject_everywhere(fault, Kind.RREF, count=3)
+    counting = inject_everywhere(fault, "RREF", count=3)
     if cluster.rank == 0:
         rref = cluster.rpc.remote("worker1", Tracked, ("value",))
         future = cluster.rpc.rpc_async("worker2", label_of, (rref,))
@@ -141,7 +143,7 @@ def test_forwarded_rref_is_freed_after_its_last_holder(cluster, fault):
 @dist_init(world_size=3)
 @on_rank_zero
 def test_rref_reaches_a_third_worker_before_its_owner_hears_of_it(cluster):
-    with cluster.faults.hold(Kind.REMOTE, to="worker1") as held:
+    with cluster.faults.hold(kind("REMOTE"), to="worker1") as held:
         rref = cluster.rpc.remote("worker1", Tracked, ("late",))
         future = cluster.rpc.rpc_async("worker2", label_of, (rref,))
         del rref
@@ -178,9 +180,9 @@ def test_rref_outlives_its_creator_while_the_new_holder_is_cut_off(cluster):
 @dist_init(world_size=3)
 @each_fault
 def test_gradients_count_once_and_contexts_are_released(cluster, fault):
-    gradients = inject_everywhere(fault, Kind.GRADIENT, count=2)
-    inject_everywhere(fault, Kind.BACKWARD, count=2)
-    inject_everywhere(fault, Kind.CONTEXT, count=2)
+    gradients = inject_everywhere(fault, "GRADIENT", count=2)
+    inject_everywhere(fault, "BACKWARD", count=2)
+    inject_everywhere(fault, "CONTEXT", count=2)
     if cluster.rank == 0:
         x = leaf(3)
         with cluster.autograd.context() as context_id:
@@ -197,7 +199,7 @@ def test_gradients_count_once_and_contexts_are_released(cluster, fault):
 @on_rank_zero
 def test_partition_fails_only_its_own_calls_and_heals(cluster):
     with cluster.faults.partition("worker1"):
-        with pytest.raises(RpcTimeoutError):
+        with pytest.raises(cluster.errors.timeout):
             cluster.rpc.rpc_sync("worker1", run, ("early",), timeout=SHORT_TIMEOUT)
         waiting = cluster.rpc.rpc_async("worker1", run, ("patient",))
         assert call("worker2", echo, "unaffected") == "unaffected"
@@ -210,9 +212,9 @@ def test_partition_fails_only_its_own_calls_and_heals(cluster):
 @dist_init(world_size=2)
 @on_rank_zero
 def test_frozen_worker_answers_once_it_is_resumed(cluster):
-    with cluster.faults.duplicate(Kind.CALL), cluster.freeze(1):
+    with cluster.faults.duplicate(kind("CALL")), cluster.freeze(1):
         waiting = cluster.rpc.rpc_async("worker1", run, ("patient",))
-        with pytest.raises(RpcTimeoutError):
+        with pytest.raises(cluster.errors.timeout):
             cluster.rpc.rpc_sync("worker1", echo, (1,), timeout=SHORT_TIMEOUT)
     assert waiting.wait() == "patient"
     assert call("worker1", runs) == {"patient": 1}
@@ -221,18 +223,18 @@ def test_frozen_worker_answers_once_it_is_resumed(cluster):
 @dist_init(world_size=2, requires=[Feature.FAILURE_DETECTION])
 @on_rank_zero
 def test_undelivered_call_fails_when_its_callee_dies(cluster):
-    with cluster.faults.drop(Kind.CALL) as dropped:
+    with cluster.faults.drop(kind("CALL")) as dropped:
         future = cluster.rpc.rpc_async("worker1", echo, (1,), timeout=NO_TIMEOUT)
         dropped.wait()
         cluster.kill(1)
-        with pytest.raises(WorkerLostError):
+        with pytest.raises(cluster.errors.worker_lost):
             future.wait()
 
 
 @dist_init(world_size=3, setup_rpc=False)
 @each_fault
 def test_start_up_and_graceful_shutdown_finish(cluster, fault):
-    injected = inject(fault, Kind.MEMBERSHIP, Kind.SHUTDOWN, count=4)
+    injected = inject(fault, "MEMBERSHIP", "SHUTDOWN", count=4)
     cluster.init_rpc()
     future = cluster.rpc.rpc_async((cluster.rank + 1) % 3, run, ("last",))
     cluster.rpc.shutdown()

@@ -5,13 +5,12 @@ import os
 import queue
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from rpctest import current_cluster, dist_init
+from rpctest import Feature, current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     call,
     echo,
@@ -19,6 +18,7 @@ from rpctest.conformance.cases.support import (
     hold,
     on_rank_zero,
     own_name,
+    posting_once_waiting,
 )
 
 
@@ -242,9 +242,8 @@ def test_await_raises_the_remote_error(cluster):
         asyncio.run(main())
 
 
-def interrupt_and_hold(caller_pid):
-    # A round trip and a pause, so that the caller has most likely begun to wait.
-    call("worker0", time.sleep, 0.05)
+def interrupt_and_hold(caller_pid, flag):
+    current_cluster().wait(flag)
     os.kill(caller_pid, signal.SIGINT)
     hold()
 
@@ -257,10 +256,12 @@ def test_ctrl_c_interrupts_every_kind_of_wait(cluster):
         lambda *request: cluster.rpc.rpc_sync(*request),
         lambda *request: cluster.rpc.rpc_async(*request).wait(),
         lambda *request: cluster.rpc.rpc_async(*request).then(echo).wait(),
-        lambda *request: cluster.rpc.remote(*request).to_here(),
     ]
-    for wait in waits:
-        with pytest.raises(KeyboardInterrupt):
-            wait("worker1", interrupt_and_hold, (os.getpid(),))
+    if Feature.RREFS in cluster.features:
+        waits.append(lambda *request: cluster.rpc.remote(*request).to_here())
+    for number, wait in enumerate(waits):
+        flag = f"in wait {number}"
+        with posting_once_waiting(flag), pytest.raises(KeyboardInterrupt):
+            wait("worker1", interrupt_and_hold, (os.getpid(), flag))
         assert call("worker1", own_name) == "worker1"
     cluster.post("release")

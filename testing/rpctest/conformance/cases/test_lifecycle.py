@@ -15,9 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from rpcbackends.errors import RpcTimeoutError, ShutdownError, WorkerLostError
-from rpcbackends.transports import Feature
-from rpctest import current_cluster, dist_init
+from rpctest import Feature, current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     KEPT,
     NO_TIMEOUT,
@@ -27,9 +25,14 @@ from rpctest.conformance.cases.support import (
     keep,
     on_rank_zero,
     own_name,
+    posting_once_waiting,
 )
 
 LOOPBACK = "127.0.0.1"
+
+each_shutdown_error = pytest.mark.parametrize(
+    "is_typed", [False, True], ids=["RuntimeError", "ShutdownError"]
+)
 
 
 def assert_pair_talks(cluster):
@@ -79,6 +82,21 @@ def test_worker_info_is_a_value(cluster):
     assert first != second
     assert {first, second, cluster.rpc.get_worker_info()} == {first, second}
     assert call("worker1", echo, first) == first
+
+
+@dist_init(world_size=3)
+def test_worker_infos_list_the_group_in_order_of_rank(cluster):
+    expected = [cluster.rpc.get_worker_info(cluster.name(rank)) for rank in range(3)]
+    assert list(cluster.rpc.get_worker_infos()) == expected
+
+
+@dist_init(world_size=1, setup_rpc=False)
+@pytest.mark.parametrize(
+    "name", ["", "two words", "a*b", "w" * 500], ids=["empty", "space", "star", "long"]
+)
+def test_invalid_name_is_refused(cluster, name):
+    with pytest.raises((ValueError, RuntimeError), match="(?i)worker name"):
+        cluster.init_rpc(name)
 
 
 @dist_init(world_size=2, setup_rpc=False)
@@ -141,10 +159,8 @@ def test_rendezvous_through_the_store_of_a_launcher(cluster):
 def test_rank_zero_may_start_last(cluster):
     if cluster.rank == 0:
         cluster.wait("joining")
-        time.sleep(0.2)  # the other rank's head start
-    else:
-        cluster.post("joining")
-    cluster.init_rpc()
+    with posting_once_waiting("joining", on_ranks=[1]):
+        cluster.init_rpc()
     assert_pair_talks(cluster)
     cluster.rpc.shutdown()
 
@@ -153,7 +169,7 @@ def test_rank_zero_may_start_last(cluster):
 def test_peer_that_never_joins(cluster, tmp_path):
     alone = {"init_method": f"file://{tmp_path}/store", "init_timeout": 0.3}
     with (
-        pytest.raises(RpcTimeoutError, match=r"\b1\b"),
+        pytest.raises(cluster.errors.timeout, match=r"\b1\b"),
         session(cluster, world_size=2, **alone),
     ):
         pass
@@ -185,8 +201,9 @@ def assert_every_use_raises(rpc, error_type):
 
 
 @dist_init(world_size=1, setup_rpc=False)
-@pytest.mark.parametrize("error_type", [RuntimeError, ShutdownError])
-def test_use_before_init_and_after_shutdown(cluster, error_type):
+@each_shutdown_error
+def test_use_before_init_and_after_shutdown(cluster, is_typed):
+    error_type = cluster.errors.shutdown if is_typed else RuntimeError
     assert_every_use_raises(cluster.rpc, error_type)
     cluster.init_rpc()
     cluster.rpc.shutdown()
@@ -199,24 +216,25 @@ def test_use_before_init_and_after_shutdown(cluster, error_type):
 @dist_init(world_size=2, setup_rpc=False)
 def test_worker_serves_while_it_waits_in_shutdown(cluster):
     cluster.init_rpc()
-    if cluster.rank == 1:
-        cluster.post("parking")
-    else:
+    if cluster.rank == 0:
         cluster.wait("parking")
         for _ in range(20):
             assert call("worker1", call, "worker0", own_name) == "worker0"
             time.sleep(0.01)  # idle moments, in which a hasty shutdown would end
-    cluster.rpc.shutdown()
+    with posting_once_waiting("parking", on_ranks=[1]):
+        cluster.rpc.shutdown()
 
 
 @dist_init(world_size=2, setup_rpc=False)
 def test_session_waits_in_shutdown_beyond_the_call_timeout(cluster):
-    with session(cluster, cluster.init_method, rpc_timeout=0.1):
+    with contextlib.ExitStack() as joined:
+        joined.enter_context(session(cluster, cluster.init_method, rpc_timeout=0.1))
         if cluster.rank == 1:
-            cluster.post("parking")
+            with posting_once_waiting("parking"):
+                joined.close()
         else:
             cluster.wait("parking")
-            time.sleep(0.4)
+            time.sleep(0.4)  # several times the timeout
             assert cluster.rpc.rpc_sync(1, own_name, timeout=NO_TIMEOUT) == "worker1"
 
 
@@ -224,7 +242,7 @@ def test_session_waits_in_shutdown_beyond_the_call_timeout(cluster):
 def test_shutdown_with_a_timeout_names_who_is_missing(cluster):
     cluster.init_rpc()
     if cluster.rank == 0:
-        with pytest.raises(RpcTimeoutError, match="worker1"):
+        with pytest.raises(cluster.errors.timeout, match="worker1"):
             cluster.rpc.shutdown(timeout=0.2)
         cluster.post("gave up")
     else:
@@ -247,15 +265,24 @@ def test_session_outlives_the_rank_that_hosts_its_store(cluster):
 
 
 def slowly(value):
-    time.sleep(0.2)  # long enough for every worker to reach shutdown first
+    """Return only when every worker has been waiting in shutdown for a moment."""
+    cluster = current_cluster()
+    for rank in range(cluster.world_size):
+        cluster.wait(f"rank {rank} is parked")
+    time.sleep(0.1)  # in which a hasty shutdown would end
     return value
+
+
+def shut_down_and_say_so(cluster):
+    with posting_once_waiting(f"rank {cluster.rank} is parked"):
+        cluster.rpc.shutdown()
 
 
 @dist_init(world_size=2, setup_rpc=False)
 def test_graceful_shutdown_completes_calls_in_flight(cluster):
     cluster.init_rpc()
     futures = [cluster.rpc.rpc_async(1 - cluster.rank, slowly, (n,)) for n in range(5)]
-    cluster.rpc.shutdown()
+    shut_down_and_say_so(cluster)
     assert all(future.done() for future in futures)
     assert [future.wait() for future in futures] == list(range(5))
 
@@ -271,7 +298,7 @@ def test_graceful_shutdown_waits_for_calls_that_calls_start(cluster):
     cluster.init_rpc()
     if cluster.rank == 0:
         cluster.rpc.rpc_async(1, hand_on, args=([2, 0],))
-    cluster.rpc.shutdown()
+    shut_down_and_say_so(cluster)
     assert KEPT == ["visited"]
 
 
@@ -286,8 +313,9 @@ def test_shutdown_with_rrefs_still_held(cluster):
 
 
 @dist_init(world_size=2, setup_rpc=False)
-@pytest.mark.parametrize("error_type", [RuntimeError, ShutdownError])
-def test_abrupt_shutdown_fails_its_pending_calls(cluster, error_type):
+@each_shutdown_error
+def test_abrupt_shutdown_fails_its_pending_calls(cluster, is_typed):
+    error_type = cluster.errors.shutdown if is_typed else RuntimeError
     cluster.init_rpc()
     if cluster.rank == 0:
         future = cluster.rpc.rpc_async("worker1", hold, timeout=NO_TIMEOUT)
@@ -305,7 +333,7 @@ def test_abrupt_shutdown_fails_its_pending_calls(cluster, error_type):
 def test_abrupt_shutdown_fails_the_calls_of_others(cluster):
     cluster.init_rpc()
     if cluster.rank == 0:
-        with pytest.raises(WorkerLostError, match="worker1"):
+        with pytest.raises(cluster.errors.worker_lost, match="worker1"):
             cluster.rpc.rpc_sync("worker1", hold, timeout=NO_TIMEOUT)
         cluster.post("release")
         cluster.rpc.shutdown()
@@ -372,10 +400,12 @@ def test_init_again_under_another_name_and_rank(cluster, tmp_path):
 def test_session_again_at_the_same_address(cluster, tmp_path, scheme):
     with shared_port(cluster) as (port, _):
         place = f"{LOOPBACK}:{port}" if scheme == "tcp" else tmp_path / "store"
-        for late_rank in (None, 0, 1, None):
-            if cluster.rank == late_rank:
-                time.sleep(0.2)  # the other rank is back first
-            with session(cluster, f"{scheme}://{place}"):
+        for turn, early_rank in enumerate([None, 1, 0, None]):
+            if early_rank == 1 - cluster.rank:
+                cluster.wait(f"back for turn {turn}")
+            with contextlib.ExitStack() as joined:
+                with posting_once_waiting(f"back for turn {turn}", [early_rank]):
+                    joined.enter_context(session(cluster, f"{scheme}://{place}"))
                 assert_pair_talks(cluster)
 
 
@@ -457,7 +487,7 @@ def test_replacement_takes_the_name_and_rank_of_a_dead_worker(cluster):
     cluster.barrier()
     if cluster.rank == 0:
         cluster.kill(1)
-        with pytest.raises(WorkerLostError):
+        with pytest.raises(cluster.errors.worker_lost):
             call("worker1", own_name)
     cluster.barrier()
     if cluster.rank == 2:
@@ -541,10 +571,10 @@ def test_forked_child_cannot_use_or_harm_its_parent_links(cluster):
 
 
 SCRIPT = """
-import atexit, sys, threading
-from rpcbackends import rpc
+import atexit, importlib, sys, threading
 
-backend, address, world_size = sys.argv[1:]
+module, backend, address, world_size = sys.argv[1:]
+rpc = importlib.import_module(module)
 rpc.init_rpc(
     "script", backend, int(world_size) - 1, int(world_size),
     rpc.RpcBackendOptions(init_method=address),
@@ -556,8 +586,8 @@ rpc.init_rpc(
 def script(cluster, folder, world_size, ending):
     """Run a program that joins as the last rank, and check that it exits quietly."""
     (path := folder / "script.py").write_text(SCRIPT + ending)
-    arguments = [cluster.backend, cluster.init_method, str(world_size)]
-    command = [sys.executable, path, *arguments]
+    arguments = [cluster.rpc.__name__, cluster.backend, cluster.init_method]
+    command = [sys.executable, path, *arguments, str(world_size)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield

@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rpcbackends.errors import WorkerLostError
-from rpcbackends.transports import Feature
-from rpctest import current_cluster, dist_init
+from rpctest import Feature, current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     NO_TIMEOUT,
     Tracked,
@@ -48,7 +46,7 @@ def start_held(worker):
 
 
 def assert_lost(worker, wait):
-    with pytest.raises(WorkerLostError, match=worker) as caught:
+    with pytest.raises(current_cluster().errors.worker_lost, match=worker) as caught:
         wait()
     assert caught.value.worker == worker
 

@@ -7,7 +7,6 @@ import time
 import pytest
 import torch
 
-from rpcbackends.errors import RpcTimeoutError
 from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import (
     NO_TIMEOUT,
@@ -36,6 +35,11 @@ def times_out_then_release(error_type=RuntimeError):
 
 def start_held(timeout, value=None):
     return current_cluster().rpc.rpc_async("worker1", hold, (value,), timeout=timeout)
+
+
+@dist_init(world_size=1)
+def test_default_timeout_is_a_minute(cluster):
+    assert cluster.rpc_backend_options().rpc_timeout == 60
 
 
 @dist_init(world_size=2)
@@ -74,7 +78,7 @@ def test_every_kind_of_timeout_is_an_rpc_timeout_error(cluster):
         lambda: pending.to_here(timeout=SHORT_TIMEOUT),
     ]
     for wait in waits:
-        with pytest.raises(RpcTimeoutError, match="worker1") as caught:
+        with pytest.raises(cluster.errors.timeout, match="worker1") as caught:
             wait()
         assert isinstance(caught.value, TimeoutError)
     cluster.post("release")
@@ -168,14 +172,14 @@ def test_fetch_can_be_repeated_after_its_timeout(cluster):
 @on_rank_zero
 def test_rref_whose_creation_timed_out_raises_when_fetched(cluster):
     rref = cluster.rpc.remote("worker1", hold, timeout=SHORT_TIMEOUT)
-    with times_out_then_release(RpcTimeoutError):
+    with times_out_then_release(cluster.errors.timeout):
         rref.to_here()
 
 
 @dist_init(world_size=1)
 def test_remote_to_self_times_out(cluster):
     rref = cluster.rpc.remote("worker0", hold, timeout=SHORT_TIMEOUT)
-    with times_out_then_release(RpcTimeoutError):
+    with times_out_then_release(cluster.errors.timeout):
         rref.to_here()
     assert cluster.rpc.remote("worker0", own_name).to_here() == "worker0"
 

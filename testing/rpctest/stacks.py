@@ -1,5 +1,6 @@
 """Shows where a rank's threads are."""
 
+import re
 import sys
 import threading
 import traceback
@@ -9,7 +10,7 @@ from pathlib import Path
 import _pytest
 import pluggy
 
-_KIT = Path(__file__).parents[1]
+_KIT = Path(__file__).parent
 # Frames from these say how a test or a thread was started, not where it is.
 _LAUNCHERS = (
     "<frozen runpy>",
@@ -17,6 +18,8 @@ _LAUNCHERS = (
     str(Path(_pytest.__file__).parent),
     str(Path(pluggy.__file__).parent),
     str(_KIT / "rank"),
+    str(_KIT / "collectives"),
+    str(_KIT / "control.py"),
     str(_KIT / "server.py"),
 )
 _THREAD_STARTERS = ("_bootstrap", "_bootstrap_inner", "run")
@@ -40,7 +43,20 @@ def format_threads(threads: Iterable[threading.Thread]) -> str:
 def _is_telling(frame: traceback.FrameSummary) -> bool:
     if frame.filename == threading.__file__:
         return frame.name not in _THREAD_STARTERS
-    return not any(
-        frame.filename == path or frame.filename.startswith(f"{path}/")
-        for path in _LAUNCHERS
+    return not _is_launcher(frame.filename)
+
+
+def without_launchers(dump: str) -> str:
+    """Shorten the stacks that `faulthandler` wrote."""
+    return "\n".join(
+        line
+        for line in dump.splitlines()
+        if not (found := re.match(r'  File "(.*)", line', line))
+        or not _is_launcher(found[1])
+    )
+
+
+def _is_launcher(filename: str) -> bool:
+    return any(
+        filename == path or filename.startswith(f"{path}/") for path in _LAUNCHERS
     )

@@ -1,0 +1,1 @@
+"""Checks that the ranks' collectives match, and explains it when they do not."""

@@ -1,0 +1,56 @@
+"""What a rank tells the driver about its collectives."""
+
+from typing import NamedTuple
+
+SEND, RECEIVE = "send", "recv"
+
+
+class Joined(NamedTuple):
+    """The rank has started a default process group."""
+
+    rank: int  # in that group, which need not be its rank in the test
+    world_size: int
+
+
+class Signature(NamedTuple):
+    """The arguments of a call that other ranks depend on."""
+
+    operation: str
+    dtypes: tuple[str, ...] = ()
+    shapes: tuple[tuple[int, ...], ...] = ()
+    reduction: str | None = None
+    root: int | None = None
+    peer: int | None = None  # of a send or a receive, which may also take any
+    tag: int = 0
+    # Of an all-to-all: the number of elements for, and from, each member.
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+
+
+class Call(NamedTuple):
+    """Sent before the call starts, as a mismatch can abort the process."""
+
+    id: int
+    group: str
+    members: tuple[int, ...]  # `root` and `peer` are positions in this
+    signature: Signature
+    location: str
+    timeout: float
+    handling: str | None  # the error that the caller was handling
+
+
+class Launched(NamedTuple):
+    id: int
+
+
+class Refused(NamedTuple):
+    """The backend raised an error in place of starting the call."""
+
+    id: int
+
+
+class WaitFailed(NamedTuple):
+    """The test has seen an error from one of its collectives."""
+
+
+Event = Joined | Call | Launched | Refused | WaitFailed

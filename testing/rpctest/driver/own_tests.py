@@ -1,0 +1,165 @@
+"""Runs `dist_init` tests in ranks, and presents each to pytest as one test."""
+
+import functools
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+
+from rpctest import sharing
+from rpctest.class_style import pinned_backends
+from rpctest.cluster import UNSUPPORTED, NotInRankError
+from rpctest.driver import report
+from rpctest.driver.run import Run
+from rpctest.driver.runs import Runs
+from rpctest.modes import ExecMode
+from rpctest.runtimes import Feature, runtime_for
+from rpctest.spec import DEFAULT_WORLD_SIZE, Spec, check_world_size, spec_of
+
+# Another plugin may set this on a test, to override its timeout.
+TIMEOUT = pytest.StashKey[float]()
+# A collective with a timeout up to this may be meant to time out.
+_DELIBERATE_SECONDS = 10
+
+
+class _Turn(NamedTuple):
+    """One of the runs that make up a test."""
+
+    backend: str
+    world_size: int
+    stage: int
+    title: str
+
+
+class Driver:
+    """The pytest plugin of a run that has `dist_init` tests."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        runs: Runs,
+        items: Sequence[pytest.Function],
+        backends: Sequence[str],
+    ) -> None:
+        self._config = config
+        self._runs = runs
+        self._backends = backends
+        for item in items:
+            # Not the hook `pytest_pyfunc_call`, which unittest classes bypass.
+            item.runtest = functools.partial(self._call, item)  # type: ignore[method-assign]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> object:
+        if sharing.is_for_ranks_only(fixturedef) and spec_of(request.node):
+            return sharing.supply(fixturedef, request, None)
+        return None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(
+        self, item: pytest.Function
+    ) -> Generator[None, None, None]:
+        yield
+        spec = spec_of(item)
+        if spec and not self._config.getoption("setuponly", False):
+            self._spec, self._turns = spec, self._turns_of(item, spec)
+            self._run = self._set_up(item, self._turns[0], "setup")
+
+    def _call(self, item: pytest.Function) -> None:
+        first, *later = self._turns
+        self._complete(item, first, self._run)
+        for turn in later:
+            self._complete(item, turn, self._set_up(item, turn, "call"))
+
+    def _turns_of(self, item: pytest.Function, spec: Spec) -> list[_Turn]:
+        parameters = _parameters(item)
+        # pytest cannot parametrize a unittest class, so one test covers them all.
+        backends = (
+            [str(parameters["rpc_backend"])]
+            if parameters
+            else pinned_backends(item.cls) or self._backends
+        )
+        sizes = _world_sizes(item, spec)
+        turns = []
+        for backend in backends:
+            for number, size in enumerate(sizes):
+                title = [f"stage {number}"] if spec.stages else []
+                title += [f"world size {size}"] if len(sizes) > 1 else []
+                title += [f"backend {backend}"] if len(backends) > 1 else []
+                stage = number if spec.stages else 0
+                turns.append(_Turn(backend, size, stage, ", ".join(title)))
+        return turns
+
+    def _set_up(self, item: pytest.Function, turn: _Turn, when: str) -> Run:
+        spec = self._spec
+        self._check_support(item, turn.backend)
+        job = self._runs.job(
+            item,
+            turn.world_size,
+            backend=turn.backend,
+            stage=turn.stage,
+            shared_fixtures=sharing.pack_shared(item),
+            check_collectives=spec.check_collectives,
+        )
+        timeout = spec.timeout or float(self._config.getini("rpctest_timeout"))
+        timeout = item.stash.get(TIMEOUT, timeout)
+        run = self._runs.start(Run, item, job, timeout, _DELIBERATE_SECONDS)
+        with self._runs.guarding(run):
+            run.set_up()
+        if run.is_over:
+            self._conclude(item, turn, run, when)
+        return run
+
+    def _complete(self, item: pytest.Function, turn: _Turn, run: Run) -> None:
+        with self._runs.guarding(run):
+            run.complete()
+        self._conclude(item, turn, run, "call")
+
+    def _conclude(self, item: pytest.Item, turn: _Turn, run: Run, when: str) -> None:
+        if outcome := self._runs.conclude(item, run, when, turn.title):
+            raise outcome
+
+    def _check_support(self, item: pytest.Function, backend: str) -> None:
+        runtime = runtime_for(backend)
+        if reason := runtime.why_unavailable():
+            raise report.skip(f"{UNSUPPORTED}: {reason}")
+        if self._runs.chaos_seed is not None and Feature.FAULTS not in runtime.features:
+            raise report.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
+        required = list(self._spec.requires)
+        if _parameters(item).get("exec_mode") is ExecMode.REMOTE:
+            required.append(Feature.RREFS)
+        # By value, as a transport's `Feature` will do too.
+        if missing := [f.name for f in required if f.value not in runtime.features]:
+            raise report.skip(f"{UNSUPPORTED}: the backend lacks {', '.join(missing)}")
+
+
+def _parameters(item: pytest.Function) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _world_sizes(item: pytest.Function, spec: Spec) -> Sequence[int]:
+    named = [spec.world_size] if isinstance(spec.world_size, int) else spec.world_size
+    if "world_size" not in (parameters := _parameters(item)):
+        return spec.stages or named or [_world_size_of_class(item)]
+    size = parameters["world_size"]
+    check_world_size(size)
+    if spec.stages or (named and size not in named):
+        option = (
+            f"stages={spec.stages}" if spec.stages else f"world_size={spec.world_size}"
+        )
+        pytest.fail(
+            f"the parameter world_size is {size}, but dist_init has {option}: "
+            "give the size in one place",
+            pytrace=False,
+        )
+    return [size]
+
+
+def _world_size_of_class(item: pytest.Function) -> int:
+    try:
+        world_size = getattr(item.instance, "world_size", DEFAULT_WORLD_SIZE)
+    except NotInRankError:  # the class leaves it to the cluster
+        return DEFAULT_WORLD_SIZE
+    check_world_size(world_size)
+    return world_size

@@ -1,0 +1,51 @@
+"""Finds a backend's runtime by name."""
+
+import functools
+from importlib.metadata import EntryPoint, entry_points
+
+from rpctest.runtimes.base import Runtime
+
+ENTRY_POINT_GROUP = "rpctest.runtimes"
+TENSORPIPE = "tensorpipe"
+
+_NATIVE = "rpctest.runtimes.native:NativeRuntime"
+_TORCH = "rpctest.runtimes.tensorpipe:TorchRuntime"
+
+
+@functools.cache
+def _adapters() -> dict[str, str]:
+    from rpcbackends.transports import backend_names
+
+    adapters = dict.fromkeys(backend_names(), _NATIVE) | {TENSORPIPE: _TORCH}
+    for found in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):
+        if adapters.setdefault(found.name, found.value) != found.value:
+            raise ValueError(
+                f"two runtimes are named {found.name!r}: {found.value} and "
+                f"{adapters[found.name]}"
+            )
+    return adapters
+
+
+def known_backends() -> list[str]:
+    """Name our transports, torch's runtime, and the runtimes that are installed."""
+    return list(_adapters())
+
+
+def default_backend() -> str:
+    from rpcbackends.transports import DEFAULT_BACKEND
+
+    return DEFAULT_BACKEND
+
+
+@functools.cache
+def runtime_for(backend: str) -> Runtime:
+    """Return the adapter of the backend called `backend`."""
+    # A transport can also be one that `backend_names` does not list.
+    target = _adapters().get(backend, _NATIVE)
+    adapter = EntryPoint(backend, target, ENTRY_POINT_GROUP).load()
+    if not (isinstance(adapter, type) and issubclass(adapter, Runtime)):
+        raise TypeError(
+            f"backend {backend!r} points at {target}, which is not a subclass of "
+            "rpctest.Runtime"
+        )
+    return adapter(backend)
