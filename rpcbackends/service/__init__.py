@@ -11,12 +11,17 @@ from rpcbackends.service.calling.pool import ClientPool, PoolResult
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity
 from rpcbackends.service.manifest import Modality
+from rpcbackends.service.records import Record
 from rpcbackends.service.schema import IMAGE, TENSOR, TEXT, Schema, TensorSpec
 from rpcbackends.service.serializer import deserialize, serialize
-from rpcbackends.service.serving.handlers import Handler, ModuleHandler
+from rpcbackends.service.serving.allow_list import AllowList
+from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.modules.handler import ModuleHandler
+from rpcbackends.service.serving.padding import Padding
 from rpcbackends.service.serving.request import Request, current_requests
 from rpcbackends.service.serving.server import TensorServer
+from rpcbackends.service.serving.state_file import StateFile
 from rpcbackends.service.stats import CallStats, Stats
 from rpcbackends.service.tls import Tls
 
@@ -24,6 +29,7 @@ __all__ = [
     "IMAGE",
     "TENSOR",
     "TEXT",
+    "AllowList",
     "Backoff",
     "CallStats",
     "ClientPool",
@@ -35,14 +41,17 @@ __all__ = [
     "Modality",
     "ModuleHandler",
     "Outcome",
+    "Padding",
     "Policy",
     "PoolResult",
+    "Record",
     "RemoteHandler",
     "Request",
     "Result",
     "ReturnCode",
     "Schema",
     "ServiceError",
+    "StateFile",
     "Stats",
     "TensorClient",
     "TensorServer",

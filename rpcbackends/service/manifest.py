@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.numerics import is_differentiable
+from rpcbackends.service.structure import ARRAY_DTYPES, NO_HINTS, Hints
 from rpcbackends.wire.dense import DTYPES, dtype_name
 from rpcbackends.wire.generated import service_pb2 as pb
 
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_TENSORS = 4096
 MAX_RANK = 32
+MAX_RECORD_KINDS = 4096
 # Bounds the other dimensions of a tensor that one zero makes empty.
 MAX_ELEMENTS = 1 << 40
 ALIGNMENT = 16
@@ -67,18 +69,26 @@ class Manifest(NamedTuple):
     structure: bytes
     slots: tuple[Slot, ...]
     modality: Modality
+    hints: Hints
     payload_size: int
+
+    def tensor_bytes(self) -> int:
+        """Return what the tensors will take once they are decompressed."""
+        return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots)
 
 
 def write_manifest(
-    structure: bytes, forms: tuple[Form, ...], modality: Modality
+    structure: bytes, forms: tuple[Form, ...], modality: Modality, hints: Hints
 ) -> bytes:
     """Return a payload's first bytes: the manifest, behind its length."""
     is_short = len(structure) <= _SHORT_BYTES and len(forms) <= _FEW_TENSORS
-    return (_write_remembered if is_short else _write)(structure, forms, modality)
+    write = _write_remembered if is_short and not hints.records else _write
+    return write(structure, forms, modality, hints)
 
 
-def _write(structure: bytes, forms: tuple[Form, ...], modality: Modality) -> bytes:
+def _write(
+    structure: bytes, forms: tuple[Form, ...], modality: Modality, hints: Hints
+) -> bytes:
     message = pb.Manifest(
         version=FORMAT_VERSION, structure=structure, modality=pb.Modality.Name(modality)
     )
@@ -89,6 +99,9 @@ def _write(structure: bytes, forms: tuple[Form, ...], modality: Modality) -> byt
             requires_grad=requires_grad,
             compression=compression,
         )
+    message.arrays.extend(sorted(hints.arrays))
+    for fields, containers in hints.records:
+        message.records.add(fields=fields, containers=containers)
     encoded = message.SerializeToString()
     if len(encoded) > MAX_MANIFEST_BYTES:
         raise SerializationError(
@@ -143,7 +156,22 @@ def _read(encoded: bytes) -> Manifest:
         slots.append(_slot(info, end + -end % ALIGNMENT))
         end = slots[-1].end
     modality = known_modality(message.modality)
-    return Manifest(message.structure, tuple(slots), modality, end)
+    hints = _read_hints(message, slots)
+    return Manifest(message.structure, tuple(slots), modality, hints, end)
+
+
+def _read_hints(message: pb.Manifest, slots: list[Slot]) -> Hints:
+    if not message.arrays and not message.records:
+        return NO_HINTS
+    if len(message.arrays) > len(slots) or not all(
+        index < len(slots) and slots[index].dtype in ARRAY_DTYPES
+        for index in message.arrays
+    ):
+        raise SerializationError("an array is not a tensor of a dtype that NumPy has")
+    if len(message.records) > MAX_RECORD_KINDS:
+        raise SerializationError(f"there are over {MAX_RECORD_KINDS} kinds of record")
+    records = [(tuple(r.fields), tuple(r.containers)) for r in message.records]
+    return Hints(frozenset(message.arrays), tuple(records))
 
 
 def _slot(info: pb.TensorInfo, start: int) -> Slot:
@@ -154,7 +182,7 @@ def _slot(info: pb.TensorInfo, start: int) -> Slot:
         stored = NARROW_DTYPES[info.compression]
     if info.requires_grad and not is_differentiable(dtype):
         raise SerializationError(f"a {dtype} tensor cannot require gradients")
-    shape = tuple(info.shape)
+    shape = tuple(info.shape[: MAX_RANK + 1])
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise SerializationError(f"the shape {shape[:MAX_RANK]} is too large")
     end = start + math.prod(shape) * stored.itemsize

@@ -8,6 +8,9 @@ import torch
 
 Gradients = Sequence[torch.Tensor | None]
 
+# It has no NaN or infinity, and no kernels. torch 2.7 lacks it.
+_PACKED_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
+
 
 def is_differentiable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
@@ -15,14 +18,17 @@ def is_differentiable(dtype: torch.dtype) -> bool:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """Say whether a tensor is free of NaN and infinity."""
-    # The packed four-bit type has no such values, and no kernels.
-    if not is_differentiable(tensor.dtype) or tensor.dtype == torch.float4_e2m1fn_x2:
+    if not is_differentiable(tensor.dtype) or tensor.dtype == _PACKED_FLOAT4:
         return True
     values = _computable(tensor)
     if values.is_sparse:
         values = values.coalesce().values()
     # A sum is many times faster than isfinite(), and errs only by overflowing.
     return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def all_finite(tensors: Gradients) -> bool:
+    return all(is_finite(tensor) for tensor in tensors if tensor is not None)
 
 
 def zero_non_finite(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
 from rpcbackends.errors import SerializationError
@@ -17,7 +18,7 @@ from rpcbackends.service.manifest import (
     known_modality,
 )
 from rpcbackends.service.structure import flatten, unflatten
-from rpcbackends.wire.dense import dtype_name
+from rpcbackends.wire.dense import DTYPES, dtype_name
 from rpcbackends.wire.generated import service_pb2 as pb
 
 Sizes = dict[str, int]
@@ -56,31 +57,54 @@ class Schema:
     """The positional `inputs`, the `keywords` and the `outputs` of a handler.
 
     Each is a TensorSpec, None for anything, or lists, tuples and dicts of those.
-    A call may leave keywords out.
+    A call may leave keywords out. `max_sizes` bounds named dimensions.
     """
 
     inputs: Sequence[Any]
     outputs: Any = None
     keywords: Mapping[str, Any] = field(default_factory=dict)
     modality: Modality = Modality.UNSPECIFIED
+    max_sizes: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         inputs = self.inputs
         inputs = (inputs,) if isinstance(inputs, TensorSpec) else tuple(inputs)
         object.__setattr__(self, "inputs", inputs)
         object.__setattr__(self, "keywords", dict(self.keywords))
+        object.__setattr__(self, "max_sizes", dict(self.max_sizes))
         _check_specs([self.inputs, self.keywords, self.outputs])
+        if self.max_sizes:
+            _require_named(_flatten(self)[1], self.max_sizes)
+        for name, size in self.max_sizes.items():
+            if not isinstance(size, int) or not 0 <= size < 2**63:
+                raise ValueError(f"the maximum of {name!r} is a size, not {size!r}")
 
     def bind(self, **sizes: int) -> "Schema":
         """Return a copy in which the named dimensions have fixed sizes."""
         structure, specs = _flatten(self)
-        if unknown := sizes.keys() - {size for spec in specs for size in spec.shape}:
-            raise ValueError(f"the schema has no dimension named {min(unknown)!r}")
+        _require_named(specs, sizes)
+        _check_max_sizes(self, sizes)
         bound = [
             dataclasses.replace(spec, shape=_resolve(spec, sizes)) for spec in specs
         ]
         inputs, keywords, outputs = unflatten(structure, bound)
-        return Schema(inputs, outputs, keywords, self.modality)
+        still_open = {k: size for k, size in self.max_sizes.items() if k not in sizes}
+        return Schema(inputs, outputs, keywords, self.modality, still_open)
+
+    def at_most(self, **sizes: int) -> "Schema":
+        """Return a copy in which the named dimensions may be no larger than this."""
+        return dataclasses.replace(self, max_sizes={**self.max_sizes, **sizes})
+
+
+def _require_named(specs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> None:
+    if unknown := sizes.keys() - {size for spec in specs for size in spec.shape}:
+        raise ValueError(f"the schema has no dimension named {min(unknown)!r}")
+
+
+def _check_max_sizes(schema: Schema, sizes: Sizes) -> None:
+    for name, most in schema.max_sizes.items():
+        if sizes.get(name, 0) > most:
+            raise Mismatch(f"{name} is {sizes[name]}, and may be at most {most}")
 
 
 def _check_specs(tree: Any) -> None:
@@ -92,7 +116,7 @@ def _check_specs(tree: Any) -> None:
 
 
 def _flatten(schema: Schema) -> tuple[bytes, list[TensorSpec]]:
-    return flatten([schema.inputs, schema.keywords, schema.outputs], TensorSpec)
+    return flatten([schema.inputs, schema.keywords, schema.outputs], TensorSpec)[:2]
 
 
 def _resolve(spec: TensorSpec, sizes: Sizes) -> list[Any]:
@@ -120,11 +144,14 @@ def check_inputs(schema: Schema, args: Sequence, kwargs: Mapping[str, Any]) -> S
         if name not in schema.keywords:
             raise Mismatch(f"the keyword {name!r} is not in the schema")
         _match(schema.keywords[name], value, sizes, name)
+    _check_max_sizes(schema, sizes)
     return sizes
 
 
 def check_outputs(schema: Schema, value: Any, sizes: Sizes) -> None:
-    _match(schema.outputs, value, dict(sizes), "output")
+    sizes = dict(sizes)
+    _match(schema.outputs, value, sizes, "output")
+    _check_max_sizes(schema, sizes)
 
 
 def check_not_empty(
@@ -141,6 +168,8 @@ def check_gradients(gradients: Any, inputs: Sequence[torch.Tensor]) -> None:
     if not isinstance(gradients, list | tuple) or len(gradients) != len(inputs):
         raise Mismatch(f"expected a gradient or None for each of {len(inputs)} inputs")
     for index, (gradient, tensor) in enumerate(zip(gradients, inputs, strict=True)):
+        if isinstance(gradient, numpy.ndarray):
+            raise Mismatch(f"the gradient of input {index} must not be an array")
         if gradient is not None:
             spec = TensorSpec(tensor.shape, tensor.dtype)
             _match_tensor(spec, gradient, {}, f"the gradient of input {index}")
@@ -162,9 +191,10 @@ def _match(expected: Any, value: Any, sizes: Sizes, where: str) -> None:
 
 
 def _match_tensor(spec: TensorSpec, value: Any, sizes: Sizes, where: str) -> None:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor | numpy.ndarray):
         raise Mismatch(f"{where} must be a tensor, not {type(value).__name__}")
-    if value.dtype != spec.dtype:
+    dtype = value.dtype if torch.is_tensor(value) else DTYPES.get(value.dtype.name)
+    if dtype != spec.dtype:
         raise Mismatch(f"{where} must be {spec.dtype}, not {value.dtype}")
     if value.ndim != len(spec.shape) or not all(
         actual == (sizes.setdefault(size, actual) if isinstance(size, str) else size)
@@ -178,7 +208,7 @@ def _match_tensor(spec: TensorSpec, value: Any, sizes: Sizes, where: str) -> Non
 
 def zero_outputs(schema: Schema, sizes: Sizes, max_bytes: int) -> Any:
     """Return outputs of zeros, or raise Mismatch if the schema leaves them open."""
-    structure, specs = flatten(schema.outputs, TensorSpec)
+    structure, specs, _ = flatten(schema.outputs, TensorSpec)
     shapes = [(_resolve(spec, sizes), spec.dtype) for spec in specs]
     if not specs or any(_is_open(size) for shape, _ in shapes for size in shape):
         raise Mismatch("the schema leaves the output's shape open")
@@ -191,6 +221,7 @@ def zero_outputs(schema: Schema, sizes: Sizes, max_bytes: int) -> Any:
 def schema_to_proto(schema: Schema) -> pb.Schema:
     structure, specs = _flatten(schema)
     message = pb.Schema(structure=structure, modality=pb.Modality.Name(schema.modality))
+    message.max_sizes.update(schema.max_sizes)
     for spec in specs:
         shape = message.tensors.add(dtype=dtype_name(spec.dtype)).shape
         for size in spec.shape:
@@ -210,7 +241,8 @@ def schema_from_proto(message: pb.Schema) -> Schema:
         raise SerializationError(f"a spec has more than {MAX_RANK} dimensions")
     try:
         inputs, keywords, outputs = unflatten(message.structure, specs)
-        return Schema(inputs, outputs, keywords, known_modality(message.modality))
+        modality = known_modality(message.modality)
+        return Schema(inputs, outputs, keywords, modality, message.max_sizes)
     except (TypeError, ValueError) as error:
         raise SerializationError(f"the schema is malformed: {error}") from error
 

@@ -14,6 +14,7 @@ from rpcbackends.service.manifest import (
     NARROW_DTYPES,
     QUANTIZED,
     Form,
+    Manifest,
     Modality,
     Slot,
     read_manifest,
@@ -22,7 +23,7 @@ from rpcbackends.service.manifest import (
 from rpcbackends.service.numerics import is_finite
 from rpcbackends.service.options import require_one_of
 from rpcbackends.service.payload import Payload
-from rpcbackends.service.structure import flatten, unflatten
+from rpcbackends.service.structure import NO_HINTS, Hints, flatten, unflatten
 from rpcbackends.wire.dense import dense_bytes
 from rpcbackends.wire.generated import service_pb2 as pb
 
@@ -46,7 +47,7 @@ def serialize(
     modality: Modality = Modality.UNSPECIFIED,
     compression: Compression = None,
 ) -> bytes:
-    """Encode tensors and plain data, nested in lists, tuples and dicts.
+    """Encode tensors, arrays and plain data, in lists, tuples, dicts and dataclasses.
 
     Anything else raises a SerializationError that says what and where it is.
     """
@@ -66,19 +67,21 @@ class Packed(NamedTuple):
     structure: bytes
     tensors: Sequence[torch.Tensor]
     modality: Modality = Modality.UNSPECIFIED
+    hints: Hints = NO_HINTS
 
     def value(self) -> Any:
-        return unflatten(self.structure, self.tensors)
+        return unflatten(self.structure, self.tensors, self.hints)
 
     def around(self, tensors: Sequence[torch.Tensor]) -> "Packed":
         """Return the same value with other tensors in it."""
-        return Packed(self.structure, tensors, self.modality)
+        return Packed(self.structure, tensors, self.modality, self.hints)
 
 
 def pack(
     value: Any, modality: Modality = Modality.UNSPECIFIED, name: str = "value"
 ) -> Packed:
-    return Packed(*flatten(value, torch.Tensor, name), modality)
+    structure, tensors, hints = flatten(value, torch.Tensor, name)
+    return Packed(structure, tensors, modality, hints)
 
 
 def encode(packed: Packed, compression: pb.Compression) -> Payload:
@@ -89,7 +92,7 @@ def encode(packed: Packed, compression: pb.Compression) -> Payload:
         form, body = _encode_tensor(tensor, compression)
         forms.append(form)
         bodies.append(body)
-    head = write_manifest(packed.structure, tuple(forms), packed.modality)
+    head = write_manifest(packed.structure, tuple(forms), packed.modality, packed.hints)
     pieces: list[bytes | memoryview] = [head]
     offset = len(head)
     for body in bodies:
@@ -130,13 +133,18 @@ def _why_not_encodable(tensor: torch.Tensor) -> str | None:
 
 def decode(payload: memoryview, *, keep_requires_grad: bool = True) -> Packed:
     """Take a payload apart. Its tensors keep using the writable buffer."""
-    manifest = read_manifest(payload)
+    return decode_as(read_manifest(payload), payload, keep_requires_grad)
+
+
+def decode_as(
+    manifest: Manifest, payload: memoryview, keep_requires_grad: bool
+) -> Packed:
     tensors = []
     for slot in manifest.slots:
         tensors.append(_decode_tensor(slot, payload))
         if slot.requires_grad and keep_requires_grad:
             tensors[-1].requires_grad_()
-    return Packed(manifest.structure, tensors, manifest.modality)
+    return Packed(manifest.structure, tensors, manifest.modality, manifest.hints)
 
 
 def _decode_tensor(slot: Slot, payload: memoryview) -> torch.Tensor:

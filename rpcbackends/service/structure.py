@@ -1,36 +1,62 @@
 """Splits a nested value into msgpack and its tensors, and joins them again."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy
+import torch
 
 from rpcbackends.errors import SerializationError
+from rpcbackends.service.records import Fields, contents, fields_of, with_fields
 
 MAX_DEPTH = 32
 _SHORT_BYTES = 256
 
-_LEAF = msgpack.ExtType(1, b"")
-_TUPLE = msgpack.ExtType(2, b"")
+LEAF = msgpack.ExtType(1, b"")
+TUPLE = msgpack.ExtType(2, b"")
 _SCALARS = (str, int, float, bytes, type(None))
+_NUMPY_SCALARS = (numpy.bool_, numpy.integer, numpy.float32, numpy.float16)
 _SEQUENCES = (list, tuple)
 
 # The usual output and the usual arguments need no walk.
-_ONE_LEAF = msgpack.packb(_LEAF)
-_POSITIONAL = [msgpack.packb([[_LEAF] * count, {}]) for count in range(9)]
+_ONE_LEAF = msgpack.packb(LEAF)
+_POSITIONAL = [msgpack.packb([[LEAF] * count, {}]) for count in range(9)]
+
+_NUMPY_DTYPES = {
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+ARRAY_DTYPES = frozenset(getattr(torch, name) for name in _NUMPY_DTYPES)
 
 
-def flatten(value: Any, leaf_type: type, name: str = "value") -> tuple[bytes, list]:
-    """Return the value's structure, and its `leaf_type` objects in order."""
+class Hints(NamedTuple):
+    """What makes a value more than tensors, dicts and tuples. A reader may ignore it.
+
+    `arrays` are indices of tensors. `records` pair names with the containers that
+    have them, numbered in the order in which they begin.
+    """
+
+    arrays: frozenset[int] = frozenset()
+    records: tuple[tuple[Fields, tuple[int, ...]], ...] = ()
+
+
+NO_HINTS = Hints()
+
+
+def flatten(
+    value: Any, leaf_type: type, name: str = "value"
+) -> tuple[bytes, list, Hints]:
+    """Return the value's structure, its `leaf_type` objects in order, and hints."""
     if isinstance(value, leaf_type):
-        return _ONE_LEAF, [value]
+        return _ONE_LEAF, [value], NO_HINTS
     if _is_positional(value, leaf_type):
-        return _POSITIONAL[len(value[0])], list(value[0])
-    leaves: list = []
-    marked = _mark(value, leaf_type, leaves, (name,))
+        return _POSITIONAL[len(value[0])], list(value[0]), NO_HINTS
+    marker = _Marker(leaf_type)
+    marked = marker.mark(value, (name,))
     try:
-        return msgpack.packb(marked), leaves
+        return msgpack.packb(marked), marker.leaves, marker.hints()
     except (OverflowError, ValueError) as error:
         raise SerializationError(f"cannot encode {name}: {error}") from error
 
@@ -48,38 +74,67 @@ def _is_positional(value: Any, leaf_type: type) -> bool:
     )
 
 
-def _mark(value: Any, leaf_type: type, leaves: list, path: tuple) -> Any:
-    if isinstance(value, leaf_type):
-        leaves.append(value)
-        return _LEAF
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise _refusal(path, "an integer must fit in 64 bits")
-    if isinstance(value, _SCALARS):
-        return value
-    if len(path) > MAX_DEPTH:
-        raise _refusal(path[:4], f"it nests more than {MAX_DEPTH} deep")
-    if isinstance(value, _SEQUENCES):
-        items = [
-            _mark(item, leaf_type, leaves, (*path, index))
-            for index, item in enumerate(value)
-        ]
-        return [_TUPLE, *items] if isinstance(value, tuple) else items
-    if isinstance(value, Mapping):
-        for key in value:
-            if not isinstance(key, _SCALARS):
-                raise _refusal(path, f"it has a key of type {type(key).__name__}")
-        return {
-            key: _mark(item, leaf_type, leaves, (*path, key))
-            for key, item in value.items()
-        }
-    if isinstance(value, numpy.bool_ | numpy.integer | numpy.float32 | numpy.float16):
-        return value.item()
-    raise _refusal(
-        path,
-        f"its type, {type(value).__module__}.{type(value).__qualname__}, is not one "
-        f"of {leaf_type.__name__}, None, bool, int, float, str, bytes, list, tuple "
-        "and dict",
-    )
+class _Marker:
+    """Rewrites one value as what msgpack takes, and collects the rest."""
+
+    def __init__(self, leaf_type: type) -> None:
+        self.leaves: list = []
+        self._leaf_type = leaf_type
+        self._containers = 0
+        self._arrays: list[int] = []
+        self._records: dict[Fields, list[int]] = {}
+
+    def hints(self) -> Hints:
+        records = [(fields, tuple(places)) for fields, places in self._records.items()]
+        return Hints(frozenset(self._arrays), tuple(records))
+
+    def mark(self, value: Any, path: tuple) -> Any:
+        if isinstance(value, self._leaf_type):
+            self.leaves.append(value)
+            return LEAF
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            raise _refusal(path, "an integer must fit in 64 bits")
+        if isinstance(value, _SCALARS):
+            return value
+        if isinstance(value, numpy.ndarray):
+            self._arrays.append(len(self.leaves))
+            self.leaves.append(tensor_of(value, path))
+            return LEAF
+        if isinstance(value, _NUMPY_SCALARS):
+            return value.item()
+        return self._mark_container(value, path)
+
+    def _mark_container(self, value: Any, path: tuple) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise _refusal(path[:4], f"it nests more than {MAX_DEPTH} deep")
+        is_plain = type(value) in (list, tuple, dict)
+        if not is_plain and (fields := fields_of(value)) is not None:
+            self._records.setdefault(fields, []).append(self._containers)
+            value = value if isinstance(value, tuple) else contents(value, fields)
+        self._containers += 1
+        if isinstance(value, _SEQUENCES):
+            items = [self.mark(item, (*path, n)) for n, item in enumerate(value)]
+            return [TUPLE, *items] if isinstance(value, tuple) else items
+        if isinstance(value, Mapping):
+            for key in value:
+                if not isinstance(key, _SCALARS):
+                    raise _refusal(path, f"it has a key of type {type(key).__name__}")
+            return {key: self.mark(item, (*path, key)) for key, item in value.items()}
+        raise _refusal(
+            path,
+            f"its type, {type(value).__module__}.{type(value).__qualname__}, is not "
+            f"one of {self._leaf_type.__name__}, ndarray, None, bool, int, float, str, "
+            "bytes, list, tuple, dict and dataclass",
+        )
+
+
+def tensor_of(array: numpy.ndarray, path: tuple = ("an array",)) -> torch.Tensor:
+    if isinstance(array, numpy.ma.MaskedArray):
+        raise _refusal(path, "it is a masked array: send its data and its mask")
+    if array.dtype.name not in _NUMPY_DTYPES:
+        raise _refusal(path, f"an array must hold numbers, not {array.dtype}")
+    # A copy, as torch takes no foreign byte order, reversed stride or read-only memory.
+    return torch.from_numpy(numpy.array(array, array.dtype.name, order="C"))
 
 
 def _refusal(path: tuple, reason: str) -> SerializationError:
@@ -87,48 +142,67 @@ def _refusal(path: tuple, reason: str) -> SerializationError:
     return SerializationError(f"cannot encode {where}: {reason}")
 
 
-def unflatten(structure: bytes, leaves: Sequence[Any]) -> Any:
+def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) -> Any:
     """Undo `flatten`. The structure may come from anyone."""
+    if hints.arrays:
+        leaves = [
+            leaf.numpy(force=True) if index in hints.arrays else leaf
+            for index, leaf in enumerate(leaves)
+        ]
     if len(leaves) == 1 and structure == _ONE_LEAF:
         return leaves[0]
     if len(leaves) < len(_POSITIONAL) and structure == _POSITIONAL[len(leaves)]:
         return [list(leaves), {}]
     try:
         if len(structure) > _SHORT_BYTES:
-            _require_complete(structure)
+            # `unpackb` makes room for all that nested lists claim to hold: gigabytes.
+            reader_of(structure).skip()
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise SerializationError(f"the structure is not msgpack: {error!r}") from error
-    remaining = iter(leaves)
-    value = _fill(marked, remaining, 1)
-    if next(remaining, _LEAF) is not _LEAF:
+    filler = _Filler(leaves, hints)
+    value = filler.fill(marked, 1)
+    if next(filler.leaves, LEAF) is not LEAF:
         raise SerializationError("the structure has no place for some tensors")
     return value
 
 
-def _require_complete(structure: bytes) -> None:
-    """`unpackb` makes room for all that nested lists claim to hold: gigabytes."""
-    reader = msgpack.Unpacker(read_size=len(structure), max_buffer_size=len(structure))
+def reader_of(structure: bytes) -> msgpack.Unpacker:
+    size = max(len(structure), 1)
+    reader = msgpack.Unpacker(read_size=size, max_buffer_size=size)
     reader.feed(structure)
-    reader.skip()
+    return reader
 
 
-def _fill(marked: Any, leaves: Iterator[Any], depth: int) -> Any:
-    if isinstance(marked, _SCALARS):
-        return marked
-    if marked == _LEAF:
-        if (leaf := next(leaves, _LEAF)) is _LEAF:
-            raise SerializationError("the structure names more tensors than came")
-        return leaf
-    if depth > MAX_DEPTH:
-        raise SerializationError(f"the structure nests more than {MAX_DEPTH} deep")
-    if isinstance(marked, list):
-        if marked and marked[0] == _TUPLE:
-            return tuple([_fill(item, leaves, depth + 1) for item in marked[1:]])
-        return [_fill(item, leaves, depth + 1) for item in marked]
-    if isinstance(marked, dict) and all(isinstance(key, _SCALARS) for key in marked):
-        return {key: _fill(item, leaves, depth + 1) for key, item in marked.items()}
-    raise SerializationError("the structure has an unknown msgpack extension")
+class _Filler:
+    """Undoes what `_Marker` did to one value."""
+
+    def __init__(self, leaves: Sequence[Any], hints: Hints) -> None:
+        self.leaves = iter(leaves)
+        self._containers = 0
+        self._fields = {n: fields for fields, places in hints.records for n in places}
+
+    def fill(self, marked: Any, depth: int) -> Any:
+        if isinstance(marked, _SCALARS):
+            return marked
+        if marked == LEAF:
+            if (leaf := next(self.leaves, LEAF)) is LEAF:
+                raise SerializationError("the structure names more tensors than came")
+            return leaf
+        if depth > MAX_DEPTH:
+            raise SerializationError(f"the structure nests more than {MAX_DEPTH} deep")
+        fields = self._fields.get(self._containers)
+        self._containers += 1
+        filled: Any
+        if isinstance(marked, list):
+            if not marked or marked[0] != TUPLE:
+                return [self.fill(item, depth + 1) for item in marked]
+            filled = tuple([self.fill(item, depth + 1) for item in marked[1:]])
+        elif isinstance(marked, dict) and all(isinstance(k, _SCALARS) for k in marked):
+            filled = {key: self.fill(item, depth + 1) for key, item in marked.items()}
+        else:
+            raise SerializationError("the structure has an unknown msgpack extension")
+        return filled if fields is None else with_fields(filled, fields)
 
 
 def has_plain_data(structure: bytes) -> bool:
@@ -138,7 +212,7 @@ def has_plain_data(structure: bytes) -> bool:
         if isinstance(marked, list | dict):
             items = marked.values() if isinstance(marked, dict) else marked
             return any(map(visit, items))
-        return marked not in (None, _LEAF, _TUPLE)
+        return marked not in (None, LEAF, TUPLE)
 
     return structure != _ONE_LEAF and visit(
         msgpack.unpackb(structure, strict_map_key=False)

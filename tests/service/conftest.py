@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from rpcbackends.service import ClientPool, Policy, TensorClient, TensorServer
-from tests.service.support import PATIENCE, Gatekeeper, RawClient, RogueServer
+from tests.service.support import PATIENCE, Gatekeeper, RawClient, RogueServer, enqueue
 
 
 @pytest.fixture
@@ -59,3 +59,21 @@ def held(stack):
     keeper = Gatekeeper()
     yield keeper
     keeper.let_go()
+
+
+@pytest.fixture
+def together(serve, connect, held):
+    """Queues calls behind a blocked worker, then lets them run."""
+
+    def run(handler, calls, prepare=lambda module, x: lambda: module(x)):
+        server = serve({"f": handler, "block": held}, workers=1)
+        client = connect(server)
+        ready = [prepare(client.module("f"), x) for x in calls]
+        held.occupy(client.module("block"))
+        futures = [enqueue(server, call) for call in ready]
+        # A call takes its place before it is decoded. This one is decoded after them.
+        client.describe()
+        held.let_go()
+        return [f.exception(PATIENCE) or f.result() for f in futures]
+
+    return run

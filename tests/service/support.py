@@ -1,7 +1,9 @@
 """Peers that can break the protocol on purpose, and ways to wait for events."""
 
+import contextlib
 import hashlib
 import os
+import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +21,20 @@ X = torch.ones(2, 3)
 
 def echo(x):
     return x
+
+
+def leaf(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def sgd(module):
+    return torch.optim.SGD(module.parameters(), lr=0.1)
+
+
+class Apply(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
 
 
 def fail_with(error):
@@ -76,6 +92,39 @@ class Gatekeeper:
 
     def let_go(self):
         self._open.set()
+
+
+class Relay:
+    """Forwards connections, and can drop them without a word, as a router does."""
+
+    def __init__(self, target):
+        self._port = int(target.address.rpartition(":")[2])
+        self._sockets = [socket.create_server(("127.0.0.1", 0))]
+        self._forgotten = set()
+        address = f"127.0.0.1:{self._sockets[0].getsockname()[1]}"
+        self.endpoint = Endpoint(address, target.public_key)
+        in_thread(self._accept)
+
+    def _accept(self):
+        while True:
+            near = self._sockets[0].accept()[0]
+            far = socket.create_connection(("127.0.0.1", self._port))
+            self._sockets += near, far
+            in_thread(self._pump, near, far)
+            in_thread(self._pump, far, near)
+
+    def _pump(self, source, target):
+        while data := source.recv(1 << 16):
+            if source not in self._forgotten:
+                target.sendall(data)
+
+    def forget(self):
+        self._forgotten.update(self._sockets)
+
+    def close(self):
+        for end in self._sockets:
+            with contextlib.suppress(OSError), end:
+                end.shutdown(socket.SHUT_RDWR)
 
 
 def sha256(data):

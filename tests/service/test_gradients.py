@@ -18,11 +18,7 @@ from rpcbackends.service import (
     serialize,
 )
 from rpcbackends.wire.generated import service_pb2 as pb
-from tests.service.support import PATIENCE, X, code_of, echo, fail_with
-
-
-def leaf(*shape):
-    return torch.randn(*shape, requires_grad=True)
+from tests.service.support import PATIENCE, X, code_of, echo, fail_with, leaf
 
 
 def adam(module):

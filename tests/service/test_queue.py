@@ -94,24 +94,6 @@ def test_a_busy_handler_blocks_no_other_and_obeys_its_concurrency(serve, connect
     assert client.module("g").call(X).ok and len(held.seen) == 2
 
 
-@pytest.fixture
-def together(serve, connect, held):
-    """Queues calls behind a blocked worker, then lets them run."""
-
-    def run(handler, calls, prepare=lambda module, x: lambda: module(x)):
-        server = serve({"f": handler, "block": held}, workers=1)
-        client = connect(server)
-        ready = [prepare(client.module("f"), x) for x in calls]
-        held.occupy(client.module("block"))
-        futures = [enqueue(server, call) for call in ready]
-        # A call takes its place before it is decoded. This one is decoded after them.
-        client.describe()
-        held.let_go()
-        return [f.exception(PATIENCE) or f.result() for f in futures]
-
-    return run
-
-
 def test_only_like_requests_are_joined_up_to_the_limit(together):
     batches = []
 
@@ -119,12 +101,12 @@ def test_only_like_requests_are_joined_up_to_the_limit(together):
         batches.append((tuple(x.shape), len(current_requests())))
         return x * 2
 
-    shapes = [(1, 3), (2, 3), (1, 5), (1, 3), (2, 3), (9, 3), ()]
+    shapes = [(1, 3), (2, 3), (1, 5), (), (1, 3), (2, 3), (9, 3)]
     inputs = [torch.randn(shape) for shape in shapes]
     assert_close(
         together(Handler(double, max_batch_size=4), inputs), [x * 2 for x in inputs]
     )
-    assert batches == [((4, 3), 3), ((1, 5), 1), ((2, 3), 1), ((9, 3), 1), ((), 1)]
+    assert batches == [((4, 3), 3), ((1, 5), 1), ((), 1), ((2, 3), 1), ((9, 3), 1)]
 
 
 def test_one_bad_request_fails_alone(together):

@@ -113,7 +113,8 @@ def freed():
     "make, text",
     [
         (lambda: {"a": [1, {2}]}, r"value\['a'\]\[1\].*set"),
-        (lambda: numpy.ones(2), "numpy.ndarray"),
+        (lambda: numpy.array([print]), "must hold numbers, not object"),
+        (lambda: numpy.ma.ones(2), "masked"),
         (lambda: {(1, 2): 3}, "key of type tuple"),
         (lambda: [2**64], "64 bits"),
         (lambda: "\ud800", "surrogates"),

@@ -1,20 +1,24 @@
 """Serve a model through the tensor service.
 
-Prints the endpoint, and serves until SIGINT or SIGTERM; then it drains and exits.
+Prints the endpoint, and serves until SIGINT or SIGTERM; then it drains, saves and
+exits.
 """
 
 import argparse
-import importlib
-import inspect
+import contextlib
+import json
 import logging
 import os
 import signal
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rpcbackends.service import TensorServer
+
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "target",
         metavar="MODULE:ATTRIBUTE",
         help="a module, a handler, a forward function, a dict of those by name, "
-        "or a function without parameters that returns one of them",
+        "or a function that needs no arguments and returns one of them",
     )
+    add("--forward", action="store_true", help="never call the target as a factory")
     add("--name", help="the name of a single handler (default: the attribute's)")
     add(
         "--key",
@@ -32,10 +37,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("RPCBACKENDS_KEY"),
         help="a file from keygen (default: $RPCBACKENDS_KEY, or a key for this run)",
     )
+    add("--state", metavar="FILE", help="save what is trained here, and resume from it")
+    add(
+        "--save-every",
+        type=float,
+        metavar="SECONDS",
+        help="how often to save, besides on stopping (default: 60)",
+    )
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=0, help="default: any that is free")
     add("--allow", action="append", metavar="KEY", help="serve only these callers")
+    add(
+        "--allow-file",
+        metavar="FILE",
+        help="serve only the callers in it: on each line a key, and optionally its "
+        "priority; changes apply at once",
+    )
     add("--deny", action="append", metavar="KEY", default=[], help="refuse these")
+    add(
+        "--priority",
+        metavar="MODULE:FUNCTION",
+        help="request -> number; the highest is served first",
+    )
+    add(
+        "--input-priority",
+        metavar="MODULE:FUNCTION",
+        help="(request, args, kwargs) -> number, added to the priority",
+    )
+    add("--priority-ageing", type=float, default=0.0, help="gained by a second's wait")
     add("--rate", type=float, help="calls a second for each caller")
     add("--burst", type=int, help="calls that a caller may save up")
     add("--max-queue", type=int, help="requests that may wait")
@@ -44,64 +73,148 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-certificate", metavar="PEM", help="serve TLS with this certificate")
     add("--tls-key", metavar="PEM", help="the certificate's private key")
     add("--tls-trusted", metavar="PEM", help="demand client certificates from this CA")
+    add(
+        "--stats-every",
+        type=float,
+        metavar="SECONDS",
+        help="print statistics as a line of JSON, this often and on stopping",
+    )
+    add("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics")
+    add("--metrics-host", default="127.0.0.1", help="default: %(default)s")
     add("--verbose", action="store_true", help="log every call")
 
 
-class _UsageError(Exception):
-    pass
-
-
 def run(arguments: argparse.Namespace) -> int:
+    from rpcbackends.service.serving.loading import TargetError, load_handlers
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if arguments.verbose:
         logging.getLogger("rpcbackends").setLevel(logging.DEBUG)
+    else:
+        logging.getLogger("rpcbackends.service").setLevel(logging.INFO)
     try:
-        server = _start(_load_handlers(arguments.target, arguments.name), arguments)
-    except _UsageError as error:
-        print(f"rpcbackends serve: {error}", file=sys.stderr)
-        return 1
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with server:
-        try:
-            print(server.endpoint, flush=True)
-            server.wait()
-        except KeyboardInterrupt:
-            print("Draining; interrupt again to stop at once.", file=sys.stderr)
+        handlers = load_handlers(arguments.target, arguments.name, arguments.forward)
+        return _serve(handlers, arguments)
+    except TargetError as error:
+        if error.__cause__ is not None:
+            traceback.print_exception(error.__cause__)
+        return _fail(error)
+
+
+def _fail(reason: object) -> int:
+    print(f"rpcbackends serve: {reason}", file=sys.stderr)
+    return 1
+
+
+def _serve(handlers: Mapping[str, Any], arguments: argparse.Namespace) -> int:
+    from rpcbackends.service.options import require_positive
+    from rpcbackends.service.serving.server import as_handler
+
+    try:
+        require_positive(stats_every=arguments.stats_every)
+        handlers = {name: as_handler(handler) for name, handler in handlers.items()}
+        server = _make_server(handlers, arguments)
+        with _saved(handlers, arguments), _exported(server, arguments), server.start():
+            _wait_for_signal(server, arguments.stats_every)
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        return _fail(error)
+    if arguments.stats_every:
+        _print_stats(server)
     return 0
 
 
-def _load_handlers(target: str, name: str | None) -> Mapping[str, Any]:
-    module_name, _, attribute = target.partition(":")
-    if not module_name or not attribute:
-        raise _UsageError(f"{target!r} is not MODULE:ATTRIBUTE")
-    sys.path.insert(0, os.getcwd())
+def _wait_for_signal(server: "TensorServer", stats_every: float | None) -> None:
+    for number in _STOP_SIGNALS:
+        # Under nohup, a hang-up stays ignored.
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
-        found: Any = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        # An import that fails inside the user's module keeps its traceback.
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise _UsageError(f"no module is named {module_name!r}") from None
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            raise _UsageError(f"{module_name} has no attribute {attribute!r}")
-        found = getattr(found, part)
-    if inspect.isclass(found):
-        raise _UsageError(f"{target} is a class: name an instance of it")
-    if inspect.isfunction(found) and not inspect.signature(found).parameters:
-        found = found()
-    if not isinstance(found, Mapping):
-        return {name or attribute: found}
-    if name is not None:
-        raise _UsageError(f"--name does not apply: {target} names its own handlers")
+        print(server.endpoint, flush=True)
+        while not server.wait(stats_every):
+            _print_stats(server)
+    except KeyboardInterrupt:
+        print("Draining; interrupt again to stop at once.", file=sys.stderr)
+
+
+def _print_stats(server: "TensorServer") -> None:
+    stats = server.stats()
+    line = {"queue_depth": server.queue_depth, "callers": len(stats.peers)}
+    print(json.dumps(stats.total.as_dict() | line), flush=True)
+
+
+@contextlib.contextmanager
+def _saved(
+    handlers: Mapping[str, Any], arguments: argparse.Namespace
+) -> Iterator[None]:
+    from rpcbackends.service import ModuleHandler, StateFile
+
+    if arguments.state is None:
+        if arguments.save_every is not None:
+            raise ValueError("--save-every needs --state")
+        if any(
+            isinstance(h, ModuleHandler) and h.is_trained for h in handlers.values()
+        ):
+            message = "What is trained will be lost on stopping: --state FILE keeps it."
+            print(message, file=sys.stderr)
+        yield
+        return
+    every = {} if arguments.save_every is None else {"every": arguments.save_every}
+    with (
+        contextlib.ExitStack() as signals,
+        StateFile(arguments.state, handlers, **every),
+    ):
+        try:
+            yield
+        finally:  # An impatient signal must not cost what was trained.
+            for number in _STOP_SIGNALS:
+                before = signal.signal(number, signal.SIG_IGN)
+                signals.callback(signal.signal, number, before)
+
+
+@contextlib.contextmanager
+def _exported(server: "TensorServer", arguments: argparse.Namespace) -> Iterator[None]:
+    host, port = arguments.metrics_host, arguments.metrics_port
+    if port is None:
+        yield
+        return
+    if not 0 <= port < 65536:
+        raise ValueError(f"--metrics-port must be from 0 to 65535, not {port}")
+    collector = server.prometheus_collector()
+    import prometheus_client
+
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(collector)
+    try:
+        http, _ = prometheus_client.start_http_server(port, host, registry)
+    except OSError as error:
+        raise OSError(f"cannot serve metrics on {host}:{port}: {error}") from error
+    print(f"Metrics are on port {http.server_port}, at /metrics.", file=sys.stderr)
+    with http:
+        try:
+            yield
+        finally:
+            http.shutdown()
+
+
+def _callback(target: str | None) -> Any:
+    from rpcbackends.service.serving.loading import find
+
+    if target is None:
+        return None
+    if not callable(found := find(target)):
+        raise TypeError(f"{target} is not a function")
     return found
 
 
-def _start(
+def _make_server(
     handlers: Mapping[str, Any], arguments: argparse.Namespace
 ) -> "TensorServer":
-    from rpcbackends.service import Identity, Limits, TensorServer, Tls
+    from rpcbackends.service import AllowList, Identity, Limits, TensorServer, Tls
 
+    allow, priority = arguments.allow, _callback(arguments.priority)
+    if arguments.allow_file is not None:
+        allow = AllowList(arguments.allow_file, also=allow or ())
+        priority = priority or allow.priority
     limits = {
         name: value
         for name in ("rate", "burst", "max_queue", "max_request_bytes")
@@ -112,17 +225,17 @@ def _start(
         "private_key": arguments.tls_key,
         "trusted": arguments.tls_trusted,
     }
-    try:
-        return TensorServer(
-            handlers,
-            identity=Identity.load(arguments.key) if arguments.key else None,
-            host=arguments.host,
-            port=arguments.port,
-            tls=Tls(**tls) if any(tls.values()) else None,
-            limits=Limits(**limits),
-            workers=arguments.workers,
-            allow=arguments.allow,
-            deny=arguments.deny,
-        ).start()
-    except (OSError, TypeError, ValueError) as error:
-        raise _UsageError(str(error)) from error
+    return TensorServer(
+        handlers,
+        identity=Identity.load(arguments.key) if arguments.key else None,
+        host=arguments.host,
+        port=arguments.port,
+        tls=Tls(**tls) if any(tls.values()) else None,
+        limits=Limits(**limits),
+        workers=arguments.workers,
+        priority=priority,
+        input_priority=_callback(arguments.input_priority),
+        priority_ageing=arguments.priority_ageing,
+        allow=allow,
+        deny=arguments.deny,
+    )

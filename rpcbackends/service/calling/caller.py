@@ -9,6 +9,8 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from rpcbackends.errors import ShutdownError
+from rpcbackends.observe.guard import Guard
+from rpcbackends.observe.report import report_failure
 from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.breaker import PEER_FAULTS, Backoff
 from rpcbackends.service.calling.dialer import Dialer
@@ -23,6 +25,7 @@ from rpcbackends.service.tls import Tls
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Reporter = Callable[[BaseException], None]
 
 DEFAULT_BACKOFF = Backoff()
 MAX_PEERS_IN_STATS = 4096
@@ -44,12 +47,14 @@ class Caller:
         max_reply_bytes: int,
         max_channels: int,
         max_concurrency: int,
+        reporter: Reporter | None,
     ) -> None:
         require_positive(max_channels=max_channels, max_concurrency=max_concurrency)
         self.identity = identity or Identity.generate()
         self.policy = policy or Policy()
         self._dialer = Dialer(self.identity, tls, backoff, max_reply_bytes)
         self._max_channels = max_channels
+        self._reporter = reporter
         self._lock = threading.Lock()
         self._is_closed = False
         self._peers: dict[Endpoint, Peer] = {}  # the least recently used first
@@ -88,7 +93,18 @@ class Caller:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close(wait=error is None)
+        try:
+            self.close(wait=error is None)
+        finally:
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if error is not None and not is_clean_exit and self._reporter is not None:
+                what = f"The {type(self).__name__}'s block"
+                report_failure(error, what, self._reporter)
+
+    def _report(self, error: ServiceError) -> None:
+        """Tell the reporter of a failed call that raises nothing."""
+        if self._reporter is not None:
+            Guard("failure reporter").call(self._reporter, error)
 
     def _check_open(self) -> None:
         if self._is_closed:

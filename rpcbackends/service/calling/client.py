@@ -1,6 +1,7 @@
 """`TensorClient`: one server's handlers, as modules."""
 
 import dataclasses
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from torch import nn
 
 from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.breaker import Backoff
-from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller
+from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
+from rpcbackends.service.calling.explicit import run_backward
 from rpcbackends.service.calling.graph import Plan, run_forward
 from rpcbackends.service.calling.legs import Arguments, Leg
 from rpcbackends.service.calling.peer import HandlerInfo, Peer
@@ -44,7 +46,8 @@ class TensorClient(Caller):
     """Calls one server. It connects on the first call; close it when done.
 
     Without an `identity` it signs with a new random one. `backoff=None` switches
-    the circuit breaker off.
+    the circuit breaker off. `reporter` gets the exception that ends a `with` block,
+    and a ServiceError for each failed call that raises nothing.
     """
 
     def __init__(
@@ -56,10 +59,18 @@ class TensorClient(Caller):
         tls: Tls | None = None,
         backoff: Backoff | None = DEFAULT_BACKOFF,
         max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
+        reporter: Reporter | None = None,
     ) -> None:
         self.endpoint = Endpoint.parse(endpoint)
         super().__init__(
-            identity, policy, tls, backoff, max_reply_bytes, 1, MAX_BACKGROUND_CALLS
+            identity,
+            policy,
+            tls,
+            backoff,
+            max_reply_bytes,
+            1,
+            MAX_BACKGROUND_CALLS,
+            reporter,
         )
 
     def module(
@@ -124,6 +135,24 @@ class RemoteHandler(nn.Module):
         finally:
             self._latest["forward"] = leg.outcome
         return Result._of(leg, output)
+
+    def backward(
+        self, inputs: Any, gradients: Any, *, kwargs: Mapping[str, Any] | None = None
+    ) -> Result:
+        """Send a Backward that follows no Forward, and wait for it.
+
+        `inputs` is one argument, or a tuple of them. `gradients` has a tensor or None
+        for each output tensor. The result's `output` lists a gradient or None for each
+        input tensor.
+        """
+        leg = Leg(self.client.endpoint, self.name, self.schema, self.policy)
+        given = Arguments.of(inputs, kwargs, self.schema, self.policy)
+        try:
+            plan = Plan(self.client, [leg], self.policy)
+            [found] = run_backward(plan, [given], [gradients])
+        finally:
+            self._note_backward(leg.outcome)
+        return Result._of(leg, found)
 
     def _note_backward(self, outcome: Outcome) -> None:
         self._latest["backward"] = outcome

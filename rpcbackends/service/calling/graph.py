@@ -15,9 +15,13 @@ from rpcbackends.service.calling.caller import Caller
 from rpcbackends.service.calling.fanout import Answer, Task, fan_out
 from rpcbackends.service.calling.legs import Arguments, Leg
 from rpcbackends.service.calling.policy import Policy
-from rpcbackends.service.codes import Outcome, ServiceError
+from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, is_differentiable
 from rpcbackends.service.serializer import Packed
+from rpcbackends.torch_adapter import lookup
+from rpcbackends.wire.generated import service_pb2 as pb
+
+_retains_graph = lookup("torch._C:_autograd._get_current_graph_task_keep_graph")
 
 
 @dataclass
@@ -36,8 +40,10 @@ class Plan:
 def run_forward(plan: Plan, arguments: Sequence[Arguments]) -> list[Any]:
     """Return each leg's output, joined to the graph, and set its `outcome`."""
     plan.caller._check_open()
+    may_go_backward = torch.is_grad_enabled() and plan.policy.send_gradients
+    sequel = pb.SEQUEL_BACKWARD if may_go_backward else pb.SEQUEL_NONE
     tasks = [
-        Task(leg, given.error or functools.partial(leg.forward, given), False)
+        Task(leg, given.error or functools.partial(leg.forward, given, sequel), False)
         for leg, given in zip(plan.legs, arguments, strict=True)
     ]
     answers = fan_out(plan.caller, tasks, plan.quorum, plan.grace)
@@ -46,9 +52,7 @@ def run_forward(plan: Plan, arguments: Sequence[Arguments]) -> list[Any]:
         leg.outcome = outcome
     if plan.policy.on_failure == "zeros":
         outputs = _fill_with_zeros(plan, arguments, outputs)
-    else:
-        outcomes = [leg.outcome for leg in plan.legs]
-        _require(plan.quorum or 1, plan.legs, outcomes, "Forward")
+    settle(plan, plan.quorum, plan.legs, [leg.outcome for leg in plan.legs], "Forward")
     inputs = [given.packed for given in arguments]
     moved = [
         _beside(output, like) for output, like in zip(outputs, inputs, strict=True)
@@ -59,6 +63,25 @@ def run_forward(plan: Plan, arguments: Sequence[Arguments]) -> list[Any]:
         for leg in plan.legs:
             leg.backward_outcome.set_result(None)
     return [None if output is None else output.value() for output in moved]
+
+
+def settle(
+    plan: Plan,
+    quorum: int | None,
+    legs: Sequence[Leg],
+    outcomes: Sequence[Outcome],
+    method: str,
+) -> None:
+    """Raise if the policy says so, or else report the failures that raise nothing."""
+    if plan.policy.on_failure == "raise":
+        _require(quorum or 1, legs, outcomes, method)
+    for leg, outcome in zip(legs, outcomes, strict=True):
+        _report_failure(plan, leg, outcome, method)
+
+
+def _report_failure(plan: Plan, leg: Leg, outcome: Outcome, method: str) -> None:
+    if outcome.code not in (ReturnCode.SUCCESS, ReturnCode.CANCELLED):
+        plan.caller._report(leg.error(outcome, method))
 
 
 def _require(
@@ -189,9 +212,8 @@ def _run_backward(
         for leg, (gradients, outcome) in zip(tasks, answers, strict=True):
             received[leg] = gradients
             _report(plan, leg, outcome)
-        if plan.policy.on_failure == "raise":
-            outcomes = [outcome for _, outcome in answers]
-            _require(plan.backward_quorum or 1, [*tasks], outcomes, "Backward")
+        outcomes = [outcome for _, outcome in answers]
+        settle(plan, plan.backward_quorum, [*tasks], outcomes, "Backward")
     return [
         gradient
         for leg, given, sent in zip(plan.legs, inputs, output_gradients, strict=True)
@@ -214,7 +236,9 @@ def _backward_task(leg: Leg, inputs: Packed, gradients: Gradients) -> Task:
         return Task(leg, error, True)
     if leg.policy.gradients == "discard":
         payload.freeze()
-    step = functools.partial(leg.backward, payload, inputs.tensors, gradients)
+    may_repeat = _retains_graph is None or _retains_graph()
+    sequel = pb.SEQUEL_BACKWARD if may_repeat else pb.SEQUEL_NONE
+    step = functools.partial(leg.backward, payload, inputs.tensors, gradients, sequel)
     return Task(leg, step, True)
 
 
@@ -244,6 +268,7 @@ def _report(plan: Plan, leg: Leg, outcome: Outcome | None) -> None:
 
 def _report_later(plan: Plan, leg: Leg, future: "Future[Answer]") -> None:
     if (error := future.exception()) is None:
+        _report_failure(plan, leg, future.result()[1], "Backward")
         _report(plan, leg, future.result()[1])
     else:
         leg.backward_outcome.set_exception(error)

@@ -1,5 +1,6 @@
 """A Forward to one peer and its Backward, with every check on what comes back."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -15,7 +16,7 @@ from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint
 from rpcbackends.service.manifest import Modality
-from rpcbackends.service.numerics import Gradients
+from rpcbackends.service.numerics import Gradients, all_finite
 from rpcbackends.service.payload import Payload
 from rpcbackends.service.schema import (
     Mismatch,
@@ -67,6 +68,18 @@ class Arguments:
         except ServiceError as error:
             self.error = ServiceError(error.code, error.message)
 
+    @classmethod
+    def of(
+        cls,
+        inputs: Any,
+        kwargs: Mapping[str, Any] | None,
+        schema: Schema | None,
+        policy: Policy,
+    ) -> "Arguments":
+        """Take `inputs` for one argument, unless it is a tuple of several."""
+        args = inputs if isinstance(inputs, tuple) else (inputs,)
+        return cls(args, kwargs or {}, schema, policy)
+
 
 class Leg:
     """One peer's part in a call. It keeps no tensors: those are the graph's."""
@@ -84,7 +97,9 @@ class Leg:
         self.has_backward = True
         self._own_schema = schema
         self._schema = schema
-        self._forward_nonce = b""
+        # What ties a Backward to its Forward.
+        self._of_forward = pb.RequestHeader()
+        self._farewell: weakref.finalize | None = None
 
     def error(self, outcome: Outcome, method: str) -> ServiceError:
         where = f"{method} of {self.handler!r} at {self.endpoint.address}"
@@ -95,10 +110,13 @@ class Leg:
             self._schema = self._own_schema or info.schema
             self.has_backward = info.has_backward
 
-    def forward(self, arguments: Arguments, attempt: Attempt, peer: Peer) -> Packed:
-        header = self._header(pb.METHOD_FORWARD)
-        data = peer.call(header, arguments.payload, attempt)
-        self._forward_nonce = header.nonce
+    def forward(
+        self, arguments: Arguments, sequel: pb.Sequel, attempt: Attempt, peer: Peer
+    ) -> Packed:
+        header = self._header(pb.METHOD_FORWARD, sequel)
+        reply, data = peer.call(header, arguments.payload, attempt)
+        if sequel == pb.SEQUEL_BACKWARD:
+            self._await_backward(header.nonce, reply, peer)
         output, value = _decode(data)
         if value is None:
             raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply holds None")
@@ -112,6 +130,15 @@ class Leg:
                 raise _wrong_shape(error) from error
         finite = self._finite(output.tensors, arguments.packed.tensors, attempt)
         return output.around(finite)
+
+    def _await_backward(self, nonce: bytes, reply: pb.ReplyHeader, peer: Peer) -> None:
+        self._of_forward.forward_nonce = nonce
+        self._of_forward.handler_id = reply.handler_id
+        if not reply.handler_id:  # Such a server would not notice its own restart.
+            self._of_forward.session = reply.session
+        # The graph holds this leg, so no Backward can come once it is collected.
+        finished = peer.finished_forwards(self.handler)
+        self._farewell = weakref.finalize(self, finished.append, nonce)
 
     def zeros(self, arguments: Arguments, max_bytes: int) -> Packed | None:
         """Return what stands in for a failed Forward, if its shape is known."""
@@ -140,12 +167,15 @@ class Leg:
         payload: Payload,
         inputs: Sequence[torch.Tensor],
         output_gradients: Gradients,
+        sequel: pb.Sequel,
         attempt: Attempt,
         peer: Peer,
     ) -> Gradients:
-        header = self._header(pb.METHOD_BACKWARD)
-        header.forward_nonce = self._forward_nonce
-        _, gradients = _decode(peer.call(header, payload, attempt))
+        header = self._header(pb.METHOD_BACKWARD, sequel)
+        header.MergeFrom(self._of_forward)
+        _, gradients = _decode(peer.call(header, payload, attempt)[1])
+        if sequel == pb.SEQUEL_NONE and self._farewell is not None:
+            self._farewell.detach()
         try:
             check_gradients(gradients, inputs)
         except Mismatch as error:
@@ -159,31 +189,29 @@ class Leg:
             return numerics.clip(finite, self.policy.max_gradient_norm)
         return finite
 
-    def _header(self, method: pb.Method) -> pb.RequestHeader:
+    def _header(self, method: pb.Method, sequel: pb.Sequel) -> pb.RequestHeader:
         return pb.RequestHeader(
             method=method,
             handler=self.handler,
+            sequel=sequel,
+            accepts_non_finite=self.policy.non_finite != "raise",
             reply_compression=COMPRESSIONS[self.policy.compression],
         )
 
     def _finite(self, received: Gradients, sent: Gradients, attempt: Attempt) -> Any:
         """Apply the policy for NaN and infinity."""
-        if _all_finite(received):
+        if all_finite(received):
             return received
         attempt.usage.non_finite = True
         if self.policy.non_finite == "allow":
             return received
         if self.policy.non_finite == "zero":
             return [t if t is None else numerics.zero_non_finite(t) for t in received]
-        if _all_finite(sent):
+        if all_finite(sent):
             raise PeerFault(ReturnCode.NON_FINITE, "the reply holds NaN or infinity")
         raise ServiceError(
             ReturnCode.NON_FINITE, "the reply holds NaN or infinity, as the request did"
         )
-
-
-def _all_finite(tensors: Gradients) -> bool:
-    return all(numerics.is_finite(tensor) for tensor in tensors if tensor is not None)
 
 
 def _wrong_shape(error: Mismatch) -> ServiceError:

@@ -1,5 +1,8 @@
 """The channel to one server: signs requests, and accepts only its signed replies."""
 
+import collections
+import contextlib
+import functools
 import hashlib
 import itertools
 import math
@@ -17,6 +20,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.service import frames
 from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.breaker import Breaker
+from rpcbackends.service.calling.channels import Channels, Line, closed
 from rpcbackends.service.calling.dialer import Dialer
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint, is_signed_by
@@ -37,6 +41,8 @@ _GRPC_CODES = {
 }
 # A bound on how fast two machines' clocks drift apart, in seconds a second.
 _MAX_DRIFT = 0.001
+# As many nonces as fit in a header with room to spare.
+_MAX_FINISHED = 256
 
 
 class HandlerInfo(NamedTuple):
@@ -68,10 +74,9 @@ class Peer:
         self._dialer = dialer
         self._key = bytes.fromhex(endpoint.public_key)
         self._own_key = bytes.fromhex(dialer.identity.public_key)
-        self._channel = dialer.open(endpoint)
-        self._is_closed = False
+        self._channels = Channels(functools.partial(dialer.open, endpoint))
+        self._finished: dict[str, collections.deque[bytes]] = {}
         self._nonces = itertools.count(secrets.randbits(8 * frames.NONCE_BYTES - 1))
-        self._stubs: dict[tuple[str, int], Any] = {}
         now = time.monotonic()
         self._session = _Session(b"", 0, math.inf, False, time.time() - now, now)
         self._described: tuple[bytes, int] | None = None
@@ -79,13 +84,18 @@ class Peer:
         self._small_replies: set[tuple[int, str]] = set()
 
     def close(self) -> None:
-        self._is_closed = True
-        self._channel.close()
+        self._channels.close()
+
+    def finished_forwards(self, handler: str) -> collections.deque[bytes]:
+        """Return the nonces that the handler's next call will tell it to forget."""
+        return self._finished.setdefault(handler, collections.deque([], _MAX_FINISHED))
 
     def is_serving(self, timeout: float) -> bool:
         request = health_pb2.HealthCheckRequest(service=frames.SERVICE_NAME)
         try:
-            reply = health_pb2_grpc.HealthStub(self._channel).Check(request, timeout)
+            with self._channels.use() as line:
+                reply = health_pb2_grpc.HealthStub(line.channel).Check(request, timeout)
+                line.hear()
         except grpc.RpcError:
             return False
         return reply.status == health_pb2.HealthCheckResponse.SERVING
@@ -110,19 +120,31 @@ class Peer:
 
     def call(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
-    ) -> memoryview:
-        """Return the payload of a successful reply, or raise ServiceError."""
+    ) -> tuple[pb.ReplyHeader, memoryview]:
+        """Return a successful reply, or raise ServiceError.
+
+        A header that names a session is for that session alone.
+        """
         self.describe(attempt)
-        return self._exchange(header, payload, attempt)[1]
+        if finished := self._finished.get(header.handler):
+            with contextlib.suppress(IndexError):  # Other threads take them too.
+                for _ in range(_MAX_FINISHED):
+                    header.finished_forwards.append(finished.popleft())
+        return self._exchange(header, payload, attempt)
 
     def _exchange(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> tuple[pb.ReplyHeader, memoryview]:
+        is_bound = bool(header.session)
         reply, data = self._send(header, payload, attempt)
         # The request never ran: the server has restarted, or our clock was unset.
         if reply.code == pb.STALE and (
             header.method == pb.METHOD_DESCRIBE or reply.session != header.session
         ):
+            if is_bound:
+                message = "the server has restarted since the Forward"
+                raise ServiceError(ReturnCode.STALE, message)
+            header.ClearField("session")
             reply, data = self._send(header, payload, attempt)
         if reply.code == pb.SUCCESS:
             return reply, data
@@ -135,6 +157,13 @@ class Peer:
 
     def _send(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+    ) -> tuple[pb.ReplyHeader, memoryview]:
+        attempt.seconds_left()  # A call that is never sent says nothing of the line.
+        with self._channels.use() as line:
+            return self._send_on(line, header, payload, attempt)
+
+    def _send_on(
+        self, line: Line, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> tuple[pb.ReplyHeader, memoryview]:
         is_describe = header.method == pb.METHOD_DESCRIBE
         usage = Usage(is_backward=False) if is_describe else attempt.usage
@@ -151,14 +180,14 @@ class Peer:
         rpc = None
         try:
             if header.single_frame_reply:
-                rpc_reply = self._start("unary_unary", header, next(outgoing), attempt)
-                incoming = iter([rpc_reply])
+                kind, first = "unary_unary", next(outgoing)
+                incoming = iter([self._start(line, kind, header, first, attempt)])
             else:
                 kind = "unary_stream" if is_small else "stream_stream"
                 request = next(outgoing) if is_small else outgoing
-                incoming = rpc = self._start(kind, header, request, attempt)
+                incoming = rpc = self._start(line, kind, header, request, attempt)
                 attempt.follow(rpc)
-            reply, data = self._receive(incoming, encoded, is_describe, usage)
+            reply, data = self._receive(line, incoming, encoded, is_describe, usage)
         except grpc.RpcError as error:
             attempt.seconds_left()
             raise self._translate(error) from None
@@ -185,41 +214,52 @@ class Peer:
         header.version = frames.PROTOCOL_VERSION
         header.sender = self._own_key
         header.recipient = self._key
-        header.session = session.id
+        header.session = header.session or session.id
         header.deadline_ms = math.ceil((deadline + session.clock_offset) * 1000)
         header.nonce = next(self._nonces).to_bytes(frames.NONCE_BYTES)
         header.payload_size = payload.size
         header.max_reply_bytes = self._dialer.max_reply_bytes
 
     def _start(
-        self, kind: str, header: pb.RequestHeader, request: Any, attempt: Attempt
+        self,
+        line: Line,
+        kind: str,
+        header: pb.RequestHeader,
+        request: Any,
+        attempt: Attempt,
     ) -> Any:
         timeout = attempt.seconds_left()
         try:
-            if (stub := self._stubs.get((kind, header.method))) is None:
+            if (stub := line.stubs.get((kind, header.method))) is None:
                 path = f"/{frames.SERVICE_NAME}/{frames.METHOD_NAMES[header.method]}"
-                stub = getattr(self._channel, kind)(path)
-                self._stubs[kind, header.method] = stub
+                stub = getattr(line.channel, kind)(path)
+                line.stubs[kind, header.method] = stub
             return stub(request, timeout=timeout)
         except ValueError:
-            if self._is_closed:
-                raise _closed() from None
+            if self._channels.is_closed:
+                raise closed() from None
             raise
 
     def _translate(self, error: grpc.RpcError) -> ServiceError:
-        if self._is_closed:
-            return _closed()
+        if self._channels.is_closed:
+            return closed()
         code = _GRPC_CODES.get(error.code(), ReturnCode.UNKNOWN_ERROR)
         return ServiceError(
             code, printable(f"gRPC {error.code().name}: {error.details()}")
         )
 
     def _receive(
-        self, incoming: Iterator[bytes], request: bytes, is_describe: bool, usage: Usage
+        self,
+        line: Line,
+        incoming: Iterator[bytes],
+        request: bytes,
+        is_describe: bool,
+        usage: Usage,
     ) -> tuple[pb.ReplyHeader, memoryview]:
         def read() -> frames.Frame:
             if (message := next(incoming, None)) is None:
                 raise FrameError("the reply ended early")
+            line.hear()
             usage.bytes_in += len(message)
             return frames.parse_frame(message)
 
@@ -260,8 +300,9 @@ class Peer:
         if header.request_sha256 != hashlib.sha256(request).digest():
             raise FrameError("the reply answers another request")
         # They go into the next request's header, which must stay well formed.
-        if len(header.session) > 64 or not 0 <= header.time_ms < 2**62:
-            raise FrameError("the reply's session or time is out of range")
+        longest = max(len(header.session), len(header.handler_id))
+        if longest > 64 or not 0 <= header.time_ms < 2**62:
+            raise FrameError("the reply's session, handler or time is out of range")
 
     def _learn(self, header: pb.ReplyHeader) -> None:
         old, now = self._session, time.monotonic()
@@ -277,10 +318,6 @@ class Peer:
             offset,
             now,
         )
-
-
-def _closed() -> ServiceError:
-    return ServiceError(ReturnCode.CANCELLED, "the client has been closed")
 
 
 def _counted(messages: Iterator[bytes], usage: Usage) -> Iterator[bytes]:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from rpcbackends.service.calling.breaker import Backoff
-from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller
+from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
 from rpcbackends.service.calling.client import Result
+from rpcbackends.service.calling.explicit import run_backward
 from rpcbackends.service.calling.graph import Plan, run_forward
 from rpcbackends.service.calling.legs import Arguments, Leg
 from rpcbackends.service.calling.policy import Policy
@@ -63,6 +64,7 @@ class ClientPool(Caller):
         max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
         max_channels: int = 500,
         max_concurrency: int = 256,
+        reporter: Reporter | None = None,
     ) -> None:
         super().__init__(
             identity,
@@ -72,6 +74,7 @@ class ClientPool(Caller):
             max_reply_bytes,
             max_channels,
             max_concurrency,
+            reporter,
         )
 
     @property
@@ -104,6 +107,47 @@ class ClientPool(Caller):
         none. With `on_failure="zeros"` the output is zeros and nothing is raised.
         Other keywords replace fields of the pool's policy.
         """
+        plan = self._plan(
+            endpoints, handler, schema, quorum, backward_quorum, grace, policy
+        )
+        outputs = run_forward(plan, _arguments(plan, inputs, kwargs, schema))
+        return PoolResult(map(Result._of, plan.legs, outputs))
+
+    def backward(
+        self,
+        endpoints: Sequence[Endpoint | str],
+        handler: str | Sequence[str],
+        inputs: Any,
+        gradients: Any,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        schema: Schema | None = None,
+        quorum: int | None = None,
+        grace: float = 0.0,
+        **policy: Any,
+    ) -> PoolResult:
+        """Send every endpoint a Backward that follows no Forward.
+
+        A list of `gradients` has one item for each endpoint, and a tuple is for several
+        outputs. The rest is as in `forward` and `RemoteHandler.backward`.
+        """
+        plan = self._plan(endpoints, handler, schema, quorum, None, grace, policy)
+        count = len(plan.legs)
+        each = gradients if isinstance(gradients, list) else [gradients] * count
+        _require_one_each(each, "gradients", count)
+        found = run_backward(plan, _arguments(plan, inputs, kwargs, schema), each)
+        return PoolResult(map(Result._of, plan.legs, found))
+
+    def _plan(
+        self,
+        endpoints: Sequence[Endpoint | str],
+        handler: str | Sequence[str],
+        schema: Schema | None,
+        quorum: int | None,
+        backward_quorum: int | None,
+        grace: float,
+        policy: Mapping[str, Any],
+    ) -> Plan:
         if isinstance(endpoints, str | Endpoint) or not endpoints:
             raise ValueError("endpoints must be a list with at least one endpoint")
         count = len(endpoints)
@@ -118,18 +162,16 @@ class ClientPool(Caller):
             Leg(Endpoint.parse(endpoint), name, schema, chosen)
             for endpoint, name in zip(endpoints, names, strict=True)
         ]
+        return Plan(self, legs, chosen, quorum, backward_quorum, grace)
 
-        def encode(given: Any) -> Arguments:
-            args = given if isinstance(given, tuple) else (given,)
-            return Arguments(args, kwargs or {}, schema, chosen)
 
-        if isinstance(inputs, list):
-            _require_one_each(inputs, "inputs", count)
-            arguments = [encode(given) for given in inputs]
-        else:
-            arguments = [encode(inputs)] * count
-        plan = Plan(self, legs, chosen, quorum, backward_quorum, grace)
-        return PoolResult(map(Result._of, legs, run_forward(plan, arguments)))
+def _arguments(
+    plan: Plan, inputs: Any, kwargs: Mapping[str, Any] | None, schema: Schema | None
+) -> list[Arguments]:
+    if not isinstance(inputs, list):
+        return [Arguments.of(inputs, kwargs, schema, plan.policy)] * len(plan.legs)
+    _require_one_each(inputs, "inputs", len(plan.legs))
+    return [Arguments.of(given, kwargs, schema, plan.policy) for given in inputs]
 
 
 def _require_one_each(items: Sequence[Any], what: str, count: int) -> None:

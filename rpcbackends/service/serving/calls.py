@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import hashlib
 import logging
 import math
@@ -19,25 +20,22 @@ from rpcbackends.service.frames import (
     Frame,
     parse_frame,
 )
-from rpcbackends.service.manifest import manifest_size
 from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import schema_to_proto
 from rpcbackends.service.serializer import Packed, encode
 from rpcbackends.service.serving.gate import Gate, ask, read_header
 from rpcbackends.service.serving.handlers import Handler
-from rpcbackends.service.serving.jobs import Job, read_work
+from rpcbackends.service.serving.jobs import Job, Reply
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.serving.scheduler import Scheduler
+from rpcbackends.service.serving.work import Work, is_quick_to_read, read_work
 from rpcbackends.service.stats import StatsBook, Usage
 from rpcbackends.wire.generated import service_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-# Payloads with more plain data than this are decoded off the event loop.
-_QUICK_MANIFEST_BYTES = 8 << 10
-
-Reply = tuple[ReturnCode, str, list[bytes]]
+InputPriority = Callable[[Request, list[Any], dict[str, Any]], float]
 
 
 class Servicer:
@@ -48,6 +46,7 @@ class Servicer:
         gate: Gate,
         limits: Limits,
         priority: Callable[[Request], float] | None,
+        input_priority: InputPriority | None,
         ageing: float,
     ) -> None:
         self.gate = gate
@@ -60,6 +59,7 @@ class Servicer:
         self.calls: set[_Call] = set()
         self.unverified: dict[_Call, None] = {}
         self.finished: collections.deque[tuple[_Call, Reply]] = collections.deque()
+        self.input_priority = input_priority
         self._priority = priority
         self._ageing = ageing
         self._created = time.monotonic()
@@ -89,6 +89,12 @@ class Servicer:
         base = 0.0 if self._priority is None else ask(self._priority, request, _number)
         # Lowering newcomers gives the same order as raising those who wait.
         return base - self._ageing * (time.monotonic() - self._created)
+
+    def priority_from_inputs(self, work: Work) -> float:
+        if (rank := self.input_priority) is None:
+            return 0.0
+        args, kwargs = work.inputs.value()
+        return ask(lambda request: rank(request, args, kwargs), work.request, _number)
 
     def describe(self) -> Payload:
         description = pb.Description(
@@ -142,6 +148,7 @@ class _Call:
         self._header = pb.RequestHeader()
         self._request: Request | None = None
         self._job: Job | None = None
+        self._handler_id = b""
         # One timer ends every wait, and `_expiry` is the reason that it then gives.
         self._timer: asyncio.Timeout | None = None
         self._expiry = ReturnCode.TIMEOUT, "no header came"
@@ -195,7 +202,7 @@ class _Call:
         self._usage.bytes_out = sum(map(len, frames))
         self._record(code, message)
         if code is ReturnCode.SUCCESS and self._job is not None:
-            self._job.work = None
+            self._job.work = self._job.committed = None
             self._servicer.scheduler.resize(self._job, self._usage.bytes_out)
         else:
             self._release()
@@ -208,10 +215,16 @@ class _Call:
 
     def interrupt(self, error: ServiceError) -> None:
         """End the call with `error`, unless it has its reply already."""
+        if self._committed_reply() is not None:
+            return
         if self._timer is not None and not self._timer.expired():
             self._expire_at(0, error.code, error.message)
             self._timer = None
             self._release()
+
+    def _committed_reply(self) -> Reply | None:
+        """Give up the job, unless it has taken effect: then its reply must go out."""
+        return None if self._job is None else self._job.abandon()
 
     def _expire_at(self, when: float, code: ReturnCode, message: str) -> None:
         if self._timer is None:  # Interrupted, though the timer has yet to fire.
@@ -224,7 +237,7 @@ class _Call:
             async with asyncio.timeout(self._limits.stall_timeout) as self._timer:
                 return await self._process()
         except TimeoutError:
-            return self._seal(*self._expiry)
+            return self._committed_reply() or self._seal(*self._expiry)
         except ServiceError as error:
             return self._seal(error.code, error.message)
         except FrameError as error:
@@ -243,8 +256,20 @@ class _Call:
         handler = self._find_handler(request)
         priority = self._servicer.priority_of(request)
         job = self._job = Job(
-            request, handler, priority, self._complete, self.interrupt
+            request,
+            handler,
+            priority,
+            self._seal_outcome,
+            self._deliver,
+            self.interrupt,
         )
+        read = functools.partial(self._read_work, assembly.buffer, request, handler)
+        early = None
+        ranks_inputs = self._servicer.input_priority is not None
+        if ranks_inputs and not assembly.missing and is_quick_to_read(assembly.buffer):
+            # What its inputs earn it counts towards a place in a full queue.
+            early = read()
+            job.priority += early[1]
         scheduler.reserve(job, request.size)
         while assembly.missing:
             stalled = time.monotonic() + self._limits.stall_timeout
@@ -258,15 +283,23 @@ class _Call:
             assembly.add(data)
             _require_intact(assembly)
         self._await_handler_until(request.deadline)
-        if manifest_size(assembly.buffer) <= _QUICK_MANIFEST_BYTES:
-            work = read_work(assembly.buffer, request, handler)
+        if early or is_quick_to_read(assembly.buffer):
+            work, bonus = early or read()
         else:
-            work = await asyncio.to_thread(read_work, assembly.buffer, request, handler)
+            work, bonus = await asyncio.to_thread(read)
         if (size := sum(tensor.nbytes for tensor in work.tensors())) > request.size:
-            self._check_size(size, "decompressed request")
             scheduler.resize(job, request.size + size)
-        scheduler.announce(job, work)
+        scheduler.announce(job, work, priority + bonus)
         return await self.reply
+
+    def _read_work(
+        self, payload: memoryview, request: Request, handler: Handler
+    ) -> tuple[Work, float]:
+        """Return the request's contents, and the priority that they add."""
+        limit = self._max_request_bytes()
+        work = read_work(payload, request, self._header, handler.schema, limit)
+        handler._mark_for_batching(work)
+        return work, self._servicer.priority_from_inputs(work)
 
     async def _admit(self) -> tuple[Request, Assembly]:
         frame = await self._read()
@@ -284,7 +317,9 @@ class _Call:
                 _require_intact(assembly)
         self._request = request
         gate.admit(request, header)
-        self._check_size(request.size, "request")
+        if request.size > (limit := self._max_request_bytes()):
+            message = f"the request has {request.size} bytes, over {limit}"
+            raise ServiceError(ReturnCode.TOO_LARGE, message)
         if self._servicer.is_draining:
             raise ServiceError(ReturnCode.NOT_SERVING, "the server is stopping")
         return request, assembly
@@ -298,12 +333,8 @@ class _Call:
         self._usage.bytes_in += len(message)
         return parse_frame(message)
 
-    def _check_size(self, size: int, what: str) -> None:
-        limit = min(self._limits.max_request_bytes, self._limits.max_queue_bytes)
-        if size > limit:
-            raise ServiceError(
-                ReturnCode.TOO_LARGE, f"the {what} has {size} bytes, over {limit}"
-            )
+    def _max_request_bytes(self) -> int:
+        return min(self._limits.max_request_bytes, self._limits.max_queue_bytes)
 
     def _find_handler(self, request: Request) -> Handler:
         handler = self._servicer.handlers.get(request.handler)
@@ -317,6 +348,8 @@ class _Call:
             raise ServiceError(
                 ReturnCode.NOT_IMPLEMENTED, f"{request.handler!r} has no backward"
             )
+        handler._check_header(self._header)
+        self._handler_id = handler._id
         return handler
 
     def _await_handler_until(self, deadline: float) -> None:
@@ -328,15 +361,12 @@ class _Call:
         else:
             self._expire_at(deadline, ReturnCode.TIMEOUT, "the deadline passed")
 
-    def _complete(self, result: Packed | ServiceError) -> None:
-        """Build the reply on the worker's thread, while the result is still its own."""
-        if isinstance(result, ServiceError):
-            reply = self._seal(result.code, result.message)
-        else:
-            reply = self._seal_result(result)
+    def _deliver(self, reply: Reply) -> None:
         self._servicer.finished.append((self, reply))
 
-    def _seal_result(self, result: Packed) -> Reply:
+    def _seal_outcome(self, result: Packed | ServiceError) -> Reply:
+        if isinstance(result, ServiceError):
+            return self._seal(result.code, result.message)
         limit = min(
             self._limits.max_reply_bytes, self._header.max_reply_bytes or math.inf
         )
@@ -358,9 +388,10 @@ class _Call:
             code=code.name,
             message=message,
             revision=self._servicer.revision,
+            handler_id=self._handler_id,
         )
         frames = self._servicer.gate.seal(header, payload or Payload(), self._header)
-        return code, message, frames
+        return Reply(code, message, frames)
 
     def _record(self, code: ReturnCode, message: str) -> None:
         seconds = time.monotonic() - self._usage.started

@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -16,6 +16,7 @@ from rpcbackends.service.identity import Identity, checked_public_key, is_signed
 from rpcbackends.service.payload import FrameError, Payload
 from rpcbackends.service.segments import SegmentHasher
 from rpcbackends.service.serializer import COMPRESSIONS
+from rpcbackends.service.serving.allow_list import AllowList
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.request import Request
 from rpcbackends.wire.generated import service_pb2 as pb
@@ -40,8 +41,10 @@ class Gate:
         self._identity = identity
         self._key = bytes.fromhex(identity.public_key)
         self._max_timeout_ms = round(limits.max_timeout * 1000)
-        self._allow = None if allow is None else _key_set(allow)
-        self._deny = _key_set(deny)
+        self._allow: Container[str] | None = None
+        if allow is not None:
+            self._allow = allow if isinstance(allow, AllowList) else _key_set(allow)
+        self._deny = deny if isinstance(deny, AllowList) else _key_set(deny)
         self._authorize = authorize
         # Nonces die with the process, so requests to an earlier one must too.
         self._session = secrets.token_bytes(16)

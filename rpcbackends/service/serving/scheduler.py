@@ -2,14 +2,16 @@
 
 import bisect
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.serving.handlers import Handler
-from rpcbackends.service.serving.jobs import Job, Work, run_jobs
+from rpcbackends.service.serving.jobs import Job, run_jobs
 from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.work import Work
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,6 @@ class Scheduler:
         self._held: dict[Job, int] = {}
         self._held_bytes = 0
         self._running: dict[Handler, int] = {}
-        self._gathering: list[_Batch] = []
         self._closed = False
         self._threads: list[threading.Thread] = []
 
@@ -51,8 +52,6 @@ class Scheduler:
         with self._lock:
             self._closed = True
             self._changed.notify_all()
-            for batch in self._gathering:
-                batch.filled.notify()
         deadline = time.monotonic() + timeout
         for thread in self._threads:
             if thread is not threading.current_thread():
@@ -79,7 +78,7 @@ class Scheduler:
                 self.release(victim)
                 reason = "a request of higher priority took its place in the queue"
                 victim.evict(ServiceError(ReturnCode.OVERLOADED, reason))
-            bisect.insort(self._waiting, job, key=lambda other: -other.priority)
+            bisect.insort(self._waiting, job, key=_rank)
             self._held[job] = size
             self._held_bytes += size
 
@@ -90,32 +89,30 @@ class Scheduler:
                 self._held_bytes += size - self._held[job]
                 self._held[job] = size
 
-    def announce(self, job: Job, work: Work) -> None:
-        """A job's work has arrived: add it to a waiting batch, or wake a worker."""
+    def announce(self, job: Job, work: Work, priority: float) -> None:
+        """A job's work has arrived, and with it its final priority."""
         with self._lock:
             if job.abandoned:
                 return
+            if priority != job.priority:
+                self._waiting.remove(job)
+                job.priority = priority
+                bisect.insort(self._waiting, job, key=_rank)
             job.work = work
-            for batch in self._gathering:
-                if batch.take(job):
-                    self._waiting.remove(job)
-                    if batch.is_full():
-                        batch.filled.notify()
-                    return
-            if self._is_runnable(job):
-                self._changed.notify()
+            if work.batch_key is not None:
+                now = time.monotonic()
+                # Half of the time that is left stays for the run.
+                left = (job.request.deadline - now) / 2
+                job.due = now + min(job.handler.batch_wait, left)
+            self._changed.notify()
 
     def release(self, job: Job) -> None:
         """Forget a job. If it has not started, it never will."""
         with self._lock:
-            job.abandoned = True
+            job.abandon()
             self._held_bytes -= self._held.pop(job, 0)
             if job in self._waiting:
                 self._waiting.remove(job)
-
-    def _is_runnable(self, job: Job) -> bool:
-        has_room = self._running.get(job.handler, 0) < job.handler.concurrency
-        return has_room and job.work is not None
 
     def _serve(self) -> None:
         while batch := self._next_batch():
@@ -134,48 +131,57 @@ class Scheduler:
     def _next_batch(self) -> list[Job]:
         with self._lock:
             while not self._closed:
-                first = next(filter(self._is_runnable, self._waiting), None)
-                if first is not None:
-                    self._waiting.remove(first)
-                    running = self._running.get(first.handler, 0)
-                    self._running[first.handler] = running + 1
-                    return self._gather(first)
-                self._changed.wait()
+                now, next_due = time.monotonic(), math.inf
+                # In a full queue, no company can come.
+                is_full = len(self._waiting) >= self._limits.max_queue
+                for batch in self._possible_batches():
+                    if is_full or batch.is_full or batch.due <= now:
+                        return self._take(batch.jobs)
+                    next_due = min(next_due, batch.due)
+                self._changed.wait(None if next_due == math.inf else next_due - now)
             return []
 
-    def _gather(self, first: Job) -> list[Job]:
-        if first.work is None or first.work.batch_key is None:
-            return [first]
-        batch = _Batch(first, threading.Condition(self._lock))
-        self._waiting = [job for job in self._waiting if not batch.take(job)]
-        wait = min(first.handler.batch_wait, first.request.deadline - time.monotonic())
-        if wait > 0:
-            self._gathering.append(batch)
-            batch.filled.wait_for(lambda: batch.is_full() or self._closed, wait)
-            self._gathering.remove(batch)
-        return batch.jobs
+    def _possible_batches(self) -> list["_Batch"]:
+        """Return the next batch of each kind that could start, best priority first."""
+        batches: dict[Hashable, _Batch] = {}
+        for job in self._waiting:
+            handler, work = job.handler, job.work
+            if work is None or self._running.get(handler, 0) >= handler.concurrency:
+                continue
+            kind = job if work.batch_key is None else (handler, work.batch_key)
+            if (batch := batches.get(kind)) is None:
+                batches[kind] = _Batch(job, work)
+            else:
+                batch.offer(job, work)
+        return list(batches.values())
+
+    def _take(self, jobs: list[Job]) -> list[Job]:
+        for job in jobs:
+            self._waiting.remove(job)
+        self._running[jobs[0].handler] = self._running.get(jobs[0].handler, 0) + 1
+        if self._waiting:  # Another worker must watch the clock for the rest.
+            self._changed.notify()
+        return jobs
+
+
+def _rank(job: Job) -> float:
+    return -job.priority
 
 
 class _Batch:
-    """Jobs that will run as one."""
+    """Jobs that would run as one. They stay in the queue until it starts."""
 
-    def __init__(self, first: Job, filled: threading.Condition) -> None:
-        assert first.work is not None
+    def __init__(self, first: Job, work: Work) -> None:
         self.jobs = [first]
-        self.filled = filled
-        self._handler, self._key = first.handler, first.work.batch_key
-        self._room = (first.handler.max_batch_size or 0) - first.work.rows
+        self.due = first.due
+        self._room = (first.handler.max_batch_size or 0) - work.rows
+        self.is_full = self._room <= 0
 
-    def is_full(self) -> bool:
-        return self._room <= 0
-
-    def take(self, job: Job) -> bool:
-        """Add a job if it fits, and say whether it did."""
-        work = job.work
-        if job.handler is not self._handler or work is None:
-            return False
-        if work.batch_key != self._key or work.rows > self._room:
-            return False
-        self.jobs.append(job)
-        self._room -= work.rows
-        return True
+    def offer(self, job: Job, work: Work) -> None:
+        if work.rows <= self._room:
+            self.jobs.append(job)
+            self._room -= work.rows
+            self.is_full |= self._room == 0
+            self.due = min(self.due, job.due)
+        else:
+            self.is_full = True

@@ -18,11 +18,12 @@ from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity
 from rpcbackends.service.options import require_positive
-from rpcbackends.service.serving.calls import Servicer
+from rpcbackends.service.serving.calls import InputPriority, Servicer
 from rpcbackends.service.serving.gate import Gate
-from rpcbackends.service.serving.handlers import Handler, ModuleHandler
+from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.loop import shared_loop
+from rpcbackends.service.serving.modules.handler import ModuleHandler
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.stats import Stats
 from rpcbackends.service.tls import Tls, server_credentials
@@ -41,13 +42,20 @@ _GRPC_OPTIONS = [
 ]
 
 
+def as_handler(servable: Servable) -> Handler:
+    if isinstance(servable, nn.Module):
+        return ModuleHandler(servable)
+    return servable if isinstance(servable, Handler) else Handler(servable)
+
+
 class TensorServer:
     """Serves named handlers to callers that sign their requests.
 
     A handler is a `Handler`, a `ModuleHandler`, a module or a forward function.
     `priority` ranks verified requests, highest first; those that wait gain
-    `priority_ageing` a second. A caller must be in `allow`, if that is given, not
-    in `deny`, and accepted by `authorize`. Both callbacks must be quick.
+    `priority_ageing` a second, and `input_priority(request, args, kwargs)` is added
+    once their inputs have come. A caller must be in `allow`, if that is given, not
+    in `deny`, and accepted by `authorize`. These callbacks must be quick.
 
     As a context manager it starts, and on leaving drains for up to `drain_timeout`
     seconds and stops. After an exception it stops at once, logs it, passes it to
@@ -65,6 +73,7 @@ class TensorServer:
         limits: Limits | None = None,
         workers: int = 4,
         priority: Callable[[Request], float] | None = None,
+        input_priority: InputPriority | None = None,
         priority_ageing: float = 0.0,
         allow: Iterable[str] | None = None,
         deny: Iterable[str] = (),
@@ -90,7 +99,9 @@ class TensorServer:
         self._reporter = reporter
         limits = limits or Limits()
         gate = Gate(self.identity, limits, allow, deny, authorize)
-        self._servicer = Servicer(gate, limits, priority, priority_ageing)
+        self._servicer = Servicer(
+            gate, limits, priority, input_priority, priority_ageing
+        )
         self._lock = threading.RLock()
         self._handlers_lock = threading.Lock()
         self._resources = contextlib.ExitStack()
@@ -115,6 +126,12 @@ class TensorServer:
         """Return the counts of calls. Unverified ones are in the total alone."""
         return self._servicer.stats.snapshot()
 
+    def prometheus_collector(self) -> Any:
+        """Return a collector of `stats()`, to register with prometheus-client."""
+        from rpcbackends.service.prometheus import StatsCollector
+
+        return StatsCollector(self.stats, lambda: self.queue_depth)
+
     def add(self, name: str, handler: Servable) -> None:
         """Serve `handler` from now on, in place of any other of that name."""
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARACTERS:
@@ -122,10 +139,7 @@ class TensorServer:
                 f"a handler's name has 1 to {MAX_NAME_CHARACTERS} characters, "
                 f"unlike {name!r}"
             )
-        if isinstance(handler, nn.Module):
-            handler = ModuleHandler(handler)
-        elif not isinstance(handler, Handler):
-            handler = Handler(handler)
+        handler = as_handler(handler)
         with self._handlers_lock:
             self._publish({**self._servicer.handlers, name: handler})
 

@@ -14,41 +14,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(rpcbackends/wire/generated/service.proto\x12\x16rpcbackends.service.v1\"8\n\x05\x46rame\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xaf\x03\n\rRequestHeader\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x11\n\trecipient\x18\x03 \x01(\x0c\x12.\n\x06method\x18\x04 \x01(\x0e\x32\x1e.rpcbackends.service.v1.Method\x12\x0f\n\x07handler\x18\x05 \x01(\t\x12\x0f\n\x07session\x18\x06 \x01(\x0c\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x07 \x01(\x03\x12\r\n\x05nonce\x18\x08 \x01(\x0c\x12\x14\n\x0cpayload_size\x18\t \x01(\x04\x12\x16\n\x0epayload_sha256\x18\n \x01(\x0c\x12\x15\n\rforward_nonce\x18\x0b \x01(\x0c\x12>\n\x11reply_compression\x18\x0c \x01(\x0e\x32#.rpcbackends.service.v1.Compression\x12\x17\n\x0fmax_reply_bytes\x18\r \x01(\x04\x12\x1a\n\x12single_frame_reply\x18\x0e \x01(\x08\x12\x18\n\x10segmented_digest\x18\x0f \x01(\x08\x12 \n\x18\x61\x63\x63\x65pts_segmented_digest\x18\x10 \x01(\x08\"\xbf\x02\n\x0bReplyHeader\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x16\n\x0erequest_sha256\x18\x03 \x01(\x0c\x12\x30\n\x04\x63ode\x18\x04 \x01(\x0e\x32\".rpcbackends.service.v1.ReturnCode\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x14\n\x0cpayload_size\x18\x06 \x01(\x04\x12\x16\n\x0epayload_sha256\x18\x07 \x01(\x0c\x12\x0f\n\x07session\x18\x08 \x01(\x0c\x12\x0f\n\x07time_ms\x18\t \x01(\x03\x12\x16\n\x0emax_timeout_ms\x18\n \x01(\x04\x12\x10\n\x08revision\x18\x0b \x01(\x04\x12\x18\n\x10segmented_digest\x18\x0c \x01(\x08\x12 \n\x18\x61\x63\x63\x65pts_segmented_digest\x18\r \x01(\x08\"\x97\x01\n\x08Manifest\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\tstructure\x18\x02 \x01(\x0c\x12\x33\n\x07tensors\x18\x03 \x03(\x0b\x32\".rpcbackends.service.v1.TensorInfo\x12\x32\n\x08modality\x18\x04 \x01(\x0e\x32 .rpcbackends.service.v1.Modality\"{\n\nTensorInfo\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x15\n\rrequires_grad\x18\x03 \x01(\x08\x12\x38\n\x0b\x63ompression\x18\x04 \x01(\x0e\x32#.rpcbackends.service.v1.Compression\"x\n\x0b\x44\x65scription\x12\x35\n\x08handlers\x18\x01 \x03(\x0b\x32#.rpcbackends.service.v1.HandlerInfo\x12\x19\n\x11max_request_bytes\x18\x02 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x03 \x01(\x04\"a\n\x0bHandlerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0chas_backward\x18\x02 \x01(\x08\x12.\n\x06schema\x18\x03 \x01(\x0b\x32\x1e.rpcbackends.service.v1.Schema\"\x84\x01\n\x06Schema\x12\x11\n\tstructure\x18\x01 \x01(\x0c\x12\x33\n\x07tensors\x18\x02 \x03(\x0b\x32\".rpcbackends.service.v1.TensorSpec\x12\x32\n\x08modality\x18\x03 \x01(\x0e\x32 .rpcbackends.service.v1.Modality\"M\n\nTensorSpec\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x30\n\x05shape\x18\x02 \x03(\x0b\x32!.rpcbackends.service.v1.Dimension\"3\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x04H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind*^\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x13\n\x0fMETHOD_DESCRIBE\x10\x01\x12\x12\n\x0eMETHOD_FORWARD\x10\x02\x12\x13\n\x0fMETHOD_BACKWARD\x10\x03*\xfe\x04\n\nReturnCode\x12\r\n\tNO_RETURN\x10\x00\x12\x0b\n\x07SUCCESS\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\x0b\n\x07\x42\x41\x43KOFF\x10\x03\x12\x0f\n\x0bUNAVAILABLE\x10\x04\x12\x13\n\x0fNOT_IMPLEMENTED\x10\x05\x12\x11\n\rEMPTY_REQUEST\x10\x06\x12\x12\n\x0e\x45MPTY_RESPONSE\x10\x07\x12\x14\n\x10INVALID_RESPONSE\x10\x08\x12\x13\n\x0fINVALID_REQUEST\x10\t\x12\x11\n\rREQUEST_SHAPE\x10\n\x12\x12\n\x0eRESPONSE_SHAPE\x10\x0b\x12\x19\n\x15REQUEST_SERIALIZATION\x10\x0c\x12\x1a\n\x16RESPONSE_SERIALIZATION\x10\r\x12\x1b\n\x17REQUEST_DESERIALIZATION\x10\x0e\x12\x1c\n\x18RESPONSE_DESERIALIZATION\x10\x0f\x12\x0f\n\x0bNOT_SERVING\x10\x10\x12\x13\n\x0fHANDLER_TIMEOUT\x10\x11\x12\x0e\n\nOVERLOADED\x10\x12\x12\x11\n\rWRONG_VERSION\x10\x13\x12\x1a\n\x16WRONG_RESPONSE_VERSION\x10\x14\x12\x12\n\x0eSENDER_UNKNOWN\x10\x15\x12\x11\n\rHANDLER_ERROR\x10\x16\x12\x13\n\x0fUNAUTHENTICATED\x10\x17\x12\x10\n\x0cRATE_LIMITED\x10\x18\x12\n\n\x06\x44\x45NIED\x10\x19\x12\x0c\n\x08REPLAYED\x10\x1a\x12\t\n\x05STALE\x10\x1b\x12\x10\n\x0cMISADDRESSED\x10\x1c\x12\r\n\tTOO_LARGE\x10\x1d\x12\x0e\n\nNON_FINITE\x10\x1e\x12\r\n\tCANCELLED\x10\x1f\x12\x11\n\rUNKNOWN_ERROR\x10 *V\n\x0b\x43ompression\x12\x14\n\x10\x43OMPRESSION_NONE\x10\x00\x12\x17\n\x13\x43OMPRESSION_FLOAT16\x10\x01\x12\x18\n\x14\x43OMPRESSION_BFLOAT16\x10\x02*`\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x11\n\rMODALITY_TEXT\x10\x01\x12\x12\n\x0eMODALITY_IMAGE\x10\x02\x12\x13\n\x0fMODALITY_TENSOR\x10\x03\x32\xf8\x01\n\rTensorService\x12L\n\x08\x44\x65scribe\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x12K\n\x07\x46orward\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x12L\n\x08\x42\x61\x63kward\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(rpcbackends/wire/generated/service.proto\x12\x16rpcbackends.service.v1\"8\n\x05\x46rame\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xaa\x04\n\rRequestHeader\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x11\n\trecipient\x18\x03 \x01(\x0c\x12.\n\x06method\x18\x04 \x01(\x0e\x32\x1e.rpcbackends.service.v1.Method\x12\x0f\n\x07handler\x18\x05 \x01(\t\x12\x0f\n\x07session\x18\x06 \x01(\x0c\x12\x13\n\x0b\x64\x65\x61\x64line_ms\x18\x07 \x01(\x03\x12\r\n\x05nonce\x18\x08 \x01(\x0c\x12\x14\n\x0cpayload_size\x18\t \x01(\x04\x12\x16\n\x0epayload_sha256\x18\n \x01(\x0c\x12\x15\n\rforward_nonce\x18\x0b \x01(\x0c\x12>\n\x11reply_compression\x18\x0c \x01(\x0e\x32#.rpcbackends.service.v1.Compression\x12\x17\n\x0fmax_reply_bytes\x18\r \x01(\x04\x12\x1a\n\x12single_frame_reply\x18\x0e \x01(\x08\x12\x18\n\x10segmented_digest\x18\x0f \x01(\x08\x12 \n\x18\x61\x63\x63\x65pts_segmented_digest\x18\x10 \x01(\x08\x12.\n\x06sequel\x18\x11 \x01(\x0e\x32\x1e.rpcbackends.service.v1.Sequel\x12\x19\n\x11\x66inished_forwards\x18\x12 \x03(\x0c\x12\x12\n\nhandler_id\x18\x13 \x01(\x0c\x12\x1a\n\x12\x61\x63\x63\x65pts_non_finite\x18\x14 \x01(\x08\"\xd3\x02\n\x0bReplyHeader\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\x0c\x12\x16\n\x0erequest_sha256\x18\x03 \x01(\x0c\x12\x30\n\x04\x63ode\x18\x04 \x01(\x0e\x32\".rpcbackends.service.v1.ReturnCode\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x14\n\x0cpayload_size\x18\x06 \x01(\x04\x12\x16\n\x0epayload_sha256\x18\x07 \x01(\x0c\x12\x0f\n\x07session\x18\x08 \x01(\x0c\x12\x0f\n\x07time_ms\x18\t \x01(\x03\x12\x16\n\x0emax_timeout_ms\x18\n \x01(\x04\x12\x10\n\x08revision\x18\x0b \x01(\x04\x12\x18\n\x10segmented_digest\x18\x0c \x01(\x08\x12 \n\x18\x61\x63\x63\x65pts_segmented_digest\x18\r \x01(\x08\x12\x12\n\nhandler_id\x18\x0e \x01(\x0c\"\xdc\x01\n\x08Manifest\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x11\n\tstructure\x18\x02 \x01(\x0c\x12\x33\n\x07tensors\x18\x03 \x03(\x0b\x32\".rpcbackends.service.v1.TensorInfo\x12\x32\n\x08modality\x18\x04 \x01(\x0e\x32 .rpcbackends.service.v1.Modality\x12\x0e\n\x06\x61rrays\x18\x05 \x03(\r\x12\x33\n\x07records\x18\x06 \x03(\x0b\x32\".rpcbackends.service.v1.RecordKind\"0\n\nRecordKind\x12\x0e\n\x06\x66ields\x18\x01 \x03(\t\x12\x12\n\ncontainers\x18\x02 \x03(\r\"{\n\nTensorInfo\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x15\n\rrequires_grad\x18\x03 \x01(\x08\x12\x38\n\x0b\x63ompression\x18\x04 \x01(\x0e\x32#.rpcbackends.service.v1.Compression\"x\n\x0b\x44\x65scription\x12\x35\n\x08handlers\x18\x01 \x03(\x0b\x32#.rpcbackends.service.v1.HandlerInfo\x12\x19\n\x11max_request_bytes\x18\x02 \x01(\x04\x12\x17\n\x0fmax_reply_bytes\x18\x03 \x01(\x04\"a\n\x0bHandlerInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0chas_backward\x18\x02 \x01(\x08\x12.\n\x06schema\x18\x03 \x01(\x0b\x32\x1e.rpcbackends.service.v1.Schema\"\xf6\x01\n\x06Schema\x12\x11\n\tstructure\x18\x01 \x01(\x0c\x12\x33\n\x07tensors\x18\x02 \x03(\x0b\x32\".rpcbackends.service.v1.TensorSpec\x12\x32\n\x08modality\x18\x03 \x01(\x0e\x32 .rpcbackends.service.v1.Modality\x12?\n\tmax_sizes\x18\x04 \x03(\x0b\x32,.rpcbackends.service.v1.Schema.MaxSizesEntry\x1a/\n\rMaxSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"M\n\nTensorSpec\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x30\n\x05shape\x18\x02 \x03(\x0b\x32!.rpcbackends.service.v1.Dimension\"3\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x04H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind*F\n\x06Sequel\x12\x16\n\x12SEQUEL_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSEQUEL_NONE\x10\x01\x12\x13\n\x0fSEQUEL_BACKWARD\x10\x02*^\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x13\n\x0fMETHOD_DESCRIBE\x10\x01\x12\x12\n\x0eMETHOD_FORWARD\x10\x02\x12\x13\n\x0fMETHOD_BACKWARD\x10\x03*\xfe\x04\n\nReturnCode\x12\r\n\tNO_RETURN\x10\x00\x12\x0b\n\x07SUCCESS\x10\x01\x12\x0b\n\x07TIMEOUT\x10\x02\x12\x0b\n\x07\x42\x41\x43KOFF\x10\x03\x12\x0f\n\x0bUNAVAILABLE\x10\x04\x12\x13\n\x0fNOT_IMPLEMENTED\x10\x05\x12\x11\n\rEMPTY_REQUEST\x10\x06\x12\x12\n\x0e\x45MPTY_RESPONSE\x10\x07\x12\x14\n\x10INVALID_RESPONSE\x10\x08\x12\x13\n\x0fINVALID_REQUEST\x10\t\x12\x11\n\rREQUEST_SHAPE\x10\n\x12\x12\n\x0eRESPONSE_SHAPE\x10\x0b\x12\x19\n\x15REQUEST_SERIALIZATION\x10\x0c\x12\x1a\n\x16RESPONSE_SERIALIZATION\x10\r\x12\x1b\n\x17REQUEST_DESERIALIZATION\x10\x0e\x12\x1c\n\x18RESPONSE_DESERIALIZATION\x10\x0f\x12\x0f\n\x0bNOT_SERVING\x10\x10\x12\x13\n\x0fHANDLER_TIMEOUT\x10\x11\x12\x0e\n\nOVERLOADED\x10\x12\x12\x11\n\rWRONG_VERSION\x10\x13\x12\x1a\n\x16WRONG_RESPONSE_VERSION\x10\x14\x12\x12\n\x0eSENDER_UNKNOWN\x10\x15\x12\x11\n\rHANDLER_ERROR\x10\x16\x12\x13\n\x0fUNAUTHENTICATED\x10\x17\x12\x10\n\x0cRATE_LIMITED\x10\x18\x12\n\n\x06\x44\x45NIED\x10\x19\x12\x0c\n\x08REPLAYED\x10\x1a\x12\t\n\x05STALE\x10\x1b\x12\x10\n\x0cMISADDRESSED\x10\x1c\x12\r\n\tTOO_LARGE\x10\x1d\x12\x0e\n\nNON_FINITE\x10\x1e\x12\r\n\tCANCELLED\x10\x1f\x12\x11\n\rUNKNOWN_ERROR\x10 *V\n\x0b\x43ompression\x12\x14\n\x10\x43OMPRESSION_NONE\x10\x00\x12\x17\n\x13\x43OMPRESSION_FLOAT16\x10\x01\x12\x18\n\x14\x43OMPRESSION_BFLOAT16\x10\x02*`\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x11\n\rMODALITY_TEXT\x10\x01\x12\x12\n\x0eMODALITY_IMAGE\x10\x02\x12\x13\n\x0fMODALITY_TENSOR\x10\x03\x32\xf8\x01\n\rTensorService\x12L\n\x08\x44\x65scribe\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x12K\n\x07\x46orward\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x12L\n\x08\x42\x61\x63kward\x12\x1d.rpcbackends.service.v1.Frame\x1a\x1d.rpcbackends.service.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rpcbackends.wire.generated.service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_METHOD']._serialized_start=1649
-  _globals['_METHOD']._serialized_end=1743
-  _globals['_RETURNCODE']._serialized_start=1746
-  _globals['_RETURNCODE']._serialized_end=2384
-  _globals['_COMPRESSION']._serialized_start=2386
-  _globals['_COMPRESSION']._serialized_end=2472
-  _globals['_MODALITY']._serialized_start=2474
-  _globals['_MODALITY']._serialized_end=2570
+  _globals['_SCHEMA_MAXSIZESENTRY']._options = None
+  _globals['_SCHEMA_MAXSIZESENTRY']._serialized_options = b'8\001'
+  _globals['_SEQUEL']._serialized_start=2025
+  _globals['_SEQUEL']._serialized_end=2095
+  _globals['_METHOD']._serialized_start=2097
+  _globals['_METHOD']._serialized_end=2191
+  _globals['_RETURNCODE']._serialized_start=2194
+  _globals['_RETURNCODE']._serialized_end=2832
+  _globals['_COMPRESSION']._serialized_start=2834
+  _globals['_COMPRESSION']._serialized_end=2920
+  _globals['_MODALITY']._serialized_start=2922
+  _globals['_MODALITY']._serialized_end=3018
   _globals['_FRAME']._serialized_start=68
   _globals['_FRAME']._serialized_end=124
   _globals['_REQUESTHEADER']._serialized_start=127
-  _globals['_REQUESTHEADER']._serialized_end=558
-  _globals['_REPLYHEADER']._serialized_start=561
-  _globals['_REPLYHEADER']._serialized_end=880
-  _globals['_MANIFEST']._serialized_start=883
-  _globals['_MANIFEST']._serialized_end=1034
-  _globals['_TENSORINFO']._serialized_start=1036
-  _globals['_TENSORINFO']._serialized_end=1159
-  _globals['_DESCRIPTION']._serialized_start=1161
-  _globals['_DESCRIPTION']._serialized_end=1281
-  _globals['_HANDLERINFO']._serialized_start=1283
-  _globals['_HANDLERINFO']._serialized_end=1380
-  _globals['_SCHEMA']._serialized_start=1383
-  _globals['_SCHEMA']._serialized_end=1515
-  _globals['_TENSORSPEC']._serialized_start=1517
-  _globals['_TENSORSPEC']._serialized_end=1594
-  _globals['_DIMENSION']._serialized_start=1596
-  _globals['_DIMENSION']._serialized_end=1647
-  _globals['_TENSORSERVICE']._serialized_start=2573
-  _globals['_TENSORSERVICE']._serialized_end=2821
+  _globals['_REQUESTHEADER']._serialized_end=681
+  _globals['_REPLYHEADER']._serialized_start=684
+  _globals['_REPLYHEADER']._serialized_end=1023
+  _globals['_MANIFEST']._serialized_start=1026
+  _globals['_MANIFEST']._serialized_end=1246
+  _globals['_RECORDKIND']._serialized_start=1248
+  _globals['_RECORDKIND']._serialized_end=1296
+  _globals['_TENSORINFO']._serialized_start=1298
+  _globals['_TENSORINFO']._serialized_end=1421
+  _globals['_DESCRIPTION']._serialized_start=1423
+  _globals['_DESCRIPTION']._serialized_end=1543
+  _globals['_HANDLERINFO']._serialized_start=1545
+  _globals['_HANDLERINFO']._serialized_end=1642
+  _globals['_SCHEMA']._serialized_start=1645
+  _globals['_SCHEMA']._serialized_end=1891
+  _globals['_SCHEMA_MAXSIZESENTRY']._serialized_start=1844
+  _globals['_SCHEMA_MAXSIZESENTRY']._serialized_end=1891
+  _globals['_TENSORSPEC']._serialized_start=1893
+  _globals['_TENSORSPEC']._serialized_end=1970
+  _globals['_DIMENSION']._serialized_start=1972
+  _globals['_DIMENSION']._serialized_end=2023
+  _globals['_TENSORSERVICE']._serialized_start=3021
+  _globals['_TENSORSERVICE']._serialized_end=3269
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Sequel(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SEQUEL_UNSPECIFIED: _ClassVar[Sequel]
+    SEQUEL_NONE: _ClassVar[Sequel]
+    SEQUEL_BACKWARD: _ClassVar[Sequel]
+
 class Method(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     METHOD_UNSPECIFIED: _ClassVar[Method]
@@ -61,6 +67,9 @@ class Modality(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     MODALITY_TEXT: _ClassVar[Modality]
     MODALITY_IMAGE: _ClassVar[Modality]
     MODALITY_TENSOR: _ClassVar[Modality]
+SEQUEL_UNSPECIFIED: Sequel
+SEQUEL_NONE: Sequel
+SEQUEL_BACKWARD: Sequel
 METHOD_UNSPECIFIED: Method
 METHOD_DESCRIBE: Method
 METHOD_FORWARD: Method
@@ -117,7 +126,7 @@ class Frame(_message.Message):
     def __init__(self, header: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RequestHeader(_message.Message):
-    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest")
+    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest", "sequel", "finished_forwards", "handler_id", "accepts_non_finite")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECIPIENT_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +143,10 @@ class RequestHeader(_message.Message):
     SINGLE_FRAME_REPLY_FIELD_NUMBER: _ClassVar[int]
     SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SEQUEL_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FORWARDS_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_ID_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     recipient: bytes
@@ -150,10 +163,14 @@ class RequestHeader(_message.Message):
     single_frame_reply: bool
     segmented_digest: bool
     accepts_segmented_digest: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ...) -> None: ...
+    sequel: Sequel
+    finished_forwards: _containers.RepeatedScalarFieldContainer[bytes]
+    handler_id: bytes
+    accepts_non_finite: bool
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., sequel: _Optional[_Union[Sequel, str]] = ..., finished_forwards: _Optional[_Iterable[bytes]] = ..., handler_id: _Optional[bytes] = ..., accepts_non_finite: bool = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
-    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest")
+    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest", "handler_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +184,7 @@ class ReplyHeader(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_ID_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     request_sha256: bytes
@@ -180,19 +198,32 @@ class ReplyHeader(_message.Message):
     revision: int
     segmented_digest: bool
     accepts_segmented_digest: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ...) -> None: ...
+    handler_id: bytes
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., handler_id: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "structure", "tensors", "modality")
+    __slots__ = ("version", "structure", "tensors", "modality", "arrays", "records")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     MODALITY_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     version: int
     structure: bytes
     tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     modality: Modality
-    def __init__(self, version: _Optional[int] = ..., structure: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., modality: _Optional[_Union[Modality, str]] = ...) -> None: ...
+    arrays: _containers.RepeatedScalarFieldContainer[int]
+    records: _containers.RepeatedCompositeFieldContainer[RecordKind]
+    def __init__(self, version: _Optional[int] = ..., structure: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., modality: _Optional[_Union[Modality, str]] = ..., arrays: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[RecordKind, _Mapping]]] = ...) -> None: ...
+
+class RecordKind(_message.Message):
+    __slots__ = ("fields", "containers")
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    CONTAINERS_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    containers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, fields: _Optional[_Iterable[str]] = ..., containers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("dtype", "shape", "requires_grad", "compression")
@@ -227,14 +258,23 @@ class HandlerInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., has_backward: bool = ..., schema: _Optional[_Union[Schema, _Mapping]] = ...) -> None: ...
 
 class Schema(_message.Message):
-    __slots__ = ("structure", "tensors", "modality")
+    __slots__ = ("structure", "tensors", "modality", "max_sizes")
+    class MaxSizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     MODALITY_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIZES_FIELD_NUMBER: _ClassVar[int]
     structure: bytes
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     modality: Modality
-    def __init__(self, structure: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., modality: _Optional[_Union[Modality, str]] = ...) -> None: ...
+    max_sizes: _containers.ScalarMap[str, int]
+    def __init__(self, structure: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., modality: _Optional[_Union[Modality, str]] = ..., max_sizes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("dtype", "shape")

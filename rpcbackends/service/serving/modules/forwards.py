@@ -1,0 +1,249 @@
+"""One run of a module, kept so that it can be differentiated later."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.numerics import Gradients
+from rpcbackends.service.serializer import Packed
+from rpcbackends.service.serving.batching import Share
+from rpcbackends.service.serving.handlers import pack_output
+from rpcbackends.service.serving.modules.buffers import ModuleState
+from rpcbackends.service.serving.modules.randomness import drawing_from, generator_of
+from rpcbackends.service.serving.modules.weights import (
+    Custody,
+    rewound,
+    storage_of,
+    weights_of,
+)
+from rpcbackends.service.serving.work import Work
+from rpcbackends.wire.dense import dense_bytes
+
+# Roughly what the objects around a Forward, and around each saved tensor, take.
+_RECORD_BYTES, _NODE_BYTES = 16 << 10, 2 << 10
+_UNMEASURED_BYTES = 64 << 20
+
+# A saved tensor, and its version unless `rewound` answers for it.
+_Saved = tuple[torch.Tensor, int | None]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    for tensors in (module.parameters(), module.buffers()):
+        for tensor in tensors:
+            return tensor.device
+    return torch.device("cpu")
+
+
+def call(module: nn.Module, inputs: Packed, copy: bool = False) -> Packed:
+    device = device_of(module)
+    tensors = [tensor.to(device, copy=copy) for tensor in inputs.tensors]
+    args, kwargs = inputs.around(tensors).value()
+    return pack_output(module(*args, **kwargs))
+
+
+class Graph(NamedTuple):
+    leaves: Sequence[torch.Tensor]
+    output: Packed
+    nbytes: int
+
+
+class Forward:
+    """The graph of one run, and what it takes to build that graph again."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        custody: Custody,
+        state: ModuleState,
+        inputs: Packed,
+        wanted: Sequence[bool],
+        random_state: torch.Tensor | None,
+        is_batch: bool,
+    ) -> None:
+        self._module, self._state, self._wanted = module, state, wanted
+        self._generator = generator_of(device_of(module))
+        # A lone request's Backward brings its inputs again.
+        self._inputs = inputs if is_batch else None
+        self._digest = b""
+        before = self._generator.get_state()
+        self._random_state = random_state
+        self.graph: Graph | None = self._build(inputs)
+        if random_state is None and not before.equal(self._generator.get_state()):
+            self._random_state = before
+        self.versions = custody.versions(weights_of(module))
+        self.record_bytes = _RECORD_BYTES + state.nbytes
+        self.record_bytes += sum(t.nbytes for t in inputs.tensors if is_batch)
+
+    def drop_graph(self) -> None:
+        if self.graph is not None:
+            self._digest, self.graph = _digest(self.graph.output), None
+
+    def differentiate(
+        self, requests: Sequence[tuple[Work, Share]], parameters: list[torch.Tensor]
+    ) -> tuple[list[Gradients], Gradients]:
+        """Return each request's input gradients, and the weights' for all of them."""
+        for work, share in requests:
+            self._check(work, share)
+        # On this thread, for the reason that `Handler._serve` gives.
+        with self._as_it_was(), torch.autograd.set_multithreading_enabled(False):
+            graph = self.graph or self._rebuild(requests[0][0].inputs)
+            leaves = [leaf for leaf in graph.leaves if leaf.requires_grad]
+            found = _differentiate(graph.output, requests, leaves + parameters)
+        by_leaf = iter(found)
+        joined = [next(by_leaf) if wanted else None for wanted in self._wanted]
+        return [_own(joined, *request) for request in requests], list(by_leaf)
+
+    def _check(self, work: Work, share: Share) -> None:
+        shapes = [tuple(tensor.shape) for tensor in work.inputs.tensors]
+        if shapes != share.input_shapes or any(
+            now > before for now, before in zip(work.wanted, self._wanted, strict=True)
+        ):
+            raise ServiceError(
+                ReturnCode.REQUEST_SHAPE,
+                "the inputs differ from the Forward's, in shape or in requires_grad",
+            )
+
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        # Activation checkpointing, too, runs parts of the module again.
+        latest = ModuleState(self._module)
+        with rewound(self.versions):
+            try:
+                self._state.restore_with_modes()
+                yield
+            finally:
+                latest.restore_with_modes()
+
+    def _build(self, inputs: Packed) -> Graph:
+        leaves = [
+            tensor.detach().requires_grad_(wanted)
+            for tensor, wanted in zip(inputs.tensors, self._wanted, strict=True)
+        ]
+        keeper = _Keeper(self._module, self._state)
+        hooks = torch.autograd.graph.saved_tensors_hooks(keeper.pack, _unpack)
+        try:
+            with hooks:
+                output = self._call(inputs.around(leaves))
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+            # torch.func refuses them. Autograd's own check then fails a stale graph.
+            self._state.restore()
+            output = self._call(inputs.around(leaves))
+            keeper.nbytes = _UNMEASURED_BYTES
+        for tensor in *leaves, *output.tensors:
+            keeper.count(tensor)
+        return Graph(leaves, output, keeper.nbytes)
+
+    def _call(self, inputs: Packed) -> Packed:
+        with torch.enable_grad(), drawing_from(self._random_state, self._generator):
+            # On copies, since a first layer may change its input in place.
+            return call(self._module, inputs, copy=True)
+
+    def _rebuild(self, inputs: Packed) -> Graph:
+        graph = self._build(self._inputs or inputs)
+        if _digest(graph.output) != self._digest:
+            raise ServiceError(
+                ReturnCode.STALE,
+                "the Forward's graph was dropped, and running it again gave another "
+                "output; a larger max_kept_bytes on the handler keeps more graphs",
+            )
+        return graph
+
+
+class _Keeper:
+    """Sees each tensor that autograd saves, to measure it and to keep it valid."""
+
+    def __init__(self, module: nn.Module, state: ModuleState) -> None:
+        self.nbytes = 0
+        self._weights = {storage_of(weight) for weight in weights_of(module)}
+        self._buffers = {storage_of(buffer) for buffer, _ in state.copies}
+        self._counted = {
+            storage_of(p) for p in (*module.parameters(), *module.buffers())
+        }
+
+    def pack(self, tensor: torch.Tensor) -> _Saved:
+        tensor, storage = tensor.detach(), storage_of(tensor)
+        if storage in self._weights:
+            return tensor, None
+        if storage in self._buffers:  # The next Forward may change it.
+            tensor = tensor.clone()
+        self.count(tensor)
+        return tensor, tensor._version
+
+    def count(self, tensor: torch.Tensor) -> None:
+        self.nbytes += _NODE_BYTES
+        if (storage := storage_of(tensor)) is None:
+            self.nbytes += 0 if tensor.is_sparse else tensor.numel() * tensor.itemsize
+        elif storage not in self._counted:
+            self._counted.add(storage)
+            self.nbytes += tensor.untyped_storage().nbytes()
+
+
+def _unpack(saved: _Saved) -> torch.Tensor:
+    # Hooks switch autograd's own check off.
+    tensor, version = saved
+    if version is not None and tensor._version != version:
+        raise RuntimeError(
+            f"a tensor of shape {list(tensor.shape)} that the gradient needs has been "
+            "modified by an inplace operation since the Forward used it"
+        )
+    return tensor
+
+
+def _digest(output: Packed) -> bytes:
+    digest = hashlib.sha256(output.structure)
+    for tensor in output.tensors:
+        digest.update(dense_bytes(tensor.detach().cpu()))
+    return digest.digest()
+
+
+def _differentiate(
+    output: Packed, requests: Sequence[tuple[Work, Share]], sources: list[torch.Tensor]
+) -> Gradients:
+    seeds: dict[int, torch.Tensor] = {}
+    for work, share in requests:
+        _check_gradients(work.gradients, output, share)
+        for index, gradient in enumerate(work.gradients):
+            root = output.tensors[index]
+            if gradient is not None and root.requires_grad:
+                if index not in seeds:
+                    seeds[index] = torch.zeros_like(root)
+                share.window(seeds[index], gradient.shape).copy_(gradient)
+    if not seeds or not sources:
+        return [None] * len(sources)
+    roots = [output.tensors[index] for index in seeds]
+    # Others in the batch need the graph, and so does this request if it is run again.
+    return torch.autograd.grad(
+        roots, sources, list(seeds.values()), retain_graph=True, allow_unused=True
+    )
+
+
+def _check_gradients(gradients: Gradients, output: Packed, share: Share) -> None:
+    if len(gradients) != len(output.tensors):
+        raise ServiceError(
+            ReturnCode.REQUEST_SHAPE,
+            f"{len(gradients)} gradients came for {len(output.tensors)} output tensors",
+        )
+    expected = zip(share.output_shapes, (t.dtype for t in output.tensors), strict=True)
+    for gradient, (shape, dtype) in zip(gradients, expected, strict=True):
+        if gradient is not None and (gradient.shape, gradient.dtype) != (shape, dtype):
+            raise ServiceError(
+                ReturnCode.REQUEST_SHAPE,
+                f"a gradient is {gradient.dtype} {list(gradient.shape)}, "
+                f"but its output is {dtype} {list(shape)}",
+            )
+
+
+def _own(joined: Gradients, work: Work, share: Share) -> Gradients:
+    return [
+        share.window(g.to_dense(), shape) if g is not None and wanted else None
+        for g, wanted, shape in zip(
+            joined, work.wanted, share.input_shapes, strict=True
+        )
+    ]

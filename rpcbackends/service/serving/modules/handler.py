@@ -1,0 +1,279 @@
+"""`ModuleHandler`: its options, and the course of a Forward and of a Backward."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.numerics import Gradients, all_finite
+from rpcbackends.service.options import require_positive
+from rpcbackends.service.schema import Schema
+from rpcbackends.service.serializer import Packed
+from rpcbackends.service.serving.batching import Share, Unbatchable
+from rpcbackends.service.serving.handlers import Handler, Run, pack_gradients
+from rpcbackends.service.serving.modules import randomness
+from rpcbackends.service.serving.modules.buffers import ModuleState
+from rpcbackends.service.serving.modules.forwards import Forward, call, device_of
+from rpcbackends.service.serving.modules.keeping import (
+    DEFAULT_MAX_KEPT_BYTES,
+    KeptForwards,
+)
+from rpcbackends.service.serving.modules.learning import Learner, added
+from rpcbackends.service.serving.modules.weights import OwnerLock, custody_of
+from rpcbackends.service.serving.padding import Padding
+from rpcbackends.service.serving.work import Work
+from rpcbackends.wire.generated import service_pb2 as pb
+
+
+class ModuleHandler(Handler):
+    """Serves a module. Backward gives the gradient of the Forward that ran, or fails.
+
+    With an `optimizer`, each Backward takes one step, then one of the `scheduler`,
+    after clipping to `max_gradient_norm`. With `accumulate_gradients` it adds to
+    `.grad` instead, for the owner to apply. With neither, the weights stay as they
+    are. Hold `lock` to use the module while it is being served.
+
+    Forwards that await a Backward may hold `max_kept_bytes`. A `stochastic` module
+    draws from a seed of its own, and leaves the process's generator as it was. By
+    default that is any with dropout, in training mode. True also turns batching off.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+        max_gradient_norm: float | None = None,
+        accumulate_gradients: bool = False,
+        stochastic: bool | None = None,
+        schema: Schema | None = None,
+        max_batch_size: int | None = None,
+        batch_wait: float = 0.0,
+        padding: Padding | None = None,
+        max_kept_bytes: int = DEFAULT_MAX_KEPT_BYTES,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"expected an nn.Module, not {type(module).__name__}")
+        if optimizer is not None and accumulate_gradients:
+            raise ValueError("give an optimizer or accumulate_gradients, not both")
+        if scheduler is not None and optimizer is None:
+            raise ValueError("a scheduler needs an optimizer")
+        require_positive(
+            max_gradient_norm=max_gradient_norm, max_kept_bytes=max_kept_bytes
+        )
+        super().__init__(
+            module,
+            schema=schema,
+            max_batch_size=max_batch_size,
+            batch_wait=batch_wait,
+            padding=padding,
+        )
+        self.module = module
+        self._learner = Learner(
+            module, optimizer, scheduler, max_gradient_norm, accumulate_gradients
+        )
+        self._custody = custody_of(module)
+        self.lock = OwnerLock(self._custody, self._learner.parameters)
+        self._kept = KeptForwards(max_kept_bytes)
+        self._stochastic = stochastic
+        self._random_layers = list(filter(randomness.draws_numbers, module.modules()))
+
+    @property
+    def has_backward(self) -> bool:
+        return True
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether a Backward changes the weights, or their `.grad`."""
+        return self._learner.optimizer is not None or self._learner.accumulates
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the module's, optimizer's and scheduler's states."""
+        with self._custody.lock:
+            state = {name: part.state_dict() for name, part in self._parts().items()}
+            if outside := self._parameters_outside():
+                state["outside"] = [parameter.detach() for parameter in outside]
+            if self._learner.accumulates:
+                state["gradients"] = [p.grad for p in self.module.parameters()]
+            return copy.deepcopy(state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Undo `state_dict`. A part that only one side has is left alone."""
+        with self.lock, torch.no_grad():
+            for name, part in self._parts().items():
+                if name in state:
+                    part.load_state_dict(state[name])
+            if "outside" in state and (outside := self._parameters_outside()):
+                for parameter, value in zip(outside, state["outside"], strict=True):
+                    parameter.copy_(value)
+            if "gradients" in state and self._learner.accumulates:
+                parameters = self.module.parameters()
+                for p, gradient in zip(parameters, state["gradients"], strict=True):
+                    p.grad = None if gradient is None else gradient.to(p)
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {
+            "module": self.module,
+            "optimizer": self._learner.optimizer,
+            "scheduler": self._learner.scheduler,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _parameters_outside(self) -> list[torch.Tensor]:
+        inside = set(map(id, self.module.parameters()))
+        return [p for p in self._learner.parameters() if id(p) not in inside]
+
+    def _check_header(self, header: pb.RequestHeader) -> None:
+        """`KeptForwards` knows better whether a Backward's Forward ran here."""
+
+    def _mark_for_batching(self, work: Work) -> None:
+        if self.max_batch_size is None or self._stochastic:
+            return
+        if work.is_backward:
+            # Each has a graph already, so their shapes need not agree.
+            rows = (len(tensor) for tensor in work.inputs.tensors if tensor.ndim)
+            work.batch_key, work.rows = "backward", max(next(rows, 1), 1)
+        else:
+            self._batcher.mark(work)
+
+    @contextlib.contextmanager
+    def _serve(self, works: Sequence[Work]) -> Iterator[Run]:
+        serve = self._serve_backward if works[0].is_backward else self._serve_forward
+        with self._custody.lock:
+            for work in works:
+                self._kept.forget_finished(work)
+            with serve(works) as run:
+                yield run
+
+    def _has_gradients(self, work: Work) -> bool:
+        return any(work.wanted) or bool(self._learner.parameters())
+
+    def _awaits_backward(self, work: Work) -> bool:
+        return work.header.sequel != pb.SEQUEL_NONE and self._has_gradients(work)
+
+    def _random_state(self) -> torch.Tensor | None:
+        is_stochastic = self._stochastic
+        if is_stochastic is None:
+            is_stochastic = any(layer.training for layer in self._random_layers)
+        return randomness.fresh_state(self._generator()) if is_stochastic else None
+
+    def _generator(self) -> torch.Generator:
+        return randomness.generator_of(device_of(self.module))
+
+    def _run(
+        self, works: Sequence[Work], state: ModuleState, with_graph: bool
+    ) -> tuple[Packed, Forward | None]:
+        inputs, random_state = self._batcher.join(works), self._random_state()
+        if not with_graph:
+            generator = self._generator()
+            with torch.no_grad(), randomness.drawing_from(random_state, generator):
+                return call(self.module, inputs), None
+        forward = Forward(
+            self.module,
+            self._custody,
+            state,
+            inputs,
+            works[0].wanted,
+            random_state,
+            is_batch=len(works) > 1,
+        )
+        assert forward.graph is not None
+        return forward.graph.output, forward
+
+    @contextlib.contextmanager
+    def _serve_forward(self, works: Sequence[Work]) -> Iterator[Run]:
+        state = ModuleState(self.module)
+        awaited = [self._awaits_backward(work) for work in works]
+        try:
+            output, forward = self._run(works, state, any(awaited))
+            shares = self._batcher.shares(works, output)
+            if forward is not None or state.copies:
+                _contain_non_finite(works, output, state, has_graph=bool(forward))
+            yield Run([share.of(output) for share in shares], state.has_changed)
+        except BaseException:
+            state.restore()
+            raise
+        self._custody.changes += bool(state.copies) and state.has_changed()
+        if forward is not None:
+            requests = zip(works, shares, awaited, strict=True)
+            kept = [(work, share) for work, share, is_awaited in requests if is_awaited]
+            trained_bytes = sum(p.nbytes for p in self._learner.parameters())
+            self._kept.add(forward, kept, trained_bytes)
+
+    @contextlib.contextmanager
+    def _serve_backward(self, works: Sequence[Work]) -> Iterator[Run]:
+        parameters = self._learner.parameters()
+        by_work, total = self._differentiate(works, parameters)
+        results = list(map(pack_gradients, by_work, (work.inputs for work in works)))
+        trains = any(gradient is not None for gradient in total)
+        with contextlib.ExitStack() as stack:
+            if trains:
+                _require_finite(works, by_work)
+                applied = self._learner.applied(parameters, total, self._custody)
+                stack.enter_context(applied)
+            yield Run(results, lambda: trains)
+        for work in works:
+            self._kept.after_backward(work, trains)
+
+    def _differentiate(
+        self, works: Sequence[Work], parameters: list[torch.Tensor]
+    ) -> tuple[list[Gradients], Gradients]:
+        """Return each request's input gradients, and the sum of the weights'."""
+        by_work: list[Gradients] = [[None] * len(work.wanted) for work in works]
+        total: Gradients = [None] * len(parameters)
+        passes: dict[Forward, dict[int, Share]] = {}
+        for index, work in enumerate(works):
+            if self._has_gradients(work):
+                forward, share = self._forward_of(work)
+                if share in passes.setdefault(forward, {}).values():
+                    raise Unbatchable("two Backwards of one Forward")
+                passes[forward][index] = share
+        for forward, shares in passes.items():
+            requests = [(works[index], share) for index, share in shares.items()]
+            found, of_weights = forward.differentiate(requests, parameters)
+            total = list(map(added, total, of_weights))
+            for index, gradients in zip(shares, found, strict=True):
+                by_work[index] = gradients
+        return by_work, total
+
+    def _forward_of(self, work: Work) -> tuple[Forward, Share]:
+        if work.request.call_id:
+            return self._kept.find(work)
+        state = ModuleState(self.module)
+        try:
+            output, forward = self._run([work], state, with_graph=True)
+        finally:
+            state.restore()
+        assert forward is not None
+        return forward, self._batcher.shares([work], output)[0]
+
+
+def _contain_non_finite(
+    works: Sequence[Work], output: Packed, state: ModuleState, has_graph: bool
+) -> None:
+    """Keep one request's NaN out of the buffers, and out of others' gradients."""
+    if all_finite(output.tensors):
+        if state.is_spoiled():
+            raise ServiceError(
+                ReturnCode.NON_FINITE,
+                "the inputs would have left NaN or infinity in the module's buffers",
+            )
+    elif len(works) > 1 and (has_graph or state.has_changed()):
+        raise Unbatchable("the output holds NaN or infinity")
+    elif not works[0].header.accepts_non_finite or state.is_spoiled():
+        # The reply still goes out, as its fate is for the caller's policy to decide.
+        state.restore()
+
+
+def _require_finite(works: Sequence[Work], by_work: list[Gradients]) -> None:
+    for work, gradients in zip(works, by_work, strict=True):
+        if not work.header.accepts_non_finite and not all_finite(gradients):
+            raise ServiceError(
+                ReturnCode.NON_FINITE,
+                "the inputs' gradients hold NaN or infinity, so nothing was learnt",
+            )

@@ -1,0 +1,157 @@
+"""Keeps the weights that a Forward used, for as long as its Backward may come."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.wire.dense import dense_bytes
+
+_SAMPLES = 32
+
+
+def storage_of(tensor: torch.Tensor) -> int | None:
+    """Return what a tensor has in common with its views, if it is an ordinary one."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_nested
+    if is_plain and tensor.layout == torch.strided and not tensor.is_meta:
+        return tensor.untyped_storage().data_ptr()
+    return None
+
+
+def weights_of(module: nn.Module) -> list[torch.Tensor]:
+    """Return the parameters whose values a gradient may depend on.
+
+    A lookup's gradient does not depend on its table, so tables that are too large to
+    copy, or that every Forward changes, are left to autograd's own check.
+    """
+    tables = {
+        id(layer.weight)
+        for layer in module.modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        and (layer.sparse or layer.max_norm is not None)
+    }
+    return [p for p in module.parameters() if id(p) not in tables and storage_of(p)]
+
+
+def _mark(weight: torch.Tensor) -> tuple[int, bytes]:
+    # The sample notices an update through `.data`, which leaves the version alone.
+    step = weight.numel() // _SAMPLES + 1
+    sample = weight.detach().reshape(-1)[::step].cpu()
+    return weight._version, bytes(dense_bytes(sample.clone()))
+
+
+class Version:
+    """One weight's value at some time. It is copied only before it changes."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.weight = weight
+        self.copy: torch.Tensor | None = None
+        # Holding the memory keeps its address from being used again.
+        self._memory = weight.detach()
+        self._mark = _mark(weight)
+
+    def has_moved(self) -> bool:
+        return self._memory.data_ptr() != self.weight.data_ptr()
+
+    def is_current(self) -> bool:
+        return not self.has_moved() and _mark(self.weight) == self._mark
+
+
+class Custody:
+    """The lock and the live versions of weights, shared by all that serve them."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # Goes up whenever weights or buffers may have changed.
+        self.changes = 0
+        self._current: weakref.WeakValueDictionary[int, Version]
+        self._current = weakref.WeakValueDictionary()
+
+    def versions(self, weights: Iterable[torch.Tensor]) -> tuple[Version, ...]:
+        found = []
+        for weight in weights:
+            version = self._current.get(id(weight))
+            if version is None or not version.is_current():
+                version = self._current[id(weight)] = Version(weight)
+            found.append(version)
+        return tuple(found)
+
+    def preserve(self, weight: torch.Tensor, copy: torch.Tensor | None = None) -> None:
+        """Call before `weight` changes, with a copy of it if there is one anyway."""
+        version = self._current.pop(id(weight), None)
+        if version is not None and version.is_current():
+            version.copy = weight.detach().clone() if copy is None else copy
+
+
+_custodies = WeakIdKeyDictionary()
+_custodies_lock = threading.Lock()
+
+
+def custody_of(module: nn.Module) -> Custody:
+    """Return the custody of any handler that serves some of these tensors, or a new."""
+    tensors = [*module.parameters(), *module.buffers()]
+    with _custodies_lock:
+        custody = next((_custodies[t] for t in tensors if t in _custodies), Custody())
+        for tensor in tensors:
+            _custodies.setdefault(tensor, custody)
+    return custody
+
+
+@contextlib.contextmanager
+def rewound(versions: Sequence[Version]) -> Iterator[None]:
+    """Put earlier values back in place, where graphs and recomputation look."""
+    for version in versions:
+        if version.has_moved() or (version.copy is None and not version.is_current()):
+            raise ServiceError(
+                ReturnCode.STALE,
+                "the module's weights were changed since the Forward, by other means "
+                "than a Backward or an update of trained ones under the handler's lock",
+            )
+    swaps = [
+        (version.weight.data, version.copy, version.weight.data.clone())
+        for version in versions
+        if version.copy is not None
+    ]
+    try:
+        for weight, earlier, _ in swaps:
+            weight.copy_(earlier)
+        yield
+    finally:
+        for weight, _, latest in swaps:
+            weight.copy_(latest)
+
+
+class OwnerLock:
+    """A reentrant lock that first preserves the weights that its holder may update."""
+
+    def __init__(
+        self, custody: Custody, trained: Callable[[], list[torch.Tensor]]
+    ) -> None:
+        self._custody = custody
+        self._trained = trained
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if not self._custody.lock.acquire(blocking, timeout):
+            return False
+        try:
+            self._custody.changes += 1
+            for weight in self._trained():
+                self._custody.preserve(weight)
+        except BaseException:
+            self.release()
+            raise
+        return True
+
+    def release(self) -> None:
+        self._custody.lock.release()
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

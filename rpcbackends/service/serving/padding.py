@@ -1,0 +1,119 @@
+"""Lets requests of different lengths share a batch."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rpcbackends.service.options import require_positive
+from rpcbackends.service.serializer import Packed
+from rpcbackends.service.structure import unflatten
+
+_REMEMBERED_FORMS = 256
+
+# An output's dimensions after the first. None stands for the request's length.
+Pattern = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding:
+    """Pads inputs at the end of dimension `dim`, and cuts the outputs back.
+
+    Only calls that pass a tensor named `mask` are padded, and it is padded with
+    zeros. None promises that the handler needs no mask. Other tensors are padded with
+    `values[name]`, or else `value`. With `bucket`, only lengths that round up to the
+    same multiple of it are joined.
+    """
+
+    mask: str | None
+    value: float = 0
+    values: Mapping[str, float] = field(default_factory=dict)
+    dim: int = 1
+    bucket: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(dim=self.dim, bucket=self.bucket)
+        if not isinstance(self.mask, str | None):
+            raise TypeError(f"mask is a keyword's name or None, not {self.mask!r}")
+
+    def _length_of(self, inputs: Packed) -> int | None:
+        """Return the one size of `dim`, or None if the call must not be padded."""
+        if self.mask is not None and self.mask not in _names(inputs):
+            return None
+        lengths = {t.shape[self.dim] for t in inputs.tensors if t.ndim > self.dim}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def _bucket_of(self, length: int) -> int:
+        return math.ceil(length / self.bucket) if self.bucket else 0
+
+    def _fills(self, inputs: Packed) -> list[float]:
+        by_name: dict[Any, float] = dict(self.values)
+        if self.mask is not None:
+            by_name.setdefault(self.mask, 0)
+        return [by_name.get(name, self.value) for name in _names(inputs)]
+
+
+def _names(inputs: Packed) -> list[Any]:
+    """Return the nearest key above each tensor, or None."""
+    leaf = object()
+
+    def visit(value: Any, name: Any) -> Iterator[Any]:
+        if value is leaf:
+            yield name
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                yield from visit(item, key)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                yield from visit(item, name)
+
+    return list(visit(unflatten(inputs.structure, [leaf] * len(inputs.tensors)), None))
+
+
+class _Sighting(NamedTuple):
+    length: int
+    shapes: list[tuple[int, ...]]
+    patterns: list[Pattern] | None = None
+
+
+class OutputShapes:
+    """Learns which dimensions of the outputs follow the length, for each form of call.
+
+    One run cannot tell: 384 features look just like 384 tokens. Two lengths can.
+    """
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[Hashable, _Sighting] = OrderedDict()
+
+    def patterns(self, form: Hashable) -> list[Pattern] | None:
+        sighting = self._known.get(form)
+        return None if sighting is None else sighting.patterns
+
+    def learn(self, form: Hashable, length: int, output: Packed) -> None:
+        """Take note of a run without padding."""
+        new = _Sighting(length, [tuple(t.shape[1:]) for t in output.tensors])
+        # Threads that race here can lose a sighting, which only delays the padding.
+        old = self._known.get(form, new)
+        if old.length != length:
+            old = new._replace(patterns=_patterns(old, new))
+        self._known[form] = old
+        if len(self._known) > _REMEMBERED_FORMS:
+            self._known.popitem(last=False)
+
+
+def _patterns(old: _Sighting, new: _Sighting) -> list[Pattern] | None:
+    """Return None if a dimension varies in some other way, as after a stride."""
+    if list(map(len, old.shapes)) != list(map(len, new.shapes)):
+        return None
+    patterns = []
+    for before, after in zip(old.shapes, new.shapes, strict=True):
+        pairs = list(zip(before, after, strict=True))
+        if any(a != b and (a, b) != (old.length, new.length) for a, b in pairs):
+            return None
+        patterns.append(tuple(a if a == b else None for a, b in pairs))
+    return patterns
+
+
+def shapes_at(patterns: list[Pattern], rows: int, length: int) -> list[tuple[int, ...]]:
+    return [(rows, *(length if n is None else n for n in p)) for p in patterns]

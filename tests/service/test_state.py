@@ -1,0 +1,239 @@
+"""What `serve` keeps: state files, allow lists, priorities and statistics."""
+
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from rpcbackends.service import (
+    AllowList,
+    Identity,
+    Limits,
+    ModuleHandler,
+    ReturnCode,
+    StateFile,
+)
+from rpcbackends.service.serving.loading import TargetError, load_handlers
+from tests.service.support import (
+    PATIENCE,
+    X,
+    code_of,
+    echo,
+    enqueue,
+    in_thread,
+    wait_until,
+)
+
+
+def trained():
+    module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    module[2].weight = module[0].weight
+    optimizer = torch.optim.Adam(module.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: numpy.cos(n / 9))
+    return ModuleHandler(module, optimizer, scheduler=scheduler)
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, serve, connect):
+    batches = torch.randn(4, 5, 3)
+
+    def train(handler, batches):
+        module = connect(serve({"f": handler})).module("f")
+        for batch in batches:
+            module(batch).square().sum().backward()
+
+    first, whole, second = trained(), trained(), trained()
+    whole.load_state_dict(first.state_dict())
+    train(whole, batches)
+    path = tmp_path / "new folder/state.pt"
+    with StateFile(path, {"f": first}):
+        train(first, batches[:2])
+    # A run without an optimizer gets the weights, and keeps the rest of the file.
+    frozen = ModuleHandler(trained().module)
+    with StateFile(path, {"f": frozen}):
+        assert_close(frozen.module.state_dict(), first.module.state_dict())
+    with StateFile(path, {"f": second}):
+        train(second, batches[2:])
+    assert_close(second.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)
+
+
+def flip_a_weight(path, weight):
+    data = path.read_bytes()
+    path.write_bytes(data.replace(weight.tobytes(), (weight + 1).tobytes()))
+
+
+@pytest.mark.parametrize(
+    "damage, handlers, reason",
+    [
+        (flip_a_weight, {"f": nn.Linear(3, 3)}, "damaged"),
+        (lambda p, _: p.write_bytes(p.read_bytes()[:-99]), {"f": nn.Tanh()}, "damaged"),
+        (lambda p, _: torch.save({}, p), {"f": nn.Tanh()}, "not a state file"),
+        (lambda *_: None, {"f": nn.Linear(3, 4)}, "does not fit 'f'"),
+        (lambda *_: None, {"g": nn.Linear(3, 3)}, r"holds \['f'\]"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused_and_kept(
+    damage, handlers, reason, tmp_path
+):
+    path, module = tmp_path / "state.pt", nn.Linear(3, 3)
+    with StateFile(path, {"f": ModuleHandler(module)}):
+        pass
+    damage(path, module.weight.detach().numpy())
+    content = path.read_bytes()
+    state = StateFile(path, {name: ModuleHandler(m) for name, m in handlers.items()})
+    with pytest.raises(ValueError, match=reason), state:
+        pass
+    assert path.read_bytes() == content
+
+
+def test_what_would_lose_work_later_is_refused_at_the_start(tmp_path):
+    class Odd(nn.Linear):
+        def get_extra_state(self):
+            return range(3), re.compile("a")
+
+    path = tmp_path / "state.pt"
+    odd = StateFile(path, {"f": ModuleHandler(Odd(1, 1))})
+    with pytest.raises(ValueError, match="more than tensors"), odd:
+        pass
+    first, second = (StateFile(path, {"f": trained()}) for _ in range(2))
+    with first, pytest.raises(ValueError, match="another server"), second:
+        pass
+
+
+MODELS = """
+import torch
+from rpcbackends.service import ModuleHandler
+
+def build(width=3):
+    layer = torch.nn.Linear(width, width)
+    return ModuleHandler(layer, torch.optim.SGD(layer.parameters(), lr=0.1))
+
+def by_rows(request, args, kwargs):
+    return 1 / (len(args[0]) - 1)
+
+def scale(x=torch.ones(1), factor=2): return x * factor
+def broken(x=None): return x * 2
+def forgetful(width=3): torch.nn.Linear(width, width)
+def keywords(**batch): return batch["x"]
+"""
+
+
+@pytest.fixture
+def start(tmp_path, stack):
+    (tmp_path / "models.py").write_text(MODELS)
+
+    def start(*options):
+        command = [sys.executable, "-m", "rpcbackends", "serve", "models:build"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([*command, *options], cwd=tmp_path, **pipes)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        process.endpoint = process.stdout.readline()
+        assert process.endpoint, process.stderr.read()
+        return process
+
+    return start
+
+
+def test_serve_keeps_its_training_through_a_stop_and_a_kill(start, connect, tmp_path):
+    def train(server):
+        module = connect(server).module("build")
+        before = module(X)
+        before.sum().backward()
+        assert not torch.equal(after := module(X), before)
+        return before, after
+
+    def saved_output():
+        state = torch.load(tmp_path / "s.pt")["handlers"]["build"]["module"]
+        return nn.functional.linear(X, **state)
+
+    server = start("--state=s.pt")
+    _, stopped = train(server)
+    server.send_signal(signal.SIGTERM)
+    assert server.wait(PATIENCE) == 0
+    server = start("--state=s.pt", "--save-every=0.05")
+    resumed, latest = train(server)
+    assert torch.equal(resumed, stopped)
+    wait_until(lambda: torch.equal(saved_output(), latest))
+
+
+def test_serve_offers_statistics_a_priority_and_an_allow_list(start, connect, tmp_path):
+    me = Identity.generate()
+    (tmp_path / "allowed").write_text(f"{me.public_key} 5\n")
+    options = "--allow-file=allowed --input-priority=models:by_rows --metrics-port=0"
+    server = start(*options.split(), "--stats-every=600")
+    module = connect(server, identity=me).module("build")
+    assert module.call(X).ok and code_of(module, X[:1]) is ReturnCode.HANDLER_ERROR
+    assert code_of(connect(server).module("build"), X) is ReturnCode.SENDER_UNKNOWN
+    assert "--state" in server.stderr.readline()
+    port = re.search(r"port (\d+)", server.stderr.readline())[1]
+    connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=PATIENCE)
+    connection.request("GET", "/metrics")
+    text = connection.getresponse().read().decode()
+    connection.close()
+    assert 'rpcbackends_service_calls_total{code="SUCCESS"} 1.0' in text
+    assert 'rpcbackends_service_call_seconds_bucket{le="+Inf"} 2.0' in text
+    server.terminate()
+    assert json.loads(server.stdout.readline())["code_handler_error"] == 1
+
+
+def test_factories_are_told_from_forward_functions(tmp_path, monkeypatch):
+    (tmp_path / "some_models.py").write_text(MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def load(name, is_forward=False):
+        return load_handlers(f"some_models:{name}", None, is_forward)[name]
+
+    assert isinstance(load("build"), ModuleHandler)
+    assert load("scale")(1) == load("keywords")(x=2) == load("broken", True)(1) == 2
+    for name in "broken", "forgetful":
+        with pytest.raises(TargetError, match="add --forward"):
+            load(name)
+
+
+def test_an_allow_list_follows_its_file(tmp_path, serve, connect, caplog):
+    me, path = Identity.generate(), tmp_path / "allowed"
+    path.write_bytes(f"\ufeff# team\r\n\r\n {me.public_key.upper()}\t2 # me".encode())
+    allowed, seen = AllowList(path), []
+
+    def rank(request):
+        seen.append(allowed.priority(request))
+        return 0
+
+    server = serve({"f": echo}, allow=allowed, priority=rank)
+    module = connect(server, identity=me).module("f")
+    assert module.call(X).ok and seen == [2]
+    path.write_text("# a slip\nbob\n")
+    assert module.call(X).ok and "line 2: the public key 'bob'" in caplog.text
+    path.write_text("")
+    assert code_of(module, X) is ReturnCode.SENDER_UNKNOWN
+    for text, reason in (f"{me.public_key} bob", "line 1: only"), ("é", "not UTF-8"):
+        path.write_text(text, encoding="latin-1")
+        with pytest.raises(ValueError, match=reason):
+            AllowList(path)
+
+
+def test_a_priority_sees_the_inputs(serve, connect, held):
+    def rank(request, args, kwargs):
+        return float(args[0][0])
+
+    server = serve({"f": held}, input_priority=rank, limits=Limits(max_queue=3))
+    module = connect(server).module("f")
+    held.occupy(module, torch.zeros(1))
+    # The second is too large to come in one frame.
+    inputs = torch.tensor([1.0]), torch.full((1 << 20,), 3.0), torch.tensor([2.0])
+    lowest, *rest = (enqueue(server, code_of, module, x) for x in inputs)
+    wait_until(lambda: all(job.work for job in server._servicer.scheduler._waiting))
+    rest.append(in_thread(code_of, module, torch.tensor([4.0])))
+    assert lowest.result(PATIENCE) is ReturnCode.OVERLOADED
+    held.let_go()
+    assert {future.result(PATIENCE) for future in rest} == {ReturnCode.SUCCESS}
+    assert [x[0] for x in held.seen] == [0, 4, 3, 2]
