@@ -147,7 +147,8 @@ class Calls:
                 call.outcome.acquire()
             return self._result(call)
         finally:
-            self.fail(call.id, _ABANDONED)
+            if call.id in self.table:
+                self.fail(call.id, _ABANDONED)
             if call.hooks:
                 call.finish_hooks()
 

@@ -10,7 +10,7 @@ from rpcbackends import torch_adapter
 
 T = TypeVar("T")
 
-_AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
+_AUTOCAST_DEVICES = "cpu", "cuda", "xpu"
 
 
 class Modes(NamedTuple):
@@ -20,12 +20,19 @@ class Modes(NamedTuple):
 
     @classmethod
     def of_this_thread(cls) -> "Modes":
+        if not torch_adapter.thread_has_modes():
+            return _PLAIN[torch.is_grad_enabled()]
         casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         autocast = {device: torch.get_autocast_dtype(device) for device in casting}
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
-        now = self.of_this_thread()
+        if (now := self.of_this_thread()) is self:
+            try:
+                return function(*args)
+            finally:
+                if torch.is_grad_enabled() != self.grad:
+                    torch.set_grad_enabled(self.grad)
         with contextlib.ExitStack() as stack:
             if self.inference != now.inference:
                 stack.enter_context(torch.inference_mode(self.inference))
@@ -34,6 +41,9 @@ class Modes(NamedTuple):
                     stack.enter_context(torch.autocast(device, dtype, bool(dtype)))
             stack.enter_context(torch.set_grad_enabled(self.grad))
             return function(*args)
+
+
+_PLAIN = {grad: Modes(grad, False, {}) for grad in (False, True)}
 
 
 def tidy_thread() -> bool:

@@ -77,7 +77,7 @@ class Replies:
             job.value.settle(result)
             del job.value
             result = None
-        if result is None or job.peer.has_room(TO_SEND):
+        if result is None or not job.peer.is_behind or job.peer.has_room(TO_SEND):
             self._send_result(job, result)
             return
         # A copy would only add to what the caller is not reading.

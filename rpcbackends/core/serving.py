@@ -124,7 +124,7 @@ class Server:
             self._router.tell(job.peer.member.incarnation, Credit(amount))
 
     def _start(self, job: Job) -> None:
-        if job.peer.has_room(TO_START):
+        if not job.peer.is_behind or job.peer.has_room(TO_START):
             self._run(job)
         else:
             job.peer.park(self._workers.submit, functools.partial(self._run, job))

@@ -1,5 +1,6 @@
 """Back-pressure: a caller may have only so much waiting in a callee's queue."""
 
+import math
 import threading
 
 from rpcbackends.scheduling.waiting import Notifier
@@ -19,14 +20,13 @@ class Credits:
         self._lock = threading.Lock()
         self._repaid = repaid
         self._spent = self._owed = 0
-        self._closed = False
-
-    def is_left(self) -> bool:
-        return self._spent < WINDOW_BYTES or self._closed
+        self._window: float = WINDOW_BYTES
+        self.is_left = True
 
     def spend(self, size: int) -> None:
         with self._lock:
             self._spent += size + _CALL_OVERHEAD
+            self.is_left = self._spent < self._window
 
     def owe(self, size: int) -> int:
         """Note that one of the peer's calls started; return what to pay back now."""
@@ -40,8 +40,9 @@ class Credits:
     def repay(self, amount: int) -> None:
         with self._lock:
             self._spent -= amount
+            self.is_left = self._spent < self._window
         self._repaid.notify()
 
     def close(self) -> None:
-        self._closed = True
-        self._repaid.notify()
+        self._window = math.inf
+        self.repay(0)

@@ -44,6 +44,7 @@ class Peer(abc.ABC):
         self.member = member
         self.why_lost: str | None = None
         self.bytes_sent = self.bytes_received = 0
+        self.is_behind = False  # unless it is, it has room by any limits
         self._room_changed = Notifier()
         self.credits = Credits(self._room_changed)
         self._parked: collections.deque[_Parked] = collections.deque()
@@ -79,9 +80,9 @@ class Peer(abc.ABC):
 
     def wait_until_callable(self, timeout: float | None) -> bool:
         """Hold a caller back while too much waits. Then any call may go."""
-        return self._is_callable() or self._room_changed.wait_for(
-            self._is_callable, timeout
-        )
+        if self.credits.is_left and not self.is_behind:
+            return True
+        return self._room_changed.wait_for(self._is_callable, timeout)
 
     def park(
         self,
@@ -96,7 +97,7 @@ class Peer(abc.ABC):
         self._offer_turn()
 
     def _is_callable(self) -> bool:
-        return self.credits.is_left() and self.has_room(TO_CALL)
+        return self.credits.is_left and self.has_room(TO_CALL)
 
     def _on_more_room(self) -> None:
         self._room_changed.notify()

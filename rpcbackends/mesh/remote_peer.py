@@ -134,6 +134,7 @@ class RemotePeer(Peer):
                 frame = link.add_small(kind, body, buffers, size)
             else:
                 frame = link.add_bulk(kind, body, buffers)
+            self.is_behind = link.backlog > ALWAYS_ALLOWED_BYTES
             if frame is not None:
                 connection = self._connection
                 try:
@@ -284,6 +285,7 @@ class RemotePeer(Peer):
             if self._writer_asleep and link.has_frames():
                 self._wake_writer()
             has_shrunk = link.backlog < backlog
+            self.is_behind = link.backlog > ALWAYS_ALLOWED_BYTES
             if is_awaited := has_shrunk and self._is_drain_awaited:
                 self._is_drain_awaited = False
         deliver = self._host.deliver

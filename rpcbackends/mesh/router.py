@@ -6,7 +6,7 @@ A body is `(name of the message's type, its fields, its value's content, its RRe
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import msgpack
 
@@ -36,6 +36,12 @@ class ReferenceCounter(Protocol):
 
     def adopt(self, copies: Copies) -> list[Any]:
         """Make the RRefs of a message as it arrives, whether or not it is ever read."""
+
+
+class _Copies(NamedTuple):
+    """Much faster to check than its field alone, whose type would be read anew."""
+
+    copies: Copies
 
 
 class HandlerError(Exception):
@@ -174,7 +180,7 @@ class Router:
             ) from error
         message = checked(fields, type)
         try:
-            rrefs = self.references.adopt(checked(copies, Copies)) if copies else ()
+            rrefs = self.references.adopt(*checked([copies], _Copies)) if copies else ()
             if buffers:
                 payload = self._with_buffers(peer, content, buffers, rrefs, size)
             else:

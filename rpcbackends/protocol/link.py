@@ -88,7 +88,8 @@ class Link:
         self.backlog = 0  # bytes that the peer has not acknowledged
 
     def is_drained(self) -> bool:
-        return not any(lane.waiting or lane.in_flight for lane in self._lanes)
+        small = self._small
+        return not (small.waiting or small.in_flight) and self.is_bulk_drained()
 
     def is_bulk_drained(self) -> bool:
         return not (self._bulk.waiting or self._bulk.in_flight)

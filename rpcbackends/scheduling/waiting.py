@@ -58,16 +58,16 @@ def acquire(alarm: threading.Lock, timeout: float | None) -> bool:
 class Notifier:
     """A condition variable with no lock, so a signal handler can use it too."""
 
-    __slots__ = ("_alarms",)
+    __slots__ = ("alarms",)
 
     def __init__(self) -> None:
-        self._alarms: dict[threading.Lock, None] = {}
+        self.alarms: dict[threading.Lock, None] = {}
 
     def notify(self) -> None:
         """Have every waiter look again. Make the change first."""
-        while self._alarms:
+        while self.alarms:
             try:
-                self._alarms.popitem()[0].release()
+                self.alarms.popitem()[0].release()
             except KeyError:  # another thread took the last
                 return
 
@@ -76,7 +76,7 @@ class Notifier:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             alarm = new_alarm()
-            self._alarms[alarm] = None
+            self.alarms[alarm] = None
             try:
                 if condition():
                     return True
@@ -84,7 +84,7 @@ class Notifier:
                     return False
                 acquire(alarm, remaining)
             finally:
-                self._alarms.pop(alarm, None)
+                self.alarms.pop(alarm, None)
 
 
 class OpenWork:
@@ -105,5 +105,5 @@ class OpenWork:
 
     def end(self, work: object) -> None:
         self._open.discard(work)
-        if not self._open:
+        if not self._open and self.changed.alarms:
             self.changed.notify()

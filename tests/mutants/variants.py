@@ -22,8 +22,8 @@ VARIANTS = [
         "callback_loses_its_grad_mode",
         "futures",
         "core/modes.py:Modes.of_this_thread",
-        old="torch.is_grad_enabled()",
-        new="True",
+        old="_PLAIN[torch.is_grad_enabled()]",
+        new="_PLAIN[True]",
     ),
     Variant(
         "error_loses_its_attributes",

@@ -112,10 +112,9 @@ class UnixConnection(Connection):
 
     def _pieces(self, frames: Sequence[Frame]) -> list[Any]:
         pieces: list[Any] = [b""]
-        table = [
-            (header, self._parts(buffers, pieces) if buffers else ())
-            for header, buffers, _ in frames
-        ]
+        table = []
+        for header, buffers, _ in frames:
+            table.append((header, self._parts(buffers, pieces) if buffers else ()))
         returned: list[int] = []
         if (peer_arena := self._peer_arena) is not None:
             if loans.ended:
