@@ -63,6 +63,15 @@ def test_a_failed_forward(last, scale, options, code, serve, connect):
     assert_unchanged(handler, before)
 
 
+def test_a_failed_lookup_rescales_no_row(serve, connect):
+    handler = ModuleHandler(
+        nn.Sequential(nn.Embedding(5, 9, max_norm=0.1), nn.Linear(1, 1))
+    )
+    before, module = handler.state_dict(), connect(serve({"f": handler})).module("f")
+    assert code_of(module, torch.arange(5)) is ReturnCode.HANDLER_ERROR
+    assert_unchanged(handler, before)
+
+
 def test_allowed_infinities_count_but_never_poison(serve, connect):
     served = model(lambda x: x / 0)
     module = connect(serve({"f": served})).module("f", non_finite="allow")

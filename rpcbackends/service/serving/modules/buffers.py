@@ -26,6 +26,14 @@ class ModuleState:
             and storage_of(buffer) is not None
             and (is_training or buffer.nbytes <= MAX_CONSTANT_BYTES)
         ]
+        # These are torch's only layers whose Forward writes to a parameter.
+        self.copies += [
+            (layer.weight, layer.weight.detach().clone())
+            for layer, _, _ in self._layers
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            and layer.max_norm is not None
+            and layer.weight.nbytes <= MAX_CONSTANT_BYTES
+        ]
 
     @property
     def nbytes(self) -> int:
