@@ -113,9 +113,8 @@ def manifest_of(checkpoint: Checkpoint) -> bytes:
 
 
 def write_shard(folder: Folder, rank: int, state: dict[str, Any]) -> Files:
-    encoder = encoding.Encoder()
-    tree = json.dumps(encoder.encode(state, ""), allow_nan=False).encode()
-    contents = tree, tensor_file.save(encoder.tensors)
+    tree, tensors = encoding.encode_checked(state, "")
+    contents = json.dumps(tree, allow_nan=False).encode(), tensor_file.save(tensors)
     files = {}
     for name, data in zip(_shard_names(rank), contents, strict=True):
         with writing(folder / name):

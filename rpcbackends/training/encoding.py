@@ -28,6 +28,19 @@ _WORTH_COMPARING = 1024  # bytes
 _SAMPLES = 64
 
 
+def encode_checked(value: Any, name: str) -> tuple[Any, Tensors]:
+    """Return JSON data and its tensors, having made sure that they decode."""
+    encoder = Encoder()
+    data = encoder.encode(value, name)
+    try:
+        decode(data, encoder.tensors)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"Cannot save {name or 'stateful()'!r}: it would not load again ({error})"
+        ) from error
+    return data, encoder.tensors
+
+
 class Encoder:
     """Gathers the tensors in `tensors`, under their paths, without copying them."""
 
@@ -105,7 +118,7 @@ class Encoder:
             parts = [sparse_indices(tensor), sparse_values(tensor), [*tensor.shape]]
             return {"sparse": self.encode([*parts, tensor.is_coalesced()], name)}
         tensor = tensor.resolve_conj().resolve_neg()
-        if tensor.is_complex():
+        if tensor.dtype in (torch.complex64, torch.complex128):
             return {"complex": self._stored(torch.view_as_real(tensor), name)}
         if not is_native(tensor.dtype):
             bits = self._stored(as_integers(tensor), name)

@@ -114,9 +114,9 @@ def _check(thing: Any, path: Path, places: Places | None, has_place: bool) -> No
         if not has_place and parts is None:
             raise _no_place(thing, path)
     if parts is None or (kind == "plain" and (has_place or is_held)):
-        encoding.Encoder().encode(_capture(thing, path, {}), _name(path))
+        encoding.encode_checked(_capture(thing, path, {}), _name(path))
         return
-    encoding.Encoder().encode([*parts], _name(path))
+    encoding.encode_checked([*parts], _name(path))
     for key, part in parts.items():
         _check(part, (*path, key), places, has_place=is_held)
 

@@ -247,6 +247,7 @@ def test_what_cannot_be_saved_is_named_before_the_first_batch(tmp_path):
         (torch.ones(1, device="meta"), "a meta tensor"),
         (Box(torch.eye(2).to_sparse_csr()), "sparse_csr"),
         (TwoTensor(torch.ones(1), torch.ones(1)), "a TwoTensor"),
+        (torch.sparse_coo_tensor([[5]], [1], [2], check_invariants=False), "not load"),
         (np.array([None]), "would need pickle"),
     ]:
         runner = runner_for(
