@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance check test lint versions proto mutants signals soak
+.PHONY: install conformance check test lint versions proto mutants signals soak differential
 
 install: $(READY)
 
@@ -53,3 +53,8 @@ signals: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.run
+
+# The seeded comparisons of remote with local, of which `make test` runs the start.
+differential: $(READY)
+	RPCBACKENDS_TEST_VALUES=20000 RPCBACKENDS_TEST_MODELS=1000 RPCBACKENDS_TEST_PROGRAMS=2000 \
+	$(BIN)/pytest tests/wire/test_generated_values.py tests/autograd/test_random_*.py

@@ -1,4 +1,4 @@
-"""Activation checkpoints in a context get the random numbers of their forward.
+"""Activation checkpoints that get the random numbers of their forward.
 
 torch rewinds the default generator for a recomputation, which is right only while no
 other thread draws. A worker runs many forwards and backwards at once. So torch is told
@@ -19,6 +19,7 @@ from rpcbackends.autograd import draws
 from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.tapes import Forbidder, Player, Recorder, this_thread
+from rpcbackends.scheduling import waiting
 
 
 class _Taped:
@@ -61,12 +62,17 @@ def _needs_tape(preserve_rng_state: bool, inputs: Any) -> bool:
 
 
 def _is_distributed() -> bool:
-    return current_context() is not None or active_run.get() is not None
+    """Whether this thread is in a context or a pass, or is one of the runtime's."""
+    return (
+        current_context() is not None
+        or active_run.get() is not None
+        or waiting.this_thread.pool is not None
+    )
 
 
 @functools.cache
 def watch_checkpoints() -> None:
-    """Wrap torch's checkpoints. Outside a context they stay as they were."""
+    """Wrap torch's checkpoints. Local training stays as it was."""
     torch_adapter.wrap_checkpoint(_plain)
     torch_adapter.wrap_compiled_draws(_save_compiled, _repeat_compiled)
     reentrant = functools.partial(_reentrant, CheckpointFunction.apply)

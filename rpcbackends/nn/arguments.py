@@ -22,6 +22,7 @@ from rpcbackends.nn.parts import (
 )
 from rpcbackends.torch_adapter import version_of
 from rpcbackends.wire.fingerprints import digest
+from rpcbackends.wire.pickling import MessagePickler
 
 # The result; by place, the new state of each changed part; and the parts in those two.
 Reply = tuple[Any, dict[int, Any], dict[int, Any]]
@@ -49,7 +50,7 @@ class Watch:
     def _look(part: Any) -> Any:
         sort = sort_of(part)
         if sort is Sort.SEALED:
-            return digest(part).value
+            return digest(part, MessagePickler.dispatch_table).value
         snapshot = _snapshot(part, sort)
         return (snapshot, part.grad_fn) if sort is Sort.TENSOR else snapshot
 

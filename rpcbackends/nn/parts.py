@@ -9,9 +9,9 @@ import types
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
+from rpcbackends.wire.pickling import MessagePickler
 from rpcbackends.wire.reference import Reference
 
 _FIXED = (
@@ -70,7 +70,7 @@ def _sort_of_class(kind: Any) -> Sort:
 @functools.lru_cache(maxsize=1024)
 def _pickles_its_attributes(kind: Any) -> bool:
     return (
-        kind not in cloudpickle.Pickler.dispatch_table
+        kind not in MessagePickler.dispatch_table
         and kind.__reduce_ex__ is object.__reduce_ex__
         and kind.__reduce__ is object.__reduce__
         and kind.__getstate__ in _WHOLE_STATE

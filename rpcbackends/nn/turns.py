@@ -5,9 +5,11 @@ recorded one keeps all such modules to itself until it is released, since its ba
 pass will use their groups too.
 """
 
+import functools
+import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,22 +22,31 @@ from rpcbackends.core.futures import Future
 from rpcbackends.core.modes import Modes
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.scheduling.signals import shielded
-from rpcbackends.scheduling.waiting import Notifier
+from rpcbackends.scheduling.timers import Timer
 from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 
 class _Turn:
-    def __init__(self, workers: frozenset[int], records: bool) -> None:
+    """Work that will run on another thread, in this one's context and modes."""
+
+    def __init__(
+        self, workers: frozenset[int], records: bool, work: Callable[[], Any]
+    ) -> None:
         self.workers = workers
         self.context = current_context()
         self.records = records and self.context is not None and torch.is_grad_enabled()
+        self.work = functools.partial(Modes.of_this_thread().run, work)
+        self.agent = current_agent()
+        self.future: Future[Any] = Future()
         self.is_running = False
+        self.timer: Timer | None = None
 
 
 class Turns:
+    """A waiting turn is only data: the running ones need the pool for their replies."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._changed = Notifier()
         self._queue: list[_Turn] = []
         self._holder: Context | None = None
         self._ended = 0
@@ -52,91 +63,100 @@ class Turns:
     def start(
         self, workers: frozenset[int], records: bool, work: Callable[[], Any]
     ) -> Future[Any]:
-        """Queue work, which runs on another thread in this one's context and modes."""
-        turn, agent, modes = (
-            _Turn(workers, records),
-            current_agent(),
-            Modes.of_this_thread(),
-        )
+        turn = _Turn(workers, records, work)
         if active_run.get() is not None or (turn.context and turn.context.passes):
             raise RuntimeError(
                 "A sharded module cannot be called during a backward pass of its "
                 "context, as by a checkpoint around it: its workers' collectives would "
                 "come in different orders. Put the checkpoint inside the module"
             )
-        future: Future[Any] = Future()
-
-        def take() -> None:
-            try:
-                try:
-                    self._wait_for(turn, agent.options.rpc_timeout or None)
-                    with Within(turn.context):
-                        result = modes.run(work)
-                finally:
-                    self._leave(turn)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-
         publish_streams()
         with self._lock:
             self._queue.append(turn)
             if turn.context is not None:
                 turn.context.sharded_calls.add(turn)
-        agent.callbacks.submit(take)
-        return future
+        self._advance()
+        self._watch(turn)
+        return turn.future
 
-    def _leave(self, turn: _Turn) -> None:
+    def _advance(self) -> None:
+        """Start every turn that may."""
         with self._lock:
-            self._queue.remove(turn)
-            self._ended += 1
-            if turn.context is not None:
-                turn.context.sharded_calls.discard(turn)
-        self._changed.notify()
+            holder = self._holder
+            starting = list(self._choose())
+            new_holder = None if self._holder is holder else self._holder
+        for turn in starting:
+            turn.agent.callbacks.submit(self._take, turn)
+        if new_holder is not None:
+            new_holder.when_released(self._let_go)
 
-    def _wait_for(self, turn: _Turn, timeout: float | None) -> None:
-        """Time out only if no turn ends meanwhile: a long queue is no fault."""
-        ended = self._ended
-        while not self._changed.wait_for(lambda: self._claim(turn), timeout):
-            if ended == self._ended:
-                raise RpcTimeoutError(
-                    f"A call of a sharded module timed out after {timeout:g} s, "
-                    f"waiting for {self._obstacle(turn)}"
-                )
-            ended = self._ended
+    def _choose(self) -> Iterator[_Turn]:
+        busy = {w for turn in self._queue if turn.is_running for w in turn.workers}
+        ahead: set[Context | None] = set()
+        for turn in self._queue:
+            if self._holder is not None and turn.context is not self._holder:
+                continue
+            ahead.add(turn.context)
+            # It may not take hold while earlier calls of others are half made.
+            must_wait = self._holder is None and turn.records and len(ahead) > 1
+            if not (turn.is_running or must_wait) and busy.isdisjoint(turn.workers):
+                turn.is_running = True
+                if turn.records:
+                    self._holder = turn.context
+                yield turn
+            busy |= turn.workers
 
-    def _claim(self, turn: _Turn) -> bool:
-        with self._lock:
-            turn.is_running = self._may_start(turn)
-            if takes_hold := turn.is_running and turn.records and self._holder is None:
-                self._holder = turn.context
-        if takes_hold and turn.context is not None:
-            turn.context.when_released(self._let_go)
-            self._changed.notify()  # its other calls no longer wait for anyone else's
-        return turn.is_running
+    def _take(self, turn: _Turn) -> None:
+        try:
+            try:
+                with Within(turn.context):
+                    result = turn.work()
+            finally:
+                with self._lock:
+                    self._remove(turn)
+                    self._ended += 1
+                self._advance()
+        except BaseException as error:
+            turn.future.set_exception(error)
+        else:
+            turn.future.set_result(result)
 
-    def _may_start(self, turn: _Turn) -> bool:
-        holder, earlier = self._holder, self._queue[: self._queue.index(turn)]
-        if holder is not None:
-            if turn.context is not holder:
-                return False
-            earlier = [other for other in earlier if other.context is holder]
-        elif turn.records and any(e.context is not turn.context for e in earlier):
-            return False
-        running = [other for other in self._queue if other.is_running]
-        return all(turn.workers.isdisjoint(o.workers) for o in (*earlier, *running))
-
-    def _obstacle(self, turn: _Turn) -> str:
-        if self._holder in (None, turn.context):
-            return "an earlier call"
-        return "the end of another context. Sharded modules serve one at a time"
+    def _remove(self, turn: _Turn) -> None:
+        self._queue.remove(turn)
+        if turn.timer is not None:
+            turn.timer.cancel()
+        if turn.context is not None:
+            turn.context.sharded_calls.discard(turn)
 
     def _let_go(self) -> None:
         with self._lock:
             self._holder = None
             self._ended += 1
-        self._changed.notify()
+        self._advance()
+
+    def _watch(self, turn: _Turn) -> None:
+        timeout = turn.agent.options.rpc_timeout
+        with self._lock:
+            if not turn.is_running and 0 < timeout < math.inf:
+                check = functools.partial(self._check, turn, self._ended)
+                turn.timer = turn.agent.timers.call_later(timeout, check)
+
+    def _check(self, turn: _Turn, ended: int) -> None:
+        """Time out only if no turn has ended meanwhile: a long queue is no fault."""
+        with self._lock:
+            is_held = self._holder not in (None, turn.context)
+            if is_stuck := not turn.is_running and ended == self._ended:
+                self._remove(turn)
+        if not is_stuck:
+            return self._watch(turn)
+        obstacle = "another context to end" if is_held else "an earlier call"
+        error = RpcTimeoutError(
+            f"A call of a sharded module timed out after "
+            f"{turn.agent.options.rpc_timeout:g} s, waiting for {obstacle}. Such "
+            "modules serve one call, and one context, at a time"
+        )
+        turn.agent.callbacks.submit(turn.future.set_exception, error)
+        self._advance()
 
 
 turns = Turns()

@@ -5,6 +5,7 @@ uses its own definition, and ignores the rest. Nothing is ever written to a func
 or class that the receiver defined itself.
 """
 
+import functools
 import os
 import sys
 import types
@@ -104,11 +105,11 @@ def _own(claim: Claim | None) -> Any:
     return _find(namespace, path)
 
 
-def _describe(name: str, value: Any, may_be_missing: bool) -> Global:
+def _describe(name: str, value: Any, may_be_missing: bool, reducers: Any) -> Global:
     if isinstance(value, (*DEFINITIONS, types.ModuleType)):
         return Global(value, None, False)
     try:
-        content = digest(value)
+        content = digest(value, reducers)
     except Exception as error:
         if not may_be_missing:
             return Global(value, None, False)  # pickling it will say what is wrong
@@ -133,7 +134,8 @@ def _check(definition: Any, values: dict[str, Global]) -> None:
 class Reducer:
     """Amends cloudpickle's reductions, for one pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, reducers: Any) -> None:
+        self._describe = functools.partial(_describe, reducers=reducers)
         self._manifests: dict[str, Manifest] = {}
         self._described: dict[tuple[str, bool], Global] = {}
         # The claims of classes, by the address of each of their methods.
@@ -150,7 +152,9 @@ class Reducer:
             optional = (claim or class_claim) is not None
             for name, value in slots["__globals__"].items():
                 if (name, optional) not in self._described:
-                    self._described[name, optional] = _describe(name, value, optional)
+                    self._described[name, optional] = self._describe(
+                        name, value, optional
+                    )
                 sent[name] = self._described[name, optional]
             slots["__globals__"] = {}
         elif behind := shared_behind(function.__globals__):
@@ -173,7 +177,7 @@ class Reducer:
         for name, member in members.items():
             inner = getattr(member, "__func__", None) or getattr(member, "fget", member)
             if not isinstance(inner, types.FunctionType):
-                described[name] = _describe(name, member, claim is not None)
+                described[name] = self._describe(name, member, claim is not None)
                 continue
             described[name] = Global(member, None, False)
             if claim is not None:

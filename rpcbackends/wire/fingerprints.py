@@ -3,7 +3,6 @@
 import dis
 import functools
 import hashlib
-import pickle
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from rpcbackends.torch_adapter import OPERATOR_TYPES
 from rpcbackends.wire.code import nested_code
 from rpcbackends.wire.dense import dense_bytes
 from rpcbackends.wire.reference import Reference
@@ -30,7 +30,9 @@ class Digest(NamedTuple):
 class _Hasher(cloudpickle.Pickler):
     """Pickles into a hash. Functions and classes count by their names alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, reducers: Any) -> None:
+        if reducers is not None:
+            self.dispatch_table = reducers
         self.hash = hashlib.sha256()
         self.requires_grad = False
         super().__init__(types.SimpleNamespace(write=self.hash.update), 5)
@@ -38,13 +40,17 @@ class _Hasher(cloudpickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, DEFINITIONS):
             return f"{obj.__module__}:{obj.__qualname__}"
-        if isinstance(obj, (Reference, torch.jit.ScriptFunction)):
-            return repr(obj) if isinstance(obj, Reference) else obj.code
+        if isinstance(obj, (Reference, *OPERATOR_TYPES)):
+            return repr(obj)
+        if isinstance(obj, torch.jit.ScriptFunction):
+            return obj.code
         if isinstance(obj, torch.jit.ScriptModule):
             return [id(obj), obj.state_dict(keep_vars=True)]
         if not isinstance(obj, torch.Tensor):
             return None
         self.requires_grad |= obj.requires_grad
+        if type(obj) is torch.Tensor and obj.is_mkldnn:
+            return [obj.to_dense()]
         if type(obj) not in (torch.Tensor, torch.nn.Parameter):
             return None
         if obj.layout is not torch.strided or obj.is_nested or obj.is_quantized:
@@ -54,9 +60,9 @@ class _Hasher(cloudpickle.Pickler):
         return f"{obj.dtype} {obj.shape} {obj.device} {obj.requires_grad}"
 
 
-def digest(value: Any) -> Digest:
-    """Hash a value's content. Raises whatever pickling it would."""
-    hasher = _Hasher()
+def digest(value: Any, reducers: Any = None) -> Digest:
+    """Hash a value's content. Raises what pickling it with `reducers` would."""
+    hasher = _Hasher(reducers)
     hasher.dump(value)
     return Digest(hasher.hash.digest(), hasher.requires_grad)
 
@@ -90,7 +96,7 @@ class Outline:
         """Hash its defaults, closures and class attributes, if they can be pickled."""
         try:
             return digest(self._data).value
-        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        except Exception:  # whatever their classes raise
             return None
 
     def _parts(self, value: Any) -> Iterator[Any]:

@@ -66,7 +66,7 @@ class NamingPickler(cloudpickle.Pickler):
         if reduction is NotImplemented:
             return reduction
         if self._definitions is None:
-            self._definitions = definitions.Reducer()
+            self._definitions = definitions.Reducer(self.dispatch_table)
         if isinstance(obj, type):
             return self._definitions.kind(obj, reduction)
         return self._definitions.function(obj, reduction, _finish_function)

@@ -128,6 +128,18 @@ def test_a_recomputation_does_not_rewind_the_generator_of_other_threads():
     assert len(set(map(tuple, drawn))) == 3
 
 
+def train_locally():
+    x = torch.ones(64, 256, requires_grad=True)
+    y = stage("plain", x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+
+
+@on_rank_zero()
+def test_so_do_concurrent_calls_that_run_their_own_backward():
+    torch.futures.wait_all([rpc.rpc_async(1, train_locally) for _ in range(24)])
+
+
 class Recomputed(torch.autograd.Function):
     """A checkpoint as other libraries write it."""
 

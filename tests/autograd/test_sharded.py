@@ -19,6 +19,8 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 from rpcbackends import autograd, rpc
+from rpcbackends.core.current import current_agent
+from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.nn import RemoteModule, RemoteStage, named_remote_parameters
 from rpcbackends.optim import DistributedOptimizer
 from rpctest import current_cluster, dist_init
@@ -217,6 +219,21 @@ def test_contexts_and_plain_calls_of_many_threads_take_turns():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(12)))
+
+
+@with_members(rpc_options={"num_worker_threads": 2, "max_worker_threads": 4})
+def test_a_long_queue_needs_no_threads_and_a_stuck_one_times_out():
+    stage, x = RemoteStage(MEMBERS, tensor_parallel), microbatches(0)[0]
+    with autograd.context() as context_id, ThreadPoolExecutor() as pool:
+        outputs = torch.futures.wait_all([stage.forward_async(x) for _ in range(20)])
+        torch.testing.assert_close(outputs, [Block()(x)] * 20)
+        options = current_agent().options
+        usual, options.rpc_timeout = options.rpc_timeout, 0.2
+        with pytest.raises(RpcTimeoutError, match="waiting for another context to end"):
+            pool.submit(stage, x).result()
+        options.rpc_timeout = usual
+        autograd.backward(context_id, [outputs[0].sum()])
+    torch.testing.assert_close(stage(x), outputs[0])
 
 
 def shard_of_squares():
