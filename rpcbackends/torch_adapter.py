@@ -133,6 +133,11 @@ parse_to = function("torch:_C._nn._parse_to", _MODULES)
 _frames = lookup("torch:_C._dynamo.eval_frame")
 
 
+def is_inspected_by_compiler() -> bool:
+    context = loaded("torch._guards:TracingContext")
+    return context is not None and context.try_get() is not None
+
+
 def convert_tensors(module: torch.nn.Module, convert: Any, recurse: bool) -> None:
     module._apply(convert, recurse)
 

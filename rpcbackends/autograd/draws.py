@@ -19,9 +19,13 @@ from rpcbackends.wire.dense import dense_bytes
 Operator = Any
 Kwargs = dict[str, Any]
 
+_SAMPLE_SIZE = 1024
 _CPU = torch.device("cpu")
 # Their operators draw only if they are tagged so. Any other library's might.
 _TAGGED_LIBRARIES = ("aten", "prim", "c10d", "_c10d", "_dtensor", "fsdp", "profiler")
+
+# In older versions of torch, these have no overload with a generator.
+_FILLS = {"aten::rand_like": "uniform_", "aten::randn_like": "normal_"}
 
 _lock = threading.RLock()  # makes our own changes to a shared generator single steps
 _seen_not_to_draw: set[tuple[Operator, str]] = set()
@@ -32,6 +36,11 @@ class Draw(NamedTuple):
 
     before: torch.Tensor
     after: torch.Tensor
+    sample: torch.Tensor | None = None  # of the result, if it used the shared generator
+
+    @property
+    def is_empty(self) -> bool:
+        return same_state(self.before, self.after)
 
 
 class Operation:
@@ -90,7 +99,7 @@ class Operation:
     def repeat(self, draw: Draw) -> Any:
         if self.takes_generator:
             return self._run_from(draw.before)[1]
-        if same_state(*draw) or self._is_known_not_to_draw():
+        if draw.is_empty or self._is_known_not_to_draw():
             return self.run()
         with _lock:
             current = self.shared.get_state()
@@ -100,7 +109,13 @@ class Operation:
                 reached = self.shared.get_state()
             finally:
                 self.shared.set_state(current)
-        if not any(same_state(reached, state) for state in draw):
+        # Equal states prove nothing, as another thread may have drawn both times.
+        sample = _sample(result)
+        if sample is None or draw.sample is None:  # it works in place
+            is_repeated = same_state(reached, draw.after)
+        else:
+            is_repeated = same_state(sample.cpu(), draw.sample.cpu())
+        if not (is_repeated or same_state(reached, draw.before)):
             raise RuntimeError(
                 f"A checkpoint cannot repeat the random numbers of {self._operator}: "
                 "it takes no generator, and another thread of this worker drew from "
@@ -122,8 +137,11 @@ class Operation:
         with _lock:
             before = self.shared.get_state()
             result = self.run()
-            draw = Draw(before, self.shared.get_state())
-        if same_state(*draw) and not self.is_tagged:
+            after = self.shared.get_state()
+        draw = Draw(
+            before, after, None if same_state(before, after) else _sample(result)
+        )
+        if draw.is_empty and not self.is_tagged:
             _seen_not_to_draw.add(self._signature())
         return draw, result
 
@@ -163,6 +181,11 @@ def same_state(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first is second or bytes(dense_bytes(first)) == bytes(dense_bytes(second))
 
 
+def _sample(result: Any) -> torch.Tensor | None:
+    first = next(filter(torch.is_tensor, torch_adapter.flatten(result)[0]), None)
+    return None if first is None else first.detach().flatten()[:_SAMPLE_SIZE].clone()
+
+
 def restore(generator: torch.Generator, state: torch.Tensor) -> None:
     with _lock:
         generator.set_state(state)
@@ -199,6 +222,8 @@ def _with_generator(operator: Operator) -> _Seedable | None:
         names = [argument.name for argument in declared]
         if "generator" in names and _parameters(overload) == wanted:
             return functools.partial(_call, overload, names.index("generator"))
+    if fill := _FILLS.get(operator.name()):
+        return functools.partial(_filled, fill)
     return None
 
 
@@ -213,6 +238,10 @@ def _call(
     if place < len(args):
         return operator(*args[:place], generator, *args[place + 1 :], **kwargs)
     return operator(*args, **{**kwargs, "generator": generator})
+
+
+def _filled(fill: str, generator: Any, args: Any, kwargs: Kwargs) -> Any:
+    return getattr(torch.empty_like(*args, **kwargs), fill)(generator=generator)
 
 
 def _dropout(generator: Any, args: Any, kwargs: Kwargs) -> Any:

@@ -131,7 +131,7 @@ class Forbidder(Watcher):
     def run(self, operation: Operation) -> Any:
         if not operation.is_tagged:
             draw, result, _ = operation.record()
-            if same_state(*draw):
+            if draw.is_empty:
                 return result
         raise RuntimeError(
             f"A remote call inside a checkpoint drew random numbers ({operation}). "

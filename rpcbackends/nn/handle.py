@@ -100,6 +100,11 @@ class Handle(torch.nn.Module):
             self._everywhere(hosting.cast, casts, recurse)
         return self
 
+    def _hide_tensors(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        if torch_adapter.is_inspected_by_compiler():  # which asks in older versions
+            return iter(())
+        self._refuse_tensors()
+
     def _refuse_tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
             f"The tensors of a {type(self).__name__} are on its worker. Use "
@@ -107,7 +112,7 @@ class Handle(torch.nn.Module):
         )
 
     # Inherited, these would succeed and do nothing. A parent module's do skip this one.
-    parameters = buffers = named_buffers = _refuse_tensors
+    parameters = buffers = named_buffers = _hide_tensors
     xpu = ipu = share_memory = to_empty = _refuse_tensors
 
     # Through these two, the state dict of a parent module includes the remote state.

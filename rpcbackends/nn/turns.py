@@ -150,12 +150,13 @@ class Turns:
         if not is_stuck:
             return self._watch(turn)
         obstacle = "another context to end" if is_held else "an earlier call"
-        error = RpcTimeoutError(
+        error = functools.partial(
+            RpcTimeoutError,
             f"A call of a sharded module timed out after "
             f"{turn.agent.options.rpc_timeout:g} s, waiting for {obstacle}. Such "
-            "modules serve one call, and one context, at a time"
+            "modules serve one call, and one context, at a time",
         )
-        turn.agent.callbacks.submit(turn.future.set_exception, error)
+        turn.agent.callbacks.submit(turn.future.settle, None, error)
         self._advance()
 
 

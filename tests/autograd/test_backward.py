@@ -13,6 +13,7 @@ from rpcbackends import autograd, rpc
 from rpcbackends.core.current import current_agent
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.messages import kind_of
+from rpcbackends.torch_adapter import COUNTS_USES
 from tests.autograd.support import call, gradient_of, leaf
 from tests.ranks import on_rank_zero
 
@@ -131,6 +132,7 @@ class GiveGradient(torch.autograd.Function):
         return ctx.make(), None
 
 
+@pytest.mark.skipif(not COUNTS_USES, reason="with this torch, gradients are copied")
 @on_rank_zero(world_size=1)
 def test_a_gradient_is_copied_unless_nobody_else_can_see_it():
     buffer, addresses = torch.ones(2, 3), []

@@ -203,9 +203,12 @@ def test_a_seed_gives_the_numbers_of_a_local_run():
 def test_an_operator_that_cannot_be_repeated_is_named():
     @torch.library.custom_op("rpcbackends_tests::raced", mutates_args=())
     def raced(like: torch.Tensor) -> torch.Tensor:
+        before = rivals.pop()  # so the generator ends in the same state both times
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(torch.rand, rivals.pop()).result()
-        return torch.rand_like(like)
+            pool.submit(torch.rand, before).result()
+            result = torch.rand_like(like)
+            pool.submit(torch.rand, 3 - before).result()
+        return result
 
     rivals = [0, 3]
     with autograd.context() as context_id:

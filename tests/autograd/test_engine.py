@@ -2,11 +2,13 @@
 
 import threading
 
+import pytest
 import torch
 
 from rpcbackends.autograd import gradients
 from rpcbackends.autograd.graph import Graph, edges_of
 from rpcbackends.autograd.nodes import make_gate
+from rpcbackends.torch_adapter import COUNTS_USES
 
 
 def on_a_new_thread(function):
@@ -53,6 +55,7 @@ def test_the_first_node_of_a_thread_does_not_tie_with_a_gate():
         assert order == ["first", "gate"]
 
 
+@pytest.mark.skipif(not COUNTS_USES, reason="with this torch, gradients are copied")
 def test_reference_counts_tell_an_unshared_gradient_from_a_held_one():
     gradients.measure_unshared_gradients()
     holders = [

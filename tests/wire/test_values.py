@@ -186,7 +186,7 @@ def test_a_read_only_array_arrives_writable(length):
 def test_a_view_of_packed_values_is_refused():
     packed = torch.quantize_per_tensor(torch.rand(4, 4), 0.1, 0, torch.quint4x2)
     with pytest.raises(SerializationError, match="view of a torch.quint4x2"):
-        round_trip(packed[1:])
+        round_trip(packed[:2, ::2])
 
 
 def test_a_view_cannot_reach_past_its_block():
