@@ -159,6 +159,7 @@ class JoinExamples(NamedTuple):
     """Find the ranks that run the same Hypothesis test now."""
 
     test: str
+    is_whole_test: bool  # or else some ranks may never come
 
 
 class ShareExample(NamedTuple):

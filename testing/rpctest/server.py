@@ -28,7 +28,7 @@ BecomeRank = Callable[[messages.StartRank, int], None]
 # These end the test's body, and get stacks without the GIL.
 ABORT_SIGNAL = signal.SIGUSR2
 DUMP_SIGNAL = signal.SIGUSR1
-_DUMP_SECONDS = 0.5
+_DUMP_SECONDS = 2.5
 
 
 def load_plan() -> messages.ServerPlan:
@@ -90,10 +90,19 @@ class _Server:
         for pid in self._ranks:
             os.kill(pid, DUMP_SIGNAL)
             os.kill(pid, signal.SIGCONT)
-        if self._ranks:
-            time.sleep(_DUMP_SECONDS)
-        for directory, rank, _ in self._ranks.values():
-            dump = messages.RunFiles(Path(directory)).of_rank(rank, "stacks")
+        dumps = {
+            rank: messages.RunFiles(Path(directory)).of_rank(rank, "stacks")
+            for directory, rank, _ in self._ranks.values()
+        }
+        deadline, sizes = time.monotonic() + _DUMP_SECONDS, None
+        while dumps and time.monotonic() < deadline:
+            time.sleep(0.1)
+            before, sizes = sizes, [
+                d.exists() and d.stat().st_size for d in dumps.values()
+            ]
+            if all(sizes) and sizes == before:
+                break
+        for rank, dump in dumps.items():
             heading = f"\nStacks of rank {rank}, when pytest was ended:\n"
             with contextlib.suppress(OSError):  # nobody may be reading any more
                 stacks = without_launchers(dump.read_text(errors="replace"))

@@ -82,6 +82,12 @@ def test_left_out(cluster):
     if cluster.rank != 2:
         dist.all_reduce(torch.ones(4))  # left out
 
+@pytest.mark.parametrize("rpc_backend", ["grpc"])
+@dist_init(world_size=2, setup_process_group=True, timeout=999)
+def test_beside_rpc(cluster):
+    if cluster.rank == 0:
+        dist.barrier()
+
 @trio
 def test_ring_of_receives(cluster):
     dist.recv(torch.ones(1), (cluster.rank + 1) % 3)
@@ -163,7 +169,8 @@ def test_sound_though_slow(cluster):
 
 @trio
 def test_sound_timeout(cluster):
-    hasty = dist.new_group(timeout=timedelta(seconds=2))
+    hasty = dist.new_group()
+    hasty._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=2))
     if cluster.rank == 0:
         with pytest.raises(RuntimeError, match="Timed out"):
             dist.all_reduce(torch.ones(1), group=hasty)
@@ -287,6 +294,7 @@ def test_an_unmatched_call_fails_though_nobody_waits_for_it(run):
     ("test", "expected"),
     [
         ("left_out", ["rank 2  (not called)", "rank 2 has finished the test's body"]),
+        ("beside_rpc[grpc]", ["rank 0  barrier()"]),
         ("ring_of_receives", ["rank 2  recv(float32, [1], src=0)"]),
         ("crossed_groups", ["in the group of ranks 0, 1 is", "rank 0  (not called)"]),
         ("uneven_ddp", ["rank 2  all_reduce(float32, [3], SUM)"]),

@@ -45,6 +45,12 @@ def test_waits_for_the_skipper(cluster):
 def test_waits_for_each_other(cluster):
     cluster.wait("never") if cluster.rank else cluster.barrier()
 
+@plain
+def test_subtests(cluster, subtests):
+    for number in range(2):
+        with subtests.test(number=number):
+            assert (number, cluster.rank) != (1, 2)
+
 class Unit(unittest.TestCase):
     def tearDown(self):
         self.assertNotEqual(self._testMethodName, "test_skip_then_tear_down")
@@ -141,6 +147,11 @@ def test_ranks_that_can_never_go_on_do_not_wait_for_the_timeout(run):
     report = run.failure("test_waits_for_each_other")
     assert report.startswith("the test deadlocked")
     assert "rank 1 waits for the flag 'never'" in report
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came in pytest 9")
+def test_a_failed_subtest_fails_the_test(run):
+    assert "rank 2 failed: the subtest" in run.failure("test_subtests")
 
 
 def test_only_exit_code_zero_is_a_success(run):

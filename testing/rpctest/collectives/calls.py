@@ -32,6 +32,7 @@ class Call(NamedTuple):
 
     id: int
     group: str
+    backend: str  # a group may have several, each with its own order of calls
     members: tuple[int, ...]  # `root` and `peer` are positions in this
     signature: Signature
     location: str

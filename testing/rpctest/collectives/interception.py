@@ -125,14 +125,18 @@ class Interceptor:
             options = getattr(backend, "options", None)
             timeout = options._timeout.total_seconds() if options else float("inf")
         error = sys.exception()
+        handling = (
+            f"{type(error).__name__}: {error}".partition("\n")[0] if error else None
+        )
         return calls.Call(
             next(self._ids),
             group.group_name,
+            backend.name(),
             tuple(sorted(members, key=members.__getitem__)),
             signature_of(name, arguments, len(members)),
             self._location(),
             timeout,
-            error and f"{type(error).__name__}: {error}".partition("\n")[0],  # type: ignore[arg-type]
+            handling,
         )
 
     def _location(self) -> str:

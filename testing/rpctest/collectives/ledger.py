@@ -60,7 +60,7 @@ class Ledger:
         self._worlds: list[dict[int, int]] = []
         self._world_of: dict[int, int | None] = {}
         self._lost: set[tuple[int, int]] = set()
-        self._groups: dict[tuple[int, str, tuple[int, ...]], Group] = {}
+        self._groups: dict[tuple[int, str, str, tuple[int, ...]], Group] = {}
         self._starting: dict[tuple[int, int], calls.Call] = {}
 
     def add(self, rank: int, event: calls.Event) -> None:
@@ -93,11 +93,11 @@ class Ledger:
 
     def open_groups(self) -> list[Group]:
         """Return the groups that have unmatched calls, and have lost no rank."""
-        for (world, _, members), group in self._groups.items():
+        for (world, _, _, members), group in self._groups.items():
             group.ranks = tuple(map(self._worlds[world].get, members))
         return [
             group
-            for (world, _, _), group in self._groups.items()
+            for (world, *_), group in self._groups.items()
             if (group.rounds or group.transfers)
             and not any((world, rank) in self._lost for rank in group.ranks)
         ]
@@ -138,7 +138,7 @@ class Ledger:
         world = self._world_of.get(rank)
         if world is None:
             return
-        key = world, call.group, call.members
+        key = world, call.group, call.backend, call.members
         group = self._groups.setdefault(key, Group(call.group, ()))
         group.ranks = tuple(map(self._worlds[world].get, call.members))
         if group.has_failed or any((world, r) in self._lost for r in group.ranks):

@@ -91,6 +91,7 @@ class Meetings:
         while joining := self._waiting_for(JoinExamples):
             first = joining[0]
             is_overdue = time.monotonic() > first.since + _EXAMPLES_SECONDS
+            is_overdue &= not first.request.action.is_whole_test
             if not is_overdue and not self._is_everyone(joining + self._parked()):
                 return
             party = [w for w in joining if w.request.action == first.request.action]

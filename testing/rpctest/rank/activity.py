@@ -1,5 +1,6 @@
 """Tells the driver whether this rank can go on without the others."""
 
+import signal
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ _WAITING_FILES = (
     "/torch/nn/parallel/distributed.py",
 )
 _RENDEZVOUS_FUNCTIONS = {"init_rpc", "shutdown"}
+_GRPC_THREADS = ("(_serve)", "(_run)")
 # An idle process group still polls its sockets.
 _IDLE_SHARE_OF_A_CORE = 0.1
 
@@ -57,6 +59,7 @@ class Observer:
             not (place and is_still)
             or any(not thread.daemon for thread in free)
             or self._calls()
+            or signal.getitimer(signal.ITIMER_REAL)[0]
             or child_processes()
         ):
             return Activity(None)
@@ -75,6 +78,9 @@ class Observer:
     def _is_the_tests(self, thread: threading.Thread, frame: FrameType) -> bool:
         others = (THREAD_NAME, *RESIDENT_THREADS, *self._runtime.thread_prefixes)
         if isinstance(thread, threading._DummyThread) or thread.name.startswith(others):
+            return False
+        # gRPC's threads have no names of their own, and act only for a call.
+        if thread.name.endswith(_GRPC_THREADS) and _functions(frame, within="grpc._"):
             return False
         return "_event_listener" not in _functions(frame)  # that of torch's harness
 

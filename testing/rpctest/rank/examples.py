@@ -39,7 +39,8 @@ class _Result(NamedTuple):
 class Lockstep:
     """Installed in `hypothesis.core`, once a test has imported it."""
 
-    def __init__(self, rank: int, seed: str, control: Control) -> None:
+    def __init__(self, rank: int, seed: str, control: Control, test: object) -> None:
+        self._is_whole_test = hasattr(test, "is_hypothesis_test")
         self._rank = rank
         self._seed = seed
         self._control = control
@@ -71,7 +72,7 @@ class Lockstep:
             )
             test._hypothesis_internal_use_generated_seed = seed
             state.random = random.Random(seed)
-        ranks = self._control.ask(JoinExamples(name))
+        ranks = self._control.ask(JoinExamples(name, self._is_whole_test))
         if len(ranks) == 1:
             return run_engine(state)
         self._ranks_of[state] = ranks

@@ -90,7 +90,8 @@ class RankRunner:
         # Not the whole key: its path differs from one machine to the next.
         seed = f"{job.seed} {job.key.partition('::')[2]} {job.stage}"
         self._generators.seed(f"{seed} {self._rank} {self._request.restarts}")
-        when_imported("hypothesis.core", Lockstep(self._rank, seed, control).install)
+        lockstep = Lockstep(self._rank, seed, control, item.obj)
+        when_imported("hypothesis.core", lockstep.install)
         self._debugger.install()
         config = job.coverage_config
         measurement = coverage_relay.start(config) if config else None
