@@ -1,6 +1,7 @@
 """Pickles lambdas, closures and TorchScript too."""
 
 import io
+import pkgutil
 from typing import Any
 
 import cloudpickle
@@ -16,10 +17,9 @@ def dumps(value: object) -> bytes:
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.jit.ScriptFunction):
-            return _find_script, (value.qualified_name,)
+            return _compile, (value.qualified_name,)
         return super().reducer_override(value)
 
 
-def _find_script(name: str) -> Any:
-    """The callee must have compiled the function too."""
-    return torch.jit._state._python_cu.get_function(name)
+def _compile(name: str) -> Any:
+    return torch.jit.script(pkgutil.resolve_name(name.removeprefix("__torch__.")))
