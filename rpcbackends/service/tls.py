@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
+
+from rpcbackends.wire.pem import read_pem
 
 File = str | os.PathLike[str]
 
@@ -44,9 +45,4 @@ def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
 
 
 def _read(path: File | None) -> bytes | None:
-    if path is None:
-        return None
-    content = Path(path).expanduser().read_bytes()
-    if b"-----BEGIN " not in content:
-        raise ValueError(f"{path} is not a PEM file")
-    return content
+    return None if path is None else read_pem(path)

@@ -7,7 +7,6 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -33,6 +32,7 @@ from rpcbackends.transports.sockets import (
 from rpcbackends.transports.tls import tls_context
 from rpcbackends.wire.buffers import keep_freed_memory_warm
 from rpcbackends.wire.generated import link_pb2
+from rpcbackends.wire.pem import read_pem
 
 logger = RuntimeLogger(__name__)
 
@@ -183,8 +183,8 @@ def _keepalive_options(silence_timeout: float) -> list[tuple[str, Any]]:
 def _credentials(tls: Tls) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials]:
     # gRPC would report a bad file only as a port that it cannot bind.
     tls_context(tls, server_side=True)
-    authority, certificate, key = (
-        Path(path).read_bytes() for path in (tls.authority, tls.certificate, tls.key)
+    authority, certificate, key = map(
+        read_pem, (tls.authority, tls.certificate, tls.key)
     )
     return (
         grpc.ssl_server_credentials([(key, certificate)], authority, True),

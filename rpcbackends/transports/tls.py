@@ -1,9 +1,11 @@
 """Loads a worker's certificates, and says what is wrong with those that do not."""
 
+import os
 import ssl
 
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Tls
+from rpcbackends.wire.pem import read_pem
 
 
 def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
@@ -13,8 +15,12 @@ def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
     context.check_hostname = False  # the peer is on this host
     context.verify_mode = ssl.CERT_REQUIRED
     try:
-        context.load_verify_locations(tls.authority)
-        context.load_cert_chain(tls.certificate, tls.key, password="")
-    except OSError as error:
+        paths = tls.authority, tls.certificate, tls.key
+        for path in paths:
+            read_pem(path)  # OpenSSL would not say which file is at fault
+        authority, certificate, key = map(os.path.expanduser, paths)
+        context.load_verify_locations(authority)
+        context.load_cert_chain(certificate, key, password="")
+    except (OSError, ValueError) as error:
         raise AuthenticationError(f"cannot use {tls}: {error}") from None
     return context
