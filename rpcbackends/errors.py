@@ -4,6 +4,7 @@ from typing import Any
 
 __all__ = [
     "AuthenticationError",
+    "RpcCancelledError",
     "RpcError",
     "RpcTimeoutError",
     "SerializationError",
@@ -19,6 +20,10 @@ class RpcError(RuntimeError):
 
 class RpcTimeoutError(RpcError, TimeoutError):
     """A deadline passed. The function that was called may still run."""
+
+
+class RpcCancelledError(RpcError):
+    """The call was cancelled. If it had started, it may still run."""
 
 
 class WorkerLostError(RpcError):

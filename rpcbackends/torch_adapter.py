@@ -375,6 +375,14 @@ def tensor_versions(value: Any) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
+def thread_profiler() -> Any:
+    """Return a profiler of this thread alone, of which many can run at once."""
+    legacy = require("torch.autograd.profiler_legacy:profile", "A trace of operators")
+    profile = object.__new__(legacy)  # each call of the class warns of its age
+    getattr(legacy.__init__, "__wrapped__", legacy.__init__)(profile)
+    return profile
+
+
 # gloo
 
 _GLOO = "The process_group backend"

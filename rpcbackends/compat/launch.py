@@ -20,12 +20,12 @@ def reach_children(backend: str | None) -> None:
     os.environ.setdefault("RPCBACKENDS_USE_LOCAL_SECRET", "1")
 
 
-def become_script(command: Sequence[str]) -> NoReturn:
+def become_script(command: Sequence[str], is_module: bool = False) -> NoReturn:
     """Replace this process, so that signals and the exit status are the script's."""
-    os.execv(sys.executable, [sys.executable, "--", *command])
+    os.execv(sys.executable, [sys.executable, "-m" if is_module else "--", *command])
 
 
-def run_ranks(count: int, command: Sequence[str]) -> int:
+def run_ranks(count: int, command: Sequence[str], is_module: bool = False) -> int:
     """Run the script as `count` ranks. Return the status of the first one to fail."""
     import torch.distributed as dist
     from torch.distributed import run as torchrun
@@ -52,6 +52,7 @@ def run_ranks(count: int, command: Sequence[str]) -> int:
         "local-addr": _LOOPBACK,
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
+    flags += ["--module"] * is_module
     try:
         torchrun.run(torchrun.parse_args([*flags, "--", *command]))
     except ChildFailedError as error:

@@ -8,15 +8,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rpcbackends.core import futures, status
+from rpcbackends.core.actors import Actors
 from rpcbackends.core.calls import Calls
 from rpcbackends.core.departure import Departure
 from rpcbackends.core.devices import parse_device_maps
 from rpcbackends.core.extensions import Extension
+from rpcbackends.core.loops import LazyLoop
 from rpcbackends.core.modes import tidy_thread
 from rpcbackends.core.observers import Observers
+from rpcbackends.core.producers import Producers
 from rpcbackends.core.references import Handle, References
 from rpcbackends.core.replies import Replies
 from rpcbackends.core.serving import Server
+from rpcbackends.core.streams import Streams
+from rpcbackends.core.unread import UnreadErrors
 from rpcbackends.errors import ShutdownError
 from rpcbackends.joining.startup import Startup
 from rpcbackends.joining.store import StoreAddress
@@ -40,6 +45,8 @@ from rpcbackends.wire.buffers import pool
 
 logger = RuntimeLogger(__name__)
 
+_LOOP_PATIENCE = 0.25
+
 
 class Agent:
     def __init__(
@@ -62,6 +69,7 @@ class Agent:
         self.observers = Observers(self.me, options.metrics)
         self.extensions: dict[str, Extension] = {}
         self.stopped = False
+        self.on_stop: list[Callable[[], Any]] = []
         self.shutdown_error = functools.partial(
             ShutdownError, f"RPC was shut down on {name}"
         )
@@ -82,26 +90,39 @@ class Agent:
         self.references = References(
             directory, group, router, self.callbacks, make_rref
         )
+        self.unread = UnreadErrors(self.references.when_dropped)
         self.calls = Calls(
             router,
             self.references,
             self.extensions,
             self.device_maps,
             self.observers,
+            self.unread,
             self.callbacks,
             timers,
             work,
         )
-        self.replies = Replies(router, self.observers, self.callbacks, work)
+        self.replies = Replies(
+            router, self.observers, self.unread, self.callbacks, work
+        )
+        self.streams = Streams(router, self.calls, self.callbacks, work)
+        self.producers = Producers(router, self.replies, self.callbacks, work)
+        self._loop = LazyLoop("coroutines")
         self.server = Server(
             directory,
             router,
             self.references,
             self.replies,
+            self.producers,
+            self._loop,
+            self.observers,
             self.extensions,
             self.allowlist,
             self.workers,
             self.callbacks,
+        )
+        self.actors = Actors(
+            router, self.references, self.server, self.replies, self.callbacks
         )
         self.departure = Departure(
             directory, group, router, self.replies, work, self.is_dynamic
@@ -130,6 +151,7 @@ class Agent:
     def wait_until_finished(self, timeout: float | None) -> None:
         """Serve until a graceful shutdown may go ahead."""
         self.calls.watch_all_deadlines()
+        self.streams.on_graceful_shutdown()
         for extension in self.extensions.values():
             extension.on_graceful_shutdown()
         self.departure.wait_until_finished(timeout)
@@ -145,6 +167,7 @@ class Agent:
         futures.binders.clear()
         try:
             self.calls.close(self.shutdown_error)
+            self.streams.fail_all(self.shutdown_error)
             self.departure.say_goodbye(why)
         finally:
             self.connector.abandon_handshakes()
@@ -153,13 +176,21 @@ class Agent:
             if self._startup is not None:
                 self._startup.close()
             self.workers.discard_queued()
+            self.producers.close()
             self.replies.unanswered.clear()
             for extension in self.extensions.values():
                 extension.close()
             self.references.close(self.shutdown_error)
+            self.actors.close(self.shutdown_error, patience)
+            for thread in self._loop.close():
+                if thread is not threading.current_thread():
+                    thread.join(max(patience, _LOOP_PATIENCE))
             for executor in self._executors:
                 executor.close(patience if executor is self.workers else 1.0)
             self.timers.close()
+            self.unread.close()
+            for callback in self.on_stop:
+                callback()
             pool.clear()
 
     def disown(self) -> None:
@@ -190,14 +221,25 @@ class Agent:
         return found
 
     def gauges(self) -> dict[str, int]:
-        return {**self.counters(), "queued_calls": self.workers.queued}
+        actors = self.actors.metrics()
+        return {
+            **self.counters(),
+            "queued_calls": self.workers.queued,
+            "actors": len(actors),
+            "queued_actor_calls": sum(actor.queued for actor in actors),
+            "open_streams": len(self.streams.open) + len(self.producers.open),
+        }
 
     def calls_in_flight(self) -> list[status.CallInfo]:
-        return status.list_calls(self.calls.table.values(), self.replies.unanswered)
+        return status.list_calls(
+            self.calls.table.values(), self.replies.unanswered.values()
+        )
 
     def _describe(self) -> dict[str, Any]:
         address, calls = self.connector.address, self.calls_in_flight()
-        return status.describe(self.directory, address, self.gauges(), calls)
+        return status.describe(
+            self.directory, address, self.gauges(), calls, self.actors.metrics()
+        )
 
     # What the group reports.
 
@@ -213,6 +255,9 @@ class Agent:
             return
         if peer is not None:
             self.calls.fail_all(peer.lost_error, peer)
+            self.streams.fail_all(peer.lost_error, peer)
+            self.server.on_lost(peer)
+            self.actors.on_lost(peer)
         if self.group.is_ending:
             return
         self.references.on_member_lost(worker)

@@ -1,36 +1,59 @@
 """The caller's side: the table of calls in flight, each of which ends exactly once."""
 
+import collections
+import contextlib
 import functools
 import itertools
 import math
+import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from rpcbackends.core.broadcasts import encode_for_each, private_copy_for
 from rpcbackends.core.devices import DeviceMaps
 from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.core.futures import Future, remember
+from rpcbackends.core.jobs import Job, served
 from rpcbackends.core.observers import Observers
 from rpcbackends.core.references import Handle, References
 from rpcbackends.core.requests import Request
-from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
+from rpcbackends.core.unread import Unread, UnreadErrors
+from rpcbackends.errors import (
+    RpcCancelledError,
+    RpcError,
+    RpcTimeoutError,
+    WorkerLostError,
+)
 from rpcbackends.mesh.peer import Peer
 from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import Failure, Id, Notes, Result, kind_of
+from rpcbackends.protocol.messages import (
+    Cancel,
+    Failure,
+    Id,
+    Notes,
+    Overtaken,
+    Result,
+    Retired,
+    Terms,
+    kind_of,
+)
 from rpcbackends.scheduling.deadlines import Deadlines
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import OpenWork, acquire, new_alarm
+from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.values import Encoded, Payload
 
 _new_tuple = tuple.__new__
 _NO_HOOKS: dict[str, CallHook] = {}
 _ABANDONED = functools.partial(RpcError, "its caller stopped waiting")
+_NOTHING = Encoded(None, pool.allocate)
 
 _Packed = tuple[bytes, Any, bool]  # a body, its buffers, and whether they are small
 
@@ -42,14 +65,19 @@ class Call:
         "bytes_received",
         "bytes_sent",
         "deadline",
+        "expires",
         "failure",
         "function",
         "hooks",
         "id",
+        "is_cancelled",
+        "is_small",
+        "items",
         "kind",
         "notes",
         "on_end",
         "outcome",
+        "parent",
         "payload",
         "peer",
         "started",
@@ -73,7 +101,10 @@ class Call:
         self.deadline = math.inf if timeout is None else self.started + timeout
         self.hooks = _NO_HOOKS
         self.failure: MakeError | None = None
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_sent = self.bytes_received = self.items = 0
+        self.expires = request.terms is not None and request.terms.expires
+        self.is_small, self.is_cancelled = True, False
+        self.parent: Job | None = None  # whose cancelling cancels this
 
     def remaining(self) -> float | None:
         return self.timeout and max(self.deadline - time.monotonic(), 0)
@@ -107,6 +138,7 @@ class Calls:
         extensions: dict[str, Extension],
         device_maps: DeviceMaps,
         observers: Observers,
+        unread: UnreadErrors,
         callbacks: Executor,
         timers: Timers,
         work: OpenWork,
@@ -117,14 +149,20 @@ class Calls:
         self._extensions = extensions
         self._device_maps = device_maps
         self._observers = observers
+        self._unread = unread
         self._work = work
+        # How many calls this worker has made to each actor, by its owner.
+        self._turns: dict[int, dict[Id, int]] = collections.defaultdict(dict)
+        self._taking_turn = threading.Lock()
         self._ids = itertools.count()
         self._why_closed: MakeError | None = None
         self._deadlines = Deadlines(timers, self._fail_overdue)
         # Bound once: each object that a call adds is work for the garbage collector.
         self._settle_later = functools.partial(callbacks.submit, self._settle)
+        self._cancel_now = functools.partial(self.cancel, now=True)
         router.route(Result, self._on_result)
         router.route(Failure, self._on_failure)
+        router.route(Retired, self._on_retired)
 
     @shielded
     def call_and_wait(
@@ -139,11 +177,11 @@ class Calls:
         call = Call(next(self._ids), peer, request, timeout)
         call.on_end, call.outcome = _wake, new_alarm()
         try:
-            self._send(call, self._pack(call, request, value_id, blocking=True))
+            self.send(call, self._pack(call, request, value_id, blocking=True))
             if unless_failed is not None:
                 self._fail_along(call.id, unless_failed)
             if not acquire(call.outcome, call.remaining()):
-                self.fail(call.id, call.timed_out())
+                self._expire(call)
                 call.outcome.acquire()
             return self._result(call)
         finally:
@@ -153,11 +191,47 @@ class Calls:
                 call.finish_hooks()
 
     @shielded
-    def call(self, peer: Peer, request: Request, timeout: float | None) -> Future[Any]:
+    def call(
+        self,
+        peer: Peer,
+        request: Request,
+        timeout: float | None,
+        value_id: Id | None = None,
+    ) -> Future[Any]:
         call = Call(next(self._ids), peer, request, timeout)
+        packed = self._pack_or_finish(call, request, value_id)
+        return self._send_for_future(call, packed)
+
+    @shielded
+    def call_each(
+        self,
+        peers: list[Peer],
+        request: Request,
+        timeout: float | None,
+    ) -> list[Future[Any]]:
+        """Make one call to each peer, with arguments that are captured once."""
+        calls = [Call(next(self._ids), peer, request, timeout) for peer in peers]
+        encodings = encode_for_each(peers, request.value, self._device_maps)
+        futures = {}
+        # A peer that has no room holds up none of those that have.
+        for call in sorted(calls, key=lambda c: not c.peer.wait_until_callable(0)):
+            encoded = private_copy_for(call.peer, encodings[call.peer])
+            packed = self._pack_or_finish(call, request, None, encoded)
+            futures[call] = self._send_for_future(call, packed)
+        return [futures[call] for call in calls]
+
+    def prepare(
+        self, peer: Peer, request: Request, timeout: float | None
+    ) -> tuple[Call, _Packed | None]:
+        """Capture a call's arguments. Set its `on_end`, and then `send` it."""
+        call = Call(next(self._ids), peer, request, timeout)
+        return call, self._pack_or_finish(call, request, None)
+
+    def _send_for_future(self, call: Call, packed: _Packed | None) -> Future[Any]:
         future: Future[Any] = Future()
+        future.call_id, future.cancel_call = call.id, self._cancel_now
         call.on_end, call.outcome = self._settle_later, future
-        self._send(call, self._pack_or_finish(call, request, None))
+        self.send(call, packed)
         self._watch_deadline(call)
         return future
 
@@ -173,7 +247,7 @@ class Calls:
         call.on_end = self._settle_later if call.hooks else _confirm
         handle = self._references.first_handle(peer.member, id)
         handle.creation = call.outcome = Outcome()
-        self._send(call, packed)
+        self.send(call, packed)
         self._watch_deadline(call)
         return handle
 
@@ -182,7 +256,42 @@ class Calls:
             call.failure = failure
             self._end(call)
 
+    @shielded
+    def cancel(self, id: int, why: MakeError | None = None, now: bool = False) -> bool:
+        """End a call, unless it has ended. `now` settles its future on this thread."""
+        if (call := self.table.pop(id, None)) is None:
+            return False
+        call.is_cancelled = True
+        self._tell_callee(call, only_if_queued=False)
+        call.failure = why or functools.partial(
+            RpcCancelledError,
+            f"{call.function} on {call.peer.member.name} was cancelled",
+        )
+        if now:
+            call.on_end = self._settle
+        self._end(call)
+        return True
+
+    def _expire(self, call: Call) -> None:
+        if self.table.pop(call.id, None) is not None:
+            if call.expires:  # the callee's own clock started later
+                self._tell_callee(call, only_if_queued=True)
+            call.failure = call.timed_out()
+            self._end(call)
+
+    def _tell_callee(self, call: Call, only_if_queued: bool) -> None:
+        if call.kind is Kind.CALL:
+            peer, router = call.peer, self._router
+            cancel = Cancel(call.id, only_if_queued, not call.is_small)
+            router.tell(peer.member.incarnation, cancel)
+            if cancel.may_be_early:
+                body, _ = router.pack(peer, Overtaken(call.id), _NOTHING)
+                with contextlib.suppress(WorkerLostError):
+                    peer.send(Kind.CALL, body, (), False)
+
     def fail_all(self, failure: MakeError, peer: Peer | None = None) -> None:
+        if peer is not None:
+            self._turns.pop(peer.member.incarnation, None)
         for call in list(self.table.values()):
             if peer is None or call.peer is peer:
                 self.fail(call.id, failure)
@@ -196,46 +305,84 @@ class Calls:
         self.fail_all(failure)
 
     def _pack(
-        self, call: Call, request: Request, value_id: Id | None, blocking: bool
+        self,
+        call: Call,
+        request: Request,
+        value_id: Id | None,
+        blocking: bool,
+        encoded: Encoded | None = None,
     ) -> _Packed | None:
-        """Capture the arguments. Returns None if the callee had no room in time."""
+        """Capture the arguments. Returns None if the call has failed already."""
         peer = call.peer
-        if not peer.wait_until_callable(call.timeout):
+        job = served.get()
+        if job is not None and not job.knows_of_cancel and call.kind is not Kind.REMOTE:
+            call.parent = job
+            if job.is_cancelled:
+                call.failure, call.is_cancelled = job.cancelled_error, True
+                return None
+        patience = call.timeout if encoded is None else call.remaining()
+        if not peer.wait_until_callable(patience):
             return None
         where = call.kind, peer.member, call.function, request.target, blocking
         site = _new_tuple(CallSite, where)
         for key, extension in self._extensions.items():
             if (hook := extension.start_call(site)) is not None:
                 call.hooks = {**call.hooks, key: hook}
-        device_map = self._device_maps.forward.get(peer.member.name)
-        encoded = interruptible(Encoded, request.value, peer.allocate, device_map)
+        if encoded is None:
+            device_map = self._device_maps.forward.get(peer.member.name)
+            encoded = interruptible(Encoded, request.value, peer.allocate, device_map)
         notes = None
         if call.hooks:
             notes = {key: h.pack(encoded.tensors) for key, h in call.hooks.items()}
         fields = call.id, call.function, request.layout, value_id, notes, call.timeout
-        message = _new_tuple(request.message, fields)
+        if request.actor is not None:
+            return self._pack_in_turn(peer, request, fields, encoded)
+        message = _new_tuple(request.message, (*fields, request.terms))
         body, small = self._router.pack(peer, message, encoded)
         return body, encoded.buffers, small
 
+    def _pack_in_turn(
+        self, peer: Peer, request: Request, fields: tuple[Any, ...], encoded: Encoded
+    ) -> _Packed:
+        """Number a call to an actor last of all, as a gap would stop later ones."""
+        expires, streams, actor, _, _, closes = cast(Terms, request.terms)
+        encoded.references.append(request.actor)
+        with self._taking_turn:
+            turns = self._turns[peer.member.incarnation]
+            turn = turns.get(id := cast(Id, actor), 0)
+            terms = expires, streams, actor, turn, None, closes
+            message = _new_tuple(request.message, (*fields, terms))
+            body, small = self._router.pack(peer, message, encoded)
+            turns[id] = turn + 1
+        return body, encoded.buffers, small
+
+    def _on_retired(self, sender: Member, retired: Retired, value: Payload) -> None:
+        self._turns[sender.incarnation].pop(retired.actor, None)
+
     def _pack_or_finish(
-        self, call: Call, request: Request, value_id: Id | None
+        self,
+        call: Call,
+        request: Request,
+        value_id: Id | None,
+        encoded: Encoded | None = None,
     ) -> _Packed | None:
         try:
-            return self._pack(call, request, value_id, blocking=False)
+            return self._pack(call, request, value_id, False, encoded)
         except BaseException:
             call.finish_hooks()
             raise
 
-    def _send(self, call: Call, packed: _Packed | None) -> None:
+    def send(self, call: Call, packed: _Packed | None) -> None:
         self._work.add(call)
         self.table[call.id] = call
         # Only now: a shutdown or a loss that comes later finds it in the table.
         if self._why_closed is not None:
             self.fail(call.id, self._why_closed)
         elif packed is None:
-            self.fail(call.id, call.timed_out())
+            self.fail(call.id, call.failure or call.timed_out())
         else:
             body, buffers, small = packed
+            call.is_small = small
             call.bytes_sent = size = len(body) + sum(map(len, buffers))
             try:
                 call.peer.credits.spend(size)
@@ -245,6 +392,14 @@ class Calls:
             except Exception as error:
                 self.fail(call.id, remember(error))
                 raise
+            if call.parent is not None:
+                self._follow_parent(call, call.parent)
+
+    def _follow_parent(self, call: Call, parent: Job) -> None:
+        cancel = functools.partial(self.cancel, call.id, parent.cancelled_error)
+        parent.when_cancelled(call.id, cancel)
+        if call.id not in self.table:
+            parent.on_cancel.pop(call.id, None)
 
     def _watch_deadline(self, call: Call) -> None:
         if call.timeout is not None:
@@ -254,7 +409,7 @@ class Calls:
         now, earliest = time.monotonic(), math.inf
         for call in list(self.table.values()):
             if call.deadline <= now:
-                self.fail(call.id, call.timed_out())
+                self._expire(call)
             else:
                 earliest = min(earliest, call.deadline)
         return earliest
@@ -268,17 +423,20 @@ class Calls:
 
     def _on_result(self, sender: Member, result: Result, value: Payload) -> None:
         if (call := self.table.pop(result.call_id, None)) is not None:
-            call.payload, call.notes = value, result.notes
+            call.payload, call.notes, call.items = value, result.notes, result.items
             call.bytes_received = value.size
             self._end(call)
 
     def _on_failure(self, sender: Member, failure: Failure, value: Payload) -> None:
         if (call := self.table.pop(failure.call_id, None)) is not None:
             call.failure = functools.partial(unpack_error, failure.error)
+            call.items = failure.items
             call.bytes_received = value.size
             self._end(call)
 
     def _end(self, call: Call) -> None:
+        if call.parent is not None:
+            call.parent.on_cancel.pop(call.id, None)
         try:
             self._observers.call_ended(
                 "outgoing",
@@ -299,14 +457,17 @@ class Calls:
             raise call.failure()
         payload = call.payload
         del call.payload
+        return self.load(call, payload, call.notes)
+
+    def load(self, call: Call, payload: Payload, notes: Notes | None) -> Any:
         function, worker = call.function, call.peer.member.name
         device_map = self._device_maps.reverse.get(worker)
         if not call.hooks and device_map is None:
             return interruptible(payload.load_result, function, worker)
         tensors = payload.tensors(device_map)
         for key, hook in call.hooks.items():
-            if call.notes and key in call.notes:
-                hook.unpack(call.notes[key], tensors)
+            if notes and key in notes:
+                hook.unpack(notes[key], tensors)
         return interruptible(payload.load_result, function, worker, tensors)
 
     def _settle(self, call: Call) -> None:
@@ -316,6 +477,11 @@ class Calls:
                 value = self._result(call)
         except BaseException as error:
             failure = remember(error)
+        if call.is_cancelled:
+            call.outcome.is_cancelled = True
+        elif failure is not None:
+            failure = Unread(failure, f"{call.function} on {call.peer.member.name}")
+            self._unread.watch(call.outcome, failure)
         try:
             call.finish_hooks()
         finally:

@@ -1,6 +1,6 @@
 """torch futures that can be interrupted and awaited, and that keep error types."""
 
-import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import threading
@@ -10,9 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from rpcbackends.core.jobs import Job, served
+from rpcbackends.core.loops import on_this_loop, until_done
 from rpcbackends.core.modes import Modes
+from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.tracebacks import attempt, traceback_of
+from rpcbackends.options import check_seconds
 from rpcbackends.scheduling import signals
 from rpcbackends.scheduling.outcome import MakeError, Outcome
 from rpcbackends.scheduling.signals import interruptible, shielded
@@ -24,6 +28,8 @@ logger = RuntimeLogger(__name__)
 T = TypeVar("T")
 S = TypeVar("S")
 Binder = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Surrounds a wait, given whether that blocks its thread, and raises if it cannot end.
+Guard = Callable[[bool], contextlib.AbstractContextManager[Any]]
 
 # A long chain of `then` continues on a new thread, before it overflows the stack.
 _DEEPEST_CHAIN = 40
@@ -45,19 +51,86 @@ class Future(torch.futures.Future[T]):
     for `collect_all`, `wait_all` and whatever else reads it from C++.
     """
 
-    __slots__ = ("outcome",)
+    __slots__ = ("call_id", "cancel_call", "outcome")
+
+    call_id: int
+    guard: Guard | None = None
+    is_cancelled = False
+    _reminders: dict[Any, Callable[[], None]] | None = None  # by asyncio's callback
 
     def __init__(self) -> None:
         NativeFuture.__init__(self, [])
         self.outcome = Outcome()
+        self.cancel_call: Callable[[int], bool] | None = None
 
     def done(self) -> bool:
         return self.outcome.done
 
     @never_compiled
-    def wait(self) -> T:
+    def wait(self, timeout: float | None = None) -> T:
+        """Return the value. After `timeout` seconds it raises, and the call goes on."""
+        if timeout is not None or self.guard is not None:
+            self._wait_at_most(timeout)
         self.outcome.wait()
         return self.outcome.result()
+
+    result = wait
+
+    @shielded
+    def _wait_at_most(self, timeout: float | None) -> None:
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        with self._guarding(blocks=True):
+            if not self.outcome.wait(timeout):
+                raise RpcTimeoutError(
+                    f"the wait for a future timed out after {timeout:g} s"
+                )
+
+    def _guarding(self, blocks: bool) -> contextlib.AbstractContextManager[Any]:
+        if self.guard is None or self.outcome.done:
+            return contextlib.nullcontext()
+        return self.guard(blocks)
+
+    @shielded
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait, and return the error or None."""
+        self._wait_at_most(timeout)
+        return None if (failure := self.outcome.failure) is None else failure()
+
+    @shielded
+    def cancel(self) -> bool:
+        """Fail with `RpcCancelledError` and tell the callee, unless the call has ended.
+
+        A future from `then` cancels the call that it follows.
+        """
+        if self.cancel_call is not None and not self.outcome.done:
+            was_cancelled, self.is_cancelled = (
+                self.is_cancelled,
+                True,
+            )  # for callbacks
+            self.is_cancelled = self.cancel_call(self.call_id) or was_cancelled
+        return self.is_cancelled
+
+    def cancelled(self) -> bool:
+        return self.is_cancelled and self.outcome.failure is not None
+
+    @shielded
+    def as_concurrent(self) -> "concurrent.futures.Future[T]":
+        """Return a `concurrent.futures.Future` that ends, and cancels, with this."""
+        other: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def copy_outcome() -> None:
+            if self.cancelled():
+                other.cancel()
+            if other.set_running_or_notify_cancel():
+                if (failure := self.outcome.failure) is None:
+                    other.set_result(self.outcome.result())
+                else:
+                    other.set_exception(failure())
+
+        other.add_done_callback(lambda _: other.cancelled() and self.cancel())
+        self.outcome.when_done(copy_outcome)
+        return other
 
     def value(self) -> T:
         if not self.outcome.done:
@@ -103,7 +176,19 @@ class Future(torch.futures.Future[T]):
 
     @shielded
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self.add_own_callback(_allowing_signals(callback))
+        # `asyncio.wait` takes any future, but counts on being called back on its loop.
+        if getattr(callback, "__module__", None) == "asyncio.tasks":
+            remind = functools.partial(on_this_loop(callback), self)
+            self._reminders = {**(self._reminders or {}), callback: remind}
+            self.outcome.when_done(remind)
+        else:
+            self.add_own_callback(_allowing_signals(callback))
+
+    @shielded
+    def remove_done_callback(self, callback: Callable[[Any], None]) -> int:
+        """For `asyncio.wait`, which can remove its own callbacks alone."""
+        remind = (self._reminders or {}).pop(callback, None)
+        return int(remind is not None and self.outcome.withdraw(remind))
 
     def add_own_callback(self, callback: Callable[[Any], None]) -> None:
         """Like `add_done_callback`, for the runtime's code, which no signal skips."""
@@ -122,6 +207,10 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], S]) -> "Future[S]":
         bound = _with_this_thread_state(_allowing_signals(callback))
         following: Future[S] = Future()
+        if self.cancel_call is not None:
+            following.call_id, following.cancel_call = self.call_id, self.cancel_call
+        if self.guard is not None:
+            following.guard = self.guard
 
         def run() -> None:
             try:
@@ -136,16 +225,8 @@ class Future(torch.futures.Future[T]):
         return following
 
     def __await__(self) -> Generator[Any, None, T]:
-        if not self.outcome.done:
-            loop = asyncio.get_running_loop()
-            finished = asyncio.Event()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(finished.set)
-
-            self.outcome.when_done(wake)
-            yield from finished.wait().__await__()
+        with self._guarding(blocks=False):
+            yield from until_done(self.outcome).__await__()
         return self.outcome.result()
 
 
@@ -185,4 +266,12 @@ def _allowing_signals(callback: Callable[[Any], S]) -> Callable[[Any], S]:
 def _with_this_thread_state(callback: Callable[[Any], S]) -> Callable[[Any], S]:
     for bind in binders:
         callback = bind(callback)
-    return functools.partial(Modes.of_this_thread().run, callback)
+    return functools.partial(_run_for, served.get(), Modes.of_this_thread(), callback)
+
+
+def _run_for(job: Job | None, modes: Modes, callback: Any, future: Any) -> Any:
+    token = served.set(job)
+    try:
+        return modes.run(callback, future)
+    finally:
+        served.reset(token)

@@ -18,6 +18,7 @@ _MOMENT = 2e-6  # the length given to a span that marks an instant
 class Observers:
     def __init__(self, me: Member, metrics: bool) -> None:
         self.spans: collections.deque[Span] | None = None  # while a trace is recorded
+        self.operator_spans: collections.deque[Span] | None = None  # if it asks
         self._me = me
         self.has_metrics = metrics
         self._calls = CallTable()

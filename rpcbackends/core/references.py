@@ -49,6 +49,13 @@ class Handle:
         self.creation: Outcome | None = None  # that of `remote`, on its caller
 
 
+class _Watch(weakref.ref[Any]):
+    """One of any number for the same object."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 class _WeakValues:
     """Unlike `WeakValueDictionary`, runs no Python when a value goes.
 
@@ -99,9 +106,8 @@ class References:
         # Values that were mentioned before the `remote` that makes them arrived.
         self._unannounced = _WeakValues()
         self._holds: dict[weakref.ref[Handle], Id] = {}
-        self._dropped: queue.SimpleQueue[weakref.ref[Handle] | None] = (
-            queue.SimpleQueue()
-        )
+        self._dropped: queue.SimpleQueue[weakref.ref[Any] | None] = queue.SimpleQueue()
+        self._watched: dict[weakref.ref[Any], Callable[[], Any]] = {}
         self._lost: set[int] = set()
         router.references = self
         router.route(Bookkeeping, self._on_bookkeeping)
@@ -122,6 +128,10 @@ class References:
 
     def new_id(self) -> Id:
         return self._me.incarnation, next(self._serials)
+
+    def when_dropped(self, subject: Any, callback: Callable[[], Any]) -> None:
+        """Call back on a pool thread, and not in a finalizer, once it is gone."""
+        self._watched[_Watch(subject, self._dropped.put)] = callback
 
     def own(self, value: Any) -> Handle:
         outcome = Outcome()
@@ -203,6 +213,7 @@ class References:
             if not value.done:
                 value.settle(failure=failure)
         del needed
+        self._watched.clear()
         self._dropped.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=1)
@@ -262,10 +273,16 @@ class References:
 
     def _release_from(self, first: weakref.ref[Handle]) -> None:
         with self._lock:
-            self._ledger.release(self._holds.pop(first))
+            self._release(first)
             for _ in range(min(self._dropped.qsize(), _MOST_RELEASES)):
                 if (gone := self._dropped.get()) is None:
                     self._dropped.put(None)
                     break
-                self._ledger.release(self._holds.pop(gone))
+                self._release(gone)
             self._flush()
+
+    def _release(self, gone: weakref.ref[Any]) -> None:
+        if type(gone) is not _Watch:
+            self._ledger.release(self._holds.pop(gone))
+        elif (callback := self._watched.pop(gone, None)) is not None:
+            self._callbacks.submit(callback)

@@ -5,14 +5,14 @@ import functools
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rpcbackends import torch_adapter
 from rpcbackends.core.jobs import Job
 from rpcbackends.core.observers import Observers
+from rpcbackends.core.unread import Unread, UnreadErrors
 from rpcbackends.errors import SerializationError, WorkerLostError
-from rpcbackends.mesh.peer import TO_SEND
+from rpcbackends.mesh.peer import TO_SEND, Peer
 from rpcbackends.mesh.router import Router
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.protocol.messages import Create, Failure, Result
@@ -26,21 +26,25 @@ logger = RuntimeLogger(__name__)
 _new_tuple = tuple.__new__
 
 
-@dataclass(frozen=True)
-class RemoteFailure:
+class RemoteFailure(Unread):
     """The failure of a `remote` function, kept as it will be sent."""
 
-    packed: Sequence[Any]
-
-    def __call__(self) -> BaseException:
-        return unpack_error(self.packed)
+    def __init__(self, packed: Sequence[Any], what: str) -> None:
+        super().__init__(functools.partial(unpack_error, packed), what)
+        self.packed = packed
 
 
 class Replies:
     def __init__(
-        self, router: Router, observers: Observers, callbacks: Executor, work: OpenWork
+        self,
+        router: Router,
+        observers: Observers,
+        unread: UnreadErrors,
+        callbacks: Executor,
+        work: OpenWork,
     ) -> None:
-        self.unanswered: set[Job] = set()
+        self.unanswered: dict[tuple[Peer, int], Job] = {}  # by caller and call
+        self._unread = unread
         self._router = router
         self._observers = observers
         self._callbacks = callbacks
@@ -49,13 +53,18 @@ class Replies:
         self._deferred: set[Job] = set()
 
     def owe(self, job: Job) -> None:
-        self.unanswered.add(job)
+        self.unanswered[job.peer, job.request.call_id] = job
         self._work.add(job)
 
     def defer(self, job: Job) -> None:
         """Note that a job awaits a future or a value, which may never come."""
         self._deferred.add(job)
         self._work.changed.notify()
+
+    def take_back(self, job: Job) -> None:
+        """Note that a job is about to run, though it may have been deferred."""
+        self._deferred.discard(job)
+        self._work.add(job)
 
     def excuse_abandoned(self) -> float:
         """Let a shutdown go ahead without the deferred jobs whose callers gave up.
@@ -77,7 +86,9 @@ class Replies:
             job.value.settle(result)
             del job.value
             result = None
-        if result is None or not job.peer.is_behind or job.peer.has_room(TO_SEND):
+        # An actor's next call could change a result that waited.
+        is_due = result is None or job.host is not None or not job.peer.is_behind
+        if is_due or job.peer.has_room(TO_SEND):
             self._send_result(job, result)
             return
         # A copy would only add to what the caller is not reading.
@@ -93,11 +104,13 @@ class Replies:
         logger.debug("%s failed: %s", job.function, packed[0])
         if type(job.request) is Create and hasattr(job, "value"):
             # The RRef exists all the same, and raises when it is read.
-            job.value.settle(failure=RemoteFailure(packed))
+            failure = RemoteFailure(packed, f"{job.function} on {self._me}")
+            self._unread.watch(job.value, failure)
+            job.value.settle(failure=failure)
             del job.value
             self._send_result(job, None)
         else:
-            self._answer(job, Failure(job.request.call_id, packed))
+            self._answer(job, Failure(job.request.call_id, packed, job.items))
 
     def _send_result(
         self, job: Job, result: Any, versions: list[int] | None = None
@@ -114,13 +127,14 @@ class Replies:
         except BaseException as error:
             self.fail(job, error)
         else:
-            self._answer(job, _new_tuple(Result, (job.request.call_id, notes)), encoded)
+            fields = job.request.call_id, notes, job.items
+            self._answer(job, _new_tuple(Result, fields), encoded)
 
     def _answer(
         self, job: Job, answer: Result | Failure, encoded: Encoded | None = None
     ) -> None:
         # First, so that a caller who has its answer finds the callee done.
-        self.unanswered.discard(job)
+        self.unanswered.pop((job.peer, answer.call_id), None)
         self._deferred.discard(job)
         sent = 0
         try:
@@ -129,7 +143,7 @@ class Replies:
             logger.debug("the caller of %s is gone", job.function)
         except Exception as error:
             job.failed = True
-            failure = Failure(answer.call_id, pack_error(error, self._me))
+            failure = Failure(answer.call_id, pack_error(error, self._me), job.items)
             with contextlib.suppress(WorkerLostError):
                 sent = self._router.send(job.peer, failure, None)
         finally:
@@ -150,4 +164,16 @@ class Replies:
             for hook in job.hooks.values():
                 hook.finish()
         finally:
+            if job.request.terms is not None:
+                vars(job).pop("value", None)  # a task that it began may outlive it
+                if job.host is not None:
+                    job.host.release(job)
+            if job.on_cancel or job.is_cancelled:
+                self._stop_cancelling(job)
             self._work.end(job)
+
+    def _stop_cancelling(self, job: Job) -> None:
+        if job.is_cancelled:
+            job.pass_on_cancel()
+        job.knows_of_cancel = True
+        job.on_cancel.clear()

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from rpcbackends.protocol import messages
-from rpcbackends.protocol.messages import Layout
+from rpcbackends.protocol.messages import Layout, Terms
 from rpcbackends.wire.names import display_name, importable_name, resolve
 
 FETCH_NAME = "RRef.to_here"
@@ -17,6 +17,8 @@ class Request(NamedTuple):
     layout: Layout
     value: Any
     target: Any
+    terms: Terms | None = None
+    actor: Any = None  # its RRef, which goes along to keep it alive
 
 
 FETCH = Request(messages.Fetch, FETCH_NAME, _ARGS, (), None)
@@ -34,7 +36,22 @@ def request_for(
         return Request(message, display_name(function), _WITH_FUNCTION, value, function)
     if kwargs:
         return Request(message, name, _ARGS_AND_KWARGS, (args, kwargs), function)
-    return _new_tuple(Request, (message, name, _ARGS, args, function))
+    return _new_tuple(Request, (message, name, _ARGS, args, function, None, None))
+
+
+def method_request(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms, actor: Any
+) -> Request:
+    layout, value = (_ARGS_AND_KWARGS, (args, kwargs)) if kwargs else (_ARGS, args)
+    return _new_tuple(Request, (messages.Call, name, layout, value, None, terms, actor))
+
+
+def method_of(function: str) -> str:
+    return function.rpartition(".")[2]
+
+
+def arguments_of(request: messages.Request, value: Any) -> tuple[Any, Any]:
+    return (value, {}) if request.layout is _ARGS else value
 
 
 def take_apart(request: messages.Request, value: Any) -> tuple[Any, Any, Any]:

@@ -1,35 +1,49 @@
 """The callee's side: run each request once, when its caller has room for the result."""
 
 import contextlib
+import contextvars
 import functools
+import time
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from rpcbackends.core.coroutines import run_as_task
 from rpcbackends.core.extensions import CallSite, Extension
 from rpcbackends.core.futures import Future
-from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred, Job
+from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred, Job, Suspended, served
+from rpcbackends.core.loops import LazyLoop
+from rpcbackends.core.modes import OwnModes
+from rpcbackends.core.observers import Observers
+from rpcbackends.core.operators import recording
+from rpcbackends.core.producers import Producers
 from rpcbackends.core.references import References
 from rpcbackends.core.replies import RemoteFailure, Replies
 from rpcbackends.core.requests import take_apart
+from rpcbackends.errors import RpcCancelledError, RpcTimeoutError, SerializationError
 from rpcbackends.mesh.directory import Directory
-from rpcbackends.mesh.peer import TO_START
+from rpcbackends.mesh.peer import TO_START, Peer
 from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.members import Member
 from rpcbackends.protocol.messages import (
     Call,
+    Cancel,
     Create,
     Credit,
     Fetch,
     Id,
     Layout,
+    Overtaken,
     Request,
+    Terms,
     checked,
     kind_of,
 )
 from rpcbackends.scheduling.executor import Executor
+from rpcbackends.scheduling.outcome import MakeError
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.torch_adapter import NativeFuture
 from rpcbackends.wire.allowlist import Allowlist, refusal
@@ -37,6 +51,8 @@ from rpcbackends.wire.values import Payload
 
 # Is given a job and the step that it surrounds, and returns what that step would.
 Interceptor = Callable[[Job, Callable[[], Any]], Any]
+
+_GENERATORS = {types.GeneratorType, types.AsyncGeneratorType}
 
 
 def _all_of(scopes: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
@@ -56,12 +72,17 @@ def _around(step: Callable[..., Any], interceptor: Interceptor) -> Callable[...,
 
 
 class Server:
+    to_actor: Callable[[Job, Id, Terms], None]  # the actors need us, so they set it
+
     def __init__(
         self,
         directory: Directory,
         router: Router,
         references: References,
         replies: Replies,
+        producers: Producers,
+        loop: LazyLoop,
+        observers: Observers,
         extensions: dict[str, Extension],
         allowlist: Allowlist | None,
         workers: Executor,
@@ -71,6 +92,10 @@ class Server:
         self._router = router
         self._references = references
         self._replies = replies
+        self._producers = producers
+        self._loop = loop
+        self._observers = observers
+        self._early_cancels: set[tuple[Peer, int]] = set()
         self._extensions = extensions
         self._allowlist = allowlist
         self._workers = workers
@@ -81,6 +106,8 @@ class Server:
         router.route(Create, self._on_create)
         router.route(Fetch, self._on_fetch)
         router.route(Credit, self._on_credit)
+        router.route(Cancel, self._on_cancel)
+        router.route(Overtaken, self._on_overtaken)
 
     def intercept_calls(self, interceptor: Interceptor) -> None:
         """Surround each served call, from the loading of its arguments on."""
@@ -89,6 +116,44 @@ class Server:
     def intercept_functions(self, interceptor: Interceptor) -> None:
         """Surround each served function alone, within the scopes of its hooks."""
         self._function_step = _around(self._function_step, interceptor)
+
+    def allowlist_for(self, job: Job) -> Allowlist | None:
+        return None if job.peer is self._router.myself else self._allowlist
+
+    def cancel(self, job: Job) -> None:
+        self._producers.cancel(job)
+
+    def refuse(self, job: Job, why: MakeError | None) -> None:
+        """Answer a job without running it."""
+        self._take_up(job)
+        del job.payload
+        if why is None:
+            self._replies.succeed(job, None)
+        else:
+            self._replies.fail(job, why())
+
+    def on_lost(self, peer: Peer) -> None:
+        self._producers.on_lost(peer)
+        for key in list(self._early_cancels):
+            if key[0] is peer:
+                self._early_cancels.discard(key)
+
+    def _on_cancel(self, sender: Member, cancel: Cancel, payload: Payload) -> None:
+        key = self._directory.by_id[sender.incarnation], cancel.call_id
+        if (job := self._replies.unanswered.get(key)) is not None:
+            job.is_dropped = True
+            if not cancel.only_if_queued:
+                self.cancel(job)
+        # The two lanes come in either order, so whichever is second clears the mark.
+        if cancel.may_be_early:
+            self._toggle_early_cancel(key)
+
+    def _on_overtaken(self, sender: Member, end: Overtaken, payload: Payload) -> None:
+        peer = self._directory.by_id[sender.incarnation]
+        self._toggle_early_cancel((peer, end.call_id))
+
+    def _toggle_early_cancel(self, key: tuple[Peer, int]) -> None:
+        self._early_cancels.symmetric_difference_update((key,))
 
     def _on_credit(self, sender: Member, credit: Credit, payload: Payload) -> None:
         self._directory.by_id[sender.incarnation].credits.repay(credit.amount)
@@ -99,13 +164,22 @@ class Server:
         return job
 
     def _on_call(self, sender: Member, request: Call, payload: Payload) -> None:
-        self._workers.submit(self._start, self._new_job(sender, request, payload))
+        job = self._new_job(sender, request, payload)
+        if self._early_cancels and (job.peer, request.call_id) in self._early_cancels:
+            job.is_dropped = True
+        if (terms := request.terms) is None or terms.actor is None:
+            self._workers.submit(self._start, job)
+        else:
+            self.to_actor(job, terms.actor, terms)
 
     def _on_create(self, sender: Member, request: Create, payload: Payload) -> None:
         value = self._references.announce(_value_id(request), sender)
         job = self._new_job(sender, request, payload)
         job.value = value
-        self._workers.submit(self._run, job)  # its answer is tiny, so it needs no room
+        if request.terms is not None and request.terms.blueprint is not None:
+            self.to_actor(job, _value_id(request), request.terms)
+        else:
+            self._workers.submit(self.run, job)  # its answer is tiny, and needs no room
 
     def _on_fetch(self, sender: Member, request: Fetch, payload: Payload) -> None:
         value = self._references.value(_value_id(request))
@@ -125,14 +199,20 @@ class Server:
 
     def _start(self, job: Job) -> None:
         if not job.peer.is_behind or job.peer.has_room(TO_START):
-            self._run(job)
+            self.run(job)
         else:
-            job.peer.park(self._workers.submit, functools.partial(self._run, job))
+            job.peer.park(self._workers.submit, functools.partial(self.run, job))
 
-    def _run(self, job: Job) -> None:
+    def run(self, job: Job) -> None:
         try:
             self._take_up(job)
+            if job.is_dropped or job.request.terms is not None:
+                _check_wanted(job)
+            served.set(job)
             result = self._call_step(job)
+            if type(result) is Suspended:
+                self._resume(job, result)
+                return
             if type(result) is Deferred:
                 self._defer(job, result.future)
                 return
@@ -147,7 +227,7 @@ class Server:
         if self._allowlist is not None and job.peer is not self._router.myself:
             if request.layout is Layout.WITH_FUNCTION:
                 raise refusal(request.function)
-            if request.layout is not Layout.METHOD:  # the RRef checks its value's
+            if not _is_method(job):  # which is checked by the class of its object
                 self._allowlist.check_function(request.function)
         if request.notes is None:
             return self._function_step(job, payload.load())
@@ -156,9 +236,34 @@ class Server:
             return self._function_step(job, payload.load(tensors))
 
     def _apply(self, job: Job, value: Any) -> Any:
-        function, args, kwargs = take_apart(job.request, value)
+        if job.host is None:
+            function, args, kwargs = take_apart(job.request, value)
+        else:
+            function, args, kwargs = job.host.take_apart(job, value)
+        if (spans := self._observers.operator_spans) is not None:
+            function = recording(spans, function)
         result = function(*args, **kwargs)
+        if _streams(job) or type(result) is types.CoroutineType:
+            return Suspended(result, contextvars.copy_context(), OwnModes())
+        if type(result) in _GENERATORS and type(job.request) is Call:
+            raise SerializationError(
+                f"{job.function} returned a generator, which cannot be sent: read it "
+                "with rpc.stream, or with the stream method of an actor's method"
+            )
         return Deferred(result) if hasattr(function, RETURNS_FUTURE) else result
+
+    def _resume(self, job: Job, suspended: Suspended) -> None:
+        host, replies = job.host, self._replies
+        loop = self._loop.get if host is None else host.loop
+        if _streams(job):
+            submit = self._workers.submit if host is None else host.submit
+            self._producers.start(job, suspended, submit, loop)
+            return
+        running = loop()
+        replies.defer(job)
+        succeed = functools.partial(replies.succeed, job)
+        fail = functools.partial(replies.fail, job)
+        run_as_task(running, job, suspended, lambda: suspended.body, succeed, fail)
 
     def _attach_hooks(self, job: Job, payload: Payload) -> list[torch.Tensor]:
         """Let the extensions that the caller named join the call."""
@@ -179,6 +284,8 @@ class Server:
                 f"torch.futures.Future, not {type(future).__name__}"
             )
         self._replies.defer(job)
+        if job.host is not None:
+            job.host.release(job)  # a later call may be what completes the future
         finish = functools.partial(self._finish_deferred, job)
         if isinstance(future, Future):
             future.add_own_callback(finish)
@@ -204,6 +311,7 @@ class Server:
         value, payload = job.value, job.payload
         del job.value, job.payload
         if isinstance(value.failure, RemoteFailure):
+            value.failure.is_read = True
             self._replies.fail_as_packed(job, value.failure.packed)
             return
         try:
@@ -214,6 +322,29 @@ class Server:
             self._replies.fail(job, error)
         else:
             self._replies.succeed(job, result)
+
+
+def _is_method(job: Job) -> bool:
+    if job.host is None or (terms := job.request.terms) is None:
+        return job.request.layout is Layout.METHOD
+    return terms.blueprint is None
+
+
+def _streams(job: Job) -> bool:
+    return (terms := job.request.terms) is not None and terms.streams
+
+
+def _check_wanted(job: Job) -> None:
+    terms, timeout = job.request.terms, job.request.timeout
+    if job.is_dropped:
+        raise RpcCancelledError(f"{job.function} was dropped before it started")
+    # A stream's timeout runs only while its reader waits.
+    expires = terms is not None and terms.expires and not terms.streams
+    if expires and timeout and time.monotonic() - job.started > timeout:
+        raise RpcTimeoutError(
+            f"RPC ran for more than set timeout ({timeout:g} s): {job.function} "
+            "timed out before it started"
+        )
 
 
 def _value_id(request: Request) -> Id:

@@ -1,5 +1,6 @@
 """What a worker says of itself, to its program and to `rpcbackends status`."""
 
+import dataclasses
 import os
 import socket
 import time
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from rpcbackends.core.calls import Call
 from rpcbackends.core.jobs import Job
 from rpcbackends.mesh.directory import Directory
+from rpcbackends.observe.metrics import ActorMetrics
 
 _MOST_CALLS = 100
 
@@ -34,7 +36,11 @@ def list_calls(outgoing: Iterable[Call], incoming: Iterable[Job]) -> list[CallIn
 
 
 def describe(
-    directory: Directory, address: str, gauges: dict[str, int], calls: list[CallInfo]
+    directory: Directory,
+    address: str,
+    gauges: dict[str, int],
+    calls: list[CallInfo],
+    actors: list[ActorMetrics],
 ) -> dict[str, Any]:
     return {
         **directory.me.as_json(),
@@ -43,6 +49,7 @@ def describe(
         "pid": os.getpid(),
         "gauges": gauges,
         "calls": [call._asdict() for call in calls[:_MOST_CALLS]],
+        "actors": [dataclasses.asdict(actor) for actor in actors[:_MOST_CALLS]],
         "peers": [
             {**peer.member.as_json(), "address": peer.address}
             for peer in list(directory.live.values())

@@ -64,6 +64,10 @@ class Peer(abc.ABC):
         """Return memory for a buffer that will be sent to this peer."""
         return pool.allocate(size)
 
+    def common_allocator(self) -> Callable[[int], memoryview | None] | None:
+        """Return a source of memory that all peers like this one can read in place."""
+        return None
+
     def is_small(self, body: bytes, buffers: Sequence[memoryview]) -> bool:
         return True
 

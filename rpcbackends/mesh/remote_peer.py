@@ -89,6 +89,10 @@ class RemotePeer(Peer):
         shared = connection.allocate_shared(size) if connection else None
         return pool.allocate(size) if shared is None else shared
 
+    def common_allocator(self) -> Callable[[int], memoryview | None] | None:
+        connection = self._connection
+        return connection.common_allocator() if connection else None
+
     def is_small(self, body: bytes, buffers: Sequence[memoryview]) -> bool:
         size = len(body)
         if buffers:

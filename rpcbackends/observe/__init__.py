@@ -6,6 +6,7 @@ Importing this package does not import torch.
 from rpcbackends.observe.guard import Guard, GuardStatus, guard_statuses
 from rpcbackends.observe.metrics import (
     LATENCY_BOUNDS,
+    ActorMetrics,
     CallMetrics,
     Metrics,
     PeerMetrics,
@@ -13,6 +14,7 @@ from rpcbackends.observe.metrics import (
 
 __all__ = [
     "LATENCY_BOUNDS",
+    "ActorMetrics",
     "CallMetrics",
     "Guard",
     "GuardStatus",

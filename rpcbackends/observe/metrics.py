@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Direction = Literal["outgoing", "incoming"]
@@ -44,13 +44,26 @@ class PeerMetrics:
 
 
 @dataclass(frozen=True)
+class ActorMetrics:
+    """One actor that lives on the worker, and its calls."""
+
+    id: str
+    name: str  # of its class
+    concurrency: int
+    running: int
+    queued: int
+    ended: int
+
+
+@dataclass(frozen=True)
 class Metrics:
     """One worker's figures since `init_rpc`."""
 
     worker: str
     calls: list[CallMetrics]
     peers: list[PeerMetrics]
-    gauges: dict[str, int]  # the debug counters, and `queued_calls`
+    gauges: dict[str, int]  # the debug counters, and the lengths of queues
+    actors: list[ActorMetrics] = field(default_factory=list)
 
 
 class _Series:

@@ -44,6 +44,16 @@ class MetricsCollector(Collector):
             for peer in metrics.peers:
                 counter.add_metric((metrics.worker, peer.peer), getattr(peer, name))
             yield counter
+        for name in "running", "queued":
+            calls = core.GaugeMetricFamily(
+                f"rpcbackends_actor_{name}_calls",
+                f"The calls of an actor that are {name}.",
+                labels=("worker", "actor", "id"),
+            )
+            for actor in metrics.actors:
+                labels = metrics.worker, actor.name, actor.id
+                calls.add_metric(labels, getattr(actor, name))
+            yield calls
         for name, value in {**metrics.gauges, "live_peers": len(metrics.peers)}.items():
             text = f"The current number of {name.replace('_', ' ')}."
             gauge = core.GaugeMetricFamily(

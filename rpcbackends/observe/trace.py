@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 MOST_SPANS = 1_000_000  # on one worker; the oldest give way
-_TRACKS = ("outgoing", "incoming", "backward", "gradients")
+_TRACKS = ("outgoing", "incoming", "backward", "gradients", "operators")
 _ROWS_PER_TRACK = 100_000
 
 

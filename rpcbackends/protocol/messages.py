@@ -52,6 +52,22 @@ class Layout(enum.IntEnum):
     METHOD = 3  # an RRef, the name of its value's method, the kwargs, then the args
 
 
+class Blueprint(NamedTuple):
+    concurrency: int
+    coroutines: tuple[str, ...]  # the names of the methods that are `async def`
+
+
+class Terms(NamedTuple):
+    """How a request differs from a plain call."""
+
+    expires: bool = False  # it is dropped if its timeout passes before it starts
+    streams: bool = False
+    actor: Id | None = None  # whose method it is
+    turn: int = 0  # among its caller's calls to that actor
+    blueprint: Blueprint | None = None  # it makes an actor
+    closes: bool = False  # it ends the actor
+
+
 class Request(NamedTuple):
     call_id: int
     function: str
@@ -59,6 +75,7 @@ class Request(NamedTuple):
     value_id: Id | None  # of the RRef that it fills or reads
     notes: Notes | None
     timeout: float | None  # how long its caller will wait
+    terms: Terms | None = None
 
 
 @carried_as(Kind.CALL)
@@ -80,12 +97,57 @@ class Fetch(Request):
 class Result(NamedTuple):
     call_id: int
     notes: Notes | None
+    items: int = 0  # that its stream sent before
 
 
 @carried_as(Kind.ERROR)
 class Failure(NamedTuple):
     call_id: int
     error: Any  # as `pack_error` describes it
+    items: int = 0
+
+
+@carried_as(Kind.CALL)
+class Cancel(NamedTuple):
+    call_id: int
+    only_if_queued: bool
+    # A large request can be overtaken, so its `Cancel` is kept until `Overtaken`.
+    may_be_early: bool
+
+
+@carried_as(Kind.CALL)
+class Overtaken(NamedTuple):
+    """Follows a large request that was cancelled, in the same lane."""
+
+    call_id: int
+
+
+# How far a generator may run ahead of its reader.
+WINDOW_ITEMS = 128
+WINDOW_BYTES = 16 << 20
+
+
+@carried_as(Kind.RESULT)
+class Item(NamedTuple):
+    call_id: int
+    index: int  # type: ignore[assignment]
+    notes: Notes | None
+
+
+@carried_as(Kind.CREDIT)
+class Taken(NamedTuple):
+    """What the reader of a stream has read so far."""
+
+    call_id: int
+    items: int
+    size: int
+
+
+@carried_as(Kind.RREF)
+class Retired(NamedTuple):
+    """No handle to the actor is left, so its callers need not count their turns."""
+
+    actor: Id
 
 
 @carried_as(Kind.CREDIT)

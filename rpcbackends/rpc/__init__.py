@@ -3,6 +3,8 @@
 from rpcbackends.core.status import CallInfo
 from rpcbackends.options import RpcBackendOptions
 from rpcbackends.rpc import functions
+from rpcbackends.rpc.actors import ActorHandle, actor
+from rpcbackends.rpc.broadcasts import broadcast
 from rpcbackends.rpc.calls import rpc_async, rpc_sync
 from rpcbackends.rpc.debug import (
     calls_in_flight,
@@ -19,7 +21,10 @@ from rpcbackends.rpc.lifecycle import (
     shutdown,
 )
 from rpcbackends.rpc.rref import RRef, remote
+from rpcbackends.rpc.spawning.pool import Pool, spawn
+from rpcbackends.rpc.streams import Stream, stream
 from rpcbackends.rpc.tracing import trace
+from rpcbackends.rpc.waiting import as_completed, cancelled, wait
 from rpcbackends.rpc.workers import (
     MembershipEvent,
     WorkerInfo,
@@ -30,14 +35,21 @@ from rpcbackends.rpc.workers import (
 from rpcbackends.transports import Tls
 
 __all__ = [
+    "ActorHandle",
     "BackendType",
     "CallInfo",
     "MembershipEvent",
+    "Pool",
     "RRef",
     "RpcBackendOptions",
+    "Stream",
     "Tls",
     "WorkerInfo",
+    "actor",
+    "as_completed",
+    "broadcast",
     "calls_in_flight",
+    "cancelled",
     "debug_counters",
     "functions",
     "get_address",
@@ -52,6 +64,9 @@ __all__ = [
     "rpc_sync",
     "session",
     "shutdown",
+    "spawn",
+    "stream",
     "trace",
+    "wait",
     "watch_membership",
 ]

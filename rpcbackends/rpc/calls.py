@@ -13,6 +13,8 @@ from rpcbackends.torch_adapter import never_compiled
 
 Worker = str | int | WorkerInfo
 
+_EXPIRES = messages.Terms(expires=True)
+
 
 @never_compiled
 def rpc_sync(
@@ -21,14 +23,19 @@ def rpc_sync(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
+    *,
+    drop_expired: bool = False,
 ) -> Any:
     """Run `func(*args, **kwargs)` on the worker `to`, and return its result.
 
     An exception there is raised here, with its type and the remote traceback.
     `timeout` is in seconds: 0 means no limit, and the default is `rpc_timeout`.
+    A call that times out before it starts still runs, unless `drop_expired`.
     """
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)
+    if drop_expired:
+        request = request._replace(terms=_EXPIRES)
     peer = find_peer(agent, to)
     return agent.calls.call_and_wait(peer, request, seconds_for(agent, timeout))
 
@@ -40,6 +47,8 @@ def rpc_async(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
+    *,
+    drop_expired: bool = False,
 ) -> Future[Any]:
     """Like `rpc_sync`, but return a `torch.futures.Future`, which can be awaited.
 
@@ -48,6 +57,8 @@ def rpc_async(
     """
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)
+    if drop_expired:
+        request = request._replace(terms=_EXPIRES)
     return agent.calls.call(find_peer(agent, to), request, seconds_for(agent, timeout))
 
 

@@ -47,4 +47,5 @@ def _metrics_of(agent: Agent) -> Metrics:
         agent.observers.call_metrics(),
         [peer.metrics() for peer in peers],
         agent.gauges(),
+        agent.actors.metrics(),
     )

@@ -1,7 +1,7 @@
 """References to values that live on another worker."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.futures import Future
 from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred
+from rpcbackends.core.loops import until_done
 from rpcbackends.core.references import Handle
 from rpcbackends.core.requests import FETCH, Request
 from rpcbackends.errors import (
@@ -123,6 +124,21 @@ class RRef(Reference, Generic[T]):
         if limit is not None:
             limit.result()
         return _shared_value(value)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Like `to_here`, without blocking the event loop."""
+        handle = self._handle
+        value, creation = handle.value, handle.creation
+        if creation is not None:
+            yield from until_done(creation).__await__()
+            creation.result()
+        if value is not None:
+            yield from until_done(value).__await__()
+            return _shared_value(value)
+        agent = self._agent()
+        peer, seconds = self._owner_peer(agent), seconds_for(agent, None)
+        fetched = agent.calls.call(peer, FETCH, seconds, handle.id)
+        return (yield from fetched.__await__())
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """Return a proxy whose methods run on the owner and return their results."""

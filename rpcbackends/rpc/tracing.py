@@ -20,11 +20,12 @@ _CLOCK_SAMPLES = 5
 
 
 @contextlib.contextmanager
-def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+def trace(path: str | os.PathLike[str], *, operators: bool = False) -> Iterator[None]:
     """Record every worker's calls and backward passes, and write them to `path`.
 
     Use it on one worker at a time. Open the file at https://ui.perfetto.dev. A worker
-    that is lost meanwhile is left out, with a warning.
+    that is lost meanwhile is left out, with a warning. `operators` adds what served
+    functions run in torch, at some cost to their speed.
     """
     workers = get_worker_infos()
     with open(path, "w") as file:  # first, so that a bad path wastes no run
@@ -32,7 +33,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         for worker in workers:
             with _leaving_out(worker.name):
                 offset = _clock_offset(worker.name)
-                rpc_sync(worker, _start_recording)
+                rpc_sync(worker, _start_recording, (operators,))
                 offsets[worker] = offset
         try:
             yield
@@ -70,11 +71,14 @@ def _read_clock() -> float:
     return time.monotonic()
 
 
-def _start_recording() -> None:
-    current_agent().observers.spans = new_recording()
+def _start_recording(operators: bool) -> None:
+    observers = current_agent().observers
+    observers.spans = new_recording()
+    observers.operator_spans = observers.spans if operators else None
 
 
 def _stop_recording() -> list[tuple[Any, ...]]:
     observers = current_agent().observers
     spans, observers.spans = list(observers.spans or ()), None
+    observers.operator_spans = None
     return [tuple(span) for span in spans if not span.name.startswith(__name__)]

@@ -57,7 +57,7 @@ class Outcome:
     def when_done(self, callback: Callable[[], Any]) -> None:
         """Call back once: now if it is set, or else on the thread that sets it."""
         self._callbacks.append(callback)
-        if self._outcomes and self._withdraw(callback):
+        if self._outcomes and self.withdraw(callback):
             callback()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -71,7 +71,7 @@ class Outcome:
         try:
             return bool(self._outcomes) or acquire(alarm, timeout)
         finally:
-            self._withdraw(wake)
+            self.withdraw(wake)
 
     def result(self) -> Any:
         value, failure = self._outcomes[0]
@@ -79,7 +79,7 @@ class Outcome:
             raise _make(failure)
         return value
 
-    def _withdraw(self, callback: Callable[[], Any]) -> bool:
+    def withdraw(self, callback: Callable[[], Any]) -> bool:
         try:
             self._callbacks.remove(callback)
         except ValueError:  # `notify` took it

@@ -66,8 +66,16 @@ class Connection(abc.ABC):
         """
         return None
 
+    def common_allocator(self) -> Callable[[int], memoryview | None] | None:
+        """Return an `allocate_shared` for one message that goes to many peers.
+
+        Optional. Any connection may be given its buffers, and no receiver's writes to
+        them may reach another.
+        """
+        return None
+
     def is_shared(self, buffer: memoryview) -> bool:
-        """Say whether the buffer is one that `allocate_shared` returned."""
+        """Say whether the buffer is one that it can send without copying."""
         return False
 
 

@@ -89,6 +89,9 @@ class FaultyConnection(Connection):
     def allocate_shared(self, size: int) -> memoryview | None:
         return self._inner.allocate_shared(size)
 
+    def common_allocator(self) -> Callable[[int], memoryview | None] | None:
+        return self._inner.common_allocator()
+
     def is_shared(self, buffer: memoryview) -> bool:
         return self._inner.is_shared(buffer)
 

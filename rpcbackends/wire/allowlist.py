@@ -26,6 +26,7 @@ _ALWAYS = frozenset(
         "torch": "Size device",
         "rpcbackends.wire.pickling": "_parameter_at _reference_at _subclass_at "
         "_tensor_at _update",
+        "rpcbackends.rpc.actors": "ActorHandle",
         "rpcbackends.rpc.rref": "_backward",
         "rpcbackends.rpc.tracing": "_read_clock _start_recording _stop_recording",
         "rpcbackends.rpc.workers": "WorkerInfo",

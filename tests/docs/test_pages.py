@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import socket
 
 import pytest
 
@@ -15,9 +14,7 @@ CALL, TEST, MIGRATION = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(),
 
 
 def test_readme_call(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
-    (tmp_path / "call.py").write_text(CALL.replace("29500", str(free_port)))
+    (tmp_path / "call.py").write_text(CALL)
     assert run_python(tmp_path / "call.py") == "tensor([2., 2.])\n"
 
 

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from rpcbackends.bench import calls, scale, service
+from rpcbackends.bench import actors, calls, scale, service
 
-_PARTS = {"calls": calls, "scale": scale, "service": service}
+_PARTS = {"calls": calls, "actors": actors, "scale": scale, "service": service}
 
 
 class _Part(argparse._SubParsersAction):

@@ -21,6 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="start N ranks on this host through torchrun's launcher",
     )
+    parser.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="MODULE [ARGS]: run a module, as `python -m` does",
+    )
     # One list, so that every word after the script reaches it, even "--".
     parser.add_argument(
         "command",
@@ -31,22 +37,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.command
-    if command[:1] == ["--"]:
+    command, is_module = arguments.command, arguments.module is not None
+    if is_module:
+        command = [*arguments.module, *command]  # argparse splits them at "--"
+    elif command[:1] == ["--"]:
         command = command[1:]
     if problem := _find_problem(arguments, command):
         print(f"rpcbackends run: {problem}", file=sys.stderr)
         return _USAGE_ERROR
     launch.reach_children(arguments.backend)
     if arguments.nproc is None:
-        launch.become_script(command)
-    return launch.run_ranks(arguments.nproc, command)
+        launch.become_script(command, is_module)
+    return launch.run_ranks(arguments.nproc, command, is_module)
 
 
 def _find_problem(arguments: argparse.Namespace, command: list[str]) -> str | None:
     if not command:
-        return "name the script to run"
-    if not os.path.exists(command[0]):
+        return (
+            "name the script to run" if arguments.module is None else "name the module"
+        )
+    if arguments.module is None and not os.path.exists(command[0]):
         return f"no such script: {command[0]}"
     if arguments.nproc is not None and arguments.nproc < 1:
         return f"--nproc must be at least 1, not {arguments.nproc}"

@@ -1,4 +1,4 @@
-"""Show a live group's workers and its oldest calls in flight.
+"""Show a live group's workers, its actors, and its oldest calls in flight.
 
 Without an address it finds the `hybrid` workers of this user on this host. It must
 authenticate like a peer, so it reads the same RPCBACKENDS_* variables.
@@ -92,6 +92,13 @@ def _report(workers: list[dict[str, Any]], most_calls: int) -> str:
     ]
     calls = _oldest_calls(answered)
     parts = [format_table(rows)]
+    if actors := [
+        {"worker": worker["name"], "actor": actor["name"]}
+        | {key: actor[key] for key in ("concurrency", "running", "queued", "ended")}
+        for worker in answered
+        for actor in worker.get("actors", ())
+    ]:
+        parts.append(format_table(actors))
     parts += [
         f"{w['name']} did not answer: {w['error']}" for w in workers if "error" in w
     ]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
+from rpcbackends.transports.local.slabs import Filler, Slabs
 from rpcbackends.wire.buffers import Lease, lend, size_class
 
 logger = RuntimeLogger(__name__)
@@ -29,6 +30,8 @@ class SharedMemory:
     def __init__(self) -> None:
         # What connections need done now and then. Each says whether more will follow.
         self.chores: set[Callable[[], bool]] = set()
+        self._slabs = Slabs(WARM_SECONDS)
+        self.chores.add(self._slabs.tidy)
         self._lock = threading.Lock()
         self._lent: set[Lease] = set()
         self._ended: collections.deque[Lease] = collections.deque()
@@ -46,6 +49,7 @@ class SharedMemory:
 
     def close(self) -> None:
         self._cues.put(False)
+        self._slabs.close()
         if self._thread.is_alive():
             self._thread.join(timeout=1)
 
@@ -89,6 +93,20 @@ class SharedMemory:
             return None
         self.tidy_soon()
         return buffer
+
+    def common_allocator(self) -> Callable[[int], memoryview | None]:
+        filler = Filler(self._slabs)
+
+        def allocate(size: int) -> memoryview | None:
+            try:
+                return filler.allocate(size)
+            except OSError as error:
+                self.warn(error)
+                return None
+            finally:
+                self.tidy_soon()
+
+        return allocate
 
     def close_arena(self, arena: Arena) -> None:
         """Free its idle blocks. The rest are the peer's, which may be reading them."""

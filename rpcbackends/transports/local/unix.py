@@ -2,14 +2,18 @@
 
 A packet's table is `(returned offsets, [(header, parts), ...])`. A part is a size,
 whose bytes follow the table, or `(offset, size)` in the sender's arena. The sender
-keeps each block that it lends until the offset is returned.
+keeps each block that it lends until the offset is returned. A part may also be
+`(loan, offset, size)` in a slab: each loan's descriptor comes with the packet, and its
+number, which is negative, is returned like an offset.
 """
 
+import collections
+import itertools
 import os
 import socket
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -21,8 +25,10 @@ from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.borrowing import PeerArena
 from rpcbackends.transports.local.loans import loans
 from rpcbackends.transports.local.shared_memory import SharedMemory
+from rpcbackends.transports.local.slab_views import SlabViews
+from rpcbackends.transports.local.slabs import Slab, slab_of
 from rpcbackends.transports.sockets import hang_up
-from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.buffers import Missing, address_of, pool
 
 _READ_BYTES = 64 << 10
 # msgpack makes room for what a list claims to hold. No batch has this many frames.
@@ -31,8 +37,13 @@ _SOCKET_BUFFER_BYTES = 1 << 20
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _GREETING, _YES, _NO = b"rpcbackends-unix", b"y", b"n"
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_DESCRIPTOR = struct.Struct("i")
+_ONE_DESCRIPTOR = socket.CMSG_LEN(_DESCRIPTOR.size)
+_MOST_DESCRIPTORS = 256  # that may wait for their packets
+_CLOSE_ON_EXEC, _CUT_SHORT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 _LENGTH = packets.TABLE_LENGTH
 _new_tuple = tuple.__new__
+_loan_numbers = itertools.count(-1, -1)
 
 
 def is_same_user(connected: socket.socket) -> bool:
@@ -54,6 +65,11 @@ class UnixConnection(Connection):
         self._arena: Arena | None = None
         self._peer_arena: PeerArena | None = None
         self._loans: dict[int, list[memoryview]] = {}
+        self._slab_views: SlabViews | None = None
+        self._slab_loans: dict[int, set[int]] = {}  # each with all of its slab's
+        self._lending: dict[Slab, int] = {}  # in the packet being written
+        self._borrowed: dict[int, tuple[int, Any]] = {}  # in the packet being read
+        self._descriptors: collections.deque[int | None] = collections.deque()
         self._sending = threading.Lock()
         self._loans_lock = threading.Lock()
         self._allowance = 0  # bytes that the packet being read may yet claim
@@ -65,7 +81,13 @@ class UnixConnection(Connection):
         arena = self._arena
         return None if arena is None else self._memory.allocate(arena, size)
 
+    def common_allocator(self) -> Callable[[int], memoryview | None] | None:
+        return None if self._arena is None else self._memory.common_allocator()
+
     def is_shared(self, buffer: memoryview) -> bool:
+        return self._is_in_arena(buffer) or bool(self._arena and slab_of(buffer))
+
+    def _is_in_arena(self, buffer: memoryview) -> bool:
         arena = self._arena
         return arena is not None and arena.offset_of(buffer) is not None
 
@@ -75,11 +97,24 @@ class UnixConnection(Connection):
         with self._sending:
             unsent, self._unsent = self._unsent, b""
             table, *buffers = self._pieces(frames)
+            if self._lending:
+                self._socket.sendall(unsent, socket.MSG_NOSIGNAL)
+                unsent, table = b"", self._send_descriptors(table)
             for piece in (unsent + table, *buffers):
                 self._socket.sendall(piece, socket.MSG_NOSIGNAL)
 
+    def _send_descriptors(self, table: bytes) -> bytes:
+        """Send each with one byte of the table, and return the rest of that."""
+        slabs, self._lending = self._lending, {}
+        for place, slab in enumerate(slabs):
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS
+            attached = [(*rights, _DESCRIPTOR.pack(slab.descriptor))]
+            byte = table[place : place + 1]
+            self._socket.sendmsg([byte], attached, socket.MSG_NOSIGNAL)
+        return table[len(slabs) :]
+
     def try_send(self, frame: Frame) -> bool:
-        if frame.buffers and not all(map(self.is_shared, frame.buffers)):
+        if frame.buffers and not all(map(self._is_in_arena, frame.buffers)):
             return False  # it might not fit in the socket
         if self._unsent or not self._sending.acquire(blocking=False):
             return False
@@ -101,6 +136,8 @@ class UnixConnection(Connection):
         if (peer_arena := self._peer_arena) is None:
             return False
         is_unfinished = peer_arena.tidy()
+        if self._slab_views is not None:
+            is_unfinished |= self._slab_views.tidy()
         if (peer_arena.returned or self._unsent) and self._sending.acquire(False):
             try:
                 self._send_what_fits(self._unsent or self._pieces(())[0])
@@ -119,6 +156,8 @@ class UnixConnection(Connection):
         if (peer_arena := self._peer_arena) is not None:
             if loans.ended:
                 loans.collect()
+            if (views := self._slab_views) is not None and views.ended:
+                views.collect()
             while peer_arena.returned and len(returned) < _LONGEST_LIST:
                 returned.append(peer_arena.returned.popleft())
         packed = self._pack((returned, table))
@@ -130,7 +169,10 @@ class UnixConnection(Connection):
         arena = self._arena
         for buffer in buffers:
             offset = None if arena is None else arena.offset_of(buffer)
-            if offset is None:
+            if offset is None and arena is not None and (slab := slab_of(buffer)):
+                offset = address_of(buffer) - slab.address
+                parts.append((self._lend(slab), offset, len(buffer)))
+            elif offset is None:
                 parts.append(len(buffer))
                 pieces.append(buffer)
             else:
@@ -138,6 +180,13 @@ class UnixConnection(Connection):
                 with self._loans_lock:
                     self._loans.setdefault(offset, []).append(buffer)
         return parts
+
+    def _lend(self, slab: Slab) -> int:
+        if slab not in self._lending:
+            loan = self._lending[slab] = next(_loan_numbers)
+            slab.loans.add(loan)
+            self._slab_loans[loan] = slab.loans
+        return self._lending[slab]
 
     def receive(self) -> Sequence[Frame]:
         if not self._has_greeted:
@@ -159,6 +208,8 @@ class UnixConnection(Connection):
             for offset in returned:
                 self._end_loan(offset)
             self._allowance = packets.MOST_BUFFER_BYTES
+            if self._descriptors:
+                self._borrow_slabs(table)
             frames = []
             for header, parts in table:
                 if type(header) is not bytes:
@@ -167,14 +218,53 @@ class UnixConnection(Connection):
                 frames.append(_new_tuple(Frame, (header, buffers, None)))
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise ProtocolError(f"a packet's table is malformed: {error!r}") from error
+        self._borrowed = {}
         return frames
 
     def _read(self) -> bytes:
-        if not (data := self._socket.recv(_READ_BYTES)):
+        data, attached, flags, _ = self._socket.recvmsg(
+            _READ_BYTES, _ONE_DESCRIPTOR, _CLOSE_ON_EXEC
+        )
+        if not data:
             raise ConnectionError("the other end closed the socket")
+        if attached or flags & _CUT_SHORT:  # the latter if we may open no more files
+            packed = attached[0][2] if attached else b""
+            self._descriptors.append(_DESCRIPTOR.unpack(packed)[0] if packed else None)
+            if len(self._descriptors) > _MOST_DESCRIPTORS:
+                raise ProtocolError("descriptors came that no packet names")
         return data
 
+    def _borrow_slabs(self, table: Any) -> None:
+        ranges: dict[int, tuple[int, int]] = {}
+        for part in (part for _, parts in table for part in parts):
+            if type(part) is tuple and len(part) == 3:
+                loan, offset, size = part
+                start, end = ranges.get(loan, (offset, offset))
+                ranges[loan] = min(start, offset), max(end, offset + size)
+        if self._slab_views is None or len(ranges) > len(self._descriptors):
+            raise ProtocolError("a packet names a slab that did not come with it")
+        for loan, (start, end) in ranges.items():
+            descriptor = self._descriptors.popleft()
+            try:
+                whole = self._slab_views.borrow(loan, descriptor, start, end)
+            finally:
+                if descriptor is not None:
+                    os.close(descriptor)
+            self._borrowed[loan] = start, whole
+        self._memory.tidy_soon()
+
+    def _in_slab(self, loan: int, offset: int, size: int) -> memoryview | Missing:
+        start, whole = self._borrowed[loan]
+        if type(size) is not int or size <= 0:
+            raise ProtocolError(f"a packet claims a buffer of {size!r} bytes")
+        if isinstance(whole, Missing):
+            return Missing(size, whole.why)
+        return whole[offset - start : offset - start + size]
+
     def _end_loan(self, offset: int) -> None:
+        if offset < 0:
+            self._slab_loans.pop(offset).discard(offset)
+            return
         with self._loans_lock:
             lent = self._loans[offset]
             lent.pop()
@@ -183,6 +273,8 @@ class UnixConnection(Connection):
 
     def _buffer(self, part: Any) -> Any:
         if type(part) is tuple and self._peer_arena is not None:
+            if len(part) == 3:
+                return self._in_slab(*part)
             borrowed = self._peer_arena.borrow(*part)
             self._memory.tidy_soon()
             return borrowed
@@ -229,6 +321,7 @@ class UnixConnection(Connection):
         try:
             if descriptors:
                 self._peer_arena = PeerArena(descriptors[0])
+                self._slab_views = SlabViews(self._peer_arena.returned)
         except OSError as error:
             self._memory.warn(error)
 
@@ -241,6 +334,10 @@ class UnixConnection(Connection):
         self._memory.chores.discard(self._tidy)
         if self._peer_arena is not None:
             self._peer_arena.close()
+        if self._slab_views is not None:
+            self._slab_views.close()
 
     def __del__(self) -> None:
+        for descriptor in filter(None, self._descriptors):
+            os.close(descriptor)
         self._socket.close()

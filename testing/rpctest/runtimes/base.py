@@ -13,6 +13,7 @@ class Feature(enum.StrEnum):
     """What a runtime can do beyond calls and futures."""
 
     RREFS = "rrefs"
+    ACTORS = "actors"  # with `async def`, streams, cancelling and broadcast
     FAULTS = "faults"  # `new_faults` and `with_faults` work
     FAILURE_DETECTION = "failure_detection"
     DYNAMIC_MEMBERSHIP = "dynamic_membership"
@@ -31,6 +32,7 @@ class Errors(NamedTuple):
     worker_lost: type[Exception] = UndeclaredError
     shutdown: type[Exception] = UndeclaredError
     serialization: type[Exception] = UndeclaredError
+    cancelled: type[Exception] = UndeclaredError
 
 
 class Runtime(abc.ABC):

@@ -7,7 +7,12 @@ from typing import Any
 from rpcbackends import errors, transports
 from rpctest.runtimes.base import Errors, Feature, Runtime
 
-_ON_EVERY_TRANSPORT = {Feature.RREFS, Feature.FAULTS, Feature.SHUTDOWN_AFTER_FAILURE}
+_ON_EVERY_TRANSPORT = {
+    Feature.RREFS,
+    Feature.ACTORS,
+    Feature.FAULTS,
+    Feature.SHUTDOWN_AFTER_FAILURE,
+}
 
 
 class NativeRuntime(Runtime):
@@ -25,6 +30,7 @@ class NativeRuntime(Runtime):
             worker_lost=errors.WorkerLostError,
             shutdown=errors.ShutdownError,
             serialization=errors.SerializationError,
+            cancelled=errors.RpcCancelledError,
         )
 
     def preload(self) -> None:

@@ -28,6 +28,19 @@ def on_rank_zero(case):
     return run
 
 
+def before_shutdown(case):
+    """Like `on_rank_zero`, for a case that shuts down. The others do so at once."""
+
+    @functools.wraps(case)
+    def run(*args, **kwargs):
+        if current_cluster().rank == 0:
+            case(*args, **kwargs)
+        else:
+            current_cluster().rpc.shutdown()
+
+    return run
+
+
 def make_asynchronous(func):
     """On every rank, put `async_execution` on a module-level function.
 
@@ -53,6 +66,11 @@ def fail(message):
 def make_lock():
     """Return something that cannot be pickled."""
     return threading.Lock()
+
+
+def chunked():
+    """Return a value that goes in several chunks, even where memory is shared."""
+    return [bytes(5 << 20), *map(torch.ones, [4000] * 8)]
 
 
 def keep(value):

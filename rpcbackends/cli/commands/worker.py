@@ -1,0 +1,98 @@
+"""Join a group and serve its calls, as a process of torchrun, Slurm or Kubernetes.
+
+In a group of fixed size it ends when the others have shut down; in a dynamic one, at
+SIGTERM, once its calls have ended. It reads the RPCBACKENDS_* variables.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+
+from rpcbackends import environment
+
+_RANKS = "RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"
+_SIZES = "WORLD_SIZE", "SLURM_NTASKS"
+_USAGE_ERROR = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--name", default="worker{rank}", help="default: %(default)s")
+    add("--rank", type=int, help=f"default: {', or '.join(_RANKS)}")
+    add(
+        "--first-rank",
+        type=int,
+        default=0,
+        metavar="N",
+        help="added to the rank, to leave room for a driver that starts elsewhere",
+    )
+    size = parser.add_mutually_exclusive_group().add_argument
+    size(
+        "--world-size",
+        type=int,
+        metavar="N",
+        help=f"default: {', or '.join(_SIZES)}, plus --first-rank; or else dynamic",
+    )
+    size("--dynamic", action="store_true", help="whatever size the launcher gives")
+    add("--init-method", default="env://", metavar="URL", help="default: %(default)s")
+    add("--backend", metavar="NAME")
+    add(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import it before joining; repeatable",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rpcbackends import rpc
+
+    sys.path.insert(0, os.getcwd())  # as `python -m` does, for the callers' modules
+    try:
+        size = _join(arguments)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        print(f"rpcbackends worker: {error}", file=sys.stderr)
+        return _USAGE_ERROR
+    print(f"{rpc.get_worker_info().name} serves at {rpc.get_address()}", flush=True)
+    if size is None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        try:
+            while True:
+                signal.pause()
+        except SystemExit:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends it now
+    rpc.shutdown()
+    return 0
+
+
+def _join(arguments: argparse.Namespace) -> int | None:
+    from rpcbackends import rpc
+
+    rank = _first_number(_RANKS) if arguments.rank is None else arguments.rank
+    if rank is None:
+        raise ValueError(f"give --rank, or set one of {', '.join(_RANKS)}")
+    rank += arguments.first_rank
+    size = arguments.world_size
+    if arguments.dynamic:
+        os.environ.pop("WORLD_SIZE", None)  # which env:// would read
+    elif size is None and (size := _first_number(_SIZES)) is not None:
+        size += arguments.first_rank
+    for module in arguments.modules:
+        importlib.import_module(module)
+    options = rpc.RpcBackendOptions(init_method=arguments.init_method)
+    name = arguments.name.replace("{rank}", str(rank))
+    rpc.init_rpc(name, arguments.backend, rank, size, options)
+    return size
+
+
+def _first_number(variables: tuple[str, ...]) -> int | None:
+    for name in variables:
+        if text := environment.text(name):
+            if not text.isdecimal():
+                raise ValueError(f"{name} must be an integer, not {text!r}")
+            return int(text)
+    return None

@@ -1,0 +1,198 @@
+"""Objects that live on a worker and take their calls in order."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.futures import Future
+from rpcbackends.core.requests import Request, method_request
+from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol import messages
+from rpcbackends.protocol.messages import Blueprint, Terms
+from rpcbackends.rpc.calls import Worker, make_request
+from rpcbackends.rpc.rref import RRef, wrap_handle
+from rpcbackends.rpc.streams import Stream, open_stream
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
+from rpcbackends.rpc.workers import find_peer
+from rpcbackends.scheduling.signals import shielded
+from rpcbackends.torch_adapter import never_compiled
+from rpcbackends.wire.names import display_name
+
+_new_tuple = tuple.__new__
+
+
+def actor(
+    to: Worker,
+    cls: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    concurrency: int = 1,
+) -> "ActorHandle":
+    """Make `cls(*args, **kwargs)` on the worker `to`, and return a handle at once.
+
+    The actor runs `concurrency` calls at a time, and starts each caller's in the
+    order made. If the constructor fails, every call raises its error.
+    """
+    return ActorHandle(build(to, cls, args, kwargs, concurrency), display_name(cls))
+
+
+def build(to: Worker, cls: Any, args: Any, kwargs: Any, concurrency: int) -> RRef[None]:
+    agent = current_agent()
+    if not isinstance(concurrency, int) or isinstance(concurrency, bool):
+        raise TypeError(f"concurrency must be an integer, not {concurrency!r}")
+    if concurrency < 1:
+        raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+    if not callable(cls):
+        raise TypeError(f"an actor is made from a class, not from {cls!r}")
+    terms = Terms(blueprint=Blueprint(concurrency, _async_methods(cls)))
+    request = make_request(messages.Create, cls, args, kwargs)._replace(terms=terms)
+    # A constructor may load a model, so only the calls that wait for it time out.
+    return wrap_handle(agent.calls.create(find_peer(agent, to), request, None))
+
+
+def _async_methods(cls: Any) -> tuple[str, ...]:
+    def is_async(member: Any) -> bool:
+        function = member
+        if isinstance(member, staticmethod | classmethod):
+            function = member.__func__
+        return inspect.isfunction(function) and any(
+            inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f)
+            for f in (function, inspect.unwrap(function))
+        )
+
+    return tuple(name for name, _ in inspect.getmembers_static(cls, is_async))
+
+
+class ActorHandle:
+    """Each attribute is a method of the actor. A handle can be sent in any call."""
+
+    def __init__(
+        self, life: RRef[None], name: str, successors: RRef[Any] | None = None
+    ) -> None:
+        self._life = life
+        self._name = name
+        self._successors = successors  # names the actor that replaces a lost one
+
+    def __getattr__(self, name: str) -> "ActorMethod":
+        if name.startswith("_"):  # which notebooks, copy and pickle all probe for
+            raise AttributeError(
+                f"{name!r} starts with an underscore, so a handle does not call it"
+            )
+        return ActorMethod(self, name, UNSET_RPC_TIMEOUT)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return ActorMethod(self, "__call__", UNSET_RPC_TIMEOUT)(*args, **kwargs)
+
+    def close(self) -> Future[Any]:
+        """End the actor after this worker's earlier calls. Later ones raise.
+
+        If its class has a `close` method, that is the last to run.
+        """
+        return self._call("close", (), {}, UNSET_RPC_TIMEOUT, closes=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        closed = self.close()
+        if kind is None:
+            closed.wait()
+
+    def __repr__(self) -> str:
+        return f"ActorHandle({self._name} on {self._life.owner_name()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._life, self._name, self._successors)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> messages.Id:
+        return (self._successors or self._life)._handle.id
+
+    def _prepare(
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        timeout: float,
+        streams: bool = False,
+        closes: bool = False,
+    ) -> tuple[Agent, Peer, Request]:
+        life = self._life
+        agent = life._agent()
+        if self._successors is not None:
+            life = self._follow(agent, self._successors, timeout, closes)
+        fields = not closes, streams, life._handle.id, 0, None, closes
+        terms = _new_tuple(Terms, fields)
+        request = method_request(f"{self._name}.{method}", args, kwargs, terms, life)
+        return agent, life._owner_peer(agent), request
+
+    def _follow(
+        self, agent: Agent, successors: RRef[Any], timeout: float, closes: bool
+    ) -> RRef[None]:
+        life = self._life
+        if closes:
+            successors.rpc_sync(timeout).renounce()
+        if not agent.directory.is_alive(life._handle.owner.incarnation):
+            self._life = life = successors.rpc_sync(timeout).after(life)
+        return life
+
+    @shielded
+    def _call(
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        timeout: float,
+        closes: bool = False,
+    ) -> Future[Any]:
+        try:
+            agent, peer, request = self._prepare(
+                method, args, kwargs, timeout, False, closes
+            )
+        except (WorkerLostError, RpcTimeoutError) as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        future = agent.calls.call(peer, request, seconds_for(agent, timeout))
+        if peer is agent.router.myself:
+            cancel = functools.partial(agent.calls.cancel, future.call_id)
+            id = request.actor._handle.id
+            future.guard = agent.actors.guard(id, future.call_id, cancel)
+        return future
+
+
+class ActorMethod:
+    __slots__ = ("_handle", "_name", "_timeout")
+
+    def __init__(self, handle: ActorHandle, name: str, timeout: float) -> None:
+        self._handle = handle
+        self._name = name
+        self._timeout = timeout
+
+    @never_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queue the call, with its arguments as they are now, and return a future."""
+        return self._handle._call(self._name, args, kwargs, self._timeout)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Iterate over what the method yields. It is one call, until it ends."""
+        timeout = self._timeout
+        call = self._handle._prepare(self._name, args, kwargs, timeout, streams=True)
+        return open_stream(*call, timeout)
+
+    def options(self, *, timeout: float) -> "ActorMethod":
+        """Return the method with another timeout than `rpc_timeout`. 0 is no limit."""
+        return ActorMethod(self._handle, self._name, timeout)
+
+    def __repr__(self) -> str:
+        return f"{self._handle!r}.{self._name}"

@@ -1,0 +1,1 @@
+"""Local workers that a driver starts, watches and replaces."""

@@ -1,0 +1,59 @@
+"""The life of a spawned worker: join, serve, and end when the driver says or dies."""
+
+import ctypes
+import enum
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.options import RpcBackendOptions
+from rpcbackends.rpc.lifecycle import init_rpc, shutdown
+
+_SET_PARENT_DEATH_SIGNAL = 1  # of prctl
+
+
+class Plan(NamedTuple):
+    name: str
+    rank: int
+    backend: str | None
+    options: RpcBackendOptions
+    threads: int | None  # for torch's operators
+    driver_pid: int
+
+
+class Order(enum.Enum):
+    FINISH_WORK = enum.auto()  # answered with a count of the worker's activity
+    LEAVE = enum.auto()
+
+
+def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> None:
+    # The kernel does it, so even a worker that is stuck holding the GIL ends.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != plan.driver_pid:
+        return
+    # Ctrl-C, or a notebook's interrupt, goes to the process group but means the driver.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    for pipe, descriptor, text in (out, 1, sys.stdout), (err, 2, sys.stderr):
+        text.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        os.dup2(pipe.fileno(), descriptor)
+        pipe.close()
+    if plan.threads is not None:
+        torch.set_num_threads(plan.threads)
+    init_rpc(plan.name, plan.backend, plan.rank, None, plan.options)
+    agent = current_agent()
+    control.send(agent.me.incarnation)
+    while control.recv() is Order.FINISH_WORK:
+        agent.wait_until_finished(None)
+        control.send(agent.router.activity)
+    if find_agent() is agent:
+        shutdown()
+    # The driver waits for this process, which a forgotten thread must not prolong.
+    timer = threading.Timer(5, os._exit, (0,))
+    timer.daemon = True
+    timer.start()

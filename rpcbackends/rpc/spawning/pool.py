@@ -1,0 +1,341 @@
+"""`rpc.spawn`, and the pool of workers that it returns."""
+
+import atexit
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
+from rpcbackends.joining.addresses import LOOPBACK
+from rpcbackends.joining.secret import configured_secret
+from rpcbackends.options import RpcBackendOptions, check_seconds
+from rpcbackends.protocol.members import Member
+from rpcbackends.rpc.actors import ActorHandle, build
+from rpcbackends.rpc.lifecycle import init_rpc, shutdown
+from rpcbackends.rpc.rref import RRef
+from rpcbackends.rpc.spawning.child import Order, Plan
+from rpcbackends.rpc.spawning.supervisor import Seat, Supervisor
+from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.waiting import blocking
+from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
+from rpcbackends.wire.names import display_name
+
+_DRIVER = "driver"
+_MOST_ROUNDS = 16  # of finishing work: a thread that never stops calling cannot win
+_LEAVING_SECONDS = 15.0
+_NEWS_SECONDS = 5.0
+
+
+def spawn(
+    count: int,
+    *,
+    restarts: int = 0,
+    backend: str | None = None,
+    options: RpcBackendOptions | None = None,
+    start_timeout: float = 300.0,
+) -> "Pool":
+    """Start `count` workers on this host, and join them as the worker "driver".
+
+    Use it in a `with`, or call `close`. Each worker that dies is replaced, up to
+    `restarts` times. A script must call this under `if __name__ == "__main__":`.
+    """
+    _check_count("count", count)
+    _check_count("restarts", restarts)
+    check_seconds("start_timeout", start_timeout, allow_zero=False)
+    if not isinstance(options, RpcBackendOptions | None):
+        raise TypeError(f"options must be an RpcBackendOptions, not {options!r}")
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise RpcError(
+            "each worker imports the script, which must therefore call rpc.spawn "
+            'under `if __name__ == "__main__":`'
+        )
+    backend = str(backend or DEFAULT_BACKEND)
+    if Feature.DYNAMIC_MEMBERSHIP not in load_transport(backend).features:
+        raise ValueError(
+            f"rpc.spawn needs a backend that workers can join and leave, not {backend}"
+        )
+    pool = Pool(restarts, backend, options or RpcBackendOptions(), start_timeout)
+    try:
+        pool.grow(count)
+    except BaseException:
+        pool.close(graceful=False)
+        raise
+    return pool
+
+
+def _check_count(name: str, count: Any) -> None:
+    if not isinstance(count, int) or isinstance(count, bool):
+        raise TypeError(f"{name} must be an integer, not {count!r}")
+    if count < 0:
+        raise ValueError(f"{name} must be zero or more, not {count}")
+
+
+def _private(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
+    secret = configured_secret(options)
+    if secret is None and not options.use_local_secret:
+        secret = secrets.token_hex(32).encode()
+    return dataclasses.replace(
+        options,
+        init_method=f"file://{folder}/rendezvous",
+        bind_host=LOOPBACK,
+        advertised_host=None,
+        secret=secret,
+    )
+
+
+class Pool:
+    """Workers named "worker0", "worker1" and so on. Only `rpc.spawn` makes one."""
+
+    def __init__(
+        self,
+        restarts: int,
+        backend: str,
+        options: RpcBackendOptions,
+        start_timeout: float,
+    ) -> None:
+        self._restarts = restarts
+        self._backend = backend
+        self._start_timeout = start_timeout
+        self._seats: list[Seat] = []
+        self._numbers = itertools.count()
+        self._pid = os.getpid()
+        self._is_closed = False
+        self._folder = tempfile.mkdtemp(prefix="rpcbackends-")
+        try:
+            self._options = _private(options, self._folder)
+            init_rpc(_DRIVER, backend, 0, None, self._options)
+        except BaseException:
+            shutil.rmtree(self._folder)
+            raise
+        self._agent = current_agent()
+        self._supervisor = Supervisor()
+        self._agent.watchers.add(self._on_membership)
+        self._agent.on_stop.append(self._supervisor.end)
+        atexit.register(self._close_at_exit)  # before multiprocessing waits for them
+
+    @property
+    def workers(self) -> list[str]:
+        """The workers' names, including any that is being replaced."""
+        return [seat.plan.name for seat in self._seats if seat.why_empty is None]
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """The process id of each worker that is running."""
+        serving = [seat for seat in self._seats if seat.incarnation is not None]
+        return {seat.plan.name: seat.process.pid for seat in serving}
+
+    def actors(
+        self,
+        cls: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        concurrency: int = 1,
+        workers: Sequence[str] | None = None,
+    ) -> list[ActorHandle]:
+        """Make an actor on each worker, or on those named.
+
+        When a worker is replaced, the next call builds its actor again from `args`.
+        """
+        handles = []
+        for seat in self._find(self.workers if workers is None else workers):
+            name = seat.plan.name
+            make = functools.partial(build, name, cls, args, kwargs, concurrency)
+            self._wait_until_serving([seat])
+            life = make()
+            wait = functools.partial(self._wait_until_serving, [seat])
+            successors = RRef(_Successors(life, make, wait)) if self._restarts else None
+            handles.append(ActorHandle(life, display_name(cls), successors))
+        return handles
+
+    @shielded
+    def grow(self, count: int = 1) -> list[str]:
+        """Start more workers, and return their names once they serve."""
+        _check_count("count", count)
+        self._check_open()
+        threads = None
+        if count and "OMP_NUM_THREADS" not in os.environ:
+            cores = len(os.sched_getaffinity(0))
+            threads = max(cores // (len(self.workers) + count), 1)
+        settings = self._backend, self._options, threads, self._pid
+        added = [
+            Seat(Plan(f"worker{number}", number + 1, *settings), self._restarts)
+            for number in itertools.islice(self._numbers, count)
+        ]
+        self._seats += added
+        try:
+            for seat in added:
+                self._supervisor.fill(seat)
+            self._wait_until_serving(added)
+        except BaseException:
+            self._remove(added)
+            raise
+        return [seat.plan.name for seat in added]
+
+    @shielded
+    def shrink(self, workers: int | Sequence[str] = 1) -> list[str]:
+        """End the newest `workers`, or those named, once their calls have ended."""
+        self._check_open()
+        if isinstance(workers, int):
+            _check_count("workers", workers)
+            if workers > len(names := self.workers):
+                raise ValueError(f"the pool has {len(names)} workers, not {workers}")
+            workers = names[len(names) - workers :]
+        leaving = self._find(workers)
+        try:
+            self._finish_work(leaving, everyone=False)
+            self._dismiss(leaving)
+        finally:
+            self._remove(leaving)
+        return list(workers)
+
+    @shielded
+    def close(self, graceful: bool = True) -> None:
+        """End the workers and leave the group: when all work has ended, or at once."""
+        if self._is_closed or os.getpid() != self._pid:
+            return
+        try:
+            if graceful and not self._agent.stopped:
+                self._agent.wait_until_finished(None)
+                self._finish_work(self._seats, everyone=True)
+                self._dismiss(self._seats)
+        finally:
+            self._is_closed = True
+            atexit.unregister(self._close_at_exit)
+            if find_agent() is self._agent:
+                shutdown(graceful=False)
+            self._supervisor.close()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self.close(error is None or (isinstance(error, SystemExit) and not error.code))
+
+    def __repr__(self) -> str:
+        return f"Pool({', '.join(self.workers)})"
+
+    def _close_at_exit(self) -> None:
+        self.close(graceful=False)
+
+    def _check_open(self) -> None:
+        if self._is_closed or self._agent.stopped:
+            raise RpcError("the pool is closed")
+
+    def _find(self, names: Sequence[str]) -> list[Seat]:
+        self._check_open()
+        if isinstance(names, str):
+            raise TypeError(f"workers must be a list; for one, write [{names!r}]")
+        seats = {seat.plan.name: seat for seat in self._seats}
+        for name in names:
+            if name not in seats:
+                raise ValueError(f"{name!r} is not one of {', '.join(self.workers)}")
+        return [seats[name] for name in names]
+
+    def _on_membership(self, member: Member, why_lost: str | None) -> None:
+        if why_lost is not None:
+            self._supervisor.on_lost(member.incarnation)
+        self._supervisor.changed.notify()
+
+    def _is_serving(self, seat: Seat) -> bool:
+        worker, directory = seat.incarnation, self._agent.directory
+        return worker in directory.live and directory.is_alive(worker)
+
+    def _wait_until_serving(self, seats: list[Seat]) -> None:
+        def absent() -> list[str]:
+            for seat in seats:
+                if (why := seat.why_empty) is not None:
+                    name = seat.plan.name
+                    fate = "is gone" if seat.has_served else "did not start"
+                    raise WorkerLostError(f"worker {name!r} {fate}: {why}", name)
+            return [seat.plan.name for seat in seats if not self._is_serving(seat)]
+
+        limit = self._start_timeout
+        if not self._supervisor.changed.wait_for(lambda: not absent(), limit):
+            late = ", ".join(absent())
+            raise RpcTimeoutError(f"{late} did not start within {limit:g} s")
+
+    def _finish_work(self, seats: list[Seat], everyone: bool) -> None:
+        """Wait until they are idle, and no call has moved since they last were."""
+        for seat in seats:
+            seat.is_leaving = True
+        before = None
+        for _ in range(_MOST_ROUNDS):
+            serving = [seat for seat in seats if self._is_serving(seat)]
+            for seat in serving:
+                seat.activity = None
+                self._supervisor.order(seat, Order.FINISH_WORK)
+            self._supervisor.changed.wait_for(
+                functools.partial(self._have_answered, serving), None
+            )
+            if everyone:
+                self._agent.wait_until_finished(None)
+            elif not self._has_sent_all(serving):
+                continue
+            if before == (before := [seat.activity for seat in serving]):
+                return
+
+    def _have_answered(self, seats: list[Seat]) -> bool:
+        return all(s.activity is not None or not self._is_serving(s) for s in seats)
+
+    def _has_sent_all(self, seats: list[Seat]) -> bool:
+        """Wait until these workers have received what the driver has sent them."""
+        live = self._agent.directory.live
+        peers = [peer for s in seats if (peer := live.get(s.incarnation or 0))]
+        return self._agent.work.changed.wait_for(
+            lambda: all(peer.is_drained() for peer in peers), _LEAVING_SECONDS
+        )
+
+    def _dismiss(self, seats: list[Seat]) -> None:
+        serving = [seat for seat in seats if self._is_serving(seat)]
+        for seat in serving:
+            self._supervisor.order(seat, Order.LEAVE)
+        self._supervisor.changed.wait_for(
+            lambda: all(seat.why_empty for seat in serving), _LEAVING_SECONDS
+        )
+
+    def _remove(self, seats: list[Seat]) -> None:
+        for seat in seats:
+            seat.is_leaving = True
+            self._supervisor.kill(seat)
+        self._seats = [seat for seat in self._seats if seat not in seats]
+
+
+class _Successors:
+    """On the driver: the actor that a pool's handle now leads to, wherever it is."""
+
+    def __init__(
+        self, life: RRef[None], make: Callable[[], RRef[None]], wait: Callable[[], None]
+    ) -> None:
+        self._life = life
+        self._make = make
+        self._wait = wait
+        self._is_renounced = False
+        self._lock = threading.Lock()
+
+    def renounce(self) -> None:
+        self._is_renounced = True
+
+    def after(self, lost: RRef[None]) -> RRef[None]:
+        agent = current_agent()
+        directory, dead = agent.directory, lost._handle.owner.incarnation
+        # Whoever asks may have noticed the loss before the driver has.
+        agent.group.changed.wait_for(
+            lambda: not directory.is_alive(dead), _NEWS_SECONDS
+        )
+        with blocking(), self._lock:
+            owner = self._life._handle.owner.incarnation
+            if not (directory.is_alive(owner) or self._is_renounced):
+                self._wait()
+                self._life = self._make()
+            return self._life

@@ -1,0 +1,101 @@
+"""Reading what a remote generator yields."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+from rpcbackends.core.agent import Agent
+from rpcbackends.core.current import current_agent
+from rpcbackends.core.requests import Request
+from rpcbackends.core.streams import END, NOT_YET, Inbox
+from rpcbackends.errors import SerializationError
+from rpcbackends.mesh.peer import Peer
+from rpcbackends.protocol import messages
+from rpcbackends.rpc.calls import Worker, make_request
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
+from rpcbackends.rpc.workers import find_peer
+from rpcbackends.scheduling.signals import shielded
+
+T = TypeVar("T")
+
+_STREAMS = messages.Terms(streams=True)
+
+
+class Stream(Generic[T]):
+    """An iterator, for `for` and `async for`. Dropping it closes it."""
+
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+
+    def close(self) -> None:
+        """Close the generator, and discard the items that were not read."""
+        self._inbox.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        while (item := self._inbox.take()) is NOT_YET:
+            self._inbox.wait()
+        if item is END:
+            raise StopIteration
+        return item
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while (item := self._inbox.take()) is NOT_YET:
+            await self._inbox.wait_async()
+        if item is END:
+            raise StopAsyncIteration
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        call = self._inbox.call
+        return f"Stream({call.function} on {call.peer.member.name})"
+
+    def __reduce__(self) -> NoReturn:
+        raise SerializationError(
+            "a stream can be read only by the worker that opened it: to pass its "
+            "items on, yield from it"
+        )
+
+
+def stream(
+    to: Worker,
+    func: Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> Stream[Any]:
+    """Run a generator, or an async one, on the worker `to`, and iterate over it.
+
+    It runs only so far ahead of its reader. An error is raised after the items that
+    came before it. `timeout` bounds the wait for each item.
+    """
+    agent = current_agent()
+    request = make_request(messages.Call, func, args, kwargs)._replace(terms=_STREAMS)
+    return open_stream(agent, find_peer(agent, to), request, timeout)
+
+
+@shielded
+def open_stream(
+    agent: Agent, peer: Peer, request: Request, timeout: float
+) -> Stream[Any]:
+    inbox = agent.streams.start(peer, request, seconds_for(agent, timeout))
+    if request.terms and request.terms.actor and peer is agent.router.myself:
+        inbox.guard = agent.actors.guard(
+            request.terms.actor, inbox.call.id, inbox.close
+        )
+    opened: Stream[Any] = Stream(inbox)
+    agent.references.when_dropped(opened, inbox.close)
+    return opened

@@ -1,0 +1,145 @@
+"""The reading side of a peer's slabs: private mappings, which are copied on writing."""
+
+import collections
+import ctypes
+import mmap
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import numpy
+
+from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.transports.local.arenas import libc
+from rpcbackends.transports.local.shared_memory import WARM_SECONDS
+from rpcbackends.wire.buffers import Lease, Missing, address_of, lend, pool
+
+_FIXED, _NO_RESERVE = 0x10, 0x4000  # flags of mmap
+_MOST_MAPPED = 256  # a program may keep what it receives; past this, it gets copies
+_MOST_IDLE = 4
+# The top three bits of an entry in /proc/self/pagemap: present, swapped, from a file.
+_PAGE_STATE_SHIFT, _PRESENT_AND_SHARED = 61, 0b101
+
+_Place = tuple[int, int, int]  # a file's inode, and a range in it
+
+
+class _Forks:
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
+
+
+os.register_at_fork(before=_Forks.note, after_in_parent=_Forks.note)
+
+
+class _View(NamedTuple):
+    loan: int
+    place: _Place
+    memory: mmap.mmap
+    forks: int
+
+
+class SlabViews:
+    def __init__(self, returned: collections.deque[int]) -> None:
+        self._returned = returned
+        self._lock = threading.Lock()
+        self._leases: set[Lease] = set()
+        self.ended: collections.deque[Lease] = collections.deque()
+        # Mapping pages again costs about as much as copying them.
+        self._idle: dict[_Place, tuple[mmap.mmap, float]] = {}
+
+    def borrow(
+        self, loan: int, descriptor: int | None, start: int, end: int
+    ) -> memoryview | Missing:
+        """Return that range of a slab. `loan` is returned once the bytes are unused."""
+        self.collect()
+        try:
+            if descriptor is None:
+                raise OSError("it has too many open files")
+            file = os.fstat(descriptor)
+            if start % mmap.PAGESIZE or not 0 <= start < end <= file.st_size:
+                raise ProtocolError(f"no slab has bytes from {start} to {end}")
+            if len(self._leases) < _MOST_MAPPED:
+                return self._in_place(loan, descriptor, (file.st_ino, start, end))
+            found: memoryview | Missing = _copy(descriptor, start, end)
+        except ProtocolError:
+            raise
+        except (OSError, MemoryError) as error:
+            found = Missing(end - start, f"it cannot map shared memory: {error}")
+        self._returned.append(loan)
+        return found
+
+    def _in_place(self, loan: int, descriptor: int, place: _Place) -> memoryview:
+        _, start, end = place
+        forks = _Forks.count
+        with self._lock:
+            memory, _ = self._idle.pop(place, (None, 0))
+        if memory is None or not _is_unwritten(memory):
+            memory = _map_privately(descriptor, start, end - start)
+        view = _View(loan, place, memory, forks)
+        buffer, lease = lend(memory, 0, end - start, self.ended.append, view)
+        self._leases.add(lease)
+        return buffer
+
+    def collect(self) -> None:
+        with self._lock:
+            while self.ended:
+                self._leases.discard(lease := self.ended.popleft())
+                view = lease.subject
+                # A forked child may read it for ever, so it must never be rewritten.
+                if view.forks == _Forks.count:
+                    self._returned.append(view.loan)
+                    self._idle[view.place] = view.memory, time.monotonic()
+                    if len(self._idle) > _MOST_IDLE:
+                        del self._idle[next(iter(self._idle))]
+
+    def tidy(self) -> bool:
+        """Unmap what has long been unused, and say whether more is left to do."""
+        self.collect()
+        cold = time.monotonic() - WARM_SECONDS
+        with self._lock:
+            self._idle = {k: idle for k, idle in self._idle.items() if idle[1] > cold}
+            return bool(self._idle or self._leases)
+
+    def close(self) -> None:
+        with self._lock:
+            self._leases.clear()
+            self.ended.clear()
+            self._idle.clear()
+
+
+def _map_privately(descriptor: int, start: int, size: int) -> mmap.mmap:
+    # Over anonymous memory, since Python's own mapping of a file costs a descriptor.
+    flags = mmap.MAP_PRIVATE | _NO_RESERVE
+    memory = mmap.mmap(-1, size, flags=flags)
+    address = ctypes.c_void_p(address_of(memoryview(memory)))
+    length, offset = ctypes.c_int64(size), ctypes.c_int64(start)
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if libc.mmap(address, length, access, flags | _FIXED, descriptor, offset) == -1:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    return memory
+
+
+def _is_unwritten(memory: mmap.mmap) -> bool:
+    """Say whether the kernel vouches that no page has become a private copy."""
+    first = address_of(memoryview(memory)) // mmap.PAGESIZE
+    entries = numpy.zeros(-(-len(memory) // mmap.PAGESIZE), numpy.uint64)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+            count = os.preadv(pages.fileno(), [entries.data], first * entries.itemsize)
+    except OSError:
+        return False
+    states = entries >> numpy.uint64(_PAGE_STATE_SHIFT)
+    shared = states == _PRESENT_AND_SHARED
+    is_clean = shared.any() and (shared | (states == 0)).all()
+    return count == entries.nbytes and bool(is_clean)
+
+
+def _copy(descriptor: int, start: int, end: int) -> memoryview:
+    copy, filled = pool.allocate(end - start), 0
+    while filled < len(copy):
+        filled += os.preadv(descriptor, [copy[filled:]], start + filled)
+    return copy

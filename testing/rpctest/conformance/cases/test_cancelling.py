@@ -1,0 +1,274 @@
+"""Waiting for some of many futures, and cancelling calls."""
+
+import asyncio
+import concurrent.futures
+import functools
+import logging
+
+import pytest
+
+from rpctest import Feature, current_cluster, dist_init, runtime_for
+from rpctest.conformance.cases.support import (
+    KEPT,
+    NO_TIMEOUT,
+    SHORT_TIMEOUT,
+    before_shutdown,
+    call,
+    chunked,
+    echo,
+    fail,
+    hold,
+    keep,
+    on_rank_zero,
+)
+
+case = functools.partial(dist_init, world_size=2, requires=[Feature.ACTORS])
+
+
+class Keeper:
+    def hold(self):
+        return hold()
+
+    def keep(self, value, ballast=None):
+        keep(value)
+        return KEPT
+
+
+def start(worker, func, *args):
+    return current_cluster().rpc.rpc_async(worker, func, args, timeout=NO_TIMEOUT)
+
+
+def start_held(worker="worker1", func=hold, *args):
+    future = start(worker, func, *args)
+    current_cluster().wait("started")
+    return future
+
+
+def assert_cancelled(future):
+    assert future.done() and future.cancelled()
+    with pytest.raises(current_cluster().errors.cancelled):
+        future.wait()
+
+
+def work_until_cancelled():
+    cluster = current_cluster()
+    assert not cluster.rpc.cancelled()
+    cluster.post("started")
+    cluster.wait_until(cluster.rpc.cancelled, "the call to be cancelled")
+    cluster.post("noticed", call("worker0", echo, "cleaned up"))
+
+
+async def sleep_until_cancelled():
+    cluster = current_cluster()
+    cluster.post("started")
+    try:
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        cluster.post("noticed", await start("worker0", echo, "cleaned up"))
+        raise
+
+
+def relay(func):
+    return current_cluster().rpc.rpc_sync("worker2", func, timeout=NO_TIMEOUT)
+
+
+async def relay_by_await(func):
+    return await start("worker2", func)
+
+
+def call_after_release():
+    hold()
+    try:
+        call("worker0", keep, "ran")
+    except current_cluster().errors.cancelled:
+        current_cluster().post("outcome", "cancelled")
+    else:
+        current_cluster().post("outcome", "ran")
+
+
+def read_kept():
+    return KEPT
+
+
+@case()
+@on_rank_zero
+def test_a_queued_call_never_starts(cluster):
+    keeper = cluster.rpc.actor(1, Keeper)
+    keeper.hold()
+    future = keeper.keep("cancelled")
+    assert future.cancel()
+    assert_cancelled(future)
+    call("worker1", echo, None)
+    cluster.post("release")
+    assert keeper.keep("next").wait() == ["next"]
+
+
+@dist_init(world_size=2, requires=[Feature.ACTORS, Feature.FAULTS])
+@on_rank_zero
+def test_a_cancel_may_overtake_its_call(cluster):
+    keeper = cluster.rpc.actor(1, Keeper)
+    with cluster.faults.hold(runtime_for(cluster.backend).message_kind("CHUNK")):
+        assert keeper.keep("cancelled", chunked()).cancel()
+        call("worker1", echo, None)
+    assert keeper.keep("next").wait() == ["next"]
+
+
+@pytest.mark.parametrize("func", ["work_until_cancelled", "sleep_until_cancelled"])
+@case()
+@on_rank_zero
+def test_a_running_call_learns_of_it_and_may_clean_up(cluster, func):
+    future = start_held("worker1", globals()[func])
+    assert future.cancel()
+    assert_cancelled(future)
+    assert cluster.wait("noticed") == "cleaned up"
+    assert not cluster.rpc.cancelled() and not call("worker1", cluster.rpc.cancelled)
+
+
+@pytest.mark.parametrize("middle", ["relay", "relay_by_await"])
+@case(world_size=3)
+@on_rank_zero
+def test_it_passes_on_to_nested_calls(cluster, middle):
+    assert start_held("worker1", globals()[middle], sleep_until_cancelled).cancel()
+    assert cluster.wait("noticed") == "cleaned up"
+
+
+@case()
+@on_rank_zero
+def test_it_passes_on_to_a_call_made_later(cluster):
+    start_held("worker1", call_after_release).cancel()
+    call("worker1", echo, None)
+    cluster.post("release")
+    assert (cluster.wait("outcome"), KEPT) == ("cancelled", [])
+
+
+@case()
+@on_rank_zero
+def test_an_ended_call_cannot_be_cancelled(cluster):
+    future = start("worker1", echo, 1)
+    future.wait()
+    assert (future.cancel(), future.cancelled(), future.wait()) == (False, False, 1)
+
+
+@case()
+@on_rank_zero
+def test_cancelling_reaches_callbacks(cluster):
+    first = start_held()
+    second = first.then(lambda done: done.wait())
+    assert second.cancel()
+    assert_cancelled(first)
+    assert_cancelled(second)
+    cluster.post("release")
+
+
+@case()
+@on_rank_zero
+def test_a_wait_that_times_out_leaves_the_call_running(cluster):
+    future = start_held("worker1", hold, "answer")
+    with pytest.raises(cluster.errors.timeout):
+        future.wait(timeout=SHORT_TIMEOUT)
+    cluster.post("release")
+    assert future.wait(timeout=60) == "answer"
+
+
+@pytest.mark.parametrize("drop", [False, True])
+@dist_init(world_size=2, requires=[Feature.ACTORS], setup_rpc=False)
+def test_an_expired_plain_call_is_dropped_only_on_request(cluster, drop):
+    cluster.init_rpc(num_worker_threads=1, max_worker_threads=1)
+    if cluster.rank == 0:
+        start_held()
+        with pytest.raises(cluster.errors.timeout):
+            cluster.rpc.rpc_sync(
+                1, keep, (0,), timeout=SHORT_TIMEOUT, drop_expired=drop
+            )
+        cluster.post("expired")
+    else:
+        cluster.wait("expired")
+        call("worker0", echo, None)  # whose answer follows all that was sent before
+        cluster.post("release")
+    cluster.rpc.shutdown()
+    assert ([0] if cluster.rank == 1 and not drop else []) == KEPT
+
+
+@case()
+@on_rank_zero
+def test_wait_returns_those_that_ended(cluster):
+    slow, failed, quick = start_held(), start(1, fail, "no"), start(1, echo, 1)
+    futures = [slow, failed, quick]
+    assert cluster.rpc.wait(futures, count=2) == ([failed, quick], [slow])
+    assert cluster.rpc.wait([slow], timeout=SHORT_TIMEOUT) == ([], [slow])
+    assert isinstance(failed.exception(), ValueError)
+    cluster.post("release")
+    assert cluster.rpc.wait(futures, count=3) == (futures, [])
+
+
+@case()
+@on_rank_zero
+def test_as_completed_yields_in_the_order_of_ending(cluster):
+    slow, quick = start_held(), start(1, echo, 1)
+    with pytest.raises(cluster.errors.timeout):
+        next(cluster.rpc.as_completed([slow], timeout=SHORT_TIMEOUT))
+    ending = cluster.rpc.as_completed([slow, quick])
+    assert next(ending) is quick
+    cluster.post("release")
+    assert list(ending) == [slow]
+
+
+@case()
+@on_rank_zero
+def test_futures_work_with_asyncio_wait(cluster):
+    async def wait_twice():
+        slow, failed = start_held(), start(1, fail, "no")
+        first = asyncio.FIRST_EXCEPTION
+        assert await asyncio.wait([slow, failed], return_when=first) == (
+            {failed},
+            {slow},
+        )
+        asyncio.get_running_loop().call_soon(cluster.post, "release")
+        assert await asyncio.wait([slow]) == ({slow}, set())
+
+    asyncio.run(wait_twice())
+
+
+@case()
+@on_rank_zero
+def test_futures_convert_to_concurrent_ones(cluster):
+    assert start(1, echo, 1).as_concurrent().result() == 1
+    assert isinstance(start(1, fail, "no").as_concurrent().exception(), ValueError)
+    future = start_held("worker1", sleep_until_cancelled)
+    converted = future.as_concurrent()
+    assert converted.cancel()
+    assert concurrent.futures.wait([converted]).done == {converted}
+    assert_cancelled(future)
+    cluster.wait("noticed")
+
+
+@case()
+@before_shutdown
+def test_an_error_that_nobody_reads_is_logged_once(cluster):
+    logged, handler = [], logging.Handler(logging.ERROR)
+    handler.emit = lambda record: logged.append(record.getMessage())
+    logging.getLogger().addHandler(handler)
+    with pytest.raises(ValueError):
+        start(1, fail, "this was read").wait()
+    start_held("worker1", sleep_until_cancelled).cancel()
+    start(1, fail, "this was not")
+    cluster.wait_until(lambda: logged, "the error to be logged")
+    cluster.rpc.shutdown()
+    assert len(logged) == 1 and "this was not" in logged[0]
+
+
+@dist_init(
+    world_size=3,
+    requires=[Feature.ACTORS, Feature.FAILURE_DETECTION],
+    clean_shutdown=False,
+)
+@on_rank_zero
+def test_waiting_and_cancelling_when_the_callee_dies(cluster):
+    first, second = start_held(), start("worker1", hold)
+    with cluster.freeze(1):
+        assert first.cancel()
+    cluster.kill(1)
+    assert cluster.rpc.wait([second]) == ([second], [])
+    assert not second.cancel()
+    assert isinstance(second.exception(), cluster.errors.worker_lost)
+    assert_cancelled(first)
