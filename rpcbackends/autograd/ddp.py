@@ -18,6 +18,7 @@ from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.state import Context
+from rpcbackends.scheduling.signals import shielded
 
 _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -31,15 +32,20 @@ def watch_modules() -> None:
     @functools.wraps(forward)
     def watched(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            with _lock:
-                if self not in _seen:
-                    _seen.add(self)
-                    _free_group_last(self)
+            _note(self)
             if (context := current_context()) is not None:
                 context.replicas.add(self)
         return forward(self, *args, **kwargs)
 
     DistributedDataParallel.forward = watched  # type: ignore[method-assign]
+
+
+@shielded
+def _note(module: DistributedDataParallel) -> None:
+    with _lock:
+        if module not in _seen:
+            _seen.add(module)
+            _free_group_last(module)
 
 
 def _free_group_last(module: DistributedDataParallel) -> None:

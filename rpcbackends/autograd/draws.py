@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcbackends import torch_adapter
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.dense import dense_bytes
 
 Operator = Any
@@ -76,6 +77,7 @@ class Operation:
     def run(self) -> Any:
         return self._operator(*self._args, **self._kwargs)
 
+    @shielded
     def record(self) -> tuple[Draw, Any, bool]:
         """Run it. Return its draw and result, and whether another thread drew too."""
         if not self.takes_generator:
@@ -96,6 +98,7 @@ class Operation:
         fresh = torch.Generator(self.shared.device).manual_seed(secrets.randbits(63))
         return self._run_from(fresh.get_state())
 
+    @shielded
     def repeat(self, draw: Draw) -> Any:
         if self.takes_generator:
             return self._run_from(draw.before)[1]
@@ -186,6 +189,7 @@ def _sample(result: Any) -> torch.Tensor | None:
     return None if first is None else first.detach().flatten()[:_SAMPLE_SIZE].clone()
 
 
+@shielded
 def restore(generator: torch.Generator, state: torch.Tensor) -> None:
     with _lock:
         generator.set_state(state)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rpcbackends.scheduling.signals import shielded
 from rpcbackends.torch_adapter import ragged_dimension
 
 _lock = threading.RLock()
@@ -19,6 +20,7 @@ _names = WeakIdKeyDictionary()
 _named: weakref.WeakValueDictionary[bytes, torch.Tensor] = weakref.WeakValueDictionary()
 
 
+@shielded
 def name_of(rows: torch.Tensor) -> bytes:
     with _lock:
         if (name := _names.get(rows)) is None:
@@ -27,6 +29,7 @@ def name_of(rows: torch.Tensor) -> bytes:
         return name
 
 
+@shielded
 def known_as(name: bytes, rows: torch.Tensor) -> torch.Tensor:
     """Return the tensor to use for offsets or lengths that have just arrived."""
     with _lock:

@@ -10,6 +10,8 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
+from rpcbackends.scheduling.signals import shielded
+
 
 class Global(NamedTuple):
     value: Any
@@ -42,6 +44,7 @@ class Namespace:
             weakref.WeakValueDictionary()
         )
 
+    @shielded
     def globals_for(self, assigned: frozenset[str]) -> dict[str, Any]:
         """Return the globals for a function that assigns these names."""
         with self._lock:
@@ -57,6 +60,7 @@ class Namespace:
                         view.pop(name, None)
             return self._shared
 
+    @shielded
     def fill(self, own: dict[str, Any], sent: dict[str, Global], linked: bool) -> None:
         """Give a function its globals. `linked` tensors lead to the sender's graph."""
         with self._lock:
