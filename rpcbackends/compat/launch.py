@@ -42,6 +42,7 @@ def run_ranks(count: int, command: Sequence[str], is_module: bool = False) -> in
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
+        use_libuv=False,  # in torch 2.7, that server takes no socket
     )
     settings = {
         "nnodes": 1,

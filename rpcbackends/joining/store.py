@@ -1,6 +1,7 @@
 """The key-value store that an `init_method` names."""
 
 import errno
+import functools
 import os
 import socket
 from dataclasses import dataclass
@@ -86,17 +87,21 @@ class StoreAddress:
                     f"rank 0 cannot serve the rendezvous on {self}: {error}"
                 ) from None
             listener = None  # fine if it is a process group of this very process
+        serve = functools.partial(
+            dist.TCPStore,
+            host,
+            self.port,
+            is_master=True,
+            timeout=_OPERATION_TIMEOUT,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
         try:
-            return dist.TCPStore(
-                host,
-                self.port,
-                is_master=True,
-                timeout=_OPERATION_TIMEOUT,
-                wait_for_workers=False,
-                multi_tenant=True,
-                master_listen_fd=listener,
-                use_libuv=self.use_libuv,
-            )
+            try:
+                return serve(use_libuv=self.use_libuv)
+            except NotImplementedError:  # torch 2.7's libuv server takes no socket
+                return serve(use_libuv=False)
         except dist.DistError as error:
             raise RpcError(
                 f"rank 0 cannot serve the rendezvous on {self}, which another "

@@ -170,7 +170,7 @@ def own_process_group_on_the_same_port(rank, address):
     store = None
     if rank == 0:
         fd = socket.create_server(("127.0.0.1", port)).detach()
-        options = {"multi_tenant": True, "master_listen_fd": fd}
+        options = {"multi_tenant": True, "master_listen_fd": fd, "use_libuv": False}
         store = dist.TCPStore("127.0.0.1", port, None, True, **options)
     dist.init_process_group("gloo", address, rank=rank, world_size=2)
     join(rank, address)

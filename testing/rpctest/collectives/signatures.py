@@ -38,6 +38,8 @@ def signature_of(operator: str, arguments: Mapping[str, Any], size: int) -> Sign
     operation, alike = OPERATORS[operator]
     tensors = tensors_in(arguments[alike]) if alike else []
     reduction = arguments.get("reduce_op")
+    if not hasattr(reduction, "op"):  # torch 2.7 does not say which it is
+        reduction = None
     signature = Signature(
         operation,
         dtypes=tuple(dict.fromkeys(map(_dtype_of, tensors))),

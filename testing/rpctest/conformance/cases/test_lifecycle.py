@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -145,7 +146,16 @@ def test_rendezvous_through_the_store_of_a_launcher(cluster):
         if cluster.rank == 0:
             listener.listen()
             descriptor = listener.detach()
-            keep(dist.TCPStore(LOOPBACK, port, None, True, master_listen_fd=descriptor))
+            keep(
+                dist.TCPStore(
+                    LOOPBACK,
+                    port,
+                    None,
+                    True,
+                    master_listen_fd=descriptor,
+                    use_libuv=False,
+                )
+            )
         os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port))
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         cluster.init_rpc(init_method="env://")
@@ -189,7 +199,10 @@ def test_start_and_shutdown_print_nothing(cluster, capfd):
     cluster.init_rpc()
     assert_pair_talks(cluster)
     cluster.rpc.shutdown()
-    assert capfd.readouterr() == ("", "")
+    out, err = capfd.readouterr()
+    if torch.__version__ < "2.13":  # the gloo in some of these has a line of its own
+        out = re.sub(r"(?m)^\[Gloo\] Rank \d+ is connected to .*\n", "", out)
+    assert (out, err) == ("", "")
 
 
 def assert_every_use_raises(rpc, error_type):
