@@ -85,6 +85,12 @@ def ragged_dimension(jagged: Any) -> int:
     return jagged._ragged_idx
 
 
+def jagged_view(*parts: Any) -> torch.Tensor:
+    """Like `nested_tensor_from_jagged`, which logs a needless warning about fx."""
+    module = "torch.nested._internal.nested_tensor"
+    return require(f"{module}:nested_view_from_values_offsets_lengths", _VALUES)(*parts)
+
+
 def row_bounds(jagged: Any) -> tuple[int | None, int | None]:
     """Return the lengths of the shortest and the longest row, where they are cached."""
     return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen

@@ -47,9 +47,7 @@ class Send(Function):
             gradient = gradient.to(ctx.device)
         if gradient.layout == torch.jagged:
             # Jagged shapes are equal only if they come from the same offsets object.
-            gradient = torch.nested.nested_tensor_from_jagged(
-                gradient.values(), *ctx.rows
-            )
+            gradient = torch_adapter.jagged_view(gradient.values(), *ctx.rows)
         return gradient, None
 
 

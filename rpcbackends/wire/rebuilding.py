@@ -116,7 +116,7 @@ def _read_jagged(
         named and jagged.known_as(named[0], _whole(named[1], buffers).to(device))
         for named in rows
     )
-    return torch.nested.nested_tensor_from_jagged(
+    return torch_adapter.jagged_view(
         _read_dense(values, buffers, device), offsets, lengths, *shape
     ).detach()
 
