@@ -13,7 +13,7 @@ from rpcbackends import rpc
 from rpcbackends.bench import workers
 
 _CALLS, _ITEMS, _TENSORS, _RECEIVERS = 200, 4000, 192, 4
-_PLAIN, _LOOP = "rpc_sync", "loop of calls"
+_PLAIN, _FUTURE, _LOOP = "rpc_sync", "rpc_async", "loop of calls"
 _weights: list[torch.Tensor] = []
 
 
@@ -50,6 +50,8 @@ def measure(
     if small := [part for part in parts if part != "broadcast"]:
         costs = workers.run_ranks(_small_rank, 2, backend, rounds)[0]
         rows += [_row(part, costs[part], _PLAIN, costs[_PLAIN]) for part in small]
+        if "actor" in small:
+            rows.insert(0, _row("actor", costs["actor"], _FUTURE, costs[_FUTURE]))
     if "broadcast" in parts:
 
         def run(backend: str) -> dict[str, Cost]:
@@ -114,6 +116,9 @@ def _small_rank(rank: int, init_method: str, backend: str, rounds: int) -> Any:
         ways = {
             _PLAIN: lambda: _checked(
                 [rpc.rpc_sync(1, _echo, (n,)) for n in calls], calls
+            ),
+            _FUTURE: lambda: _checked(
+                [rpc.rpc_async(1, _echo, (n,)).wait() for n in calls], calls
             ),
             "actor": lambda: _checked([echo.echo(n).wait() for n in calls], calls),
             "stream": lambda: _checked(list(rpc.stream(1, _count, (_ITEMS,))), items),

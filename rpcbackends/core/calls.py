@@ -14,6 +14,7 @@ from rpcbackends.core.broadcasts import encode_for_each, private_copy_for
 from rpcbackends.core.devices import DeviceMaps
 from rpcbackends.core.extensions import CallHook, CallSite, Extension
 from rpcbackends.core.futures import Future, remember
+from rpcbackends.core.handovers import Handovers
 from rpcbackends.core.jobs import Job, served
 from rpcbackends.core.observers import Observers
 from rpcbackends.core.references import Handle, References
@@ -43,9 +44,10 @@ from rpcbackends.protocol.messages import (
 from rpcbackends.scheduling.deadlines import Deadlines
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.outcome import MakeError, Outcome
-from rpcbackends.scheduling.signals import interruptible, shielded
+from rpcbackends.scheduling.signals import interruptible, raised_by_handler, shielded
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import OpenWork, acquire, new_alarm
+from rpcbackends.torch_adapter import thread_has_modes
 from rpcbackends.wire.buffers import pool
 from rpcbackends.wire.failures import unpack_error
 from rpcbackends.wire.values import Encoded, Payload
@@ -160,6 +162,9 @@ class Calls:
         # Bound once: each object that a call adds is work for the garbage collector.
         self._settle_later = functools.partial(callbacks.submit, self._settle)
         self._cancel_now = functools.partial(self.cancel, now=True)
+        self._handovers = Handovers(
+            self.table, self._settle_if_plain, self._settle_later
+        )
         router.route(Result, self._on_result)
         router.route(Failure, self._on_failure)
         router.route(Retired, self._on_retired)
@@ -200,7 +205,26 @@ class Calls:
     ) -> Future[Any]:
         call = Call(next(self._ids), peer, request, timeout)
         packed = self._pack_or_finish(call, request, value_id)
-        return self._send_for_future(call, packed)
+        if request.actor is None or call.hooks:
+            return self._send_for_future(call, packed, self._settle_later)
+        future = self._send_for_future(call, packed, self._handovers.hand_over)
+        future.await_call = self._handovers.wait
+        return future
+
+    def _settle_if_plain(self, call: Call) -> None:
+        """Leave errors and callbacks, and what this thread's modes would alter."""
+        future = call.outcome
+        if call.failure or future.outcome.has_callbacks or thread_has_modes():
+            self._settle_later(call)
+            return
+        try:
+            value = self.load(call, call.payload, call.notes)
+        except BaseException as error:
+            self._settle_later(call)
+            if raised_by_handler(error) is not None:
+                raise
+        else:
+            future.settle(value, None)
 
     @shielded
     def call_each(
@@ -217,7 +241,7 @@ class Calls:
         for call in sorted(calls, key=lambda c: not c.peer.wait_until_callable(0)):
             encoded = private_copy_for(call.peer, encodings[call.peer])
             packed = self._pack_or_finish(call, request, None, encoded)
-            futures[call] = self._send_for_future(call, packed)
+            futures[call] = self._send_for_future(call, packed, self._settle_later)
         return [futures[call] for call in calls]
 
     def prepare(
@@ -227,10 +251,12 @@ class Calls:
         call = Call(next(self._ids), peer, request, timeout)
         return call, self._pack_or_finish(call, request, None)
 
-    def _send_for_future(self, call: Call, packed: _Packed | None) -> Future[Any]:
+    def _send_for_future(
+        self, call: Call, packed: _Packed | None, on_end: Callable[[Call], Any]
+    ) -> Future[Any]:
         future: Future[Any] = Future()
         future.call_id, future.cancel_call = call.id, self._cancel_now
-        call.on_end, call.outcome = self._settle_later, future
+        call.on_end, call.outcome = on_end, future
         self.send(call, packed)
         self._watch_deadline(call)
         return future
@@ -268,9 +294,13 @@ class Calls:
             f"{call.function} on {call.peer.member.name} was cancelled",
         )
         if now:
-            call.on_end = self._settle
+            call.on_end = self._settle_and_dismiss
         self._end(call)
         return True
+
+    def _settle_and_dismiss(self, call: Call) -> None:
+        self._handovers.dismiss(call.id)
+        self._settle(call)
 
     def _expire(self, call: Call) -> None:
         if self.table.pop(call.id, None) is not None:
@@ -346,13 +376,18 @@ class Calls:
     ) -> _Packed:
         """Number a call to an actor last of all, as a gap would stop later ones."""
         expires, streams, actor, _, _, closes = cast(Terms, request.terms)
-        encoded.references.append(request.actor)
+        # The actor goes along unless nothing, and so no release, can overtake the call.
+        if may_be_large := bool(encoded.references):
+            encoded.references.append(request.actor)
         with self._taking_turn:
             turns = self._turns[peer.member.incarnation]
             turn = turns.get(id := cast(Id, actor), 0)
             terms = expires, streams, actor, turn, None, closes
             message = _new_tuple(request.message, (*fields, terms))
             body, small = self._router.pack(peer, message, encoded)
+            if not (small or may_be_large):
+                encoded.references.append(request.actor)
+                body, small = self._router.pack(peer, message, encoded)
             turns[id] = turn + 1
         return body, encoded.buffers, small
 

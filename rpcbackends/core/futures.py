@@ -51,7 +51,7 @@ class Future(torch.futures.Future[T]):
     for `collect_all`, `wait_all` and whatever else reads it from C++.
     """
 
-    __slots__ = ("call_id", "cancel_call", "outcome")
+    __slots__ = ("await_call", "call_id", "cancel_call", "outcome")
 
     call_id: int
     guard: Guard | None = None
@@ -61,6 +61,7 @@ class Future(torch.futures.Future[T]):
     def __init__(self) -> None:
         NativeFuture.__init__(self, [])
         self.outcome = Outcome()
+        self.await_call: Callable[[int], None] | None = None
         self.cancel_call: Callable[[int], bool] | None = None
 
     def done(self) -> bool:
@@ -71,6 +72,8 @@ class Future(torch.futures.Future[T]):
         """Return the value. After `timeout` seconds it raises, and the call goes on."""
         if timeout is not None or self.guard is not None:
             self._wait_at_most(timeout)
+        elif self.await_call is not None:
+            self.await_call(self.call_id)
         self.outcome.wait()
         return self.outcome.result()
 

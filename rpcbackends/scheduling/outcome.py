@@ -30,6 +30,10 @@ class Outcome:
         return bool(self._outcomes)
 
     @property
+    def has_callbacks(self) -> bool:
+        return bool(self._callbacks)
+
+    @property
     def failure(self) -> MakeError | None:
         return self._outcomes[0][1] if self._outcomes else None
 

@@ -3,6 +3,8 @@
 The harness checks each test's RRefs, contexts and threads, and its graceful shutdown.
 """
 
+import asyncio
+import functools
 import gc
 import itertools
 import signal
@@ -14,7 +16,7 @@ from rpcbackends import autograd, rpc
 from rpcbackends.errors import ShutdownError
 from rpcbackends.optim import DistributedOptimizer
 from rpcbackends.transports import backend_names
-from rpctest import dist_init
+from rpctest import current_cluster, dist_init
 from tests.cluster.support import join
 from tests.signals.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
 
@@ -94,6 +96,43 @@ def optimizer_step():
     assert weight.local_value().eq(0).all()
 
 
+class Echoes:
+    def once(self, number, tensor):
+        return checked_echo(number, tensor)
+
+    def twice(self, number, tensor):
+        yield from [checked_echo(number, tensor)] * 2
+
+
+@functools.cache
+def lasting_actor(cluster):
+    """A turn that a signal lost would stop all of its later calls."""
+    return rpc.actor(1, Echoes)
+
+
+def life_of_an_actor():
+    number, tensor = numbered()
+    for echoes in rpc.actor(1, Echoes), lasting_actor(current_cluster()):
+        assert torch.equal(echoes.once(number, tensor).wait(), tensor)
+
+
+def streaming():
+    number, tensor = numbered()
+    twice = lasting_actor(current_cluster()).twice
+    assert [x.mean() for x in twice.stream(number, tensor)] == [number] * 2
+    endless = rpc.stream(1, itertools.count)
+    assert next(endless) == 0
+    endless.close()
+
+
+def broadcasting_and_cancelling():
+    number, tensor = numbered()
+    futures = rpc.broadcast([1, 2], checked_echo, (number, tensor))
+    rpc.rpc_async(1, asyncio.sleep, (0.01,)).cancel()
+    rpc.wait(futures)
+    assert all(torch.equal(f.wait(), tensor) for f in rpc.as_completed(futures))
+
+
 def looking_inside():
     rpc.metrics(), rpc.debug_counters(), rpc.calls_in_flight(), rpc.get_worker_infos()
 
@@ -107,6 +146,9 @@ OPERATIONS = [
     life_of_an_rref,
     backward_pass,
     optimizer_step,
+    life_of_an_actor,
+    streaming,
+    broadcasting_and_cancelling,
     looking_inside,
 ]
 
@@ -158,6 +200,7 @@ def test_a_signal_at_any_line(cluster, backend, handling):
                 handled.clear()
             call()
         operation()
+    lasting_actor.cache_clear()
     cluster.barrier()
     cluster.wait_until(
         lambda: gc.collect() is None or not any(rpc.debug_counters().values()),
