@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance check test lint versions proto mutants signals soak differential
+.PHONY: install conformance check test lint versions proto mutants races simulate signals soak differential
 
 install: $(READY)
 
@@ -47,6 +47,15 @@ proto:
 
 mutants: $(READY)
 	$(BIN)/python tests/mutants/run.py
+
+races: $(READY)
+	$(BIN)/python -m tests.mutants.search_races
+
+# FIRST=3334 goes on with other seeds.
+simulate: $(READY)
+	$(BIN)/pytest -n 2 tests/simulation/test_promises.py --rpc-seeds 3334 --rpc-first-seed $(or $(FIRST),0)
+	$(BIN)/pytest tests/simulation/test_promises.py -k fixed --rpc-seeds 1000 --rpc-check-replay
+	$(BIN)/rpcbackends conformance --backend simulated --seeds 20
 
 signals: $(READY)
 	RPCBACKENDS_TEST_SWEEP=all $(BIN)/pytest -n 2 tests/signals

@@ -61,22 +61,22 @@ class Notifier:
     __slots__ = ("alarms",)
 
     def __init__(self) -> None:
-        self.alarms: dict[threading.Lock, None] = {}
+        self.alarms: dict[threading.Lock, bool] = {}
 
     def notify(self) -> None:
         """Have every waiter look again. Make the change first."""
-        while self.alarms:
-            try:
-                self.alarms.popitem()[0].release()
-            except KeyError:  # another thread took the last
-                return
+        # Only those that wait now: one that is woken may be back before the next step.
+        if self.alarms:
+            for alarm in self.alarms.copy():
+                if self.alarms.pop(alarm, False):  # or another thread took it
+                    alarm.release()
 
     @shielded
     def wait_for(self, condition: Callable[[], Any], timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             alarm = new_alarm()
-            self.alarms[alarm] = None
+            self.alarms[alarm] = True
             try:
                 if condition():
                     return True

@@ -14,6 +14,7 @@ from rpcbackends.transports.registry import (
     DEFAULT_BACKEND,
     backend_names,
     load_transport,
+    register_transport,
 )
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "Transport",
     "backend_names",
     "load_transport",
+    "register_transport",
 ]

@@ -13,6 +13,16 @@ _BUILT_IN = {
     "grpc": "rpcbackends.transports.grpc:GrpcTransport",
     "process_group": "rpcbackends.transports.gloo:GlooTransport",
 }
+_registered: dict[str, type[Transport]] = {}
+
+
+def register_transport(name: str, transport: type[Transport]) -> None:
+    """Let this process name a backend that is not installed, nor listed."""
+    if not (isinstance(transport, type) and issubclass(transport, Transport)):
+        raise TypeError(f"expected a subclass of Transport, not {transport!r}")
+    if name in backend_names() or _registered.get(name, transport) is not transport:
+        raise ValueError(f"there already is a backend called {name!r}")
+    _registered[name] = transport
 
 
 def backend_names() -> list[str]:
@@ -23,6 +33,8 @@ def backend_names() -> list[str]:
 
 def load_transport(name: str) -> type[Transport]:
     """Import and return the transport class of the backend called `name`."""
+    if name in _registered:
+        return _registered[name]
     if name in _BUILT_IN:
         found = [EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)]
     else:

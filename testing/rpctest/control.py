@@ -37,7 +37,7 @@ class Control:
             try:
                 self._channel.send(message)
             except ConnectionError:
-                _end_as_an_orphan()
+                end_as_an_orphan()
 
     def ask(self, action: object, seconds: float | None = None) -> Any:
         """Return the driver's answer, or None if it takes longer than `seconds`."""
@@ -63,9 +63,9 @@ class Control:
                 else:
                     self.tell(self._answer(message))
         except (EOFError, OSError):
-            _end_as_an_orphan()
+            end_as_an_orphan()
 
 
-def _end_as_an_orphan() -> None:
+def end_as_an_orphan() -> None:
     time.sleep(_ORPHAN_SECONDS)
     kill_group(os.getsid(0))

@@ -24,6 +24,7 @@ class ServerPlan:
     seed_options: dict[str, Any]  # as other plugins chose them in the driver
     session_attributes: dict[tuple[str, str], bytes]
     terminal: int  # the descriptor of pytest's own standard error
+    runner: str  # the ranks' plugin, as "module:class"
 
 
 class TorchTest(NamedTuple):

@@ -11,7 +11,7 @@ import pytest
 from rpctest import class_style, torch_classes
 from rpctest.cluster import Cluster
 from rpctest.modes import ExecMode
-from rpctest.runtimes import TENSORPIPE
+from rpctest.runtimes import SIMULATED, TENSORPIPE
 from rpctest.settings import (
     RANK_PLUGIN,
     SESSION_ATTRIBUTES,
@@ -19,6 +19,7 @@ from rpctest.settings import (
     in_rank_process,
     selected_backends,
 )
+from rpctest.simulation import options as simulation
 from rpctest.spec import MARK, spec_of
 
 _OWN_FIXTURES = {"cluster", "exec_mode", "rpc_backend"}
@@ -32,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         metavar="NAME",
         help="run dist_init tests on this backend; repeatable; "
-        f"'{TENSORPIPE}' is torch's own runtime",
+        f"'{TENSORPIPE}' is torch's own runtime, and '{SIMULATED}' the simulator",
     )
     group.addoption(
         "--rpc-start-method",
@@ -50,7 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         type=int,
         metavar="SEED",
         help="seed the ranks' random numbers and Hypothesis examples as a failure "
-        "said to; by default at random",
+        "said to; by default at random. In the simulator, run this seed alone",
     )
     group.addoption(
         "--rpc-torch-tests",
@@ -69,6 +70,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="RANK",
         help="open pdb in this rank at the start of each dist_init test",
     )
+    simulation.add_options(parser)
     parser.addini(
         "rpctest_timeout", "seconds for the body of a dist_init test", default="60"
     )
@@ -86,6 +88,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARK}: set by rpctest.dist_init")
+    config.addinivalue_line("markers", simulation.MARK_HELP)
     if config.getoption("rpc_backend"):
         selected_backends(config)
     if config.getoption("rpc_chaos") is not None:
@@ -134,6 +137,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             metafunc.parametrize("world_size", spec.world_size)
     if _is_open(metafunc, "rpc_backend"):
         pinned = metafunc.cls and class_style.pinned_backends(metafunc.cls)
+        if metafunc.definition.get_closest_marker(SIMULATED):
+            pinned = [SIMULATED]
         metafunc.parametrize(
             "rpc_backend", pinned or selected_backends(metafunc.config)
         )
@@ -192,9 +197,24 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if config.getoption("rpc_torch_tests"):
         torchs = [f for f in functions if torch_classes.kind_of(f) and not spec_of(f)]
     if own or torchs:
-        from rpctest.driver.plugin import register_drivers
+        _register_drivers(config, own, torchs)
 
-        register_drivers(config, own, torchs)
+
+def _register_drivers(
+    config: pytest.Config, own: list[pytest.Function], torchs: list[pytest.Function]
+) -> None:
+    from rpctest.driver.own_tests import backends_of
+    from rpctest.driver.plugin import register_drivers
+
+    selected = selected_backends(config)
+    real = [item for item in own if set(backends_of(item, selected)) != {SIMULATED}]
+    simulated = [item for item in own if SIMULATED in backends_of(item, selected)]
+    simulation.check_options(config, bool(simulated) or SIMULATED in selected)
+    register_drivers(config, real, torchs)
+    if simulated:
+        from rpctest.simulation.search.driver import register_driver
+
+        register_driver(config, simulated)
 
 
 def _rank_plugin(request: pytest.FixtureRequest) -> Any:

@@ -24,6 +24,7 @@ from rpctest.descriptors import receive_descriptors
 from rpctest.stacks import without_launchers
 
 BecomeRank = Callable[[messages.StartRank, int], None]
+BeforeFork = Callable[[messages.StartRank], None]
 
 # These end the test's body, and get stacks without the GIL.
 ABORT_SIGNAL = signal.SIGUSR2
@@ -36,10 +37,12 @@ def load_plan() -> messages.ServerPlan:
 
 
 def serve(
-    become_rank: BecomeRank, earlier_threads: Collection[threading.Thread] = ()
+    become_rank: BecomeRank,
+    earlier_threads: Collection[threading.Thread] = (),
+    before_fork: BeforeFork = lambda request: None,
 ) -> NoReturn:
     """Start ranks on request, until the driver closes the channel or dies."""
-    server = _Server(become_rank)
+    server = _Server(become_rank, before_fork)
     try:
         server.run([threading.current_thread(), *earlier_threads])
     except (EOFError, ConnectionError):
@@ -61,8 +64,9 @@ def kill_group(pid: int) -> None:
 
 
 class _Server:
-    def __init__(self, become_rank: BecomeRank) -> None:
+    def __init__(self, become_rank: BecomeRank, before_fork: BeforeFork) -> None:
         self._become_rank = become_rank
+        self._before_fork = before_fork
         self._channel = Connection(int(os.environ[messages.CHANNEL_VARIABLE]))
         self._wakeup, self._signals = socket.socketpair()
         self._terminal = load_plan().terminal
@@ -117,6 +121,7 @@ class _Server:
 
     def _start(self, request: messages.StartRank) -> None:
         descriptors = receive_descriptors(self._channel, 3)
+        self._before_fork(request)
         pid = os.fork()
         if pid == 0:
             self._run_child(request, *descriptors)

@@ -21,6 +21,7 @@ _LAUNCHERS = (
     str(_KIT / "collectives"),
     str(_KIT / "control.py"),
     str(_KIT / "server.py"),
+    str(_KIT / "simulation"),
 )
 _THREAD_STARTERS = ("_bootstrap", "_bootstrap_inner", "run")
 

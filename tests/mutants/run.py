@@ -16,6 +16,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from tests.mutants.editing import StaleVariantError, copy_runtime, edited_source
+from tests.mutants.races import RACES
 from tests.mutants.variants import VARIANTS
 
 # Many variants hang a case, so this is shorter than the suite's own limit.
@@ -118,10 +119,16 @@ def examine(variants):
 
 
 def main():
-    by_name = {variant.name: variant for variant in VARIANTS}
+    by_name = {variant.name: variant for variant in VARIANTS + RACES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="VARIANT", help="default: all")
-    names = parser.parse_args().names or list(by_name)
+    parser.add_argument(
+        "--races", action="store_true", help="the simulator's mutants: some survive"
+    )
+    arguments = parser.parse_args()
+    names = arguments.names or [
+        v.name for v in (RACES if arguments.races else VARIANTS)
+    ]
     if unknown := [name for name in names if name not in by_name]:
         parser.error(f"unknown variants {unknown}; choose from {', '.join(by_name)}")
     try:

@@ -9,6 +9,7 @@ import rpctest
 from rpcbackends.transports import backend_names
 from tests.mutants import run
 from tests.mutants.editing import PACKAGE, StaleVariantError, Variant, edited_source
+from tests.mutants.races import RACES
 from tests.mutants.variants import VARIANTS
 
 CASES = Path(rpctest.__file__).parent / "conformance" / "cases"
@@ -31,7 +32,7 @@ def package(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", VARIANTS + RACES, ids=lambda variant: variant.name)
 def test_variant_still_applies(variant):
     original = ast.unparse(ast.parse((PACKAGE / variant.file).read_text()))
     assert edited_source(variant) != original

@@ -49,6 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="drop, delay, duplicate and reorder messages by this seed, or 'random'",
     )
     parser.add_argument(
+        "--seeds",
+        "--rpc-seeds",
+        type=_positive,
+        metavar="N",
+        help="with --backend simulated, the schedules to try for each case",
+    )
+    parser.add_argument(
+        "--seed",
+        "--rpc-seed",
+        type=int,
+        metavar="S",
+        help="the one seed to run, as a failure named it",
+    )
+    parser.add_argument(
         "--known-failures",
         action="append",
         default=[],
@@ -72,6 +86,9 @@ def run(arguments: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         return _USAGE_ERROR
+    if arguments.seeds and "simulated" not in (arguments.backend or ()):
+        print("--seeds needs --backend simulated", file=sys.stderr)
+        return _USAGE_ERROR
     command = [sys.executable, "-P", "-m", "rpctest.conformance"]
     with subprocess.Popen(command + _pytest_arguments(arguments)) as suite:
         previous = {
@@ -90,6 +107,8 @@ def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
         "--topic": arguments.topic,
         "--known-failures": arguments.known_failures,
         "--rpc-chaos": [arguments.chaos],
+        "--rpc-seeds": [arguments.seeds],
+        "--rpc-seed": [arguments.seed],
         "--conformance-json": [arguments.json],
         "--conformance-html": [arguments.html],
         "--junitxml": [arguments.junit],

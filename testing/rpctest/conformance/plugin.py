@@ -1,5 +1,6 @@
 """The pytest plugin of the suite: known failures, topics and the reports."""
 
+import shlex
 import signal
 import time
 from collections.abc import Generator
@@ -16,8 +17,10 @@ from rpctest.conformance.progress import Progress
 from rpctest.conformance.results import Case, Outcome, Report, Result
 from rpctest.driver import chaos
 from rpctest.driver.own_tests import TIMEOUT
-from rpctest.runtimes import Feature, known_backends, runtime_for
+from rpctest.runtimes import SIMULATED, Feature, known_backends, runtime_for
 from rpctest.settings import in_rank_process, selected_backends
+from rpctest.simulation.search.driver import MAY_BE_UNSUPPORTED
+from rpctest.simulation.search.seeds import COMMAND
 
 pytest.register_assert_rewrite("rpctest.conformance.cases")
 
@@ -43,7 +46,8 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
         config.option.rpc_backend = [
             runtime.name
             for runtime in map(runtime_for, known_backends())
-            if not runtime.why_unavailable()
+            if runtime.name != SIMULATED
+            and not runtime.why_unavailable()
             and (Feature.FAULTS in runtime.features or not is_chaotic)
         ]
 
@@ -103,6 +107,10 @@ class Examiner:
     def pytest_itemcollected(self, item: pytest.Function) -> None:
         case = item.stash[_CASE] = case_of(item)
         self._cases.append(case)
+        item.stash[MAY_BE_UNSUPPORTED] = True
+        item.stash[COMMAND] = (
+            f"python -m rpctest.conformance -k {shlex.quote(item.name)}"
+        )
         topics = runtime_for(case.backend).topics
         if topics is not None and case.topic not in topics:
             reason = f"{UNSUPPORTED}: the runtime does not offer this topic"

@@ -50,10 +50,18 @@ def _choose_seed(config: pytest.Config) -> int:
 
 
 def record(item: pytest.Item, seed: int, counts: Iterable[Mapping[str, int]]) -> str:
-    """Attach the ranks' counts to the test, and return a note for its failure."""
+    """Attach the ranks' counts to the test, and describe them."""
     total = sum(map(Counter, counts), Counter[str]())
     item.user_properties += [(_PROPERTY_PREFIX + name, n) for name, n in total.items()]
-    return f"{describe(seed, total)}\nRepeat it with --rpc-chaos {seed}"
+    return describe(seed, total)
+
+
+def advice(seed: int) -> str:
+    return (
+        f"--rpc-chaos {seed} draws the same faults, but threads and timing differ, so "
+        "it may pass. For a failure that replays exactly, search with "
+        f"--rpc-backend simulated --rpc-seeds 100 --rpc-chaos {seed}"
+    )
 
 
 def describe(seed: int, counts: Counter[str]) -> str:

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -50,6 +50,8 @@ class Launcher:
         files: Iterable[Path],
         backends: Iterable[str],
         terminal: int,
+        runner: str,
+        variables: Mapping[str, str],
     ) -> None:
         default_method = "fork" if sys.platform == "linux" else "spawn"
         spawn = (config.getoption("rpc_start_method") or default_method) == "spawn"
@@ -62,6 +64,7 @@ class Launcher:
             _seed_options(config),
             _session_attributes(config),
             terminal,
+            runner,
         )
         self.directory = Path(tempfile.mkdtemp(prefix="rpctest-"))
         plan_file = self.directory / "plan.pickle"
@@ -73,6 +76,7 @@ class Launcher:
         self.channel, theirs = channel_pair()
         import_path = config.stash.get(STARTUP_PATH, sys.path)
         environment = rank_environment() | {
+            **variables,
             messages.PLAN_VARIABLE: str(plan_file),
             messages.CHANNEL_VARIABLE: str(theirs.fileno()),
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, import_path)),

@@ -1,6 +1,5 @@
 """Keeps ranks waiting, at barriers and for flags, until they may go on."""
 
-import time
 from typing import Any, NamedTuple
 
 from rpctest.driver.ranks import Rank, Ranks
@@ -38,7 +37,7 @@ class Meetings:
         self.flags: dict[str, bytes] = {}
 
     def add(self, rank: Rank, request: Request) -> None:
-        self._waiters.append(Waiter(rank, request, time.monotonic()))
+        self._waiters.append(Waiter(rank, request, self._ranks.clock()))
 
     def at(self, stage: Stage) -> list[Waiter]:
         return [
@@ -90,7 +89,7 @@ class Meetings:
         """Let the ranks at a Hypothesis test start, once no other can still come."""
         while joining := self._waiting_for(JoinExamples):
             first = joining[0]
-            is_overdue = time.monotonic() > first.since + _EXAMPLES_SECONDS
+            is_overdue = self._ranks.clock() > first.since + _EXAMPLES_SECONDS
             is_overdue &= not first.request.action.is_whole_test
             if not is_overdue and not self._is_everyone(joining + self._parked()):
                 return

@@ -12,8 +12,9 @@ from rpctest.cluster import UNSUPPORTED, NotInRankError
 from rpctest.driver import report
 from rpctest.driver.run import Run
 from rpctest.driver.runs import Runs
+from rpctest.messages import Job
 from rpctest.modes import ExecMode
-from rpctest.runtimes import Feature, runtime_for
+from rpctest.runtimes import SIMULATED, Feature, runtime_for
 from rpctest.spec import DEFAULT_WORLD_SIZE, Spec, check_world_size, spec_of
 
 # Another plugin may set this on a test, to override its timeout.
@@ -44,9 +45,14 @@ class Driver:
         self._config = config
         self._runs = runs
         self._backends = backends
+        self._items = set(items)
         for item in items:
             # Not the hook `pytest_pyfunc_call`, which unittest classes bypass.
             item.runtest = functools.partial(self._call, item)  # type: ignore[method-assign]
+
+    @staticmethod
+    def takes(backend: str) -> bool:
+        return backend != SIMULATED
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(
@@ -61,7 +67,7 @@ class Driver:
         self, item: pytest.Function
     ) -> Generator[None, None, None]:
         yield
-        spec = spec_of(item)
+        spec = spec_of(item) if item in self._items else None
         if spec and not self._config.getoption("setuponly", False):
             self._spec, self._turns = spec, self._turns_of(item, spec)
             self._run = self._set_up(item, self._turns[0], "setup")
@@ -73,16 +79,10 @@ class Driver:
             self._complete(item, turn, self._set_up(item, turn, "call"))
 
     def _turns_of(self, item: pytest.Function, spec: Spec) -> list[_Turn]:
-        parameters = _parameters(item)
-        # pytest cannot parametrize a unittest class, so one test covers them all.
-        backends = (
-            [str(parameters["rpc_backend"])]
-            if parameters
-            else pinned_backends(item.cls) or self._backends
-        )
+        backends = backends_of(item, self._backends)
         sizes = _world_sizes(item, spec)
         turns = []
-        for backend in backends:
+        for backend in filter(self.takes, backends):
             for number, size in enumerate(sizes):
                 title = [f"stage {number}"] if spec.stages else []
                 title += [f"world size {size}"] if len(sizes) > 1 else []
@@ -91,19 +91,23 @@ class Driver:
                 turns.append(_Turn(backend, size, stage, ", ".join(title)))
         return turns
 
-    def _set_up(self, item: pytest.Function, turn: _Turn, when: str) -> Run:
-        spec = self._spec
-        self._check_support(item, turn.backend)
-        job = self._runs.job(
+    def _job(self, item: pytest.Function, turn: _Turn) -> Job:
+        return self._runs.job(
             item,
             turn.world_size,
             backend=turn.backend,
             stage=turn.stage,
             shared_fixtures=sharing.pack_shared(item),
-            check_collectives=spec.check_collectives,
+            check_collectives=self._spec.check_collectives,
         )
-        timeout = spec.timeout or float(self._config.getini("rpctest_timeout"))
-        timeout = item.stash.get(TIMEOUT, timeout)
+
+    def _timeout(self, item: pytest.Function) -> float:
+        timeout = self._spec.timeout or float(self._config.getini("rpctest_timeout"))
+        return item.stash.get(TIMEOUT, timeout)
+
+    def _set_up(self, item: pytest.Function, turn: _Turn, when: str) -> Run:
+        self._check_support(item, turn.backend)
+        job, timeout = self._job(item, turn), self._timeout(item)
         run = self._runs.start(Run, item, job, timeout, _DELIBERATE_SECONDS)
         with self._runs.guarding(run):
             run.set_up()
@@ -132,6 +136,15 @@ class Driver:
         # By value, as a transport's `Feature` will do too.
         if missing := [f.name for f in required if f.value not in runtime.features]:
             raise report.skip(f"{UNSUPPORTED}: the backend lacks {', '.join(missing)}")
+
+
+def backends_of(item: pytest.Function, selected: Sequence[str]) -> Sequence[str]:
+    if parameters := _parameters(item):
+        return [str(parameters["rpc_backend"])]
+    # pytest cannot parametrize a unittest class, so one test covers them all.
+    if item.get_closest_marker(SIMULATED):
+        return [SIMULATED]
+    return pinned_backends(item.cls) or selected
 
 
 def _parameters(item: pytest.Function) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rpctest import torch_classes
 from rpctest.driver.own_tests import Driver
 from rpctest.driver.runs import Runs
 from rpctest.driver.torch_tests import TorchDriver
+from rpctest.runtimes import default_backend
 from rpctest.settings import selected_backends
 from rpctest.spec import spec_of
 
@@ -20,25 +21,25 @@ def register_drivers(
     torchs: Sequence[pytest.Function],
 ) -> None:
     """Take on the `dist_init` tests, and those written for torch's harness."""
-    backends = selected_backends(config)
+    backends = list(filter(Driver.takes, selected_backends(config)))
     items = [*own, *(item for item in torchs if not torch_classes.why_stock(item))]
     files = dict.fromkeys(item.path for item in items)
-    runs = Runs(config, files, backends if _need_torch(own) else []) if items else None
+    runs = Runs(config, files, backends if need_torch(own) else []) if items else None
     plugins = config.pluginmanager
     if runs:
-        plugins.register(_WarmUp(config, runs, items))
+        plugins.register(WarmUp(config, runs, items))
         plugins.register(Driver(config, runs, own, backends))
-    plugins.register(TorchDriver(runs, torchs, backends[0]))
+    plugins.register(TorchDriver(runs, torchs, [*backends, default_backend()][0]))
 
 
-def _need_torch(items: Sequence[pytest.Item]) -> bool:
+def need_torch(items: Sequence[pytest.Item]) -> bool:
     specs = filter(None, map(spec_of, items))
     return "torch" in sys.modules or any(
         spec.setup_rpc or spec.setup_process_group for spec in specs
     )
 
 
-class _WarmUp:
+class WarmUp:
     def __init__(
         self, config: pytest.Config, runs: Runs, items: Sequence[pytest.Item]
     ) -> None:

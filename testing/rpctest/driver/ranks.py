@@ -68,6 +68,10 @@ class Ranks:
     def alive(self) -> list[Rank]:
         return [rank for rank in self.all if rank.is_alive]
 
+    def clock(self) -> float:
+        """Return the time, as the ranks see it."""
+        return time.monotonic()
+
     def reserve_port(self) -> int:
         """Return a port that only a listener that asks for it by number can get."""
         self._reservation = socket.socket()

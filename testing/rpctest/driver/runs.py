@@ -9,7 +9,7 @@ import random
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,17 +30,27 @@ AnyRun = TypeVar("AnyRun", bound=Run)
 class Runs:
     """Shared by the drivers of `dist_init` tests and of torch's."""
 
+    runner = "rpctest.rank.runner:RankRunner"
+    server_environment: Mapping[str, str] = {}
+
     def __init__(
         self, config: pytest.Config, files: Iterable[Path], preloaded: Sequence[str]
     ) -> None:
         self.chaos_seed = config.stash.get(chaos.SEED, None)
         self._config = config
         self._seed = _choose_seed(config)
+        self._is_capturing = config.getoption("capture", "no") != "no"
         self._port_at_start = os.environ.get("MASTER_PORT")
         # Collection is over, so pytest is not capturing it at this moment.
         self._terminal = os.dup(2)
         self._new_launcher = functools.partial(
-            Launcher, config, list(files), preloaded, self._terminal
+            Launcher,
+            config,
+            list(files),
+            preloaded,
+            self._terminal,
+            self.runner,
+            self.server_environment,
         )
         self._launcher = self._new_launcher()
         config.add_cleanup(self._close)
@@ -87,19 +97,8 @@ class Runs:
         timeout: float,
         patience: float,
     ) -> AnyRun:
-        self.warm_up()
-        if self._launcher.startup_error:
-            pytest.fail(self._launcher.startup_error, pytrace=False)
-        self._warn_of_stray_threads()
-        ranks = Ranks(self._launcher)
+        ranks = Ranks(self.ready_launcher())
         item.addfinalizer(ranks.close)
-        # A fixture may have chosen a rendezvous, and may serve it.
-        if not job.torch_test and os.environ.get("MASTER_PORT") == self._port_at_start:
-            address = {
-                "MASTER_ADDR": LOOPBACK,
-                "MASTER_PORT": str(ranks.reserve_port()),
-            }
-            job = dataclasses.replace(job, environment=job.environment | address)
         run = kind(
             ranks,
             Ledger(job.world_size, patience, time.monotonic),
@@ -107,8 +106,22 @@ class Runs:
             functools.partial(converse, self._config),
         )
         with self.guarding(run):
-            ranks.start(job, self._config.getoption("capture", "no") != "no")
+            ranks.start(self.with_rendezvous(job, ranks), self._is_capturing)
         return run
+
+    def ready_launcher(self) -> Launcher:
+        self.warm_up()
+        if self._launcher.startup_error:
+            pytest.fail(self._launcher.startup_error, pytrace=False)
+        self._warn_of_stray_threads()
+        return self._launcher
+
+    def with_rendezvous(self, job: messages.Job, ranks: Ranks) -> messages.Job:
+        # A fixture may have chosen a rendezvous, and may serve it.
+        if job.torch_test or os.environ.get("MASTER_PORT") != self._port_at_start:
+            return job
+        address = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(ranks.reserve_port())}
+        return dataclasses.replace(job, environment=job.environment | address)
 
     def _warn_of_stray_threads(self) -> None:
         threads, self._launcher.stray_threads = self._launcher.stray_threads, []
@@ -157,13 +170,14 @@ class Runs:
                 item.add_report_section(section, kind, text)
         run.ranks.close()
         results = [run.finished[rank] for rank in sorted(run.finished)]
-        _relay(item, results)
+        relay(item, results)
         notes = [f"This was {title}." if title else ""]
         if run.is_seeded:
             notes.append(f"Repeat its random numbers with --rpc-seed {self._seed}")
         if self.chaos_seed is not None:
             counts = (result.faults for result in results)
             notes.append(chaos.record(item, self.chaos_seed, counts))
+            notes.append(chaos.advice(self.chaos_seed))
         footer = "\n".join(filter(None, notes))
         return report.outcome(run.findings, run.hang, run.collectives, footer)
 
@@ -176,7 +190,7 @@ def _choose_seed(config: pytest.Config) -> int:
     return random.SystemRandom().randrange(1_000_000)
 
 
-def _relay(item: pytest.Item, results: Sequence[messages.Finished]) -> None:
+def relay(item: pytest.Item, results: Sequence[messages.Finished]) -> None:
     """Pass on to pytest, once each, what the ranks recorded."""
     recorded = dict.fromkeys(found for result in results for found in result.warnings)
     for text, category, filename, line in recorded:

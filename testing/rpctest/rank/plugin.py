@@ -6,6 +6,7 @@ files, so that a rank runs its test through pytest itself.
 
 import json
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Generator
@@ -29,7 +30,7 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, None, None]:
     # Registered here, once, since that takes milliseconds.
     plan = server.load_plan()
-    runner = RankRunner(early_config, Generators())
+    runner = pkgutil.resolve_name(plan.runner)(early_config, Generators())
     early_config.pluginmanager.register(runner, RANK_PLUGIN)
     early_config.pluginmanager.register(Isolation(early_config, plan))
     early_config.pluginmanager.register(_Collector(plan, runner))
@@ -75,7 +76,9 @@ class _Collector:
             channel = int(os.environ[messages.CHANNEL_VARIABLE])
             self._become_rank(messages.StartRank(*request), channel)
         make_forks_cheap()
-        server.serve(self._become_rank, self._threads_of_plugins)
+        server.serve(
+            self._become_rank, self._threads_of_plugins, self._runner.before_fork
+        )
 
     def _become_rank(self, request: messages.StartRank, channel: int) -> NoReturn:
         os.set_inheritable(channel, False)

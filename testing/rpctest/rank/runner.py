@@ -42,6 +42,9 @@ class RankRunner:
         self._config = config
         self._generators = generators
 
+    def before_fork(self, request: messages.StartRank) -> None:
+        """Prepare the server to fork that rank."""
+
     def join(self, request: messages.StartRank, channel: Connection) -> None:
         """Make this process the rank that was asked for."""
         self._request = request
@@ -52,12 +55,15 @@ class RankRunner:
         self._interruptible = False
         signal.signal(ABORT_SIGNAL, self._on_abort_signal)
         self._observer = Observer(runtime_for(self._job.backend))
-        self._control = Control(channel, self._answer)
+        self._control = self._connect(channel)
         self._debugger = Debugger(self._rank, self._control)
         self._finished = messages.Finished()
         self._healthy = True
         self._has_exited = False
         self._exit_code = 0
+
+    def _connect(self, channel: Connection) -> Control:
+        return Control(channel, self._answer)
 
     def _answer(self, question: object) -> object:
         if isinstance(question, messages.Probe):

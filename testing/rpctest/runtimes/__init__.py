@@ -2,6 +2,7 @@
 
 from rpctest.runtimes.base import Errors, Feature, Runtime
 from rpctest.runtimes.registry import (
+    SIMULATED,
     TENSORPIPE,
     default_backend,
     known_backends,
@@ -10,6 +11,7 @@ from rpctest.runtimes.registry import (
 from rpctest.runtimes.tensorpipe import torch_has_tensorpipe
 
 __all__ = [
+    "SIMULATED",
     "TENSORPIPE",
     "Errors",
     "Feature",

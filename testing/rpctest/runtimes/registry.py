@@ -7,16 +7,19 @@ from rpctest.runtimes.base import Runtime
 
 ENTRY_POINT_GROUP = "rpctest.runtimes"
 TENSORPIPE = "tensorpipe"
+SIMULATED = "simulated"
 
 _NATIVE = "rpctest.runtimes.native:NativeRuntime"
 _TORCH = "rpctest.runtimes.tensorpipe:TorchRuntime"
+_SIMULATOR = "rpctest.simulation.runtime:SimulatedRuntime"
 
 
 @functools.cache
 def _adapters() -> dict[str, str]:
     from rpcbackends.transports import backend_names
 
-    adapters = dict.fromkeys(backend_names(), _NATIVE) | {TENSORPIPE: _TORCH}
+    adapters = dict.fromkeys(backend_names(), _NATIVE)
+    adapters |= {TENSORPIPE: _TORCH, SIMULATED: _SIMULATOR}
     for found in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):
         if adapters.setdefault(found.name, found.value) != found.value:
             raise ValueError(
@@ -27,7 +30,7 @@ def _adapters() -> dict[str, str]:
 
 
 def known_backends() -> list[str]:
-    """Name our transports, torch's runtime, and the runtimes that are installed."""
+    """Name our transports, torch's runtime, the simulator and installed runtimes."""
     return list(_adapters())
 
 

@@ -1,0 +1,105 @@
+"""The ways in which a run can depart from the plain schedule.
+
+On the plain schedule threads run in the order in which they woke, each until it
+waits; every message takes `LATENCY`; and nothing fails. A seed stands for a list of
+departures from it. Each says where it applies in terms that survive the removal of
+the others, which is what lets a failure be shrunk.
+"""
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+LATENCY = 1e-5
+HARNESS = -1  # as the sender of what ends a barrier, or a wait for a flag
+
+
+class Process(NamedTuple):
+    stage: int  # which of the runs that make up the test
+    rank: int
+    restarts: int
+
+
+class Point(enum.IntEnum):
+    LINE = 0  # before a line
+    LOCK = 1  # before taking a lock
+    WAKE = 2  # at the end of a wait, or the start of a thread
+
+
+class Site(NamedTuple):
+    """A place where a thread can be switched out."""
+
+    file: str
+    line: int
+    function: str
+    point: Point
+
+
+class Switch(NamedTuple):
+    """At its `visit`th arrival at `site`, a process sets the running thread aside."""
+
+    process: Process
+    site: Site
+    visit: int
+    pause: float  # with none, the thread only goes to the back of the queue
+    to: int | None  # the number of the thread to run instead
+
+
+class Collect(NamedTuple):
+    """The garbage collector runs."""
+
+    process: Process
+    site: Site
+    visit: int
+
+
+class Delay(NamedTuple):
+    """The `number`th message of a kind between two ranks is slow."""
+
+    stage: int
+    source: int
+    target: int
+    kind: str
+    number: int
+    seconds: float
+
+
+class FaultKind(enum.StrEnum):
+    KILL = "kill"
+    RESTART = "restart"  # a kill, then a new process after `seconds`
+    FREEZE = "freeze"
+    PARTITION = "partition"  # nothing passes between `ranks` and the rest
+    CUT = "cut"  # the connections between two ranks break, with what they carry
+
+
+class Fault(NamedTuple):
+    """It strikes `ranks` when the test's body has sent `after` messages."""
+
+    stage: int
+    after: int
+    kind: FaultKind
+    ranks: tuple[int, ...]
+    seconds: float
+
+
+Choice = Switch | Collect | Delay | Fault
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides a run."""
+
+    seed: int
+    fault_kinds: Collection[FaultKind] = ()
+    script: tuple[Choice, ...] | None = None  # if given, these and no other choices
+
+    @property
+    def switches_in_the_runtime(self) -> bool:
+        """Whether threads can switch at each of the runtime's lines, which is slow."""
+        return self.seed % 3 == 2
+
+    @property
+    def sends_at_once(self) -> bool:
+        """Whether a connection takes frames without the help of its writer."""
+        return self.seed % 5 != 4

@@ -1,0 +1,1 @@
+"""One simulated run, as the pytest process conducts it."""

@@ -1,0 +1,189 @@
+"""Lets the ranks take turns, in the order of virtual time.
+
+To a `Run` it is just `Ranks`: replies, signals and kills become events on the timeline.
+"""
+
+import math
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from rpctest import messages
+from rpctest.driver.launcher import Launcher
+from rpctest.driver.ranks import Rank, Ranks
+from rpctest.server import DUMP_SIGNAL
+from rpctest.simulation import turns
+from rpctest.simulation.choices import HARNESS, Plan, Process
+from rpctest.simulation.conducting.network import Network
+from rpctest.simulation.conducting.processes import STUCK_SECONDS, Processes, Stuck
+from rpctest.simulation.conducting.timeline import Timeline
+from rpctest.simulation.conducting.trace import Event, Topic
+
+_NETWORK = turns.Listen, turns.Dial, turns.Packet, turns.Hangup
+
+
+@dataclass(eq=False, kw_only=True)
+class SimulatedRank(Rank):
+    conductor: "Conductor" = field(repr=False)
+    real: Rank
+    alarm: float  # when its next turn is due
+    inbox: list[object] = field(default_factory=list)
+
+    def deliver(self, message: object) -> None:
+        self.inbox.append(message)
+        self.alarm = min(self.alarm, self.conductor.timeline.now)
+
+    def send(self, message: object) -> None:
+        self.conductor.reply(self, message)
+
+    def signal(self, number: int) -> None:
+        self.conductor.signal(self, number)
+
+    def kill(self) -> None:
+        self.killed |= self.is_alive
+        self.signal(signal.SIGKILL)
+
+
+class Conductor(Ranks):
+    def __init__(
+        self,
+        launcher: Launcher,
+        plan: Plan,
+        stage: int,
+        turn_seconds: float,
+        converse: Callable[[messages.Prompt], str],
+    ) -> None:
+        self._real = Ranks(launcher)
+        self.files = self._real.files
+        self.simulated: list[SimulatedRank] = []
+        self.all = self.simulated  # type: ignore[assignment]
+        self.plan = plan
+        self.stage = stage
+        self.timeline = Timeline(plan, stage)
+        self.on_packet: Callable[[], None] = lambda: None
+        self.network = Network(self.timeline, lambda: self.on_packet())
+        self.processes = Processes(self._real, converse)
+        self.is_between_messages = False  # an interruption lands in some rank's turn
+        self._turn_seconds = turn_seconds
+        self._news: list[tuple[Rank, object]] = []
+
+    def clock(self) -> float:
+        return self.timeline.now
+
+    def reserve_port(self) -> int:
+        return self._real.reserve_port()
+
+    def start(self, job: messages.Job, capture: bool) -> None:
+        self._real.start(job, capture)
+        self.simulated += map(self._begin, self._real.all)
+
+    def restart(self, number: int) -> None:
+        self.processes.kill(self._real.all[number])
+        self._real.restart(number)
+        self.simulated[number] = self._begin(self._real.all[number])
+        self.record(number, Topic.FAULT, "restarts")
+
+    def _begin(self, real: Rank) -> SimulatedRank:
+        self.processes.await_pids()
+        process = Process(self.stage, real.number, real.restarts)
+        real.send(turns.Begin(process, self.plan))
+        return SimulatedRank(
+            real.number,
+            real.channel,
+            real.pid,
+            restarts=real.restarts,
+            conductor=self,
+            real=real,
+            alarm=self.timeline.now,
+        )
+
+    def close(self) -> None:
+        self._real.close()
+
+    def record(self, rank: int, topic: Topic, text: str) -> None:
+        self.timeline.events.append(Event(self.timeline.now, rank, topic, text))
+
+    def reply(self, rank: SimulatedRank, message: object) -> None:
+        timeline = self.timeline
+        seconds, delay = timeline.latency(HARNESS, rank.number, "reply")
+        if delay:
+            text = "hears late from the harness"
+            timeline.events.append(
+                Event(timeline.now, rank.number, Topic.HARNESS, text, delay)
+            )
+        timeline.at(timeline.now + seconds, lambda: rank.deliver(message))
+
+    def signal(self, rank: SimulatedRank, number: int) -> None:
+        if not rank.is_alive:
+            return
+        if number == signal.SIGKILL:
+            self.processes.kill(rank.real)
+            self._end(rank, -signal.SIGKILL)
+        elif number in (signal.SIGSTOP, signal.SIGCONT):
+            rank.frozen = number == signal.SIGSTOP
+        elif number == DUMP_SIGNAL:
+            rank.real.signal(number)
+        else:
+            rank.deliver(turns.Signal(rank.pid or 0, number))
+
+    @property
+    def next_event(self) -> float:
+        """When anything will happen next."""
+        if self._news:
+            return self.timeline.now
+        alarms = (rank.alarm for rank in self._runnable())
+        return min([self.timeline.next_due, *alarms])
+
+    def _runnable(self) -> list[SimulatedRank]:
+        return [r for r in self.simulated if r.exit_code is None and not r.frozen]
+
+    def events(self, timeout: float | None) -> Iterator[tuple[Rank, object]]:
+        """Play one turn, if one is due within `timeout` virtual seconds."""
+        timeline = self.timeline
+        limit = math.inf if timeout is None else timeline.now + timeout
+        timeline.now = max(timeline.now, min(self.next_event, limit))
+        timeline.run_due()
+        if not self._news and (runnable := self._runnable()):
+            rank = min(runnable, key=lambda rank: rank.alarm)
+            if rank.alarm <= timeline.now:
+                rank.alarm = math.inf
+                self._play(rank, min(self.next_event, limit))
+        news, self._news = self._news, []
+        return iter(news)
+
+    def _play(self, rank: SimulatedRank, horizon: float) -> None:
+        inbox, rank.inbox = rank.inbox, []
+        turn = turns.Turn(self.timeline.now, inbox, horizon)
+        match self.processes.play(rank.real, turn, self._turn_seconds):
+            case turns.Rest(now, outbox, alarm, exit_code):
+                self.timeline.now, rank.alarm = now, alarm
+                for time, message in outbox:
+                    self._handle(rank, message, time)
+                if exit_code is not None:
+                    self._end(rank, exit_code)
+            case messages.Exited(_, code):
+                self._end(rank, code)
+            case Stuck(True, stack):
+                what = f"a wait in native code (it slept for {STUCK_SECONDS} s)"
+                self._news.append((rank, turns.Uncontrolled(what, stack)))
+                rank.kill()
+            case Stuck() as stuck:
+                self._news.append((rank, stuck))
+                rank.kill()
+
+    def _handle(self, rank: SimulatedRank, message: object, time: float) -> None:
+        events = self.timeline.events
+        if isinstance(message, _NETWORK):
+            self.network.handle(rank, message, time)
+        elif isinstance(message, turns.Made):
+            choice = message.choice
+            events.append(Event(time, rank.number, Topic.SWITCH, message, choice))
+        elif isinstance(message, turns.Note):
+            events.append(Event(time, rank.number, Topic.CODE, message))
+        else:
+            self._news.append((rank, message))
+
+    def _end(self, rank: SimulatedRank, code: int) -> None:
+        rank.exit_code = code
+        self.network.lose(rank)
+        self._news.append((rank, messages.Exited(rank.pid or 0, code)))

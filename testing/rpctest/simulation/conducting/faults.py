@@ -1,0 +1,71 @@
+"""Strikes the test's body with the faults that the seed chose."""
+
+import signal
+
+from rpctest.simulation.choices import Fault, FaultKind
+from rpctest.simulation.conducting.conductor import Conductor
+from rpctest.simulation.conducting.trace import Event, Topic
+from rpctest.simulation.strategies import faults_of
+
+
+class Saboteur:
+    def __init__(self, conductor: Conductor) -> None:
+        self.restarting: set[int] = set()  # ranks that have yet to reach the body
+        self._conductor = conductor
+        self._timeline = conductor.timeline
+        self._pending: list[Fault] = []
+        self._struck: list[Fault] = []
+        self._packets = 0
+        self._is_armed = False
+        conductor.on_packet = self._count
+
+    def arm(self) -> None:
+        conductor = self._conductor
+        size = len(conductor.simulated)
+        self._pending = list(faults_of(conductor.plan, conductor.stage, size))
+        self._packets, self._is_armed = 0, True
+
+    def disarm(self) -> None:
+        self._is_armed = False
+
+    def _count(self) -> None:
+        self._packets += 1
+        if self._pending and self._pending[0].after <= self._packets:
+            fault = self._pending.pop(0)
+            self._timeline.at(self._timeline.now, lambda: self._strike(fault))
+
+    def _strike(self, fault: Fault) -> None:
+        conductor, timeline = self._conductor, self._timeline
+        rank = conductor.simulated[fault.ranks[0]]
+        is_fatal = fault.kind in (FaultKind.KILL, FaultKind.RESTART)
+        # With nobody left, the test would pass without having run.
+        is_last = is_fatal and len(conductor.alive) == 1
+        if not self._is_armed or not rank.is_alive or rank.frozen or is_last:
+            return
+        timeline.events.append(
+            Event(timeline.now, rank.number, Topic.FAULT, fault, fault)
+        )
+        self._struck.append(fault)
+        for witness in conductor.simulated:
+            witness.inbox.append(fault)
+        end = timeline.now + fault.seconds
+        match fault.kind:
+            case FaultKind.KILL:
+                rank.kill()
+            case FaultKind.RESTART:
+                rank.kill()
+                timeline.at(end, lambda: self._restart(rank.number))
+            case FaultKind.FREEZE:
+                rank.signal(signal.SIGSTOP)
+                timeline.at(end, lambda: rank.signal(signal.SIGCONT))
+            case FaultKind.PARTITION:
+                conductor.network.partition(fault.ranks, fault.seconds)
+            case FaultKind.CUT:
+                conductor.network.cut(fault.ranks)
+
+    def _restart(self, number: int) -> None:
+        ranks = self._conductor.simulated
+        if self._is_armed and not ranks[number].is_alive:
+            self._conductor.restart(number)
+            ranks[number].inbox += self._struck
+            self.restarting.add(number)

@@ -1,0 +1,95 @@
+"""Runs a test in a rank that takes turns with the others."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import pytest
+
+from rpctest import messages
+from rpctest.control import Aborted, Control
+from rpctest.rank.runner import RankRunner
+from rpctest.rank.seeds import Generators
+from rpctest.simulation import history, turns
+from rpctest.simulation.choices import Fault
+from rpctest.simulation.rank import entropy, scheduler, takeover, threads, tracing
+from rpctest.simulation.rank.scheduler import Scheduler, Waiters, here
+
+
+class SimulatedControl(Control):
+    """Its messages go with the turns, so it needs no thread."""
+
+    def __init__(self, running: Scheduler, answer: Callable[[object], object]) -> None:
+        self._scheduler = running
+        self._ids = itertools.count()
+        self._replies: dict[int, messages.Reply] = {}
+        self._waiters: dict[int, Waiters] = {}
+        running.handlers[messages.Reply] = self._on_reply
+        running.handlers[messages.TakeSnapshot] = lambda m: self.tell(answer(m))
+
+    def tell(self, message: object) -> None:
+        self._scheduler.send(message)
+
+    def ask(self, action: object, seconds: float | None = None) -> Any:
+        __tracebackhide__ = True
+        if isinstance(action, messages.Prompt):
+            return self._scheduler.converse(action)
+        is_main = threading.current_thread() is threading.main_thread()
+        request = messages.Request(next(self._ids), action, is_main)
+        waiters = self._waiters[request.id] = Waiters()
+        self.tell(request)
+        if not waiters.wait_for(lambda: request.id in self._replies, seconds):
+            return None
+        reply = self._replies.pop(request.id)
+        if reply.refusal is not None:
+            raise Aborted(reply.refusal)
+        return reply.value
+
+    def _on_reply(self, reply: messages.Reply) -> None:
+        self._replies[reply.id] = reply
+        self._waiters.pop(reply.id).wake_all()
+
+
+class SimulatedRunner(RankRunner):
+    def __init__(self, config: pytest.Config, generators: Generators) -> None:
+        super().__init__(config, generators)
+        takeover.take_over()
+
+    def before_fork(self, request: messages.StartRank) -> None:
+        # For what modules draw as they notice the fork.
+        entropy.reseed(f"{request.rank} {request.restarts}")
+
+    def _connect(self, channel: Connection) -> Control:
+        running = scheduler.active = Scheduler(channel)
+        test = self._job.key.partition("::")[2]
+        entropy.reseed(f"{test} {running.plan.seed} {tuple(running.process)}")
+        takeover.stop_collecting()
+        running.handlers[Fault] = history.struck.append
+        running.handlers[turns.Signal] = lambda sent: running.interrupt(sent.number)
+        control = SimulatedControl(running, self._answer)
+        _end_the_turn_at_exit()
+        running.start()
+        return control
+
+    def _answer(self, question: object) -> object:
+        calls, stacks = self._observer.snapshot()
+        return messages.Snapshot(threads.describe_waits() + calls, stacks)
+
+    def _run_phases(self, item: pytest.Function) -> None:
+        tracing.trace_this_thread()
+        super()._run_phases(item)
+
+
+def _end_the_turn_at_exit() -> None:
+    real_exit = os._exit
+
+    def _exit(status: int) -> NoReturn:
+        if running := here():
+            running.exit(status)
+        real_exit(status)
+
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"
+    os._exit = _exit

@@ -1,0 +1,107 @@
+"""Makes each line a place to switch threads, and notes what the test's code does.
+
+In a seed that leaves the runtime's lines out, its threads switch at locks and waits.
+"""
+
+import bdb
+import importlib
+import logging
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from rpctest.simulation.choices import Point
+from rpctest.simulation.rank.scheduler import here, required, unswitchable
+from rpctest.simulation.rank.sites import Zone, site_of, zones
+
+_TESTS, _RUNTIME, _LINE = Zone.TESTS, Zone.RUNTIME, Point.LINE
+# The runtime calls these of a value's, as it sends it. They are no part of a story.
+_UNTOLD = ("__", "<")
+
+
+def trace_this_thread() -> None:
+    sys.settrace(_on_call)
+
+
+def _on_call(frame: FrameType, event: str, argument: object) -> Any:
+    zone = zones[frame.f_code.co_filename]
+    if zone is _TESTS:
+        if _is_called_from(frame, _RUNTIME):
+            _note("starts", frame)
+        return _in_tests
+    if zone is _RUNTIME:
+        if frame.f_back and _is_called_from(frame, _TESTS):
+            _note("calls", frame.f_back)
+        if required().plan.switches_in_the_runtime:
+            return _in_runtime
+    return None
+
+
+def _in_tests(frame: FrameType, event: str, argument: object) -> Any:
+    if event == "line":
+        if scheduler := here():
+            scheduler.step(site_of(frame, _LINE), True)
+    elif event == "return" and _is_called_from(frame, _RUNTIME):
+        _note("ends", frame)
+    return _in_tests
+
+
+def _in_runtime(frame: FrameType, event: str, argument: object) -> Any:
+    if event == "line" and (scheduler := here()):
+        scheduler.step(site_of(frame, _LINE), False)
+    return _in_runtime
+
+
+def _is_called_from(frame: FrameType, zone: Zone) -> bool:
+    caller = frame.f_back
+    return (
+        caller is not None
+        and zones[caller.f_code.co_filename] is zone
+        and not frame.f_code.co_name.startswith(_UNTOLD)
+    )
+
+
+def _note(verb: str, frame: FrameType) -> None:
+    if (scheduler := here()) and not scheduler.running.unswitchable:
+        scheduler.note(verb, site_of(frame, _LINE))
+
+
+def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run_unseen(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with unswitchable():
+            return function(*args, **kwargs)
+
+    return run_unseen
+
+
+def install() -> None:
+    # What is imported already and what is logged depend on pytest's arguments. And an
+    # import holds a real lock.
+    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery._find_and_load = _unseen(machinery._find_and_load)
+    logging.Logger.handle = _unseen(logging.Logger.handle)  # type: ignore[method-assign]
+    _share_with_debuggers()
+
+
+def _share_with_debuggers() -> None:
+    """A thread has one trace function, so a debugger's must do our work too."""
+    dispatch = _unseen(bdb.Bdb.trace_dispatch)
+
+    def trace_dispatch(self: Any, frame: FrameType, event: str, argument: Any) -> Any:
+        dispatch(self, frame, event, argument)
+        zone = zones[frame.f_code.co_filename]
+        if event == "call":
+            _on_call(frame, event, argument)
+        elif zone is _TESTS:
+            _in_tests(frame, event, argument)
+        elif zone is _RUNTIME and required().plan.switches_in_the_runtime:
+            _in_runtime(frame, event, argument)
+        return self.trace_dispatch
+
+    def set_continue(self: Any) -> None:
+        self._set_stopinfo(self.botframe, None, -1)  # and goes on tracing
+
+    bdb.Bdb.trace_dispatch = trace_dispatch  # type: ignore[method-assign,assignment]
+    bdb.Bdb.set_continue = set_continue  # type: ignore[method-assign]

@@ -1,0 +1,150 @@
+"""Runs a test once, under a plan."""
+
+import dataclasses
+import functools
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from rpctest import messages
+from rpctest.collectives.ledger import Ledger
+from rpctest.driver import report
+from rpctest.driver.runs import Runs
+from rpctest.driver.terminal import converse
+from rpctest.messages import Verdict
+from rpctest.runtimes import SIMULATED
+from rpctest.simulation.choices import Choice, Plan
+from rpctest.simulation.conducting.conductor import Conductor
+from rpctest.simulation.conducting.run import SimulatedRun
+from rpctest.simulation.conducting.trace import Event, Topic
+
+
+@dataclass
+class Attempt:
+    plan: Plan
+    stages: list[list[Event]] = field(default_factory=list)  # up to any failure
+    outcome: BaseException | None = None
+    symptom: object = None  # equal for runs that fail in the same way
+    uncontrolled: str | None = None
+    is_repeatable: bool = True  # not if real time or the user had a part in it
+    sections: list[tuple[str, str, str]] = field(default_factory=list)
+    results: list[messages.Finished] = field(default_factory=list)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.symptom is not None
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [e.choice for events in self.stages for e in events if e.choice]
+
+    @property
+    def trace(self) -> list[str]:
+        # A failure's own words may quote an address or a temporary path.
+        return [
+            f"rank {event.rank} fails" if event.topic is Topic.FAILURE else str(event)
+            for events in self.stages
+            for event in events
+        ]
+
+
+class SimulatedRuns(Runs):
+    """Its server is apart from the real backends', as it replaces Python's locks."""
+
+    runner = "rpctest.simulation.rank.runner:SimulatedRunner"
+    server_environment = {"PYTHONHASHSEED": "0"}
+
+    def __init__(
+        self, config: pytest.Config, files: Iterable[Path], needs_torch: bool
+    ) -> None:
+        super().__init__(config, files, [SIMULATED] if needs_torch else [])
+
+    def attempt(
+        self,
+        item: pytest.Item,
+        jobs: Sequence[tuple[str, messages.Job]],
+        plan: Plan,
+        timeout: float,
+        is_shown: bool,
+    ) -> Attempt:
+        """Run the test's jobs in turn. Only one that `is_shown` gets the terminal."""
+        attempt = Attempt(plan)
+        for stage, (title, job) in enumerate(jobs):
+            job = dataclasses.replace(job, seed=plan.seed, coverage_config=None)
+            if not is_shown:
+                job = dataclasses.replace(job, debug_rank=None, debug_failures=False)
+            talk = functools.partial(converse, self._config) if is_shown else _go_on
+            conductor = Conductor(self.ready_launcher(), plan, stage, timeout, talk)
+            ledger = Ledger(job.world_size, timeout, conductor.clock)
+            run = SimulatedRun(conductor, ledger, timeout, talk)
+            try:
+                with self.guarding(run):
+                    capture = self._is_capturing or not is_shown
+                    conductor.start(self.with_rendezvous(job, conductor), capture)
+                    run.set_up()
+                    if not run.is_over:
+                        run.complete()
+                _add(attempt, run, title)
+            finally:
+                conductor.close()
+            if attempt.outcome:
+                break
+        return attempt
+
+
+def _go_on(prompt: messages.Prompt) -> str:
+    return "continue\n"
+
+
+def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
+    conductor = run.conductor
+    events = conductor.timeline.events
+    ends = (n + 1 for n, event in enumerate(events) if event.topic is Topic.FAILURE)
+    attempt.stages.append(events[: next(ends, None)])
+    footer = f"This was {title}." if title else ""
+    attempt.outcome = report.outcome(run.findings, run.hang, run.collectives, footer)
+    if type(attempt.outcome) is pytest.fail.Exception:
+        attempt.symptom = len(attempt.stages), _symptom(run)
+    attempt.uncontrolled = run.uncontrolled
+    if run.ran_out_of_time or run.uncontrolled or conductor.processes.was_debugged:
+        attempt.is_repeatable = False
+    attempt.results += [run.finished[rank] for rank in sorted(run.finished)]
+    for rank in conductor.all:
+        section = ", ".join(filter(None, ["call", title, f"rank {rank.number}"]))
+        for kind in ("stdout", "stderr", "log"):
+            attempt.sections.append((section, kind, conductor.read(rank.number, kind)))
+
+
+def _symptom(run: SimulatedRun) -> object:
+    if run.hang:
+        return run.hang.phase, run.hang.is_deadlock
+    problems = (finding.problem for finding in run.findings)
+    failures = (p for p in problems if p.verdict in (Verdict.FAILED, Verdict.CRASHED))
+    return next(((p.verdict, p.phase, p.location) for p in failures), "other")
+
+
+class FolderSnapshot:
+    """Gives each attempt `tmp_path` as the first one found it."""
+
+    def __init__(self, item: pytest.Function) -> None:
+        folder = item.funcargs.get("tmp_path")
+        self._folder = folder if isinstance(folder, Path) else None
+        self._copy = tempfile.TemporaryDirectory(prefix="rpctest-")
+        self._is_used = False
+        item.addfinalizer(self._copy.cleanup)
+        if self._folder:
+            _copy_into(self._folder, self._copy.name)
+
+    def restore(self) -> None:
+        if self._folder and self._is_used:
+            shutil.rmtree(self._folder)
+            _copy_into(self._copy.name, self._folder)
+        self._is_used = True
+
+
+def _copy_into(source: Path | str, target: Path | str) -> None:
+    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)

@@ -1,0 +1,165 @@
+"""Tries the seeds of one test, and explains the first that fails."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pytest
+
+from rpctest import messages
+from rpctest.driver import chaos
+from rpctest.driver.runs import relay
+from rpctest.runtimes import SIMULATED
+from rpctest.simulation.choices import Plan
+from rpctest.simulation.conducting.run import BODY_STARTS
+from rpctest.simulation.conducting.trace import first_difference
+from rpctest.simulation.options import Settings
+from rpctest.simulation.search import diagram, story
+from rpctest.simulation.search.attempts import Attempt, FolderSnapshot, SimulatedRuns
+from rpctest.simulation.search.shrinking import Shrinker
+from rpctest.simulation.strategies import strategy_of
+
+# Another plugin may set this on a test, to name the command that selects it.
+COMMAND = pytest.StashKey[str]()
+_SHRINKING_SECONDS = 120
+_UNOWNED = (
+    "Something that the seed does not own has reached the test: a process id, a "
+    "temporary path, the date, an object's address, or what an earlier run left behind."
+)
+
+
+class UncontrolledError(Exception):
+    """The test needs something that the simulator cannot control."""
+
+    def __init__(self, reason: str, failure: BaseException) -> None:
+        super().__init__(reason)
+        self.failure = failure
+
+
+class Search:
+    def __init__(
+        self,
+        item: pytest.Function,
+        jobs: Sequence[tuple[str, messages.Job]],
+        timeout: float,
+        runs: SimulatedRuns,
+        other_runs: Callable[[], SimulatedRuns],
+    ) -> None:
+        self._item = item
+        self._jobs = jobs
+        self._timeout = timeout
+        self._runs = runs
+        self._other_runs = other_runs
+        self._settings = Settings.of(item)
+        self._folder = FolderSnapshot(item)
+
+    def run(self) -> None:
+        """Raise what pytest should report, unless that is a pass."""
+        settings, has_passed = self._settings, False
+        for seed in settings.seeds:
+            attempt = self._attempt(Plan(seed, settings.fault_kinds), is_shown=True)
+            if settings.trace_folder:
+                lines = "".join(f"{line}\n" for line in attempt.trace)
+                self._save(settings.trace_folder, seed, "txt", lines)
+            if attempt.has_failed:
+                break
+            if settings.checks_replay and attempt.is_repeatable:
+                self._check_replay(attempt)
+            # A skip that depends on the schedule must not end the search.
+            if attempt.outcome and seed == settings.seeds[0]:
+                break
+            has_passed = True
+        notes = self._report(attempt)
+        if attempt.uncontrolled and attempt.outcome:
+            raise UncontrolledError(attempt.uncontrolled, attempt.outcome)
+        if attempt.has_failed:
+            parts = [str(attempt.outcome), self._explain(attempt), *notes]
+            pytest.fail("\n\n".join(parts), pytrace=False)
+        if attempt.outcome and not has_passed:
+            raise attempt.outcome
+
+    def _attempt(
+        self, plan: Plan, is_shown: bool = False, runs: SimulatedRuns | None = None
+    ) -> Attempt:
+        self._folder.restore()
+        runs = runs or self._runs
+        return runs.attempt(self._item, self._jobs, plan, self._timeout, is_shown)
+
+    def _report(self, attempt: Attempt) -> list[str]:
+        for section in attempt.sections:
+            self._item.add_report_section(*section)
+        relay(self._item, attempt.results)
+        if (seed := self._runs.chaos_seed) is None:
+            return []
+        counts = (result.faults for result in attempt.results)
+        return [chaos.record(self._item, seed, counts)]
+
+    def _check_replay(self, attempt: Attempt) -> None:
+        # From another server, whose objects are at other addresses.
+        again = self._attempt(attempt.plan, runs=self._other_runs())
+        if where := first_difference(attempt.trace, again.trace):
+            seed = attempt.plan.seed
+            pytest.fail(
+                f"two runs of seed {seed} part {where}\n\n{_UNOWNED}\n\n"
+                f"Check it again with: {self._command(seed)} --rpc-check-replay",
+                pytrace=False,
+            )
+
+    def _explain(self, failure: Attempt) -> str:
+        seed, shown = failure.plan.seed, failure
+        heading = f"Seed {seed} ({strategy_of(seed)}) fails"
+        if self._settings.shrinks and failure.is_repeatable:
+            shown, remark = self._shrink(failure)
+            heading += remark
+        else:
+            heading += f", with {story.count(failure.choices)}:"
+        lines = [heading, *story.tell(shown.stages[-1])]
+        lines += ["", f"Replay it with: {self._command(seed)}"]
+        if folder := self._settings.diagram_folder:
+            path = self._draw(folder, shown, "\n".join(lines))
+            lines.append(f"Its diagram is in {path}")
+        return "\n".join(lines)
+
+    def _shrink(self, failure: Attempt) -> tuple[Attempt, str]:
+        # Only a run that repeats can be shrunk, and the user must know if it does not.
+        again = self._attempt(failure.plan)
+        if again.symptom != failure.symptom:
+            where = first_difference(failure.trace, again.trace) or "at their end"
+            return failure, f", but not twice. The runs part {where}\n{_UNOWNED}\n"
+        shrinker = Shrinker(failure, self._attempt, _SHRINKING_SECONDS)
+        shrinker.shrink()
+        smallest = shrinker.smallest
+        needs = "It needs" if shrinker.is_minimal else "Shrinking stopped early, at"
+        counts = f"{story.count(smallest.choices)}, of {len(failure.choices)} choices"
+        return smallest, f". {needs} {counts}:"
+
+    def _command(self, seed: int) -> str:
+        config = self._item.config
+        test = config.cwd_relative_nodeid(self._item.nodeid)
+        words = [self._item.stash.get(COMMAND, f"pytest {shlex.quote(test)}")]
+        words += [f"--rpc-backend {SIMULATED}", f"--rpc-seed {seed}"]
+        if kinds := self._settings.fault_kinds:
+            words.append(f"--rpc-faults {','.join(kinds)}")
+        if self._runs.chaos_seed is not None:
+            words.append(f"--rpc-chaos {self._runs.chaos_seed}")
+        return " ".join(words)
+
+    def _draw(self, folder: Path, attempt: Attempt, summary: str) -> Path:
+        events = attempt.stages[-1]
+        # Start-up is left out, unless it has a part in the failure.
+        starts = (n for n, e in enumerate(events) if e.choice or e.text == BODY_STARTS)
+        size = self._jobs[len(attempt.stages) - 1][1].world_size
+        page = diagram.as_html(
+            self._item.nodeid, summary, events[next(starts, 0) :], size
+        )
+        return self._save(folder, attempt.plan.seed, "html", page)
+
+    def _save(self, folder: Path, seed: int, suffix: str, text: str) -> Path:
+        name = re.sub(r"[^\w.-]+", "_", self._item.name, flags=re.ASCII).strip("_")
+        digest = hashlib.sha256(self._item.nodeid.encode()).hexdigest()[:6]
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{name[:120]}-{digest}-seed-{seed}.{suffix}"
+        path.write_text(text, "utf-8", errors="backslashreplace")
+        return path

@@ -1,0 +1,97 @@
+"""What the conductor and the ranks tell each other. Only one of them runs at a time."""
+
+from typing import NamedTuple
+
+from rpctest.simulation.choices import Collect, Plan, Process, Site, Switch
+
+START = 1000.0  # of the virtual `time.monotonic`
+
+ConnectionId = tuple[Process, int]  # who dialled, and a serial number
+
+
+class Begin(NamedTuple):
+    """The conductor's first message. A `Turn` follows."""
+
+    process: Process
+    plan: Plan
+
+
+class Turn(NamedTuple):
+    now: float
+    inbox: list[object]
+    horizon: float  # nothing happens elsewhere before this
+
+
+class Note(NamedTuple):
+    """Something that the test's own code did, for the story of the run."""
+
+    time: float
+    thread: str
+    verb: str
+    site: Site
+
+
+class Made(NamedTuple):
+    """A choice that took effect."""
+
+    time: float
+    thread: str
+    choice: Switch | Collect
+
+
+class Rest(NamedTuple):
+    """The end of a turn."""
+
+    now: float
+    outbox: list[tuple[float, object]]
+    alarm: float  # when it wants its next turn, if nothing arrives
+    exit_code: int | None
+
+
+# The network. Both sides send and receive all but `Listen` and `Dial`.
+
+
+class Listen(NamedTuple):
+    address: str
+    is_open: bool
+
+
+class Dial(NamedTuple):
+    connection: ConnectionId
+    address: str
+
+
+class Accepted(NamedTuple):
+    connection: ConnectionId
+
+
+class Incoming(NamedTuple):
+    connection: ConnectionId
+    address: str
+
+
+class Packet(NamedTuple):
+    connection: ConnectionId
+    frames: list[tuple[bytes, list[bytearray]]]
+    kinds: tuple[str, ...]
+
+
+class Hangup(NamedTuple):
+    connection: ConnectionId
+    is_refusal: bool = False
+
+
+class Signal(NamedTuple):
+    pid: int
+    number: int
+
+
+class Uncontrolled(NamedTuple):
+    """The test did something that no seed can own."""
+
+    what: str
+    stack: str
+
+
+class LockCycle(NamedTuple):
+    """Threads of this rank wait for each other's locks."""

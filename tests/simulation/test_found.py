@@ -1,0 +1,19 @@
+"""Races in the runtime that the search found, each in its narrowest form."""
+
+from rpcbackends.scheduling.waiting import Notifier
+
+
+def test_notify_returns_though_its_waiter_comes_straight_back():
+    notifier, wakes = Notifier(), []
+
+    class EagerAlarm:
+        """As a waiter that runs, and waits again, the moment that it is woken."""
+
+        def release(self):
+            wakes.append(self)
+            if len(wakes) < 100:
+                notifier.alarms[EagerAlarm()] = True
+
+    notifier.alarms[EagerAlarm()] = True
+    notifier.notify()
+    assert len(wakes) == 1

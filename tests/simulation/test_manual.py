@@ -1,0 +1,22 @@
+"""The manual's lost update is found, and its fix holds."""
+
+import re
+
+from tests.kit.reports import run_module
+from tests.launching import ROOT
+
+PAGE = (ROOT / "docs/simulating.md").read_text()
+BROKEN, FIX = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+SIMULATED = "--rpc-backend=simulated"
+
+
+def test_the_search_finds_the_lost_update(tmp_path):
+    session = run_module(tmp_path, BROKEN, SIMULATED, "--rpc-seeds=100")
+    report = session.failure("test_counter[simulated]")
+    assert "assert 1 == 2" in report
+    assert re.search(r"^\* .* rank 0 .* in increment .*: COUNT = seen \+ 1", report, re.M)
+
+
+def test_the_fix_holds(tmp_path):
+    session = run_module(tmp_path, BROKEN + FIX, SIMULATED, "--rpc-seeds=12")
+    session.assert_passed("test_counter[simulated]")
