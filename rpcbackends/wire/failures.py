@@ -218,13 +218,20 @@ def _plain(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(str.__str__(a) if isinstance(a, _Message) else a for a in arguments)
 
 
-def _build(parts: _Parts) -> BaseException:
-    base = _builtin_base(parts.kind)
+def _allocate(kind: Any, arguments: tuple[Any, ...]) -> BaseException:
+    """Of several builtin bases, only the one that gives the layout may allocate."""
+    layout = kind
+    while layout.__module__ != "builtins":
+        layout = layout.__base__
     try:
-        error = base.__new__(parts.kind, *parts.builtin_arguments)
+        return layout.__new__(kind, *arguments)
     except TypeError:  # a class written in C, with an allocator of its own
-        error = parts.kind.__new__(parts.kind, *parts.builtin_arguments)
-    base.__init__(error, *parts.builtin_arguments)
+        return kind.__new__(kind, *arguments)
+
+
+def _build(parts: _Parts) -> BaseException:
+    error = _allocate(parts.kind, parts.builtin_arguments)
+    _builtin_base(parts.kind).__init__(error, *parts.builtin_arguments)
     _ARGS.__set__(error, parts.args)
     for name, value in parts.attributes.items():
         object.__setattr__(error, name, value)

@@ -76,6 +76,7 @@ def test_every_kind_of_timeout_is_an_rpc_timeout_error(cluster):
         lambda: start_held(SHORT_TIMEOUT).wait(),
         lambda: cluster.rpc.remote("worker1", hold, timeout=SHORT_TIMEOUT).to_here(),
         lambda: pending.to_here(timeout=SHORT_TIMEOUT),
+        lambda: call("worker1", hold_briefly, "worker1"),
     ]
     for wait in waits:
         with pytest.raises(cluster.errors.timeout, match="worker1") as caught:
