@@ -135,6 +135,7 @@ class Agent:
         """Join the group. On failure, the caller stops the agent."""
         pickling.restrict(self.allowlist.find_class if self.allowlist else None)
         futures.binders[:] = [extension.bind for extension in self.extensions.values()]
+        futures.unread_errors[:] = [self.unread]
         self._startup = Startup(
             self.directory,
             self.group,
@@ -165,6 +166,7 @@ class Agent:
             self.stopped = True
         self.references.why_closed = self.shutdown_error
         futures.binders.clear()
+        futures.unread_errors.clear()
         try:
             self.calls.close(self.shutdown_error)
             self.streams.fail_all(self.shutdown_error)
@@ -200,6 +202,7 @@ class Agent:
             ShutdownError, "a forked child cannot use its parent's RPC"
         )
         futures.binders.clear()
+        futures.unread_errors.clear()
         self.connector.disown()
 
     def new_executor(self, name: str, size: int) -> Executor:

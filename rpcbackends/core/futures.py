@@ -13,6 +13,7 @@ import torch
 from rpcbackends.core.jobs import Job, served
 from rpcbackends.core.loops import on_this_loop, until_done
 from rpcbackends.core.modes import Modes
+from rpcbackends.core.unread import Unread, UnreadErrors
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.tracebacks import attempt, traceback_of
@@ -37,6 +38,8 @@ _DEEPEST_CHAIN = 40
 # Each wraps a callback so that it runs with the attaching thread's state. They are
 # those of the running agent's extensions.
 binders: list[Binder] = []
+# The running agent's, for the errors of callbacks, which belong to no call.
+unread_errors: list[UnreadErrors] = []
 
 
 class _Chain(threading.local):
@@ -83,13 +86,13 @@ class Future(torch.futures.Future[T]):
     def _wait_at_most(self, timeout: float | None) -> None:
         if timeout is not None:
             check_seconds("timeout", timeout)
-        with self._guarding(blocks=True):
+        with self.guarding(blocks=True):
             if not self.outcome.wait(timeout):
                 raise RpcTimeoutError(
                     f"the wait for a future timed out after {timeout:g} s"
                 )
 
-    def _guarding(self, blocks: bool) -> contextlib.AbstractContextManager[Any]:
+    def guarding(self, blocks: bool) -> contextlib.AbstractContextManager[Any]:
         if self.guard is None or self.outcome.done:
             return contextlib.nullcontext()
         return self.guard(blocks)
@@ -107,10 +110,8 @@ class Future(torch.futures.Future[T]):
         A future from `then` cancels the call that it follows.
         """
         if self.cancel_call is not None and not self.outcome.done:
-            was_cancelled, self.is_cancelled = (
-                self.is_cancelled,
-                True,
-            )  # for callbacks
+            was_cancelled = self.is_cancelled
+            self.is_cancelled = True  # already, for the callbacks that this runs
             self.is_cancelled = self.cancel_call(self.call_id) or was_cancelled
         return self.is_cancelled
 
@@ -219,7 +220,11 @@ class Future(torch.futures.Future[T]):
             try:
                 value = bound(self)
             except BaseException as error:
-                following.settle(None, remember(error))
+                failure = Unread(remember(error), "a callback given to then")
+                if signals.raised_by_handler(error) is None:
+                    for unread in unread_errors:
+                        unread.watch(following, failure)
+                following.settle(None, failure)
                 _pass_on_if_a_signal(error)
             else:
                 following.settle(value, None)
@@ -228,7 +233,7 @@ class Future(torch.futures.Future[T]):
         return following
 
     def __await__(self) -> Generator[Any, None, T]:
-        with self._guarding(blocks=False):
+        with self.guarding(blocks=False):
             yield from until_done(self.outcome).__await__()
         return self.outcome.result()
 

@@ -166,7 +166,7 @@ class Mailbox:
             line = self._lines.get(job.peer)
             if line is not None and (line.stalled or not job.peer.has_room(TO_START)):
                 self._stall(line, job)
-            elif _terms(job).closes:
+            elif _terms(job).closes and not job.is_dropped:
                 self._begin_closing(job)
             else:
                 self._start(job, bool(coroutines) and self._is_for_loop(job.function))
@@ -254,8 +254,8 @@ class Mailbox:
             self._threaded.discard(job)
             self._ended += _terms(job).blueprint is None
             self._admit()
-        if _terms(job).closes:
-            self.end(cast(MakeError, self._why_ended))
+        if _terms(job).closes and self._why_ended is not None:
+            self.end(self._why_ended)
 
     @contextlib.contextmanager
     def awaiting(

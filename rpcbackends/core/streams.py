@@ -11,7 +11,8 @@ from rpcbackends.core.calls import Call, Calls
 from rpcbackends.core.futures import Guard
 from rpcbackends.core.loops import until_done
 from rpcbackends.core.requests import Request
-from rpcbackends.errors import ShutdownError
+from rpcbackends.core.unread import Unread
+from rpcbackends.errors import RpcError, ShutdownError
 from rpcbackends.mesh.peer import Peer
 from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.members import Member
@@ -129,6 +130,14 @@ class Inbox:
             unread, self._items, self._failure = self._items, {}, None
         del unread
 
+    def abandon(self) -> None:
+        """Close a stream that was dropped, and log an error that was left in it."""
+        failure, call = self._failure, self.call
+        self.close()
+        if failure is not None:
+            what = f"the stream of {call.function} on {call.peer.member.name}"
+            Unread(failure, what).log_if_unread()
+
     def _complete(self) -> None:
         self._is_complete = True
         self._streams.open.pop(self.call.id, None)
@@ -154,7 +163,7 @@ class Inbox:
         if found is None:
             if failure is None:
                 return END
-            raise failure()
+            raise _unlike_an_ending(failure(), self.call.function)
         if report is not None:
             self._streams.router.tell(self.call.peer.member.incarnation, report)
         try:
@@ -205,3 +214,12 @@ class Inbox:
                     await until_done(self._next_news())
             except TimeoutError:
                 self.stop(self.call.timed_out())
+
+
+def _unlike_an_ending(error: BaseException, function: str) -> BaseException:
+    """A loop would take these for the end of the items, and so hide them."""
+    if not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    replacement = RpcError(f"{function} raised {type(error).__name__}")
+    replacement.__cause__ = error
+    return replacement

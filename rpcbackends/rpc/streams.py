@@ -97,5 +97,5 @@ def open_stream(
             request.terms.actor, inbox.call.id, inbox.close
         )
     opened: Stream[Any] = Stream(inbox)
-    agent.references.when_dropped(opened, inbox.close)
+    agent.references.when_dropped(opened, inbox.abandon)
     return opened

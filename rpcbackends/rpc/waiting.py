@@ -63,7 +63,7 @@ def _as_they_end(endings: "_Endings", total: int, deadline: float) -> Iterator[A
                 raise RpcTimeoutError(
                     f"as_completed timed out with {left} of {total} futures pending"
                 )
-            yield endings.ended.popleft()
+            yield endings.take()
 
 
 def _checked(futures: Iterable[Any], timeout: float | None) -> list[Any]:
@@ -86,6 +86,7 @@ class _Endings:
         self.ended: collections.deque[Any] = collections.deque()
         self._changed = Notifier()
         self._watched = {}
+        self._left = len(futures)  # that have not been taken
         for place, future in enumerate(futures):
             if isinstance(future, Future):
                 note = functools.partial(self._note, place, future)
@@ -100,7 +101,15 @@ class _Endings:
         self._changed.notify()
 
     def wait_for(self, count: int, timeout: float | None) -> bool:
-        return self._changed.wait_for(lambda: len(self.ended) >= count, timeout)
+        with contextlib.ExitStack() as guards:
+            if count == self._left:  # so one that can never end makes this hopeless
+                for future, _ in list(self._watched.values()):
+                    guards.enter_context(future.guarding(blocks=True))
+            return self._changed.wait_for(lambda: len(self.ended) >= count, timeout)
+
+    def take(self) -> Any:
+        self._left -= 1
+        return self.ended.popleft()
 
     @shielded
     def close(self) -> None:

@@ -11,7 +11,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from rpcbackends import rpc
-from tests.launching import ROOT, python_in, run_python
+from tests.launching import ROOT, run_python
 
 FIRST_EXAMPLE = re.search(
     r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S
@@ -81,6 +81,8 @@ def test_the_life_of_a_pool(tmp_path):
         for future in [second.die(), second.add()]:
             with pytest.raises(errors.WorkerLostError):
                 future.wait()
+        pool.wait()
+        assert rpc.rpc_sync("worker1", os.getpid) == pool.pids["worker1"]
         assert rpc.rpc_sync("worker0", add_through, (second,)) == 11
         assert second.add().wait() == 12
         second.die().exception()
@@ -177,10 +179,11 @@ def test_the_first_example_in_a_notebook(tmp_path, monkeypatch):
     wait_until_ended([pid])
 
 
-def test_the_manuals_examples(tmp_path):
-    assert python_in("actors.md")
+def test_the_manuals_examples_when_piped_to_python():
     page = (ROOT / "docs/actors.md").read_text()
-    run_python("-c", "\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    assert "rpc.spawn" in program
+    subprocess.run([sys.executable], input=program, text=True, check=True, timeout=600)
 
 
 @pytest.mark.parametrize("size", [2, None])

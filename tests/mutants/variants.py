@@ -245,7 +245,7 @@ VARIANTS = [
         "dropped_stream_stays_open",
         "streams",
         "rpc/streams.py:open_stream",
-        old="agent.references.when_dropped(opened, inbox.close)",
+        old="agent.references.when_dropped(opened, inbox.abandon)",
         new="pass",
     ),
     Variant(

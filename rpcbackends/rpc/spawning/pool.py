@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -63,6 +64,7 @@ def spawn(
         raise ValueError(
             f"rpc.spawn needs a backend that workers can join and leave, not {backend}"
         )
+    _forget_standard_input()
     pool = Pool(restarts, backend, options or RpcBackendOptions(), start_timeout)
     try:
         pool.grow(count)
@@ -77,6 +79,13 @@ def _check_count(name: str, count: Any) -> None:
         raise TypeError(f"{name} must be an integer, not {count!r}")
     if count < 0:
         raise ValueError(f"{name} must be zero or more, not {count}")
+
+
+def _forget_standard_input() -> None:
+    """No worker can import a program that was piped in, so it counts as a prompt."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__file__", None) == "<stdin>":
+        del main.__file__
 
 
 def _private(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
@@ -156,6 +165,13 @@ class Pool:
             successors = RRef(_Successors(life, make, wait)) if self._restarts else None
             handles.append(ActorHandle(life, display_name(cls), successors))
         return handles
+
+    @shielded
+    def wait(self, workers: Sequence[str] | None = None) -> None:
+        """Wait until the workers, or those named, serve again after a loss."""
+        self._wait_until_serving(
+            self._find(self.workers if workers is None else workers)
+        )
 
     @shielded
     def grow(self, count: int = 1) -> list[str]:

@@ -60,6 +60,9 @@ class Log:
     def add_through(self, handle, entry):
         return handle.add(entry).wait()
 
+    def wait_for_all(self, handle):
+        current_cluster().rpc.wait([handle.add(0)])
+
     def close(self):
         return self.entries
 
@@ -229,6 +232,7 @@ def test_waiting_for_oneself_raises(cluster):
     log, other, wide = new(), new(AsyncLog, "a"), new(AsyncLog, "b", concurrency=2)
     for future in (
         log.add_through(log, 0),
+        log.wait_for_all(log),
         other.await_through(other, 0),
         wide.block_on(wide),
     ):
@@ -274,6 +278,17 @@ def test_close_follows_earlier_calls_and_frees_the_object(cluster):
         late.wait()
     wait_until_freed("worker1", "log")
     assert log.close().wait() is None
+
+
+@case()
+@on_rank_zero
+def test_a_cancelled_close_leaves_the_actor_open(cluster):
+    log = new()
+    hold_actor(log)
+    assert log.close().cancel()
+    call("worker1", echo, None)
+    cluster.post("release")
+    assert log.add(0).wait() == 1
 
 
 @case()

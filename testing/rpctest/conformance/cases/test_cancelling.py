@@ -29,6 +29,9 @@ class Keeper:
     def hold(self):
         return hold()
 
+    def fail(self, message):
+        fail(message)
+
     def keep(self, value, ballast=None):
         keep(value)
         return KEPT
@@ -242,16 +245,39 @@ def test_futures_convert_to_concurrent_ones(cluster):
     cluster.wait("noticed")
 
 
+def fail_in_a_call():
+    start(1, fail, "this was not")
+
+
+def fail_in_a_callback():
+    start(1, echo, 0).then(lambda _: fail("this was not"))
+
+
+def fail_through_a_callback():
+    start(1, fail, "this was not").then(lambda done: done.wait())
+
+
+def fail_in_a_stream():
+    cluster = current_cluster()
+    keeper = cluster.rpc.actor(1, Keeper)
+    stream = keeper.fail.stream("this was not")
+    keeper.keep(0).wait()  # whose answer follows the stream's error
+    del stream
+
+
+@pytest.mark.parametrize(
+    "where", ["in_a_call", "in_a_callback", "through_a_callback", "in_a_stream"]
+)
 @case()
 @before_shutdown
-def test_an_error_that_nobody_reads_is_logged_once(cluster):
+def test_an_error_that_nobody_reads_is_logged_once(cluster, where):
     logged, handler = [], logging.Handler(logging.ERROR)
     handler.emit = lambda record: logged.append(record.getMessage())
     logging.getLogger().addHandler(handler)
     with pytest.raises(ValueError):
         start(1, fail, "this was read").wait()
     start_held("worker1", sleep_until_cancelled).cancel()
-    start(1, fail, "this was not")
+    globals()[f"fail_{where}"]()
     cluster.wait_until(lambda: logged, "the error to be logged")
     cluster.rpc.shutdown()
     assert len(logged) == 1 and "this was not" in logged[0]

@@ -208,6 +208,8 @@ def test_what_cannot_be_streamed(cluster):
         next(cluster.rpc.stream(1, echo, (1,)))
     with pytest.raises(cluster.errors.serialization, match="stream"):
         call("worker1", stalling)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(cluster.rpc.stream(1, next, (iter([]),)))
     stream = open_stream("plain", unsendable)
     assert next(stream) == 0
     with pytest.raises(cluster.errors.serialization):
