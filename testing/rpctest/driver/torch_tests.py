@@ -148,8 +148,8 @@ class _Test:
                 run.blame(run.ranks.all[0], expected)
             except unittest.SkipTest as skip:
                 exit = run.exits.get(0)
-                reason = exit.skip_reason if exit else None
-                raise unittest.SkipTest(reason or str(skip)) from None
+                given = exit.skip_reason if exit else None
+                raise unittest.SkipTest(given or str(skip)) from None
 
     def _join_workers(self, run: TorchRun) -> None:
         __tracebackhide__ = True
