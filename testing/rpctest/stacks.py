@@ -22,6 +22,7 @@ _LAUNCHERS = (
     str(_KIT / "control.py"),
     str(_KIT / "server.py"),
     str(_KIT / "simulation"),
+    __file__,
 )
 _THREAD_STARTERS = ("_bootstrap", "_bootstrap_inner", "run")
 

@@ -183,6 +183,9 @@ class RankRunner:
         # Let go of fixture values and attributes of `self`, as pytest would later.
         item.funcargs.clear()
         getattr(instance, "__dict__", {}).clear()
+        self._shut_down(threads_before)
+
+    def _shut_down(self, threads_before: set[threading.Thread]) -> None:
         patience = float(self._config.getini("rpctest_leak_timeout"))
         setup.shut_down(
             self.cluster,

@@ -21,7 +21,9 @@ class Process(NamedTuple):
     restarts: int
 
 
-class Point(enum.IntEnum):
+class Point:
+    """No enum: these are read at every step, and an enum's members are slow to read."""
+
     LINE = 0  # before a line
     LOCK = 1  # before taking a lock
     WAKE = 2  # at the end of a wait, or the start of a thread
@@ -33,7 +35,7 @@ class Site(NamedTuple):
     file: str
     line: int
     function: str
-    point: Point
+    point: int
 
 
 class Switch(NamedTuple):

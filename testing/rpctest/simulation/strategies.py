@@ -1,6 +1,5 @@
 """How a seed chooses: each strategy finds races that the others rarely do."""
 
-import math
 import os
 import random
 import zlib
@@ -26,8 +25,8 @@ _LATEST_FAULT = 200  # in messages
 
 
 def _log_uniform(rng: random.Random, low: float, high: float) -> float:
-    # To two digits, so that no platform's `exp` can make a difference.
-    return float(f"{math.exp(rng.uniform(math.log(low), math.log(high))):.2g}")
+    # To two digits, so that no platform's `pow` can make a difference.
+    return float(f"{low * (high / low) ** rng.random():.2g}")
 
 
 class Move(NamedTuple):
@@ -70,7 +69,7 @@ class _Random(_Strategy):
         if is_tests:
             rate = self._rate_in_tests
         else:
-            rate = self._rate / 10 if site.point is Point.LINE else self._rate
+            rate = self._rate / 10 if site.point == Point.LINE else self._rate
         if self._rng.random() * (8 + visit) < 8 * rate:
             return self._any_move(ready)
         return None
@@ -188,7 +187,7 @@ class ThreadChoices:
             return self._script.get((site, visit))
         if move := self._strategy.move(site, visit, is_tests, thread, ready):
             return Switch(self._process, site, visit, *move)
-        if site.point is Point.WAKE and self._rng.random() < self._collections:
+        if site.point == Point.WAKE and self._rng.random() < self._collections:
             return Collect(self._process, site, visit)
         return None
 

@@ -1,6 +1,8 @@
 """What the conductor and the ranks tell each other. Only one of them runs at a time."""
 
-from typing import NamedTuple
+import pickle
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 from rpctest.simulation.choices import Collect, Plan, Process, Site, Switch
 
@@ -9,11 +11,21 @@ START = 1000.0  # of the virtual `time.monotonic`
 ConnectionId = tuple[Process, int]  # who dialled, and a serial number
 
 
+def send(channel: Connection, message: object) -> None:
+    # `Connection.send` takes longer to set its pickler up than a turn takes to pickle.
+    channel.send_bytes(pickle.dumps(message))
+
+
+def receive(channel: Connection) -> Any:
+    return pickle.loads(channel.recv_bytes())
+
+
 class Begin(NamedTuple):
     """The conductor's first message. A `Turn` follows."""
 
     process: Process
     plan: Plan
+    core: int | None
 
 
 class Turn(NamedTuple):

@@ -5,6 +5,7 @@ To a `Run` it is just `Ranks`: replies, signals and kills become events on the t
 
 import math
 import signal
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from rpctest import messages
 from rpctest.driver.launcher import Launcher
 from rpctest.driver.ranks import Rank, Ranks
 from rpctest.server import DUMP_SIGNAL
-from rpctest.simulation import turns
+from rpctest.simulation import cores, turns
 from rpctest.simulation.choices import HARNESS, Plan, Process
 from rpctest.simulation.conducting.network import Network
 from rpctest.simulation.conducting.processes import STUCK_SECONDS, Processes, Stuck
@@ -20,6 +21,7 @@ from rpctest.simulation.conducting.timeline import Timeline
 from rpctest.simulation.conducting.trace import Event, Topic
 
 _NETWORK = turns.Listen, turns.Dial, turns.Packet, turns.Hangup
+_BATCH_SECONDS = 0.2  # real ones, after which the caller can check its own clock
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,6 +67,8 @@ class Conductor(Ranks):
         self.processes = Processes(self._real, converse)
         self.is_between_messages = False  # an interruption lands in some rank's turn
         self._turn_seconds = turn_seconds
+        self._core: int | None = None
+        self._stay = cores.Stay(None)
         self._news: list[tuple[Rank, object]] = []
 
     def clock(self) -> float:
@@ -75,6 +79,9 @@ class Conductor(Ranks):
 
     def start(self, job: messages.Job, capture: bool) -> None:
         self._real.start(job, capture)
+        self.processes.await_pids()
+        self._core = cores.current_core()
+        self._stay = cores.Stay(self._core)
         self.simulated += map(self._begin, self._real.all)
 
     def restart(self, number: int) -> None:
@@ -86,7 +93,7 @@ class Conductor(Ranks):
     def _begin(self, real: Rank) -> SimulatedRank:
         self.processes.await_pids()
         process = Process(self.stage, real.number, real.restarts)
-        real.send(turns.Begin(process, self.plan))
+        real.send(turns.Begin(process, self.plan, self._core))
         return SimulatedRank(
             real.number,
             real.channel,
@@ -98,6 +105,7 @@ class Conductor(Ranks):
         )
 
     def close(self) -> None:
+        self._stay.end()
         self._real.close()
 
     def record(self, rank: int, topic: Topic, text: str) -> None:
@@ -131,23 +139,32 @@ class Conductor(Ranks):
         """When anything will happen next."""
         if self._news:
             return self.timeline.now
-        alarms = (rank.alarm for rank in self._runnable())
-        return min([self.timeline.next_due, *alarms])
+        rank = self._earliest()
+        return min(self.timeline.next_due, rank.alarm if rank else math.inf)
 
-    def _runnable(self) -> list[SimulatedRank]:
-        return [r for r in self.simulated if r.exit_code is None and not r.frozen]
+    def _earliest(self) -> SimulatedRank | None:
+        earliest, alarm = None, math.inf
+        for rank in self.simulated:
+            if rank.alarm < alarm and rank.exit_code is None and not rank.frozen:
+                earliest, alarm = rank, rank.alarm
+        return earliest
 
     def events(self, timeout: float | None) -> Iterator[tuple[Rank, object]]:
-        """Play one turn, if one is due within `timeout` virtual seconds."""
+        """Play turns until there is news, for up to `timeout` virtual seconds."""
         timeline = self.timeline
         limit = math.inf if timeout is None else timeline.now + timeout
-        timeline.now = max(timeline.now, min(self.next_event, limit))
-        timeline.run_due()
-        if not self._news and (runnable := self._runnable()):
-            rank = min(runnable, key=lambda rank: rank.alarm)
-            if rank.alarm <= timeline.now:
+        real_limit = time.monotonic() + _BATCH_SECONDS
+        due = self.next_event
+        while True:
+            timeline.now = max(timeline.now, min(due, limit))
+            timeline.run_due()
+            rank = self._earliest()
+            if rank and rank.alarm <= timeline.now and not self._news:
                 rank.alarm = math.inf
                 self._play(rank, min(self.next_event, limit))
+            due = self.next_event
+            if self._news or due >= limit or time.monotonic() > real_limit:
+                break
         news, self._news = self._news, []
         return iter(news)
 
@@ -157,8 +174,8 @@ class Conductor(Ranks):
         match self.processes.play(rank.real, turn, self._turn_seconds):
             case turns.Rest(now, outbox, alarm, exit_code):
                 self.timeline.now, rank.alarm = now, alarm
-                for time, message in outbox:
-                    self._handle(rank, message, time)
+                for when, message in outbox:
+                    self._handle(rank, message, when)
                 if exit_code is not None:
                     self._end(rank, exit_code)
             case messages.Exited(_, code):
@@ -171,15 +188,15 @@ class Conductor(Ranks):
                 self._news.append((rank, stuck))
                 rank.kill()
 
-    def _handle(self, rank: SimulatedRank, message: object, time: float) -> None:
+    def _handle(self, rank: SimulatedRank, message: object, when: float) -> None:
         events = self.timeline.events
         if isinstance(message, _NETWORK):
-            self.network.handle(rank, message, time)
+            self.network.handle(rank, message, when)
         elif isinstance(message, turns.Made):
             choice = message.choice
-            events.append(Event(time, rank.number, Topic.SWITCH, message, choice))
+            events.append(Event(when, rank.number, Topic.SWITCH, message, choice))
         elif isinstance(message, turns.Note):
-            events.append(Event(time, rank.number, Topic.CODE, message))
+            events.append(Event(when, rank.number, Topic.CODE, message))
         else:
             self._news.append((rank, message))
 

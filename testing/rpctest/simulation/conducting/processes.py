@@ -2,8 +2,9 @@
 
 import contextlib
 import re
+import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import psutil
@@ -18,6 +19,7 @@ from rpctest.stacks import without_launchers
 STUCK_SECONDS = 5
 _IDLE_CPU_SECONDS = 0.1
 _DUMP_SECONDS = 5
+_LOOK_SECONDS = 1
 _AT_REST = re.compile(r"scheduler\.py\", line \d+ in (_pass_baton|enter)")
 
 
@@ -37,11 +39,12 @@ class Processes:
     def play(
         self, rank: Rank, turn: turns.Turn, limit: float
     ) -> turns.Rest | messages.Exited | Stuck:
-        rank.send(turn)
+        with contextlib.suppress(OSError):  # the server will report its death
+            turns.send(rank.channel, turn)
         started = time.monotonic()
         sleep = _Sleep(rank)
         while rank.exit_code is None:
-            for source, event in self.ranks.events(timeout=1):
+            for source, event in self._events(rank):
                 if source is rank and isinstance(event, turns.Rest):
                     return event
                 if isinstance(event, messages.Prompt):
@@ -55,6 +58,17 @@ class Processes:
             if elapsed > limit and not (self.was_debugged or sleep.has_begun):
                 return Stuck(False, self._running_stack(rank))
         return messages.Exited(rank.pid or 0, rank.exit_code)
+
+    def _events(self, rank: Rank) -> Iterable[tuple[Rank, object]]:
+        """As `Ranks.events`, but quicker while the rank answers, as it mostly does."""
+        if not rank.channel.closed:
+            answers = select.poll()
+            answers.register(rank.channel, select.POLLIN)
+            if not answers.poll(_LOOK_SECONDS * 1000):
+                return self.ranks.events(timeout=0)
+            with contextlib.suppress(EOFError, OSError):
+                return [(rank, turns.receive(rank.channel))]
+        return self.ranks.events(_LOOK_SECONDS)
 
     def await_pids(self) -> None:
         while any(rank.pid is None for rank in self.ranks.all):

@@ -65,10 +65,12 @@ class SimulatedRun(Run):
                 has_settled, remaining = True, _SETTLING_SECONDS * (not has_settled)
             else:
                 has_settled = False
+            if watch and self._is_stalled:
+                continue  # the report must show the ranks as they wait now
             news = list(conductor.events(remaining))
             for rank, event in news:
                 self._handle(rank, event)
-            if news or has_settled:
+            if (news or has_settled) and not (watch and self._is_stalled):
                 self._answer_waiters()
         return True
 

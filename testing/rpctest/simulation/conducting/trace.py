@@ -94,7 +94,7 @@ def _describe_made(made: turns.Made) -> str:
         what = f"is held for {duration(choice.pause)}" if choice.pause else "gives way"
     if not site.file:
         return f"{what} as it wakes{_thread(made.thread)}"
-    when = "as it wakes from" if site.point is Point.WAKE else "before"
+    when = "as it wakes from" if site.point == Point.WAKE else "before"
     return f"{what} in {_place(site)}{_thread(made.thread)}, {when}: {_source(site)}"
 
 

@@ -3,19 +3,27 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import pytest
 
 from rpctest import messages
+from rpctest.cluster import Cluster
 from rpctest.control import Aborted, Control
 from rpctest.rank.runner import RankRunner
 from rpctest.rank.seeds import Generators
 from rpctest.simulation import history, turns
 from rpctest.simulation.choices import Fault
-from rpctest.simulation.rank import entropy, scheduler, takeover, threads, tracing
+from rpctest.simulation.rank import (
+    entropy,
+    scheduler,
+    sites,
+    takeover,
+    threads,
+    tracing,
+)
 from rpctest.simulation.rank.scheduler import Scheduler, Waiters, here
 
 
@@ -56,7 +64,11 @@ class SimulatedControl(Control):
 class SimulatedRunner(RankRunner):
     def __init__(self, config: pytest.Config, generators: Generators) -> None:
         super().__init__(config, generators)
+        self._main = tracing.MainThread()
         takeover.take_over()
+
+    def pytest_collection_finish(self) -> None:
+        sites.classify_loaded_modules()
 
     def before_fork(self, request: messages.StartRank) -> None:
         # For what modules draw as they notice the fork.
@@ -78,9 +90,21 @@ class SimulatedRunner(RankRunner):
         calls, stacks = self._observer.snapshot()
         return messages.Snapshot(threads.describe_waits() + calls, stacks)
 
-    def _run_phases(self, item: pytest.Function) -> None:
-        tracing.trace_this_thread()
-        super()._run_phases(item)
+    def _trace_a_phase(self) -> Generator[None, None, None]:
+        with self._main.traced(True):
+            return (yield)
+
+    pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = (
+        pytest.hookimpl(wrapper=True, trylast=True)(_trace_a_phase)
+    )
+
+    def start_cluster(self) -> Cluster:
+        with self._main.traced(scheduler.required().switches_in_the_runtime):
+            return super().start_cluster()
+
+    def _shut_down(self, threads_before: set[threading.Thread]) -> None:
+        with self._main.traced(scheduler.required().switches_in_the_runtime):
+            super()._shut_down(threads_before)
 
 
 def _end_the_turn_at_exit() -> None:

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from rpctest import messages
 from rpctest.control import end_as_an_orphan
-from rpctest.simulation import turns
+from rpctest.simulation import cores, turns
 from rpctest.simulation.choices import Collect, Point, Site, Switch
 from rpctest.simulation.rank.sites import NOWHERE, Zone, nearest, site_of, zones
 from rpctest.simulation.strategies import ThreadChoices
@@ -32,6 +32,9 @@ _QUANTUM = 20_000
 _QUANTUM_SLEEP = 0.001
 _MOST_SKIPS = 500  # of the clock in one turn
 _OVERSLEEP = 1e-7  # so that rounding leaves no wait just short of its deadline
+
+# Tracing slows the scheduler's own code. Later Pythons rewrite all code to stop it.
+_TRACING_STOPS_CHEAPLY = sys.version_info < (3, 12)
 
 _get_ident = _thread.get_ident
 _exit = os._exit
@@ -58,7 +61,10 @@ class Scheduler:
     def __init__(self, channel: Connection) -> None:
         self._channel = channel
         begin: turns.Begin = self._receive()
-        self.process, self.plan = begin
+        self.process, self.plan, core = begin
+        self._stay = cores.Stay(core)
+        cores.stop_preempting()
+        self.switches_in_the_runtime = begin.plan.switches_in_the_runtime
         self.now = turns.START
         self.steps = 0
         self.handlers: dict[type, Callable[[Any], object]] = {}
@@ -97,6 +103,7 @@ class Scheduler:
 
     def exit(self, code: int) -> NoReturn:
         self._send(turns.Rest(self.now, self._outbox, math.inf, code % 256))
+        self._stay.end()  # the others can go on while it is torn down
         _exit(code)
 
     def interrupt(self, number: int) -> None:
@@ -154,9 +161,12 @@ class Scheduler:
 
     def step_at_lock(self, frame: FrameType) -> None:
         # Not those of libraries, or a log level or a plugin would change the run.
-        caller = nearest(frame, Zone.TESTS, Zone.RUNTIME, Zone.LIBRARY)
-        if caller and (zone := zones[caller.f_code.co_filename]) is not Zone.LIBRARY:
-            self.step(site_of(caller, Point.LOCK), zone is Zone.TESTS)
+        while (zone := zones[frame.f_code.co_filename]) is Zone.SYNCHRONIZATION:
+            if frame.f_back is None:
+                return
+            frame = frame.f_back
+        if zone is not Zone.LIBRARY:
+            self.step(site_of(frame, Point.LOCK), zone is Zone.TESTS)
 
     def wait(self, timeout: float, awaited: object = None) -> None:
         """Return after `wake` or `timeout`, or sooner for a signal."""
@@ -200,9 +210,13 @@ class Scheduler:
 
     def _pass_baton(self, task: Task) -> None:
         self.running_ident = 0
+        if trace := _TRACING_STOPS_CHEAPLY and sys.gettrace():
+            sys.settrace(None)
         if (following := self._next()) is not task:
             following.baton.release()
             task.baton.acquire()
+        if trace:
+            sys.settrace(trace)
         self._resume(task)
 
     def _resume(self, task: Task) -> None:
@@ -279,13 +293,13 @@ class Scheduler:
 
     def _send(self, rest: turns.Rest) -> None:
         try:
-            self._channel.send(rest)
+            turns.send(self._channel, rest)
         except ConnectionError:
             self._end()
 
     def _receive(self) -> Any:
         try:
-            return self._channel.recv()
+            return turns.receive(self._channel)
         except (EOFError, OSError):
             self._end()
 

@@ -1,8 +1,8 @@
 """Tells the test's code from the runtime's, and both from everything else."""
 
-import enum
 import os
 import site
+import sys
 import sysconfig
 from types import FrameType
 
@@ -11,11 +11,13 @@ import rpctest
 from rpctest.simulation.choices import Point, Site
 
 
-class Zone(enum.Enum):
-    TESTS = enum.auto()  # the test, and the rest of the user's project
-    RUNTIME = enum.auto()
-    SYNCHRONIZATION = enum.auto()  # which takes locks on its caller's behalf
-    LIBRARY = enum.auto()
+class Zone:
+    """No enum, for the same reason as `Point`."""
+
+    TESTS = "tests"  # the test, and the rest of the user's project
+    RUNTIME = "runtime"
+    SYNCHRONIZATION = "synchronization"  # which takes locks on its caller's behalf
+    LIBRARY = "library"
 
 
 def _folder(*parts: str) -> str:
@@ -38,8 +40,8 @@ _PREFIXES = [
 NOWHERE = Site("", 0, "", Point.WAKE)
 
 
-class _Zones(dict[str, Zone]):
-    def __missing__(self, file: str) -> Zone:
+class _Zones(dict[str, str]):
+    def __missing__(self, file: str) -> str:
         zone = Zone.TESTS if os.path.isabs(file) else Zone.LIBRARY  # or it is generated
         self[file] = next((z for start, z in _PREFIXES if file.startswith(start)), zone)
         return self[file]
@@ -48,12 +50,19 @@ class _Zones(dict[str, Zone]):
 zones = _Zones({"": Zone.LIBRARY})
 
 
-def site_of(frame: FrameType, point: Point) -> Site:
+def classify_loaded_modules() -> None:
+    """Do in the server what each rank would do again."""
+    for module in list(sys.modules.values()):
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+            zones[file]
+
+
+def site_of(frame: FrameType, point: int) -> Site:
     code = frame.f_code
     return tuple.__new__(Site, (code.co_filename, frame.f_lineno, code.co_name, point))
 
 
-def nearest(frame: FrameType | None, *wanted: Zone) -> FrameType | None:
+def nearest(frame: FrameType | None, *wanted: str) -> FrameType | None:
     while frame and zones[frame.f_code.co_filename] not in wanted:
         frame = frame.f_back
     return frame

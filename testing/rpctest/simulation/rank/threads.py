@@ -12,7 +12,7 @@ from rpctest.simulation.rank.entropy import serial_hash
 from rpctest.simulation.rank.locks import Lock
 from rpctest.simulation.rank.scheduler import Task, Waiters, here, required
 from rpctest.simulation.rank.sites import NOWHERE, Zone, nearest, show, site_of
-from rpctest.simulation.rank.tracing import trace_this_thread
+from rpctest.simulation.rank.tracing import trace_thread
 
 _Thread: Any = threading.Thread
 _start, _bootstrap = _Thread.start, _Thread._bootstrap
@@ -46,7 +46,7 @@ def bootstrap(self: Any) -> None:
     scheduler = required()
     task, joiners = self._simulated
     scheduler.enter(task)
-    trace_this_thread()
+    trace_thread(getattr(self, "_target", None))
     try:
         _bootstrap(self)
     finally:

@@ -4,14 +4,16 @@ In a seed that leaves the runtime's lines out, its threads switch at locks and w
 """
 
 import bdb
+import contextlib
 import importlib
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from rpctest.simulation.choices import Point
+from rpctest.simulation.rank import scheduler as scheduling
 from rpctest.simulation.rank.scheduler import here, required, unswitchable
 from rpctest.simulation.rank.sites import Zone, site_of, zones
 
@@ -20,21 +22,54 @@ _TESTS, _RUNTIME, _LINE = Zone.TESTS, Zone.RUNTIME, Point.LINE
 _UNTOLD = ("__", "<")
 
 
-def trace_this_thread() -> None:
-    sys.settrace(_on_call)
+# These modules' threads run none of the program's code.
+_PLUMBING = (
+    "rpcbackends.mesh.",
+    "rpcbackends.scheduling.timers",
+    "rpctest.simulation.",
+)
+
+
+def trace_thread(target: object) -> None:
+    """Start to trace this thread, unless it will never be switched at a line."""
+    is_plumbing = str(getattr(target, "__module__", "")).startswith(_PLUMBING)
+    if required().switches_in_the_runtime or not is_plumbing:
+        sys.settrace(_on_call)
+
+
+class MainThread:
+    """It spends long in pytest, where tracing would only slow it down."""
+
+    def __init__(self) -> None:
+        self._function: Any = _on_call  # or a debugger's
+
+    @contextlib.contextmanager
+    def traced(self, is_on: bool) -> Iterator[None]:
+        was_on = self._turn(is_on)
+        try:
+            yield
+        finally:
+            self._turn(was_on)
+
+    def _turn(self, is_on: bool) -> bool:
+        current = sys.gettrace()
+        self._function = current or self._function
+        sys.settrace(self._function if is_on else None)
+        return current is not None
 
 
 def _on_call(frame: FrameType, event: str, argument: object) -> Any:
     zone = zones[frame.f_code.co_filename]
-    if zone is _TESTS:
-        if _is_called_from(frame, _RUNTIME):
+    if zone is _RUNTIME:
+        caller = frame.f_back
+        if caller and zones[caller.f_code.co_filename] is _TESTS and _is_told(frame):
+            _note("calls", caller)
+        if (running := scheduling.active) and running.switches_in_the_runtime:
+            return _in_runtime
+    elif zone is _TESTS:
+        if _is_called_by_the_runtime(frame):
             _note("starts", frame)
         return _in_tests
-    if zone is _RUNTIME:
-        if frame.f_back and _is_called_from(frame, _TESTS):
-            _note("calls", frame.f_back)
-        if required().plan.switches_in_the_runtime:
-            return _in_runtime
     return None
 
 
@@ -42,7 +77,7 @@ def _in_tests(frame: FrameType, event: str, argument: object) -> Any:
     if event == "line":
         if scheduler := here():
             scheduler.step(site_of(frame, _LINE), True)
-    elif event == "return" and _is_called_from(frame, _RUNTIME):
+    elif event == "return" and _is_called_by_the_runtime(frame):
         _note("ends", frame)
     return _in_tests
 
@@ -53,13 +88,17 @@ def _in_runtime(frame: FrameType, event: str, argument: object) -> Any:
     return _in_runtime
 
 
-def _is_called_from(frame: FrameType, zone: Zone) -> bool:
+def _is_called_by_the_runtime(frame: FrameType) -> bool:
     caller = frame.f_back
     return (
         caller is not None
-        and zones[caller.f_code.co_filename] is zone
-        and not frame.f_code.co_name.startswith(_UNTOLD)
+        and zones[caller.f_code.co_filename] is _RUNTIME
+        and _is_told(frame)
     )
+
+
+def _is_told(frame: FrameType) -> bool:
+    return not frame.f_code.co_name.startswith(_UNTOLD)
 
 
 def _note(verb: str, frame: FrameType) -> None:
@@ -96,7 +135,7 @@ def _share_with_debuggers() -> None:
             _on_call(frame, event, argument)
         elif zone is _TESTS:
             _in_tests(frame, event, argument)
-        elif zone is _RUNTIME and required().plan.switches_in_the_runtime:
+        elif zone is _RUNTIME and required().switches_in_the_runtime:
             _in_runtime(frame, event, argument)
         return self.trace_dispatch
 
