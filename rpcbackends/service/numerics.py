@@ -16,11 +16,15 @@ def is_differentiable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def has_arithmetic(dtype: torch.dtype) -> bool:
+    return is_differentiable(dtype) and dtype != _PACKED_FLOAT4
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
     """Say whether a tensor is free of NaN and infinity."""
-    if not is_differentiable(tensor.dtype) or tensor.dtype == _PACKED_FLOAT4:
+    if not has_arithmetic(tensor.dtype):
         return True
-    values = _computable(tensor)
+    values = computable(tensor)
     if values.is_sparse:
         values = values.coalesce().values()
     # A sum is many times faster than isfinite(), and errs only by overflowing.
@@ -34,12 +38,12 @@ def all_finite(tensors: Gradients) -> bool:
 def zero_non_finite(tensor: torch.Tensor) -> torch.Tensor:
     if is_finite(tensor):
         return tensor
-    return _computable(tensor).nan_to_num(0, 0, 0).to(tensor.dtype)
+    return computable(tensor).nan_to_num(0, 0, 0).to(tensor.dtype)
 
 
 def clip(gradients: Gradients, max_norm: float) -> Gradients:
     """Scale gradients down so that their joint norm is at most `max_norm`."""
-    present = [_computable(g) for g in gradients if g is not None and g.numel()]
+    present = [computable(g) for g in gradients if g is not None and g.numel()]
     # Dividing by the largest value first keeps huge ones from overflowing the norm.
     peak = max((values.abs().max().item() for values in present), default=0)
     if peak == 0:
@@ -48,12 +52,12 @@ def clip(gradients: Gradients, max_norm: float) -> Gradients:
     if norm * peak <= max_norm:
         return gradients
     return [
-        None if g is None else (_computable(g) / peak * (max_norm / norm)).to(g.dtype)
+        None if g is None else (computable(g) / peak * (max_norm / norm)).to(g.dtype)
         for g in gradients
     ]
 
 
-def _computable(tensor: torch.Tensor) -> torch.Tensor:
+def computable(tensor: torch.Tensor) -> torch.Tensor:
     """Widen the narrow types, which lack range or kernels."""
     if tensor.requires_grad:
         tensor = tensor.detach()

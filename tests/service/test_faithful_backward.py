@@ -136,6 +136,42 @@ def test_any_other_change_of_weights_is_refused(change, serve, connect):
     assert code_of(output.sum().backward) is ReturnCode.STALE
 
 
+@pytest.mark.parametrize("kind", [nn.Sequential, Recomputed])
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda m: m.load_state_dict(copy.deepcopy(m.state_dict())),
+        lambda m: m.double().float(),
+    ],
+)
+def test_writing_the_same_weights_again_is_no_change(kind, rewrite, serve, connect):
+    served = kind(nn.Linear(3, 3), nn.Tanh())
+    local = copy.deepcopy(served)
+    module = connect(serve({"f": ModuleHandler(served, sgd(served))})).module("f")
+    x = leaf(2, 3)
+    loss = module(x).square().sum()
+    rewrite(served)
+    module(X).sum().backward()
+    loss.backward()
+    assert_close(x.grad, gradient(local, x))
+
+
+def test_swapped_rows_are_a_change(serve, connect):
+    served = nn.Linear(128, 128)
+    output = connect(serve({"f": served})).module("f")(leaf(2, 128))
+    with torch.no_grad():
+        served.weight[[1, 2]] = served.weight[[2, 1]]
+    assert code_of(output.sum().backward) is ReturnCode.STALE
+
+
+def test_a_module_that_autograd_cannot_record_still_goes_forward(serve, connect):
+    served = Apply(lambda x: torch.from_numpy(numpy.sort(x.numpy())))
+    x = leaf(5)
+    output = connect(serve({"f": served})).module("f")(x)
+    assert torch.equal(output, x.sort().values)
+    assert code_of(output.sum().backward) is ReturnCode.HANDLER_ERROR
+
+
 def test_a_change_of_mode_does_not_reach_a_recomputation(serve, connect):
     served = Recomputed(nn.Dropout(), nn.Dropout())
     x = ones()
@@ -150,23 +186,6 @@ def test_a_saved_tensor_that_changed_is_refused(serve, connect):
     output = connect(serve({"f": Apply(lambda x: x * scale)})).module("f")(leaf(3))
     scale.add_(1)
     assert code_of(output.sum().backward) is ReturnCode.HANDLER_ERROR
-
-
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("make", [nn.Dropout, lambda: Handler(echo, lambda x, dy: dy)])
-def test_another_handler_or_server_refuses(make, restart, serve, connect):
-    server = serve({"f": make()})
-    client = connect(server)
-    output = client.module("f")(ones())
-    if restart:
-        server.stop()
-        port = int(server.endpoint.address.rpartition(":")[2])
-        serve({"f": make()}, identity=server.identity, port=port)
-        wait_until(client.is_serving)
-    else:
-        server.add("f", make())
-    assert code_of(output.sum().backward) is ReturnCode.STALE
-    client.module("f")(ones()).sum().backward()
 
 
 def test_a_caller_cannot_use_the_forward_of_another(serve, raw):
@@ -211,7 +230,7 @@ def test_graphs_are_kept_only_while_a_backward_can_come(serve, connect):
 
 
 def test_forwards_beyond_the_limit_are_forgotten_oldest_first(serve, connect):
-    handler = ModuleHandler(nn.Tanh(), max_kept_bytes=100_000)
+    handler = ModuleHandler(Apply(NOISES["python"]), max_kept_bytes=100_000)
     module = connect(serve({"f": handler})).module("f")
     outputs = [module(ones()) for _ in range(6)]
     codes = [code_of(output.sum().backward) for output in outputs]

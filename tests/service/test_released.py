@@ -49,7 +49,7 @@ def test_each_released_side_works_with_the_new_other(released, serve, connect, s
 
     client = connect(endpoint)
     released_peer.exercise(client)
-    x = leaf(1, 1, 2)
+    x, big = leaf(1, 1, 2), leaf(200)
     assert torch.equal(client.module("double").backward(x, x).output[0], x * 2)
 
     relay = stack.enter_context(contextlib.closing(Relay(client.endpoint)))
@@ -58,10 +58,11 @@ def test_each_released_side_works_with_the_new_other(released, serve, connect, s
     relay.forget()
     wait_until(lambda: code_of(module, x) is ReturnCode.SUCCESS)
 
-    output = client.module("dropout")(x)
+    output, doubled = client.module("dropout")(big), client.module("double")(x)
     print(file=old.stdin, flush=True)
     assert old.stdout.readline() == endpoint
     wait_until(client.is_serving)
     assert code_of(output.sum().backward) is ReturnCode.STALE
+    assert torch.autograd.grad(doubled.sum(), x)[0].tolist() == [[[2, 2]]]
     old.stdin.close()
     assert old.wait(PATIENCE) == 0

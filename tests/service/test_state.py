@@ -119,7 +119,13 @@ def by_rows(request, args, kwargs):
     return 1 / (len(args[0]) - 1)
 
 def scale(x=torch.ones(1), factor=2): return x * factor
-def broken(x=None): return x * 2
+def double(x=None): return x * 2
+def checked(x=None): raise ValueError("no input")
+def optional(x=None): return x
+def plain(x=1.0): return x * 2
+def relu(x=0): return torch.relu(x)
+def broken(width=-1): return torch.nn.Linear(width, width)
+def missing(path=None): return torch.load(path or "absent.pt")
 def forgetful(width=3): torch.nn.Linear(width, width)
 def keywords(**batch): return batch["x"]
 """
@@ -184,7 +190,7 @@ def test_serve_offers_statistics_a_priority_and_an_allow_list(start, connect, tm
     assert json.loads(server.stdout.readline())["code_handler_error"] == 1
 
 
-def test_factories_are_told_from_forward_functions(tmp_path, monkeypatch):
+def test_factories_are_told_from_forward_functions(tmp_path, monkeypatch, caplog):
     (tmp_path / "some_models.py").write_text(MODELS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -193,8 +199,11 @@ def test_factories_are_told_from_forward_functions(tmp_path, monkeypatch):
         return load_handlers(f"some_models:{name}", None, is_forward)[name]
 
     assert isinstance(load("build"), ModuleHandler)
-    assert load("scale")(1) == load("keywords")(x=2) == load("broken", True)(1) == 2
-    for name in "broken", "forgetful":
+    assert load("scale")(1) == load("keywords")(x=2) == load("double")(1) == 2
+    for name in "checked", "optional", "plain", "relu":
+        assert load(name) is load(name, is_forward=True)
+        assert f"{name} is served as a forward function" in caplog.text
+    for name in "broken", "missing", "forgetful":
         with pytest.raises(TargetError, match="add --forward"):
             load(name)
 

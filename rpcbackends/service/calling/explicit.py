@@ -61,7 +61,7 @@ def _step(leg: Leg, inputs: Packed, given: Any) -> Any:
         return ServiceError(ReturnCode.REQUEST_SERIALIZATION, str(error))
     except ServiceError as error:
         return error
-    sent = payload, inputs.tensors, gradients, pb.SEQUEL_NONE
+    sent = payload, inputs, gradients, pb.SEQUEL_NONE
     return functools.partial(leg.backward, *sent)
 
 

@@ -238,7 +238,7 @@ def _backward_task(leg: Leg, inputs: Packed, gradients: Gradients) -> Task:
         payload.freeze()
     may_repeat = _retains_graph is None or _retains_graph()
     sequel = pb.SEQUEL_BACKWARD if may_repeat else pb.SEQUEL_NONE
-    step = functools.partial(leg.backward, payload, inputs.tensors, gradients, sequel)
+    step = functools.partial(leg.backward, payload, inputs, gradients, sequel)
     return Task(leg, step, True)
 
 

@@ -45,6 +45,10 @@ _MAX_DRIFT = 0.001
 _MAX_FINISHED = 256
 
 
+class Restarted(ServiceError):
+    """A request for one session met another, and did not run."""
+
+
 class HandlerInfo(NamedTuple):
     """What a server publishes about a handler."""
 
@@ -143,7 +147,7 @@ class Peer:
         ):
             if is_bound:
                 message = "the server has restarted since the Forward"
-                raise ServiceError(ReturnCode.STALE, message)
+                raise Restarted(ReturnCode.STALE, message)
             header.ClearField("session")
             reply, data = self._send(header, payload, attempt)
         if reply.code == pb.SUCCESS:
@@ -300,9 +304,9 @@ class Peer:
         if header.request_sha256 != hashlib.sha256(request).digest():
             raise FrameError("the reply answers another request")
         # They go into the next request's header, which must stay well formed.
-        longest = max(len(header.session), len(header.handler_id))
-        if longest > 64 or not 0 <= header.time_ms < 2**62:
-            raise FrameError("the reply's session, handler or time is out of range")
+        is_long = len(header.session) > 64 or len(header.receipt) > 1024
+        if is_long or not 0 <= header.time_ms < 2**62:
+            raise FrameError("the reply's session, receipt or time is out of range")
 
     def _learn(self, header: pb.ReplyHeader) -> None:
         old, now = self._session, time.monotonic()

@@ -27,6 +27,7 @@ from rpcbackends.service.serving.gate import Gate, ask, read_header
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, Reply
 from rpcbackends.service.serving.limits import Limits
+from rpcbackends.service.serving.receipts import ReceiptBook
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.serving.scheduler import Scheduler
 from rpcbackends.service.serving.work import Work, is_quick_to_read, read_work
@@ -53,6 +54,7 @@ class Servicer:
         self.limits = limits
         self.handlers: dict[str, Handler] = {}
         self.revision = 0
+        self.receipts = ReceiptBook()
         self.stats = StatsBook(limits.max_callers)
         self.scheduler = Scheduler(limits, self._wake_loop)
         self.is_draining = False
@@ -148,7 +150,6 @@ class _Call:
         self._header = pb.RequestHeader()
         self._request: Request | None = None
         self._job: Job | None = None
-        self._handler_id = b""
         # One timer ends every wait, and `_expiry` is the reason that it then gives.
         self._timer: asyncio.Timeout | None = None
         self._expiry = ReturnCode.TIMEOUT, "no header came"
@@ -192,7 +193,7 @@ class _Call:
 
     async def _recorded_answer(self) -> list[bytes]:
         try:
-            code, message, frames = await self._answer()
+            code, message, frames, receipt = await self._answer()
         except asyncio.CancelledError:
             # gRPC reports a passed deadline, too, as a cancellation.
             is_late = self._request and time.monotonic() >= self._request.deadline
@@ -201,6 +202,8 @@ class _Call:
             raise
         self._usage.bytes_out = sum(map(len, frames))
         self._record(code, message)
+        if receipt and self._request and self._header.sequel == pb.SEQUEL_UNSPECIFIED:
+            self._servicer.receipts.add(self._request, receipt)
         if code is ReturnCode.SUCCESS and self._job is not None:
             self._job.work = self._job.committed = None
             self._servicer.scheduler.resize(self._job, self._usage.bytes_out)
@@ -348,8 +351,8 @@ class _Call:
             raise ServiceError(
                 ReturnCode.NOT_IMPLEMENTED, f"{request.handler!r} has no backward"
             )
-        handler._check_header(self._header)
-        self._handler_id = handler._id
+        if self._usage.is_backward and not self._header.receipt:
+            self._header.receipt = self._servicer.receipts.find(request)
         return handler
 
     def _await_handler_until(self, deadline: float) -> None:
@@ -364,7 +367,7 @@ class _Call:
     def _deliver(self, reply: Reply) -> None:
         self._servicer.finished.append((self, reply))
 
-    def _seal_outcome(self, result: Packed | ServiceError) -> Reply:
+    def _seal_outcome(self, result: Packed | ServiceError, receipt: bytes) -> Reply:
         if isinstance(result, ServiceError):
             return self._seal(result.code, result.message)
         limit = min(
@@ -377,10 +380,14 @@ class _Call:
         if payload.size > limit:
             message = f"the reply has {payload.size} bytes, over {limit}"
             return self._seal(ReturnCode.TOO_LARGE, message)
-        return self._seal(ReturnCode.SUCCESS, "", payload)
+        return self._seal(ReturnCode.SUCCESS, "", payload, receipt)
 
     def _seal(
-        self, code: ReturnCode, message: str, payload: Payload | None = None
+        self,
+        code: ReturnCode,
+        message: str,
+        payload: Payload | None = None,
+        receipt: bytes = b"",
     ) -> Reply:
         message = printable(message) or "ok"
         header = pb.ReplyHeader(
@@ -388,10 +395,10 @@ class _Call:
             code=code.name,
             message=message,
             revision=self._servicer.revision,
-            handler_id=self._handler_id,
+            receipt=receipt,
         )
         frames = self._servicer.gate.seal(header, payload or Payload(), self._header)
-        return Reply(code, message, frames)
+        return Reply(code, message, frames, receipt)
 
     def _record(self, code: ReturnCode, message: str) -> None:
         seconds = time.monotonic() - self._usage.started

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,9 +17,11 @@ from rpcbackends.service.schema import Mismatch, Schema, check_gradients
 from rpcbackends.service.serializer import Packed, pack
 from rpcbackends.service.serving.batching import Batcher, join_gradients
 from rpcbackends.service.serving.padding import Padding
+from rpcbackends.service.serving.receipts import Receipt, unrepeatable
+from rpcbackends.service.serving.request import running_requests
 from rpcbackends.service.serving.work import Work
+from rpcbackends.service.sketches import Sketch
 from rpcbackends.service.structure import tensor_of
-from rpcbackends.wire.generated import service_pb2 as pb
 
 
 class Run(NamedTuple):
@@ -79,13 +82,6 @@ class Handler:
     def has_backward(self) -> bool:
         return self._backward is not None
 
-    def _check_header(self, header: pb.RequestHeader) -> None:
-        if header.handler_id not in (b"", self._id):
-            raise ServiceError(
-                ReturnCode.STALE,
-                "the server restarted, or the handler was replaced, since the Forward",
-            )
-
     def _mark_for_batching(self, work: Work) -> None:
         if not work.is_backward:
             work.wanted = ()  # No graph is kept, so it need not keep requests apart.
@@ -99,6 +95,8 @@ class Handler:
         args, kwargs = inputs.value()
         if works[0].is_backward:
             assert self._backward is not None
+            for work in works:
+                self._require_same_forward(work)
             # A device has one autograd thread, and a client in this process may be
             # holding it while it waits for a server that waits for us.
             with torch.autograd.set_multithreading_enabled(False):
@@ -107,7 +105,28 @@ class Handler:
         else:
             with torch.no_grad():
                 output = pack_output(self._forward(*args, **kwargs))
-        yield Run([share.of(output) for share in self._batcher.shares(works, output)])
+        results = [share.of(output) for share in self._batcher.shares(works, output)]
+        for work, result in zip(works, results, strict=True):
+            if work.may_go_backward and self.has_backward:
+                work.receipt = Receipt(self._id, Sketch.of(result.tensors)).encode()
+        yield Run(results)
+
+    def _require_same_forward(self, work: Work) -> None:
+        """Take over the Backward of another handler only if we give its output."""
+        if not work.header.receipt:
+            return
+        if (receipt := Receipt.decode(work.header.receipt)).origin == self._id:
+            return
+        copies = [tensor.detach().clone() for tensor in work.inputs.tensors]
+        args, kwargs = work.inputs.around(copies).value()
+        token = running_requests.set((replace(work.request, method="forward"),))
+        try:
+            with torch.no_grad():
+                output = pack_output(self._forward(*args, **kwargs))
+        finally:
+            running_requests.reset(token)
+        if not receipt.output.fits(output.tensors):
+            raise unrepeatable("the handler gives another output")
 
 
 def _as_gradients(returned: Any, inputs: Packed) -> Gradients:

@@ -25,6 +25,7 @@ class Reply(NamedTuple):
     code: ReturnCode
     message: str
     frames: list[bytes]
+    receipt: bytes
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Job:
     handler: Handler
     priority: float
     # Called on a worker thread: to build a reply, and to hand it over.
-    seal: Callable[[Packed | ServiceError], Reply]
+    seal: Callable[[Packed | ServiceError, bytes], Reply]
     deliver: Callable[[Reply], None]
     # Called on the event loop if the job loses its place.
     evict: Callable[[ServiceError], None]
@@ -76,7 +77,7 @@ def _try_together(batch: dict[Job, Work]) -> bool:
             logger.debug("A batch of %d failed, and is split: %r", len(batch), error)
             return False
         [job] = batch
-        replies = [job.seal(_as_service_error(error, job.request))]
+        replies = [job.seal(_as_service_error(error, job.request), b"")]
     for job, reply in zip(batch, replies, strict=True):
         job.deliver(reply)
     return True
@@ -89,7 +90,7 @@ def _run_together(batch: dict[Job, Work]) -> list[Reply]:
         with jobs[0].handler._serve(works) as run:
             # Built here, while the results are still this thread's own.
             replies = [
-                job.seal(_checked(job.handler, work, result))
+                job.seal(_checked(job.handler, work, result), work.receipt)
                 for job, work, result in zip(jobs, works, run.results, strict=True)
             ]
             if (failure := _commit(jobs, replies)) and run.has_effects():

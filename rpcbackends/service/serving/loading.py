@@ -2,16 +2,20 @@
 
 import importlib
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.serializer import pack
 from rpcbackends.service.serving.handlers import Handler
+
+logger = logging.getLogger(__name__)
 
 
 class TargetError(Exception):
@@ -66,23 +70,40 @@ def _needs_no_arguments(found: Any) -> bool:
 
 def _build(function: Any, target: str) -> Any:
     """Call what may be a factory, or a forward function that has only defaults."""
-    if not inspect.signature(function).parameters:
+    if not (parameters := inspect.signature(function).parameters):
         return function()
+    first = next(iter(parameters.values())).default
+    has_placeholder = first is None or isinstance(first, torch.Tensor)
     advice = "if it is a forward function, add --forward"
     try:
         built = function()
     except Exception as error:
-        raise TargetError(f"{target} failed as a factory; {advice}") from error
+        # A forward function fails on the default that stands in for its input.
+        excused = Exception if has_placeholder else (TypeError, AttributeError)
+        if isinstance(error, OSError | ImportError) or not isinstance(error, excused):
+            raise TargetError(f"{target} failed as a factory; {advice}") from error
+        return _as_forward(function, target, f"raised {error!r}")
     parts = list(built.values()) if isinstance(built, Mapping) else [built]
     if parts and all(callable(part) or isinstance(part, Handler) for part in parts):
         return built
-    if not _is_output(built):
+    if not _is_output(built) or (built is None and not has_placeholder):
         raise TargetError(f"{target} built a {type(built).__name__}; {advice}")
+    return _as_forward(function, target, f"returned a {type(built).__name__}")
+
+
+def _as_forward(function: Any, target: str, outcome: str) -> Any:
+    logger.warning(
+        "%s is served as a forward function: tried as a factory, it %s. "
+        "--forward skips the try.",
+        target,
+        outcome,
+    )
     return function
 
 
 def _is_output(value: Any) -> bool:
     try:
-        return bool(pack(value).tensors)
+        pack(value)
     except SerializationError:
         return False
+    return True

@@ -41,10 +41,16 @@ class Work:
     rows: int = 0
     # The size of the dimension that may be padded.
     length: int | None = None
+    # Set by the handler, for the reply to a Forward.
+    receipt: bytes = b""
 
     @property
     def is_backward(self) -> bool:
         return self.request.method == "backward"
+
+    @property
+    def may_go_backward(self) -> bool:
+        return not self.is_backward and self.header.sequel != pb.SEQUEL_NONE
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.inputs.tensors, *(g for g in self.gradients if g is not None)]

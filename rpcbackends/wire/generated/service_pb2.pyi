@@ -126,7 +126,7 @@ class Frame(_message.Message):
     def __init__(self, header: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RequestHeader(_message.Message):
-    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest", "sequel", "finished_forwards", "handler_id", "accepts_non_finite")
+    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest", "sequel", "finished_forwards", "receipt", "accepts_non_finite")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECIPIENT_FIELD_NUMBER: _ClassVar[int]
@@ -145,7 +145,7 @@ class RequestHeader(_message.Message):
     ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SEQUEL_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FORWARDS_FIELD_NUMBER: _ClassVar[int]
-    HANDLER_ID_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
@@ -165,12 +165,12 @@ class RequestHeader(_message.Message):
     accepts_segmented_digest: bool
     sequel: Sequel
     finished_forwards: _containers.RepeatedScalarFieldContainer[bytes]
-    handler_id: bytes
+    receipt: bytes
     accepts_non_finite: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., sequel: _Optional[_Union[Sequel, str]] = ..., finished_forwards: _Optional[_Iterable[bytes]] = ..., handler_id: _Optional[bytes] = ..., accepts_non_finite: bool = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., sequel: _Optional[_Union[Sequel, str]] = ..., finished_forwards: _Optional[_Iterable[bytes]] = ..., receipt: _Optional[bytes] = ..., accepts_non_finite: bool = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
-    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest", "handler_id")
+    __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest", "receipt")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -184,7 +184,7 @@ class ReplyHeader(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_SEGMENTED_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    HANDLER_ID_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     request_sha256: bytes
@@ -198,8 +198,8 @@ class ReplyHeader(_message.Message):
     revision: int
     segmented_digest: bool
     accepts_segmented_digest: bool
-    handler_id: bytes
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., handler_id: _Optional[bytes] = ...) -> None: ...
+    receipt: bytes
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., request_sha256: _Optional[bytes] = ..., code: _Optional[_Union[ReturnCode, str]] = ..., message: _Optional[str] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., session: _Optional[bytes] = ..., time_ms: _Optional[int] = ..., max_timeout_ms: _Optional[int] = ..., revision: _Optional[int] = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., receipt: _Optional[bytes] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("version", "structure", "tensors", "modality", "arrays", "records")

@@ -46,6 +46,10 @@ class ModuleState:
             for name, buffer in buffers.items()
         ) or not all(torch.equal(buffer, copy) for buffer, copy in self.copies)
 
+    def constants(self) -> list[torch.Tensor]:
+        """Return the buffers that have not changed."""
+        return [buffer for buffer, copy in self.copies if torch.equal(buffer, copy)]
+
     def is_spoiled(self) -> bool:
         """Say whether a buffer that was finite no longer is."""
         before = {id(buffer): copy for buffer, copy in self.copies}

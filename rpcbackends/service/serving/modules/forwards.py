@@ -72,12 +72,16 @@ class Forward:
         self._digest = b""
         before = self._generator.get_state()
         self._random_state = random_state
-        self.graph: Graph | None = self._build(inputs)
+        self.graph: Graph | None = self._build(inputs, wanted)
         if random_state is None and not before.equal(self._generator.get_state()):
             self._random_state = before
         self.versions = custody.versions(weights_of(module))
         self.record_bytes = _RECORD_BYTES + state.nbytes
         self.record_bytes += sum(t.nbytes for t in inputs.tensors if is_batch)
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._random_state is not None
 
     def drop_graph(self) -> None:
         if self.graph is not None:
@@ -88,25 +92,19 @@ class Forward:
     ) -> tuple[list[Gradients], Gradients]:
         """Return each request's input gradients, and the weights' for all of them."""
         for work, share in requests:
-            self._check(work, share)
+            _check_inputs(work, share)
+        asked = zip(self._wanted, *(work.wanted for work, _ in requests), strict=True)
+        wanted = list(map(any, asked))
         # On this thread, for the reason that `Handler._serve` gives.
         with self._as_it_was(), torch.autograd.set_multithreading_enabled(False):
-            graph = self.graph or self._rebuild(requests[0][0].inputs)
+            graph = self.graph
+            if graph is None or wanted != list(self._wanted):
+                graph = self._rebuild(requests[0][0].inputs, wanted)
             leaves = [leaf for leaf in graph.leaves if leaf.requires_grad]
             found = _differentiate(graph.output, requests, leaves + parameters)
         by_leaf = iter(found)
-        joined = [next(by_leaf) if wanted else None for wanted in self._wanted]
+        joined = [next(by_leaf) if is_wanted else None for is_wanted in wanted]
         return [_own(joined, *request) for request in requests], list(by_leaf)
-
-    def _check(self, work: Work, share: Share) -> None:
-        shapes = [tuple(tensor.shape) for tensor in work.inputs.tensors]
-        if shapes != share.input_shapes or any(
-            now > before for now, before in zip(work.wanted, self._wanted, strict=True)
-        ):
-            raise ServiceError(
-                ReturnCode.REQUEST_SHAPE,
-                "the inputs differ from the Forward's, in shape or in requires_grad",
-            )
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
@@ -119,10 +117,10 @@ class Forward:
             finally:
                 latest.restore_with_modes()
 
-    def _build(self, inputs: Packed) -> Graph:
+    def _build(self, inputs: Packed, wanted: Sequence[bool]) -> Graph:
         leaves = [
-            tensor.detach().requires_grad_(wanted)
-            for tensor, wanted in zip(inputs.tensors, self._wanted, strict=True)
+            tensor.detach().requires_grad_(is_wanted)
+            for tensor, is_wanted in zip(inputs.tensors, wanted, strict=True)
         ]
         keeper = _Keeper(self._module, self._state)
         hooks = torch.autograd.graph.saved_tensors_hooks(keeper.pack, _unpack)
@@ -145,13 +143,18 @@ class Forward:
             # On copies, since a first layer may change its input in place.
             return call(self._module, inputs, copy=True)
 
-    def _rebuild(self, inputs: Packed) -> Graph:
-        graph = self._build(self._inputs or inputs)
-        if _digest(graph.output) != self._digest:
+    def _rebuild(self, inputs: Packed, wanted: Sequence[bool]) -> Graph:
+        graph = self._build(self._inputs or inputs, wanted)
+        if self.graph is None:
+            expected, advice = self._digest, "raise the handler's max_kept_bytes"
+        else:
+            expected = _digest(self.graph.output)
+            advice = "set requires_grad in the Forward too"
+        if _digest(graph.output) != expected:
             raise ServiceError(
                 ReturnCode.STALE,
-                "the Forward's graph was dropped, and running it again gave another "
-                "output; a larger max_kept_bytes on the handler keeps more graphs",
+                "the server has no graph for these gradients, and running the Forward "
+                f"again gave another output; to keep the graph, {advice}",
             )
         return graph
 
@@ -222,6 +225,12 @@ def _differentiate(
     return torch.autograd.grad(
         roots, sources, list(seeds.values()), retain_graph=True, allow_unused=True
     )
+
+
+def _check_inputs(work: Work, share: Share) -> None:
+    if [tuple(tensor.shape) for tensor in work.inputs.tensors] != share.input_shapes:
+        message = "the inputs differ in shape from the Forward's"
+        raise ServiceError(ReturnCode.REQUEST_SHAPE, message)
 
 
 def _check_gradients(gradients: Gradients, output: Packed, share: Share) -> None:

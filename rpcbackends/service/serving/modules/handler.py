@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import hashlib
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,16 +19,22 @@ from rpcbackends.service.serving.batching import Share, Unbatchable
 from rpcbackends.service.serving.handlers import Handler, Run, pack_gradients
 from rpcbackends.service.serving.modules import randomness
 from rpcbackends.service.serving.modules.buffers import ModuleState
+from rpcbackends.service.serving.modules.checksums import checksum
 from rpcbackends.service.serving.modules.forwards import Forward, call, device_of
 from rpcbackends.service.serving.modules.keeping import (
     DEFAULT_MAX_KEPT_BYTES,
     KeptForwards,
 )
 from rpcbackends.service.serving.modules.learning import Learner, added
-from rpcbackends.service.serving.modules.weights import OwnerLock, custody_of
+from rpcbackends.service.serving.modules.weights import (
+    OwnerLock,
+    custody_of,
+    weights_of,
+)
 from rpcbackends.service.serving.padding import Padding
+from rpcbackends.service.serving.receipts import Receipt, unrepeatable
 from rpcbackends.service.serving.work import Work
-from rpcbackends.wire.generated import service_pb2 as pb
+from rpcbackends.service.sketches import Sketch
 
 
 class ModuleHandler(Handler):
@@ -128,9 +136,6 @@ class ModuleHandler(Handler):
         inside = set(map(id, self.module.parameters()))
         return [p for p in self._learner.parameters() if id(p) not in inside]
 
-    def _check_header(self, header: pb.RequestHeader) -> None:
-        """`KeptForwards` knows better whether a Backward's Forward ran here."""
-
     def _mark_for_batching(self, work: Work) -> None:
         if self.max_batch_size is None or self._stochastic:
             return
@@ -154,47 +159,74 @@ class ModuleHandler(Handler):
         return any(work.wanted) or bool(self._learner.parameters())
 
     def _awaits_backward(self, work: Work) -> bool:
-        return work.header.sequel != pb.SEQUEL_NONE and self._has_gradients(work)
+        return work.may_go_backward and self._has_gradients(work)
 
-    def _random_state(self) -> torch.Tensor | None:
+    def _new_seed(self) -> int | None:
         is_stochastic = self._stochastic
         if is_stochastic is None:
             is_stochastic = any(layer.training for layer in self._random_layers)
-        return randomness.fresh_state(self._generator()) if is_stochastic else None
+        return secrets.randbits(56) if is_stochastic else None
 
     def _generator(self) -> torch.Generator:
         return randomness.generator_of(device_of(self.module))
 
     def _run(
-        self, works: Sequence[Work], state: ModuleState, with_graph: bool
+        self, works: Sequence[Work], state: ModuleState, seed: int | None
     ) -> tuple[Packed, Forward | None]:
-        inputs, random_state = self._batcher.join(works), self._random_state()
-        if not with_graph:
-            generator = self._generator()
-            with torch.no_grad(), randomness.drawing_from(random_state, generator):
-                return call(self.module, inputs), None
+        if any(map(self._awaits_backward, works)):
+            try:
+                return self._record(works, state, seed)
+            except RuntimeError as error:
+                if "grad" not in str(error):
+                    raise
+                # It runs only under no_grad, as with `x.numpy()`. A Backward says so.
+                state.restore()
+        generator = self._generator()
+        random_state = randomness.seeded_state(seed, generator)
+        with torch.no_grad(), randomness.drawing_from(random_state, generator):
+            return call(self.module, self._batcher.join(works)), None
+
+    def _record(
+        self, works: Sequence[Work], state: ModuleState, seed: int | None
+    ) -> tuple[Packed, Forward]:
         forward = Forward(
             self.module,
             self._custody,
             state,
-            inputs,
+            self._batcher.join(works),
             works[0].wanted,
-            random_state,
+            randomness.seeded_state(seed, self._generator()),
             is_batch=len(works) > 1,
         )
         assert forward.graph is not None
         return forward.graph.output, forward
 
+    def _origin(self, state: ModuleState, forward: Forward | None) -> bytes:
+        """Digest the layers, weights and constant buffers of the latest run."""
+        layers = [type(layer).__name__ for layer in self.module.modules()]
+        weights = weights_of(self.module)
+        versions = forward.versions if forward else self._custody.versions(weights)
+        checksums = [v.checksum for v in versions] + [*map(checksum, state.constants())]
+        return hashlib.sha256(repr(layers).encode() + b"".join(checksums)).digest()
+
     @contextlib.contextmanager
     def _serve_forward(self, works: Sequence[Work]) -> Iterator[Run]:
-        state = ModuleState(self.module)
+        state, seed = ModuleState(self.module), self._new_seed()
         awaited = [self._awaits_backward(work) for work in works]
         try:
-            output, forward = self._run(works, state, any(awaited))
+            output, forward = self._run(works, state, seed)
             shares = self._batcher.shares(works, output)
+            results = [share.of(output) for share in shares]
+            if any(work.may_go_backward for work in works):
+                origin = self._origin(state, forward)
+                # A batch's seed would give one request other numbers.
+                own_seed = seed if len(works) == 1 else None
+                for work, result in zip(works, results, strict=True):
+                    sketch = Sketch.of(result.tensors)
+                    work.receipt = Receipt(origin, sketch, own_seed).encode()
             if forward is not None or state.copies:
                 _contain_non_finite(works, output, state, has_graph=bool(forward))
-            yield Run([share.of(output) for share in shares], state.has_changed)
+            yield Run(results, state.has_changed)
         except BaseException:
             state.restore()
             raise
@@ -242,14 +274,24 @@ class ModuleHandler(Handler):
         return by_work, total
 
     def _forward_of(self, work: Work) -> tuple[Forward, Share]:
-        if work.request.call_id:
-            return self._kept.find(work)
+        if (kept := self._kept.find(work)) is not None:
+            return kept
+        receipt = Receipt.decode(work.header.receipt) if work.header.receipt else None
+        if receipt is None and work.request.call_id:
+            raise unrepeatable("the caller did not bring its receipt")
         state = ModuleState(self.module)
+        seed = self._new_seed() if receipt is None else receipt.seed
         try:
-            output, forward = self._run([work], state, with_graph=True)
+            output, forward = self._record([work], state, seed)
+            if receipt is not None:
+                if receipt.origin != self._origin(state, forward):
+                    raise unrepeatable("the module's layers or weights differ")
+                if receipt.seed is None and forward.has_drawn:
+                    raise unrepeatable("the module draws other random numbers")
+                if not receipt.output.fits(output.tensors):
+                    raise unrepeatable("the module gives another output")
         finally:
             state.restore()
-        assert forward is not None
         return forward, self._batcher.shares([work], output)[0]
 
 

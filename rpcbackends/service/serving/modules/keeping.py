@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Sequence
 
-from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.serving.batching import Share
 from rpcbackends.service.serving.modules.forwards import Forward
 from rpcbackends.service.serving.modules.weights import Version
@@ -57,15 +56,8 @@ class KeptForwards:
         while len(self._graphs) > 1 and self._graph_bytes > self._room:
             self._drop_graph(next(iter(self._graphs)))
 
-    def find(self, work: Work) -> tuple[Forward, Share]:
-        if (found := self._shares.get(_key(work))) is None:
-            raise ServiceError(
-                ReturnCode.STALE,
-                "the server does not have that Forward: it restarted, the handler was "
-                "replaced or is over max_kept_bytes, or the Forward asked for no "
-                "gradient",
-            )
-        return found
+    def find(self, work: Work) -> tuple[Forward, Share] | None:
+        return self._shares.get(_key(work))
 
     def forget_finished(self, work: Work) -> None:
         for nonce in work.header.finished_forwards:

@@ -1,7 +1,6 @@
 """torch's default generators, which the whole process shares."""
 
 import contextlib
-import secrets
 import threading
 from collections.abc import Iterator
 
@@ -17,9 +16,10 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-def fresh_state(generator: torch.Generator) -> torch.Tensor:
-    fresh = torch.Generator(generator.device)
-    return fresh.manual_seed(secrets.randbits(56)).get_state()
+def seeded_state(seed: int | None, generator: torch.Generator) -> torch.Tensor | None:
+    if seed is None:
+        return None
+    return torch.Generator(generator.device).manual_seed(seed).get_state()
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.serving.modules.checksums import checksum
 from rpcbackends.wire.dense import dense_bytes
 
 _SAMPLES = 32
@@ -38,28 +39,38 @@ def weights_of(module: nn.Module) -> list[torch.Tensor]:
     return [p for p in module.parameters() if id(p) not in tables and storage_of(p)]
 
 
-def _mark(weight: torch.Tensor) -> tuple[int, bytes]:
+def _mark(weight: torch.Tensor) -> tuple[int, int, bytes]:
     # The sample notices an update through `.data`, which leaves the version alone.
     step = weight.numel() // _SAMPLES + 1
     sample = weight.detach().reshape(-1)[::step].cpu()
-    return weight._version, bytes(dense_bytes(sample.clone()))
+    return weight.data_ptr(), weight._version, bytes(dense_bytes(sample.clone()))
 
 
 class Version:
     """One weight's value at some time. It is copied only before it changes."""
 
-    def __init__(self, weight: torch.Tensor) -> None:
+    def __init__(self, weight: torch.Tensor, mark: tuple, checksum: bytes) -> None:
         self.weight = weight
+        self.checksum = checksum
         self.copy: torch.Tensor | None = None
         # Holding the memory keeps its address from being used again.
         self._memory = weight.detach()
-        self._mark = _mark(weight)
+        self._mark = mark
 
     def has_moved(self) -> bool:
         return self._memory.data_ptr() != self.weight.data_ptr()
 
     def is_current(self) -> bool:
-        return not self.has_moved() and _mark(self.weight) == self._mark
+        if (mark := _mark(self.weight)) == self._mark:
+            return True
+        # Loading the same values again changes nothing that a gradient depends on.
+        holders = [self.weight, self._memory] if self.has_moved() else [self.weight]
+        if mark[2] != self._mark[2] or any(
+            checksum(t) != self.checksum for t in holders
+        ):
+            return False
+        self._memory, self._mark = self.weight.detach(), mark
+        return True
 
 
 class Custody:
@@ -71,18 +82,27 @@ class Custody:
         self.changes = 0
         self._current: weakref.WeakValueDictionary[int, Version]
         self._current = weakref.WeakValueDictionary()
+        # These outlive the versions, so that a frozen weight is read only once.
+        self.checksums = WeakIdKeyDictionary()
 
     def versions(self, weights: Iterable[torch.Tensor]) -> tuple[Version, ...]:
         found = []
         for weight in weights:
             version = self._current.get(id(weight))
             if version is None or not version.is_current():
-                version = self._current[id(weight)] = Version(weight)
+                version = self._current[id(weight)] = self._new_version(weight)
             found.append(version)
         return tuple(found)
 
+    def _new_version(self, weight: torch.Tensor) -> Version:
+        mark = _mark(weight)
+        if (known := self.checksums.get(weight)) is None or known[0] != mark:
+            known = self.checksums[weight] = mark, checksum(weight)
+        return Version(weight, *known)
+
     def preserve(self, weight: torch.Tensor, copy: torch.Tensor | None = None) -> None:
         """Call before `weight` changes, with a copy of it if there is one anyway."""
+        self.checksums.pop(weight, None)
         version = self._current.pop(id(weight), None)
         if version is not None and version.is_current():
             version.copy = weight.detach().clone() if copy is None else copy
@@ -106,7 +126,7 @@ def custody_of(module: nn.Module) -> Custody:
 def rewound(versions: Sequence[Version]) -> Iterator[None]:
     """Put earlier values back in place, where graphs and recomputation look."""
     for version in versions:
-        if version.has_moved() or (version.copy is None and not version.is_current()):
+        if not version.is_current() if version.copy is None else version.has_moved():
             raise ServiceError(
                 ReturnCode.STALE,
                 "the module's weights were changed since the Forward, by other means "
@@ -140,6 +160,7 @@ class OwnerLock:
             return False
         try:
             self._custody.changes += 1
+            self._custody.checksums.clear()
             for weight in self._trained():
                 self._custody.preserve(weight)
         except BaseException:
