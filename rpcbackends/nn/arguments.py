@@ -6,6 +6,7 @@ changed, and says which of the objects in its reply stand for the caller's own.
 """
 
 import random
+import re
 from typing import Any
 
 import numpy
@@ -23,9 +24,13 @@ from rpcbackends.nn.parts import (
 from rpcbackends.torch_adapter import version_of
 from rpcbackends.wire.fingerprints import digest
 from rpcbackends.wire.pickling import MessagePickler
+from rpcbackends.wire.unrecorded import warn_once
 
 # The result; by place, the new state of each changed part; and the parts in those two.
 Reply = tuple[Any, dict[int, Any], dict[int, Any]]
+
+# How torch refuses to write to a leaf, a view, an expanded or an inference tensor.
+_UNWRITABLE = re.compile("in-?place|single memory location", re.IGNORECASE)
 
 
 def _snapshot(part: Any, sort: Sort) -> Any:
@@ -122,20 +127,22 @@ class Arguments:
 
 def _overwrite(original: Any, changed: Any) -> None:
     if isinstance(original, torch.Tensor):
-        changed, is_recorded = changed
-        if changed.shape == original.shape:
-            # It may count as changed only because it shares memory with one that is.
-            is_dense = original.layout is torch.strided and not original.is_nested
-            if is_recorded or not (is_dense and original.equal(changed.to(original))):
-                with torch.set_grad_enabled(is_recorded):
-                    original.copy_(changed)
+        if _overwrite_tensor(original, *changed):
             return
     elif isinstance(original, numpy.ndarray):
+        if not original.flags.writeable:
+            return _warn_of_unwritable("the array is read-only")
         if changed.shape == original.shape:
             original[...] = changed
             return
-    elif isinstance(original, torch.Generator):
+    elif isinstance(original, bytearray):
+        original[:] = changed
+        return
+    elif isinstance(original, torch.Generator | numpy.random.RandomState):
         original.set_state(changed.get_state())
+        return
+    elif isinstance(original, numpy.random.Generator):
+        original.bit_generator.state = changed.bit_generator.state
         return
     elif isinstance(original, random.Random):
         original.setstate(changed.getstate())
@@ -144,4 +151,40 @@ def _overwrite(original: Any, changed: Any) -> None:
         f"A remote module changed a {type(original).__name__} among its arguments in "
         "place, in a way that cannot be repeated on the caller's own. Have the module "
         "return the new value"
+    )
+
+
+def _overwrite_tensor(
+    original: torch.Tensor, changed: torch.Tensor, is_recorded: bool
+) -> bool:
+    is_dense = original.layout is torch.strided and not original.is_nested
+    is_reshaped = changed.shape != original.shape
+    if is_reshaped and not (is_dense and _long_sizes(changed) == _long_sizes(original)):
+        return False
+    with torch.set_grad_enabled(is_recorded):
+        try:
+            if is_reshaped:
+                original.squeeze_()
+                for dim, size in enumerate(changed.shape):
+                    if size == 1:
+                        original.unsqueeze_(dim)
+            # It may count as changed only because it shares memory with one that is.
+            if is_recorded or not (is_dense and original.equal(changed.to(original))):
+                original.copy_(changed)
+        except RuntimeError as error:
+            if not _UNWRITABLE.search(str(error)):
+                raise
+            _warn_of_unwritable(str(error))
+    return True
+
+
+def _long_sizes(tensor: torch.Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
+
+
+def _warn_of_unwritable(reason: str) -> None:
+    """A local module would have failed, so no program can count on the change."""
+    warn_once(
+        "A remote module changed its copy of an argument in place. The caller's own "
+        f"stays as it was, since a local module could not change it either: {reason}"
     )

@@ -87,11 +87,16 @@ class RemoteModule(Handle):
         """
         refuse_tracing()
         arguments = Arguments(args, kwargs)
-        if self._takes_turns():
+        future: Future[Any] = Future()
+        try:
+            takes_turns = self._takes_turns()
+        except Exception as error:  # of the build, or of its worker
+            future.set_exception(error)
+            return future
+        if takes_turns:
             work = functools.partial(self._forward_in_turn, arguments)
             return turns.start(frozenset({self._owner}), True, work)
         reply = self._start(hosting.forward, *self._request(arguments))
-        future: Future[Any] = Future()
 
         def finish(done: Any) -> None:
             try:

@@ -57,8 +57,7 @@ class CheckpointStore:
     ) -> None:
         check_count("keep_last", keep_last, 1)
         check_count("keep_best", keep_best, 0)
-        self._root = folder_at(path, storage_options)
-        self._as_typed = LocalFolder(Path(path).absolute())
+        self._root = _as_released(path, folder_at(path, storage_options))
         self.path = self._root.location
         self._commits = commits.commits_in(self._root)
         self._keep_last = keep_last
@@ -98,11 +97,6 @@ class CheckpointStore:
                 f"{self.path} is the folder of one checkpoint. Give the job's folder, "
                 "which holds it. To go on from this very one, copy it into a new "
                 "folder, under a name such as 000001-step-1, and give that folder"
-            )
-        if self._as_typed.location != self.path and _numbered(self._as_typed):
-            raise CheckpointError(
-                f"{self.path} has no checkpoints, but {self._as_typed} has, where "
-                "release 0.1.0 put them. Move them over, or away"
             )
 
     def _verify(self, name: str) -> Checkpoint | None:
@@ -200,6 +194,20 @@ class CheckpointStore:
         best = {name for _, name in ranked[: self._keep_best]}
         old = [name for name in [*good][: -self._keep_last] if name not in best]
         return old + [n for _, n in _numbered(self._root) if n not in committed]
+
+
+def _as_released(path: Location, meant: Folder) -> Folder:
+    """Release 0.1.0 took `~` and URLs for folders below the working directory."""
+    typed = LocalFolder(Path(path).absolute())
+    if typed.location == meant.location or not _numbered(typed) or _numbered(meant):
+        return meant
+    logger.warning(
+        "%s has no checkpoints, so the job stays in %s, where release 0.1.0 put them. "
+        "To leave that folder, move them over.",
+        meant,
+        typed,
+    )
+    return typed
 
 
 def _entries(folder: Folder) -> dict[str, Any]:

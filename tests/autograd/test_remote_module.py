@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import io
 import threading
 
 import numpy
@@ -290,10 +291,10 @@ def test_gradients_flow_through_what_was_changed_in_place():
 
 @on_rank_zero()
 def test_a_change_that_cannot_be_brought_back_is_refused(cluster):
-    with pytest.raises(RuntimeError, match="changed a bytearray among its arguments"):
-        remotely(bytearray.reverse)(bytearray(b"ab"))
+    with pytest.raises(RuntimeError, match="changed a BytesIO among its arguments"):
+        remotely(lambda file: file.write(b"ab"))(io.BytesIO())
     with pytest.raises(RuntimeError, match="changed a Tensor among its arguments"):
-        remotely(lambda x: x.unsqueeze_(0))(torch.ones(2))
+        remotely(lambda x: x.t_())(torch.ones(2, 3))
     items = []
     future = remotely(append_when_told).forward_async(items)
     items.append("here")
@@ -301,6 +302,54 @@ def test_a_change_that_cannot_be_brought_back_is_refused(cluster):
     with pytest.raises(RuntimeError, match="list among the arguments.*changed here"):
         future.wait()
     assert items == ["here"]
+
+
+@on_rank_zero()
+def test_added_dimensions_bytes_and_numpy_generators_come_back():
+    def change(y, data, new, old):
+        data.reverse()
+        return y.unsqueeze_(0).mul_(new.random() + old.rand())
+
+    def run(module):
+        sources = numpy.random.default_rng(0), numpy.random.RandomState(0)
+        x, data = torch.ones(2, requires_grad=True), bytearray(b"ab")
+        with autograd.context() as context_id:
+            module(y := x * 2, data, *sources)
+            autograd.backward(context_id, [y.sum()])
+            gradient = gradient_of(context_id, x)
+        return y.tolist(), gradient, data, [source.random() for source in sources]
+
+    assert run(remotely(change)) == run(change)
+
+
+@on_rank_zero()
+def test_what_no_local_module_could_change_stays_with_a_warning():
+    module = RemoteModule("worker1", torch.nn.ReLU, (True,))
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    with autograd.context() as context_id:
+        with pytest.warns(UserWarning, match="stays as it was.*leaf"):
+            y = module(x)
+        autograd.backward(context_id, [y.sum()])
+        assert gradient_of(context_id, x) == y.tolist() == [0, 1]
+    assert x.tolist() == [-1, 1]
+
+
+@on_rank_zero()
+def test_apply_visits_the_handle_too():
+    parent = torch.nn.Sequential(RemoteModule("worker1", torch.nn.Linear, (1, 1)))
+    visited = []
+    parent.apply(lambda m: isinstance(m, RemoteModule) and visited.append(m))
+    assert visited == [parent[0]]
+    parent.apply(lambda m: [p.data.fill_(1) for p in m.parameters()])
+    parent.apply(lambda m: [p.data.add_(1) for _, p in m.named_parameters()])
+    assert parent(torch.ones(1)).tolist() == [4]
+
+
+@on_rank_zero()
+def test_a_failed_build_fails_the_future():
+    future = RemoteModule("worker1", torch.nn.Linear, ()).forward_async(1)
+    with pytest.raises(TypeError, match="in_features"):
+        future.wait()
 
 
 def append_when_told(items):

@@ -25,7 +25,7 @@ one_rank = dist_init(world_size=1, timeout=120)
 
 
 @one_rank
-def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
     logs = [training.JsonLinesLog("~/log.jsonl"), training.TensorBoard("~/events")]
@@ -35,7 +35,9 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert CheckpointStore(f"file://{home}/job").latest().path.is_relative_to(home)
 
     home.rename(tmp_path / "~")  # where the first release put it
-    fails(runner_for(checkpoints="~/job"), saving(2), CheckpointError, "Move them")
+    results = runner_for(checkpoints="~/job").run(saving(2))
+    assert results[0].workload.step == 2 and "release 0.1.0 put them" in caplog.text
+    assert CheckpointStore("~/job").latest().path.is_relative_to(tmp_path / "~")
 
 
 def test_a_url_that_would_be_misread_is_refused():

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import numerics
 from rpcbackends.service.calling.attempt import Attempt
