@@ -62,8 +62,8 @@ def _seconds_from_environment(name: str, default: float | None) -> Any:
     return field(default_factory=read)
 
 
-def _policy_from_environment() -> Any:
-    return (environment.text("RPCBACKENDS_IF_UNPROTECTED") or "refuse").lower()
+def _word_from_environment(name: str, default: str) -> Any:
+    return field(default_factory=lambda: (environment.text(name) or default).lower())
 
 
 @dataclass
@@ -100,13 +100,16 @@ class RpcBackendOptions:
         default_factory=lambda: environment.flag("RPCBACKENDS_USE_LOCAL_SECRET")
     )
     tls: Tls | None = field(default_factory=_tls_from_environment)
-    if_unprotected: Literal["refuse", "warn", "allow"] = field(
-        default_factory=_policy_from_environment
+    if_unprotected: Literal["refuse", "warn", "allow"] = _word_from_environment(
+        "RPCBACKENDS_IF_UNPROTECTED", "refuse"
     )
     allowlist: Collection[Any] | None = None
 
     metrics: bool = True
     wrap_connection: Callable[[Connection, str], Connection] | None = None
+    between_hosts: Literal["tcp", "grpc"] = _word_from_environment(
+        "RPCBACKENDS_BETWEEN_HOSTS", "tcp"
+    )
 
     def validate(self) -> None:
         """Raise an error that names the first setting that makes no sense."""
@@ -136,6 +139,10 @@ class RpcBackendOptions:
             raise ValueError(
                 "if_unprotected must be 'refuse', 'warn' or 'allow', "
                 f"not {self.if_unprotected!r}"
+            )
+        if self.between_hosts not in ("tcp", "grpc"):
+            raise ValueError(
+                f"between_hosts must be 'tcp' or 'grpc', not {self.between_hosts!r}"
             )
         if not isinstance(self.secret, str | bytes | None):
             raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")

@@ -10,7 +10,7 @@ from typing import Any
 from rpcbackends.core import futures, status
 from rpcbackends.core.actors import Actors
 from rpcbackends.core.calls import Calls
-from rpcbackends.core.departure import Departure
+from rpcbackends.core.departure import Departure, RingDeparture
 from rpcbackends.core.devices import parse_device_maps
 from rpcbackends.core.extensions import Extension
 from rpcbackends.core.loops import LazyLoop
@@ -34,11 +34,12 @@ from rpcbackends.mesh.watchers import Watchers
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.options import RpcBackendOptions
 from rpcbackends.protocol.members import Member, new_incarnation
+from rpcbackends.protocol.ring import LARGEST_MESH
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import Notifier, OpenWork
-from rpcbackends.transports import Transport
+from rpcbackends.transports import Feature, Transport
 from rpcbackends.wire import pickling
 from rpcbackends.wire.allowlist import Allowlist
 from rpcbackends.wire.buffers import pool
@@ -85,7 +86,11 @@ class Agent:
         self.watchers = Watchers(self.callbacks)
         self.directory = directory = Directory(self.me)
         self.router = router = Router(directory)
-        self.group = group = Group(directory, router, timers, work.changed, self)
+        size, can_dial = store.world_size, Feature.DYNAMIC_MEMBERSHIP
+        is_ring = (size or 0) > LARGEST_MESH and can_dial in transport.features
+        self.group = group = Group(
+            directory, router, timers, work.changed, self, size, is_ring
+        )
         self.connector = Connector(group, transport, options, self._describe)
         self.references = References(
             directory, group, router, self.callbacks, make_rref
@@ -124,7 +129,7 @@ class Agent:
         self.actors = Actors(
             router, self.references, self.server, self.replies, self.callbacks
         )
-        self.departure = Departure(
+        self.departure = (RingDeparture if is_ring else Departure)(
             directory, group, router, self.replies, work, self.is_dynamic
         )
         for make_extension in extensions:

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from typing import Any
 
 from rpcbackends.core.replies import Replies
 from rpcbackends.errors import RpcTimeoutError
@@ -11,6 +12,7 @@ from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.router import Router
 from rpcbackends.protocol.members import Member
 from rpcbackends.protocol.messages import Ballot, Goodbye
+from rpcbackends.protocol.ring import RingVote, Tally
 from rpcbackends.protocol.vote import ShutdownVote
 from rpcbackends.scheduling.waiting import OpenWork
 from rpcbackends.wire.values import Payload
@@ -50,7 +52,7 @@ class Departure:
         group.is_leaving = True
         group.changed.notify()
         self._tell_all(Goodbye(why, group.is_ending))
-        group.changed.wait_for(lambda: not group.live, _GOODBYE_SECONDS)
+        group.changed.wait_for(lambda: not group.linked(), _GOODBYE_SECONDS)
 
     def wait_until_finished(self, timeout: float | None) -> None:
         """Wait until no work is left anywhere, or in a dynamic group, here.
@@ -75,22 +77,33 @@ class Departure:
 
     def _advance(self) -> str:
         """Take each step that can be taken now, and return what the next awaits."""
-        group, vote = self._group, self._vote
+        group = self._group
         with self._lock:
             while not (group.is_leaving or group.is_ending):
-                if vote.round:
-                    if voters := vote.awaited(list(group.live)):
-                        peers = map(self._directory.peer, voters)
-                        return ", ".join(peer.member.name for peer in peers)
-                    if vote.is_over():
-                        group.is_ending = True
-                        break
+                if voters := self._awaited_voters():
+                    return voters
+                if self._is_vote_over():
+                    group.is_ending = True
+                    break
                 if not self._is_idle():
                     return _OWN_WORK
                 if self._is_dynamic:
                     break
-                self._tell_all(Ballot(*vote.report(self._router.activity)))
+                self._report()
         return ""
+
+    def _awaited_voters(self) -> str:
+        vote = self._vote
+        return self._names(vote.awaited(list(self._group.live)) if vote.round else [])
+
+    def _names(self, workers: list[int]) -> str:
+        return ", ".join(self._directory.peer(id).member.name for id in workers)
+
+    def _is_vote_over(self) -> bool:
+        return bool(self._vote.round) and self._vote.is_over()
+
+    def _report(self) -> None:
+        self._tell_all(Ballot(*self._vote.report(self._router.activity)))
 
     def _is_idle(self) -> bool:
         # A large message could be overtaken by the vote. Small ones go before it.
@@ -100,8 +113,8 @@ class Departure:
         )
 
     def _tell_all(self, message: Goodbye | Ballot) -> None:
-        for worker in list(self._group.live):
-            self._router.tell(worker, message)
+        for peer in self._group.linked():
+            self._router.tell(peer.member.incarnation, message)
 
     def _on_goodbye(self, sender: Member, goodbye: Goodbye, payload: Payload) -> None:
         self._left.add(sender.incarnation)
@@ -113,4 +126,40 @@ class Departure:
     def _on_ballot(self, sender: Member, ballot: Ballot, payload: Payload) -> None:
         with self._lock:
             self._vote.receive(sender.incarnation, *ballot)
+        self._group.changed.notify()
+
+
+class RingDeparture(Departure):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ring = RingVote(self._group.me.incarnation, self._router.tell)
+        self._router.route(Tally, self._on_tally)
+
+    def _awaited_voters(self) -> str:
+        members = [self._group.me, *(p.member for p in list(self._group.live.values()))]
+        members.sort(key=lambda member: member.rank)
+        self._ring.follow([member.incarnation for member in members])
+        names = self._names(self._ring.awaited() if self._ring.round else [])
+        return names and f"{names}, or the ranks just below it"
+
+    def _is_vote_over(self) -> bool:
+        return bool(self._ring.round) and self._ring.is_over()
+
+    def _report(self) -> None:
+        self._ring.report(self._activity)
+
+    def _is_idle(self) -> bool:
+        while True:
+            self._activity = self._router.activity
+            if self._work or not all(
+                peer.is_drained() and not peer.is_delivering()
+                for peer in self._group.linked()
+            ):
+                return False
+            if self._activity == self._router.activity:  # nothing came while we looked
+                return not self._work
+
+    def _on_tally(self, sender: Member, tally: Tally, payload: Payload) -> None:
+        with self._lock:
+            self._ring.receive(tally)
         self._group.changed.notify()

@@ -219,7 +219,8 @@ class References:
             self._thread.join(timeout=1)
 
     def _new_ledger(self) -> Ledger:
-        return Ledger(self._me.incarnation, self._queue_entry, self._on_needed)
+        me, thrifty = self._me.incarnation, self._group.is_ring
+        return Ledger(me, self._queue_entry, self._on_needed, thrifty)
 
     def _take(self, owner: Member, id: Id, hold: Id) -> Handle:
         handle = Handle(self, owner, id)

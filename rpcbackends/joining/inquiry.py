@@ -1,5 +1,6 @@
 """How `rpcbackends status` finds workers, and asks them."""
 
+import dataclasses
 import re
 import threading
 import time
@@ -18,8 +19,11 @@ from rpcbackends.options import RpcBackendOptions
 from rpcbackends.protocol import handshake
 from rpcbackends.protocol.handshake import Hello
 from rpcbackends.protocol.members import Member, new_incarnation
-from rpcbackends.transports import Connection, Endpoint, load_transport
+from rpcbackends.transports import Endpoint, Transport, load_transport
 from rpcbackends.transports.sockets import split_address
+
+# An address does not say which of these a `hybrid` worker has behind its port.
+_OVER_TCP = "tcp", "grpc"
 
 
 def local_addresses() -> list[str]:
@@ -45,25 +49,54 @@ class Inquirer:
         host = addresses.LOOPBACK
         if place := near.rpartition("@")[2]:
             host = addresses.route_to(addresses.resolve(split_address(place)[0]))
-        self._transport = load_transport(backend)()
-        endpoint = Endpoint(host, host, tls=options.tls)
-        self._transport.listen(endpoint, lambda connection: connection.close())
+        self._endpoint = Endpoint(host, host, tls=options.tls)
+        self._backend = backend
+        self._transports: dict[str, Transport] = {}
+        self._ways = sorted(_OVER_TCP, key=lambda way: way != backend)
+        if not place or backend not in ("hybrid", *_OVER_TCP):
+            del self._ways[1:]
+        self._transport(self._ways[0])  # which finds a bad name or certificate
 
     def close(self) -> None:
-        self._transport.close()
+        for transport in self._transports.values():
+            transport.close()
 
     def ask(self, address: str) -> dict[str, Any]:
         """Raises `OSError` or `AuthenticationError`."""
         try:
-            return self._ask(address, self._secrets[0])
+            return self._ask_by(self._ways[0], address)
+        except ConnectionError as error:
+            if len(self._ways) == 1 or isinstance(error, ConnectionRefusedError):
+                raise
+            try:
+                status = self._ask_by(self._ways[1], address)
+            except OSError:
+                raise error from None
+            del self._ways[0]
+            return status
+
+    def _transport(self, way: str) -> Transport:
+        backend = way if self._backend in _OVER_TCP else self._backend
+        if way not in self._transports:
+            transport = self._transports[way] = load_transport(backend)()
+            endpoint = dataclasses.replace(self._endpoint, between_hosts=way)
+            transport.listen(endpoint, lambda connection: connection.close())
+        return self._transports[way]
+
+    def _ask_by(self, way: str, address: str) -> dict[str, Any]:
+        transport = self._transport(way)
+        if self._backend in _OVER_TCP:
+            address = address.rpartition("@")[2]
+        try:
+            return self._ask(transport, address, self._secrets[0])
         except AuthenticationError:
             if len(self._secrets) == 1:
                 raise
             self._secrets.reverse()
-            return self._ask(address, self._secrets[0])
+            return self._ask(transport, address, self._secrets[0])
 
-    def _ask(self, address: str, secret: bytes) -> dict[str, Any]:
-        connection: Connection = self._transport.connect(address, self._timeout)
+    def _ask(self, transport: Transport, address: str, secret: bytes) -> dict[str, Any]:
+        connection = transport.connect(address, self._timeout)
         timer = threading.Timer(self._timeout, connection.close)
         deadline = time.monotonic() + self._timeout
         timer.start()

@@ -146,11 +146,7 @@ class Rendezvous:
                 # It may be stale, so the conflict counts only if it answers.
                 store.set(f"conflict/{record.id}", mine.encode())
             records[rank] = record
-        if records[mine.rank] != mine:
-            other = records[mine.rank].name
-            raise RpcError(f"rank {mine.rank} is not unique: {other!r} also claims it")
-        if store.check([f"conflict/{mine.id}"]):
-            self._raise_conflict(mine, Record.decode(store.get(f"conflict/{mine.id}")))
+        self._check_own_place(mine, records[mine.rank])
         self._missing = set(ranks) - records.keys()
         if self._missing:
             return False
@@ -161,6 +157,14 @@ class Rendezvous:
         views = self._read_each("view")
         self._missing = {rank for rank in ranks if views.get(rank) != digest}
         return not self._missing
+
+    def _check_own_place(self, mine: Record, stored: Record) -> None:
+        if stored != mine:
+            raise RpcError(
+                f"rank {mine.rank} is not unique: {stored.name!r} also claims it"
+            )
+        if self._store.check([key := f"conflict/{mine.id}"]):
+            self._raise_conflict(mine, Record.decode(self._store.get(key)))
 
     def _read_each(self, prefix: str) -> dict[int, str]:
         keys = {r: f"{prefix}/{r}" for r in range(self._point.world_size or 0)}
@@ -183,18 +187,15 @@ class Rendezvous:
     def exchange(self, mine: Record, listen: Callable[[], str]) -> list[str]:
         """Return what `listen` gives on each rank. If it fails on one, all raise."""
         ranks = range(mine.world_size or 0)
-        key = f"{self._digest}/{mine.rank}"
         try:
             try:
-                self._store.set(key, json.dumps({"address": listen()}))
+                self._announce({"address": listen()})
             except Exception as error:
-                self._store.set(key, json.dumps({"error": f"{mine.name}: {error}"}))
+                self._announce({"error": f"{mine.name}: {error}"})
                 self._linger()
                 raise
             for _ in self._deadline.attempts(self._awaited):
-                answers = {
-                    r: json.loads(a) for r, a in self._read_each(self._digest).items()
-                }
+                answers = self._read_answers()
                 for answer in answers.values():
                     if "error" in answer:
                         self._linger()
@@ -205,6 +206,12 @@ class Rendezvous:
         except dist.DistError as error:
             raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
         return [answers[rank]["address"] for rank in ranks]
+
+    def _announce(self, answer: dict[str, str]) -> None:
+        self._store.set(f"{self._digest}/{self._point.rank}", json.dumps(answer))
+
+    def _read_answers(self) -> dict[int, dict[str, str]]:
+        return {r: json.loads(a) for r, a in self._read_each(self._digest).items()}
 
     def _linger(self) -> None:
         """Keep our store up until the others have read why the start failed."""

@@ -14,6 +14,7 @@ from rpcbackends.errors import (
     WorkerLostError,
 )
 from rpcbackends.joining import addresses
+from rpcbackends.joining.relayed import RelayedRendezvous
 from rpcbackends.joining.rendezvous import (
     Record,
     Rendezvous,
@@ -80,12 +81,17 @@ class Startup:
             point = dataclasses.replace(point, has_far_side=False)
         self._point = point
         self._deadline = StartupDeadline(options.init_timeout)
-        self._rendezvous = Rendezvous(point, self._deadline)
+        kind = RelayedRendezvous if group.is_ring else Rendezvous
+        self._rendezvous = kind(point, self._deadline)
         self._configured_host = addresses.configured_host(options)
         route = addresses.route_to(point.host or addresses.LOOPBACK)
         # Checked now, so that a mistake does not first wait for the others.
         if not addresses.is_loopback(host := self._configured_host or route):
             choose_secret(options, host)
+        if backend == "hybrid" and options.between_hosts != "tcp":
+            backend += (
+                f" (with between_hosts={options.between_hosts})"  # all must agree
+            )
         self._record = Record(
             *group.me, point.world_size, backend, addresses.loopback_identity(), route
         )
@@ -107,18 +113,22 @@ class Startup:
 
         def listen() -> str:
             check_records(mine, records)
-            group.update(lambda roster: roster.expect(r.member for r in records))
+            group.expect([record.member for record in records])
             return self._listen(records)
 
         where = self._rendezvous.exchange(mine, listen)
+        records = [record._replace(address=where[record.rank]) for record in records]
+        if isinstance(self._rendezvous, RelayedRendezvous):
+            self._join_ring(records, self._rendezvous)
+            return
         for record in records[: mine.rank]:
-            self._connect_or_fail(record._replace(address=where[record.rank]))
+            self._connect_or_fail(record)
 
         def absent() -> list[int]:
-            for peer in list(self._directory.by_id.values()):
-                if peer.why_lost is not None:
-                    raise peer.lost_error()
-            return [r.rank for r in records if r != mine and r.id not in group.live]
+            self._raise_if_any_is_lost()
+            return [
+                r.rank for r in records if r.id != mine.id and r.id not in group.live
+            ]
 
         def unready() -> list[int]:
             peers = list(group.live.items())
@@ -132,7 +142,39 @@ class Startup:
             self._router.tell(worker, Ready())
         self._wait_for(lambda: _to_do(unready(), "finish connecting"))
 
+    def _join_ring(self, records: list[Record], rendezvous: RelayedRendezvous) -> None:
+        group, rank = self._group, self._record.rank
+        self._connector.dial_on_demand({r.id: r.address for r in records})
+        for record in records[:rank]:
+            if record.id in group.ring.neighbours:
+                self._connect_or_fail(record)
+        rendezvous.report_connected()
+        if rank:
+            rendezvous.close()
+        else:
+            for _ in self._deadline.attempts(lambda: "every rank to connect"):
+                self._raise_if_any_is_lost()
+                if not rendezvous.count_unconnected():
+                    break
+            rendezvous.close()
+            self._on_ready(group.me, Ready(), None)
+
+        def awaited() -> str:
+            if self._ready:
+                return ""
+            self._raise_if_any_is_lost()
+            return "every rank to connect"
+
+        self._wait_for(awaited)
+
+    def _raise_if_any_is_lost(self) -> None:
+        for peer in list(self._directory.by_id.values()):
+            if peer.why_lost is not None:
+                raise peer.lost_error()
+
     def _on_ready(self, sender: Member, message: Ready, payload: object) -> None:
+        if self._group.is_ring:
+            self._group.update(lambda _: self._group.ring.pass_on_ready())
         self._ready.add(sender.incarnation)
         self._group.changed.notify()
 
@@ -262,6 +304,7 @@ class Startup:
             options.ports or (0,),
             options.tls,
             options.silence_timeout and min(options.silence_timeout, LONGEST_SILENCE),
+            options.between_hosts,
         )
         return self._connector.listen(endpoint, choose_secret(options, host))
 

@@ -1,6 +1,7 @@
 """Makes and accepts a worker's connections, and hands each proven one to its peer."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -46,6 +47,8 @@ class Connector:
         # A peer that dialled us also redials. Its new connection is left here.
         self._redialled: dict[int, queue.SimpleQueue[Connection]] = {}
         self._handshakes: set[Connection] = set()
+        # In a ring: whether each peer's connection is, or will be, one that we dial.
+        self._is_ours: dict[int, bool] = {}
 
     def listen(self, endpoint: Endpoint, secret: bytes) -> str:
         self._secret = secret
@@ -55,8 +58,49 @@ class Connector:
     def join(
         self, member: Member, seniority: int, address: str, timeout: float
     ) -> None:
+        if self._group.is_ring:
+            if (peer := self._group.live.get(member.incarnation)) is not None:
+                self._link_up(peer, timeout)
+            return
         conversation = self.dial(member, address, "join", timeout)
         self._take_up(conversation, member, seniority, address)
+
+    def dial_on_demand(self, addresses: dict[int, str]) -> None:
+        for worker, peer in list(self._group.live.items()):
+            peer.address = addresses[worker]
+            peer.dial_on_first_use(self._link_up_or_lose)
+
+    def _link_up(self, peer: RemotePeer, timeout: float) -> None:
+        """Dial a peer of a ring. If two dial each other, the higher rank's counts."""
+        worker, peer.is_linked = peer.member.incarnation, True
+        if not self._is_ours.setdefault(worker, True):
+            return
+        try:
+            conversation = self.dial(
+                peer.member, peer.address, "join", timeout, peer.close_with_it
+            )
+        except handshake.CrossedError:
+            return
+        self._start(peer, peer.address, conversation.connection, conversation.unread)
+
+    def _link_up_or_lose(self, peer: RemotePeer) -> None:
+        # No timeout: a busy peer stays, and a frozen one is for its neighbours to find.
+        deadline = math.inf
+        while peer.why_lost is None:
+            try:
+                self._link_up(peer, math.inf)
+                return
+            except OSError as error:
+                now = time.monotonic()
+                deadline = min(deadline, now + self._options.reconnect_grace)
+                if not self._is_ours.get(peer.member.incarnation):
+                    return  # it has dialled us meanwhile
+                if isinstance(error, ConnectionRefusedError) or now >= deadline:
+                    peer.end(f"it cannot be reached ({error})")
+                else:
+                    time.sleep(_REDIAL_PAUSE)
+            except Exception as error:
+                peer.end(f"it cannot be reached ({error})")
 
     def dial(
         self,
@@ -214,14 +258,28 @@ class Connector:
             conversation.say(proof=proof)
             return False
         peer, offered = group.live.get(worker), self._redialled.get(worker)
-        if hello.purpose == "resume" and peer is not None and offered is not None:
+        # In a ring, a worker whose first handshake broke off simply tries again.
+        is_back = hello.purpose == "resume" or (
+            hello.purpose == "join" and group.is_ring
+        )
+        if is_back and peer is not None and offered is not None:
             conversation.say(proof=proof)
             peer.break_connection()
             offered.put(connection)
             return True
-        if hello.purpose == "join" and (
-            peer := self._group.admit(member, hello.seniority)
-        ):
+        if hello.purpose != "join":
+            peer = None
+        elif not group.is_ring:
+            peer = group.admit(member, hello.seniority)
+        elif peer is None or peer.why_lost is not None:
+            peer = None
+        elif member.rank > group.me.rank:
+            self._is_ours[worker] = False
+        elif self._is_ours.setdefault(worker, False):
+            conversation.say(crossed=f"{group.me.name} dials it instead")
+            return False
+        if peer is not None:
+            peer.is_linked = True
             self._redialled[worker] = queue.SimpleQueue()
             try:
                 conversation.say(proof=proof)

@@ -6,17 +6,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+from rpcbackends.mesh import io_threads
 from rpcbackends.mesh.directory import Directory
+from rpcbackends.mesh.io_threads import IoThreads
 from rpcbackends.mesh.peer import Deliver
 from rpcbackends.mesh.remote_peer import RemotePeer
 from rpcbackends.mesh.router import Router
 from rpcbackends.protocol import roster
 from rpcbackends.protocol.members import Member
+from rpcbackends.protocol.ring import RingRoster
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import Notifier
 
 THREAD_END_SECONDS = 5.0
+_MOST_WITH_OWN_THREADS = 4  # workers in the group
 
 
 class GroupListener(Protocol):
@@ -38,8 +42,11 @@ class Group:
         timers: Timers,
         changed: Notifier,
         listener: GroupListener,
+        size: int | None,
+        is_ring: bool,
     ) -> None:
         self.me = directory.me
+        self.is_ring = is_ring  # then a live peer is connected only on its first use
         self.timers = timers
         self.changed = changed
         self.deliver: Deliver = router.deliver
@@ -50,7 +57,10 @@ class Group:
         self._router = router
         self._listener = listener
         self._lock = threading.Lock()
-        self._roster = roster.Roster(self.me, self)
+        self._roster = (RingRoster if is_ring else roster.Roster)(self.me, self)
+        self._size = size
+        self._io: IoThreads | None = None
+        self._starting_io = threading.Lock()
         self._losses: list[tuple[int, str]] = []  # to act on outside the lock
         self._peers: list[RemotePeer] = []  # with those whose threads are still ending
         for message_type in roster.MESSAGES:
@@ -63,6 +73,35 @@ class Group:
     @property
     def why_expelled(self) -> str | None:
         return self._roster.why_expelled
+
+    @property
+    def ring(self) -> RingRoster:
+        assert isinstance(self._roster, RingRoster)
+        return self._roster
+
+    def linked(self) -> list[RemotePeer]:
+        """Return the live peers that have, or are about to have, a connection."""
+        return [peer for peer in list(self.live.values()) if peer.is_linked]
+
+    def shared_io(self) -> IoThreads | None:
+        """Threads of its own answer a peer soonest, so a few peers get those."""
+        size = self._size or len(self.live) + 1
+        if size <= _MOST_WITH_OWN_THREADS or not io_threads.IS_AVAILABLE:
+            return None
+        with self._starting_io:
+            if self._io is None and not self.is_leaving:
+                self._io = IoThreads(self.timers)
+            return self._io
+
+    @shielded
+    def expect(self, members: list[Member]) -> None:
+        """Make this a fixed group."""
+        with self._changing() as changed:
+            changed.expect(members)
+            if self.is_ring:
+                for peer in self._peers:
+                    peer.has_joined = True
+                    self.live[peer.member.incarnation] = peer
 
     @shielded
     def update(self, change: Callable[[roster.Roster], None]) -> None:
@@ -109,7 +148,8 @@ class Group:
         # A joiner has made sure that whoever had its name or rank is gone.
         for rival in rivals:
             rival.end("a new worker has taken its place")
-        for earlier in self._peers:  # so that its loss is reported before this arrival
+        # So that its loss is reported before this arrival.
+        for earlier in list(self._peers):
             is_alike = earlier.member.name == member.name or earlier in rivals
             if is_alike and earlier.why_lost is not None:
                 earlier.join(THREAD_END_SECONDS)
@@ -120,7 +160,8 @@ class Group:
             assert isinstance(peer, RemotePeer)
             self._directory.add(peer)
             self.live[member.incarnation] = peer
-            peer.has_joined = True
+            peer.has_joined = peer.is_linked = True
+            self._peers = list(filter(RemotePeer.is_running, self._peers))
             self._listener.on_joined(member)
         return peer
 
@@ -128,7 +169,8 @@ class Group:
         worker = peer.member.incarnation
         self._router.finish_delivering()
         with self._changing() as changed:
-            changed.lose(worker, peer.why_lost or "")
+            if not (self.is_ring and self.is_leaving):  # it would seek new neighbours
+                changed.lose(worker, peer.why_lost or "")
             self.live.pop(worker, None)
         self._listener.on_lost(worker, peer)
         with self._lock:
@@ -138,11 +180,15 @@ class Group:
     def close(self) -> None:
         with self._lock:
             self.is_leaving = True
-        for peer in self._peers:
+        peers = list(self._peers)
+        for peer in peers:
             peer.end("this worker shut down")
         deadline = time.monotonic() + THREAD_END_SECONDS
-        for peer in self._peers:
+        for peer in peers:
             peer.join(deadline - time.monotonic())
+        with self._starting_io:
+            if self._io is not None:
+                self._io.close(deadline - time.monotonic())
         self._router.myself.credits.close()
 
     # The roster's effects, under the lock.
@@ -151,12 +197,15 @@ class Group:
         if not (self.is_leaving or self.is_ending):
             self._router.tell(worker, message)
 
+    def is_linked(self, worker: int) -> bool:
+        return worker in self.live and self.live[worker].is_linked
+
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         self.timers.call_later(seconds, lambda: self.update(lambda _: callback()))
 
     def on_known(self, member: Member) -> None:
         peer = RemotePeer(member, self)
-        self._peers = [*filter(RemotePeer.is_running, self._peers), peer]
+        self._peers.append(peer)
         self._directory.add(peer)
         self._listener.on_known(member)
 

@@ -1,11 +1,13 @@
 """Another process, as a `Link` that is driven over a connection."""
 
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol, cast
 
+from rpcbackends.mesh.io_threads import IoThreads
 from rpcbackends.mesh.peer import ALWAYS_ALLOWED_BYTES, Deliver, Limits, Peer
 from rpcbackends.observe import PeerMetrics
 from rpcbackends.observe.logs import RuntimeLogger
@@ -38,17 +40,25 @@ class PeerHost(Protocol):
     changed: Notifier
     live: dict[int, "RemotePeer"]
 
+    def shared_io(self) -> IoThreads | None: ...
+
     def forget(self, peer: "RemotePeer") -> None:
         """The peer is gone, and nothing more of its will be delivered."""
 
 
 class RemotePeer(Peer):
-    """Messages wait in its link until `start` gives it a reader and a writer."""
+    """Messages wait in its link until `start` gives it a connection.
+
+    It reads and writes on two threads of its own, or on those that the group shares.
+    """
+
+    _restore: Restore
 
     def __init__(self, member: Member, host: PeerHost) -> None:
         super().__init__(member)
         self.address = self.connection_label = ""
-        self.has_joined = False
+        self.has_joined = self.is_linked = False
+        self._on_first_use: Callable[[RemotePeer], None] | None = None
         self._reconnections = 0
         self._host = host
         self._link = Link()
@@ -57,9 +67,11 @@ class RemotePeer(Peer):
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._writer_asleep = self._writing = self._ticking = False
-        self._is_drain_awaited = False
+        self._is_drain_awaited = self._is_delivering = False
+        self._is_delivery_awaited = False
         self._heard = True  # since the last check for silence
-        self._reader: threading.Thread | None = None
+        self._io: IoThreads | None = None
+        self._finished: threading.Event | None = None  # once it has begun to read
         self._threads: list[threading.Thread] = []
 
     def start(
@@ -69,19 +81,46 @@ class RemotePeer(Peer):
         restore: Restore,
         silence_timeout: float | None,
     ) -> None:
+        read = functools.partial(self._read, connection, early_frames)
         try:
+            io = None if connection.descriptor() is None else self._host.shared_io()
             with self._lock:
                 if self.why_lost is None:
-                    self._connection = connection
-                    self._start_thread(self._write)
-                    arguments = connection, early_frames, restore
-                    self._reader = self._start_thread(self._read, *arguments)
-        except (RuntimeError, MemoryError) as error:
+                    self._connection, self._redialling = connection, None
+                    self._restore, self._io, finished = restore, io, threading.Event()
+                    if io is None:
+                        self._start_thread("write", self._write)
+                        self._start_thread("read", read)
+                    else:
+                        io.submit(self._write)
+                        io.submit(read)
+                    self._finished = finished
+        except (RuntimeError, MemoryError, OSError) as error:
             self.end(f"this worker could not start a thread for it ({error})")
         if self.why_lost is not None:
             connection.close()
         elif silence_timeout not in (None, math.inf) and not connection.detects_silence:
             self._check_silence(silence_timeout, 0)
+
+    def dial_on_first_use(self, dial: Callable[["RemotePeer"], None]) -> None:
+        """Have `dial` run on a thread of its own, if a message comes before `start`."""
+        with self._lock:
+            self._on_first_use = dial
+            is_used = not self._link.is_drained()
+        if is_used:
+            self._begin_dialling()
+
+    def _begin_dialling(self) -> None:
+        with self._lock:
+            dial = self._on_first_use
+            if dial is None or self.is_linked or self.why_lost is not None:
+                return
+            try:
+                self._start_thread("dial", functools.partial(dial, self))
+            except (RuntimeError, MemoryError):
+                self._host.timers.call_later(_SLOWEST_TICK, self._begin_dialling)
+            else:
+                self.is_linked = True
 
     @shielded
     def allocate(self, size: int) -> memoryview:
@@ -114,6 +153,14 @@ class RemotePeer(Peer):
                 link.probe()
                 self._wake_writer()
             return drained or self.why_lost is not None
+
+    def is_delivering(self) -> bool:
+        """Say whether it may have acknowledged a message that nothing has seen yet.
+
+        If so, the host will hear when that has changed.
+        """
+        self._is_delivery_awaited = True
+        return self._is_delivering and self.why_lost is None
 
     def has_room(self, limits: Limits) -> bool:
         own = self._link.backlog
@@ -148,6 +195,8 @@ class RemotePeer(Peer):
                     pass  # the writer meets the same error, and deals with it
                 link.not_sent(small)
             self._wake_writer()
+        if not self.is_linked:
+            self._begin_dialling()
 
     @shielded
     def end(self, why: str) -> None:
@@ -161,7 +210,7 @@ class RemotePeer(Peer):
         self.credits.close()
         self.break_connection()
         self.close_with_it(self._redialling)
-        if self._reader is None:
+        if self._finished is None:
             self._host.forget(self)
         self._on_more_room()
 
@@ -185,25 +234,31 @@ class RemotePeer(Peer):
         return PeerMetrics(name, label, *moved, self._reconnections)
 
     def is_running(self) -> bool:
-        return self.why_lost is None or any(t.is_alive() for t in self._threads)
+        is_reading = self._finished is not None and not self._finished.is_set()
+        has_threads = any(thread.is_alive() for thread in self._threads)
+        return self.why_lost is None or is_reading or has_threads
 
     def join(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        for thread in self._threads:
+        if self._io is not None and self._finished is not None:
+            self._finished.wait(timeout)
+        for thread in list(self._threads):
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
-    def _start_thread(self, job: Callable[..., None], *args: Any) -> threading.Thread:
-        name = f"rpcbackends{job.__name__.replace('_', '-')}-{self.member.name}"
-        thread = threading.Thread(target=job, args=args, name=name, daemon=True)
+    def _start_thread(self, role: str, job: Callable[[], None]) -> None:
+        name = f"rpcbackends-{role}-{self.member.name}"
+        thread = threading.Thread(target=job, name=name, daemon=True)
         thread.start()
-        self._threads.append(thread)
-        return thread
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def _wake_writer(self) -> None:
         if self._writer_asleep:
             self._writer_asleep = False
-            self._work.notify()
+            if self._io is None:
+                self._work.notify()
+            else:
+                self._io.submit(self._write)
 
     def _write(self) -> None:
         try:
@@ -219,6 +274,8 @@ class RemotePeer(Peer):
                 self._connection and self._link.has_frames()
             ):
                 self._writer_asleep = True
+                if self._io is not None:
+                    return False
                 self._work.wait()
             connection = self._connection
             if self.why_lost is not None or connection is None:
@@ -238,38 +295,72 @@ class RemotePeer(Peer):
         self.end(f"{doing} it failed in this worker, with {error!r}")
 
     def _read(
-        self, connection: Connection, frames: Sequence[Frame], restore: Restore
+        self, connection: Connection, frames: Sequence[Frame] | None = None
     ) -> None:
+        """Read until the peer is lost, or until another thread is to go on."""
+        self._go_on(functools.partial(self._read_from, connection, frames))
+
+    def _go_on(self, reading: Callable[[], bool]) -> None:
         try:
-            self._take_in(frames)
-            while True:
-                try:
-                    while self.why_lost is None:
-                        self._take_in(connection.receive())
-                    return
-                except ProtocolError:
-                    raise
-                except OSError as error:
-                    if self.why_lost is not None or not connection.resumable:
-                        raise
-                    logger.info("reconnecting to %s: %s", self.member.name, error)
-                connection = self._replace_connection(connection, restore)
+            if reading():
+                return
         except ProtocolError as error:
             self.reject(error)
         except OSError as error:
             self.end(f"its connection ended ({error})")
         except Exception as error:
             self._fail_here("reading from", error)
-        finally:
-            connection.close()
-            self._connection = None
+        self.break_connection()
+        with self._lock:
+            self._connection, finished = None, self._finished
+        try:
             self._host.forget(self)
+        finally:
+            if finished is not None:
+                finished.set()
 
-    def _replace_connection(self, broken: Connection, restore: Restore) -> Connection:
+    def _read_from(
+        self, connection: Connection, frames: Sequence[Frame] | None
+    ) -> bool:
+        io = self._io
+        while self.why_lost is None:
+            try:
+                self._take_in(connection.receive() if frames is None else frames)
+                frames = None
+            except ProtocolError:
+                raise
+            except OSError as error:
+                if self.why_lost is not None or not connection.resumable:
+                    raise
+                logger.info("reconnecting to %s: %s", self.member.name, error)
+                if io is not None:
+                    self._reconnect_apart(connection, io)
+                    return True
+                connection = self._replace_connection(connection)
+                continue
+            if io is not None and self.why_lost is None and not connection.has_unread():
+                read = functools.partial(self._read, connection)
+                io.when_readable(cast(int, connection.descriptor()), read)
+                return True
+        return False
+
+    def _reconnect_apart(self, broken: Connection, io: IoThreads) -> None:
+        """It can take the whole grace, and a cut can break many connections at once."""
+
+        def reconnect() -> None:
+            self._go_on(lambda: self._read_from(self._replace_connection(broken), ()))
+
+        try:
+            with self._lock:
+                self._start_thread("dial", reconnect)
+        except (RuntimeError, MemoryError):
+            io.submit(reconnect)
+
+    def _replace_connection(self, broken: Connection) -> Connection:
         with self._lock:
             self._connection = None
         broken.close()
-        connection = restore(self)
+        connection = self._restore(self)
         with self._lock:
             self._connection, self._redialling = connection, None
             self._reconnections += 1
@@ -285,7 +376,7 @@ class RemotePeer(Peer):
             link = self._link
             backlog = link.backlog
             messages = link.receive(frames)
-            self._heard = True
+            self._heard = self._is_delivering = True
             if self._writer_asleep and link.has_frames():
                 self._wake_writer()
             has_shrunk = link.backlog < backlog
@@ -295,7 +386,9 @@ class RemotePeer(Peer):
         deliver = self._host.deliver
         for kind, body, buffers in messages:
             deliver(self, kind, body, buffers)
-        if is_awaited:
+        self._is_delivering = False
+        if is_awaited or self._is_delivery_awaited:
+            self._is_delivery_awaited = False
             self._host.changed.notify()
         if has_shrunk and backlog > ALWAYS_ALLOWED_BYTES:
             self._on_more_room()

@@ -65,7 +65,7 @@ class _MissingPayload(Payload):
     def tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SerializationError(self.problem)
 
-    load = tensors
+    load = load_result = tensors
 
 
 class Router:

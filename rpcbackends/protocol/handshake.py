@@ -25,12 +25,18 @@ from rpcbackends.protocol.packets import ProtocolError
 
 Purpose = Literal["join", "resume", "check", "status"]
 
+
+class CrossedError(ConnectionError):
+    """Two workers dialled each other at once, and the other's connection counts."""
+
+
 _NONCE_BYTES = 32
 _MOST_MESSAGE_BYTES = 4096
 _REFUSALS: dict[str, type[Exception]] = {
     "unauthenticated": AuthenticationError,
     "incompatible": ProtocolError,
     "refused": ConnectionRefusedError,
+    "crossed": CrossedError,
 }
 
 

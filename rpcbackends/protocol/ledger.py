@@ -42,6 +42,9 @@ class Ledger:
 
     `send(worker, message)` must deliver exactly once and in order. `on_needed(value,
     flag)` is told when a value gains its first hold or loses its last.
+
+    An audit asks every survivor. A `thrifty` ledger puts that off until one of its
+    accounts names a dead worker, since only such an account can be wrong.
     """
 
     def __init__(
@@ -49,7 +52,10 @@ class Ledger:
         me: int,
         send: Callable[[int, tuple[Any, ...]], None],
         on_needed: Callable[[Id, bool], None],
+        thrifty: bool = False,
     ) -> None:
+        self._is_thrifty = thrifty
+        self._unaudited: set[int] = set()
         self._me = me
         self._send = send
         self._on_needed = on_needed
@@ -97,6 +103,8 @@ class Ledger:
             self._send(owner, (Op.RELEASE, value, hold))
 
     def add_hold(self, value: Id, hold: Id, holder: int) -> None:
+        if holder in self._unaudited or hold[0] in self._unaudited:
+            self._audit()
         account = self._open(value)
         if hold in account.released_early:
             del account.released_early[hold]
@@ -128,18 +136,35 @@ class Ledger:
 
     def lost(self, dead: int) -> None:
         """A worker is gone, and none of its messages will be received any more."""
+        was_auditing = bool(self._awaited)
         self._live.discard(dead)
         self._dead.add(dead)
         self._held = {hold: of for hold, of in self._held.items() if of[0] != dead}
         self._awaited = {pair for pair in self._awaited if pair[0] != dead}
         self._listed = {k: of for k, of in self._listed.items() if k[0] != dead}
-        for survivor in self._live:
-            self._awaited.add((survivor, dead))
-            self._send(survivor, (Op.AUDIT, dead))
         for owner, _ in [pair for pair in self._asked if pair[1] == dead]:
             self._asked.remove((owner, dead))
             self._report(owner, dead)
-        self._reconcile(self._me, dead, {})
+        self._unaudited.add(dead)
+        if not self._is_thrifty or was_auditing or self._names(dead):
+            self._audit()
+
+    def _names(self, worker: int) -> bool:
+        return any(
+            worker in account.holders.values()
+            or any(hold[0] == worker for hold in account.holders)
+            or any(hold[0] == worker for hold in account.released_early)
+            for account in self._accounts.values()
+        )
+
+    def _audit(self) -> None:
+        # Of all of them: a copy may have passed from one dead worker to another.
+        while self._unaudited:
+            dead = self._unaudited.pop()
+            for survivor in self._live:
+                self._awaited.add((survivor, dead))
+                self._send(survivor, (Op.AUDIT, dead))
+            self._reconcile(self._me, dead, {})
         self._settle()
 
     def _report(self, owner: int, dead: int) -> None:
@@ -180,6 +205,8 @@ class Ledger:
         if account.holders.pop(hold, None) is None:
             account.released_early[hold] = None
         self._close_if_empty(value)
+        if hold[0] in self._unaudited:
+            self._audit()
 
     def _open(self, value: Id) -> _Account:
         account = self._accounts.get(value)

@@ -165,7 +165,7 @@ class Bookkeeping(NamedTuple):
 
 @carried_as(Kind.MEMBERSHIP)
 class Ready(NamedTuple):
-    """The sender has connected to every other rank of a fixed group."""
+    """The sender has connected to every other rank; in a ring, all are connected."""
 
 
 @carried_as(Kind.MEMBERSHIP)

@@ -41,7 +41,7 @@ def prometheus_collector() -> Any:
 
 
 def _metrics_of(agent: Agent) -> Metrics:
-    peers = sorted(agent.directory.live.values(), key=lambda peer: peer.member.rank)
+    peers = sorted(agent.group.linked(), key=lambda peer: peer.member.rank)
     return Metrics(
         agent.me.name,
         agent.observers.call_metrics(),

@@ -35,6 +35,7 @@ class BackendType(enum.StrEnum):
     GRPC = "grpc"
     PROCESS_GROUP = "process_group"
     HYBRID = "hybrid"
+    TCP = "tcp"
 
 
 def init_rpc(

@@ -59,6 +59,18 @@ class Connection(abc.ABC):
         """
         return False
 
+    def descriptor(self) -> int | None:
+        """Return a descriptor that turns readable when there is more to `receive`.
+
+        Optional, with `has_unread`. Such connections can share their threads. It must
+        stay open as long as this object exists, and turn readable at `close`.
+        """
+        return None
+
+    def has_unread(self) -> bool:
+        """Say whether it holds bytes that it has already taken from the descriptor."""
+        return False
+
     def allocate_shared(self, size: int) -> memoryview | None:
         """Return memory that this connection can send without copying, if it has any.
 
@@ -99,6 +111,7 @@ class Endpoint:
     ports: Sequence[int] = (0,)  # take the first that is free; 0 means any
     tls: Tls | None = None
     silence_timeout: float | None = None  # seconds; None leaves it to the transport
+    between_hosts: str = "tcp"  # the backend that `hybrid` uses for far peers
 
 
 class Transport(abc.ABC):

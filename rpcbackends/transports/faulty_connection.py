@@ -86,6 +86,12 @@ class FaultyConnection(Connection):
             if not self._judge.is_cut_off(self._peer):
                 return frames
 
+    def descriptor(self) -> int | None:
+        return self._inner.descriptor()
+
+    def has_unread(self) -> bool:
+        return self._inner.has_unread()
+
     def allocate_shared(self, size: int) -> memoryview | None:
         return self._inner.allocate_shared(size)
 

@@ -24,6 +24,7 @@ from rpcbackends.transports.base import (
 )
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
 from rpcbackends.transports.sockets import (
+    SILENCE_TIMEOUT,
     disown_sockets,
     join_address,
     no_free_port,
@@ -44,7 +45,6 @@ _SMALL_PACKET_BYTES = 64 << 10
 _MOST_QUEUED = 4
 
 _STOP_GRACE = 0.5
-_SILENCE_TIMEOUT = 20.0
 # A link of ours goes quiet for as long as its calls take, so any ping is fine.
 _COMMON_OPTIONS = [
     # The link has its own window, so gRPC need not find one by trial.
@@ -221,7 +221,7 @@ class GrpcTransport(Transport):
 
         options: list[tuple[str, Any]] = [
             *_COMMON_OPTIONS,
-            *_keepalive_options(endpoint.silence_timeout or _SILENCE_TIMEOUT),
+            *_keepalive_options(endpoint.silence_timeout or SILENCE_TIMEOUT),
         ]
         self._channel_options = options + _CHANNEL_OPTIONS
         credentials = None

@@ -1,4 +1,4 @@
-"""The `hybrid` backend: shared memory to the peers that it can reach, else gRPC.
+"""The `hybrid` backend: shared memory to the peers that it can reach, else TCP.
 
 The probe is the connection itself. A Unix socket with a random abstract name answers
 only on the same kernel, in the same network namespace, whatever the host is called.
@@ -30,8 +30,8 @@ class HybridTransport(Transport):
     def __init__(self) -> None:
         self._memory = SharedMemory()
         self._acceptor: Acceptor | None = None
-        self._grpc: Transport | None = None
-        self._starting_grpc = threading.Lock()
+        self._far: Transport | None = None
+        self._starting_far = threading.Lock()
         self._far_address = ""
         self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
         self._names: set[bytes] = set()  # ours, and those that we dialled
@@ -56,7 +56,7 @@ class HybridTransport(Transport):
             self._names.add(listener.getsockname())
             self._memory.start()
             self._acceptor = Acceptor(listener, on_socket)
-        # A group on one host needs no gRPC, and its workers can then fork freely.
+        # A group on one host opens no port, which other users could dial.
         if not name or _expects_far_peers(endpoint):
             far_address = self._far_transport()[1]
         return f"{name}@{far_address}"
@@ -71,7 +71,7 @@ class HybridTransport(Transport):
                 if is_same_user(connected):
                     self._names.add(connected.getpeername())
                     return self._near(connected, server_side=False)
-                problem = "another user runs it, so use the grpc backend"
+                problem = "another user runs it, so use the tcp backend"
             connected.close()
         if not far_address:
             raise ConnectionRefusedError(f"cannot reach {address}: {problem}")
@@ -83,23 +83,23 @@ class HybridTransport(Transport):
         return UnixConnection(connected, self._memory)
 
     def _far_transport(self) -> tuple[Transport, str]:
-        with self._starting_grpc:
-            if self._grpc is None:
-                self._grpc = load_transport("grpc")()
-                self._far_address = self._grpc.listen(self._endpoint, self._accept)
-            return self._grpc, self._far_address
+        with self._starting_far:
+            if self._far is None:
+                self._far = load_transport(self._endpoint.between_hosts)()
+                self._far_address = self._far.listen(self._endpoint, self._accept)
+            return self._far, self._far_address
 
     def close(self) -> None:
-        for part in self._acceptor, self._grpc:
+        for part in self._acceptor, self._far:
             if part is not None:
                 part.close()
-        self._acceptor = self._grpc = None
+        self._acceptor = self._far = None
         self._memory.close()
 
     def disown(self) -> None:
         disown_sockets(self._names, self._names)
-        if self._grpc is not None:
-            self._grpc.disown()
+        if self._far is not None:
+            self._far.disown()
 
 
 def _expects_far_peers(endpoint: Endpoint) -> bool:

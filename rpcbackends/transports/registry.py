@@ -12,6 +12,7 @@ _BUILT_IN = {
     "hybrid": "rpcbackends.transports.hybrid:HybridTransport",
     "grpc": "rpcbackends.transports.grpc:GrpcTransport",
     "process_group": "rpcbackends.transports.gloo:GlooTransport",
+    "tcp": "rpcbackends.transports.tcp.transport:TcpTransport",
 }
 _registered: dict[str, type[Transport]] = {}
 

@@ -15,6 +15,7 @@ from rpcbackends.transports.base import Endpoint
 logger = RuntimeLogger(__name__)
 
 BACKLOG = 1024
+SILENCE_TIMEOUT = 20.0  # between hosts, unless the worker sets another
 _NON_BLOCKING = getattr(socket, "SOCK_NONBLOCK", 0)
 
 

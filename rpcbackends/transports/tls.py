@@ -12,7 +12,7 @@ def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(
         ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
     )
-    context.check_hostname = False  # the peer is on this host
+    context.check_hostname = False  # only a dialler over TCP has a name to expect
     context.verify_mode = ssl.CERT_REQUIRED
     try:
         paths = tls.authority, tls.certificate, tls.key

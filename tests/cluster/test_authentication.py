@@ -100,7 +100,7 @@ def test_a_wrong_secret_in_a_fixed_group(cluster):
         assert log.lines("does not have the same secret", logging.WARNING)
 
 
-@pytest.mark.parametrize("backend", ["grpc", "hybrid"])
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "hybrid"])
 @starts_itself(world_size=3)
 def test_a_wrong_certificate(cluster, backend, certificates):
     def intrude(address):
@@ -117,7 +117,7 @@ def test_a_wrong_certificate(cluster, backend, certificates):
 def test_unusable_tls_settings(cluster, certificates):
     good, other = certificates["member"], certificates["expired"]
     mismatched = rpc.Tls(good.authority, good.certificate, other.key)
-    for backend in "grpc", "hybrid":
+    for backend in "tcp", "grpc", "hybrid":
         with pytest.raises(AuthenticationError, match="cannot use"):
             join(backend, tls=mismatched)
     with pytest.raises(ValueError, match="has no TLS"):
@@ -159,7 +159,7 @@ def test_a_replayed_handshake(cluster, backend):
     with dialler(cluster.wait("address")) as dial:
         genuine = Recording(dial())
         hello = Hello("join", Member("visitor", 1, 1), "@", None)
-        if backend == "grpc":  # which it would dial after a break
+        if backend in ("tcp", "grpc"):  # which it would dial after a break
             hello = hello._replace(address=cluster.wait("address").partition("://")[2])
         handshake.introduce(genuine, hello, SECRET.encode())
         genuine.connection.send([trapped_call()])

@@ -25,6 +25,7 @@ from tests.cluster.support import (
 )
 
 PORTS, PORT_RANGE = range(7000, 7010), "7000-7009"
+resumable = pytest.mark.parametrize("backend", ["tcp", "grpc"])
 
 
 def start_calls(peer, keys):
@@ -40,11 +41,12 @@ def check_ran_once(peer, calls):
 
 
 @pytest.mark.parametrize("cut", ["silence", "reset"])
+@resumable
 @starts_itself()
-def test_a_cut_link_loses_no_call_and_repeats_none(cluster, hosts, cut):
+def test_a_cut_link_loses_no_call_and_repeats_none(cluster, backend, hosts, cut):
     log, peer = Log(), cluster.name(1 - cluster.rank)
     options = {"silence_timeout": 1.5, "reconnect_grace": 90, "ports": PORTS}
-    join_from(hosts[cluster.rank], hosts[0], "grpc", **options)
+    join_from(hosts[cluster.rank], hosts[0], backend, **options)
     calls = start_calls(peer, range(100))
     if cluster.rank == 0:
         host = hosts[1]
@@ -64,7 +66,7 @@ def test_a_cut_link_loses_no_call_and_repeats_none(cluster, hosts, cut):
     leave()
 
 
-@pytest.mark.parametrize("backend", ["grpc", "process_group"])
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "process_group"])
 @pytest.mark.parametrize("fault", ["loss", "delay"])
 @starts_itself()
 def test_a_poor_link(cluster, hosts, backend, fault, tmp_path):
@@ -89,10 +91,11 @@ def test_a_poor_link(cluster, hosts, backend, fault, tmp_path):
     leave()
 
 
+@resumable
 @starts_itself()
-def test_a_cut_that_outlasts_the_grace_loses_the_peer(cluster, hosts):
+def test_a_cut_that_outlasts_the_grace_loses_the_peer(cluster, backend, hosts):
     options = {"silence_timeout": 2, "reconnect_grace": 1}
-    join_from(hosts[cluster.rank], hosts[0], "grpc", **options)
+    join_from(hosts[cluster.rank], hosts[0], backend, **options)
     events = watch()
     cluster.barrier()
     if cluster.rank == 0:
@@ -106,13 +109,14 @@ def test_a_cut_that_outlasts_the_grace_loses_the_peer(cluster, hosts):
     leave()
 
 
+@resumable
 @starts_itself(world_size=3)
-def test_a_new_incarnation_ends_the_grace_at_once(cluster, hosts):
+def test_a_new_incarnation_ends_the_grace_at_once(cluster, backend, hosts):
     """A host falls silent, and its worker starts again on another."""
     options = {"dynamic": True, "silence_timeout": 2, "reconnect_grace": 1000}
     log = Log()
     if cluster.rank < 2:
-        join_from(hosts[cluster.rank], hosts[0], "grpc", **options)
+        join_from(hosts[cluster.rank], hosts[0], backend, **options)
     cluster.barrier()
     if cluster.rank == 0:
         events, old = watch(), rpc.remote("worker1", torch.ones, (1,))
@@ -131,14 +135,15 @@ def test_a_new_incarnation_ends_the_grace_at_once(cluster, hosts):
         cluster.wait("never")
     else:
         cluster.wait("restart")
-        join_from(hosts[2], hosts[0], "grpc", rank=1, **options)
+        join_from(hosts[2], hosts[0], backend, rank=1, **options)
     leave()
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@resumable
 @starts_itself()
-def test_a_refused_reconnection_ends_the_grace_at_once(cluster, victim):
-    join("grpc", reconnect_grace=1000)
+def test_a_refused_reconnection_ends_the_grace_at_once(cluster, backend, victim):
+    join(backend, reconnect_grace=1000)
     cluster.barrier()
     if cluster.rank != victim:
         future = rpc.rpc_async(victim, support.block, timeout=20)
@@ -160,9 +165,10 @@ def test_a_frozen_peer_is_lost_in_the_configured_time(cluster, backend):
     leave()
 
 
+@resumable
 @starts_itself()
-def test_a_peer_that_holds_the_gil_is_not_lost_on_grpc(cluster):
-    join("grpc", silence_timeout=2, reconnect_grace=0)
+def test_a_peer_that_holds_the_gil_is_not_lost(cluster, backend):
+    join(backend, silence_timeout=2, reconnect_grace=0)
     if cluster.rank == 0:
         rpc.rpc_sync("worker1", hold_the_gil, (4,))
         assert peer_metrics("worker1").reconnections == 0

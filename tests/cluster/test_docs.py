@@ -32,7 +32,7 @@ def test_the_programs(cluster, number, monkeypatch, capsys):
         assert PRINTED[number] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("backend", ["grpc", "hybrid"])
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "hybrid"])
 @starts_itself()
 def test_making_a_secret_and_certificates(cluster, backend, tmp_path, monkeypatch):
     need("bash", "openssl")

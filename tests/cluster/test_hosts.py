@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rpcbackends import rpc
-from rpcbackends.errors import AuthenticationError, WorkerLostError
+from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
 from tests.cluster.network import INTERFACE
 from tests.cluster.support import (
     BACKENDS,
@@ -26,16 +26,24 @@ def call_everyone():
         assert torch.equal(rpc.rpc_sync(worker, torch.neg, (large,)), -large)
 
 
+@pytest.mark.parametrize("far", ["tcp", "grpc"])
 @starts_itself(world_size=4)
-def test_hybrid_picks_the_path_for_each_peer(cluster, hosts):
-    join_from(hosts[cluster.rank // 2], hosts[0], "hybrid")
+def test_hybrid_picks_the_path_for_each_peer(cluster, hosts, far):
+    options = {} if far == "tcp" else {"between_hosts": far}
+    join_from(hosts[cluster.rank // 2], hosts[0], "hybrid", **options)
     call_everyone()
     assert {peer.peer: peer.connection for peer in rpc.metrics().peers} == {
-        cluster.name(rank): "unix" if rank // 2 == cluster.rank // 2 else "grpc"
+        cluster.name(rank): "unix" if rank // 2 == cluster.rank // 2 else far
         for rank in range(4)
         if rank != cluster.rank
     }
     leave()
+
+
+@starts_itself()
+def test_hybrid_workers_must_agree_on_the_path_between_hosts(cluster):
+    with pytest.raises(RpcError, match="differ in backend.*between_hosts=grpc"):
+        join("hybrid", between_hosts=("tcp", "grpc")[cluster.rank])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -134,7 +142,9 @@ def test_proxy_variables_are_ignored(cluster, hosts, monkeypatch):
 @starts_itself()
 def test_a_loopback_rendezvous_opens_nothing_beyond(cluster, hosts, backend):
     hosts[0].enter()
-    host = {"grpc": "localhost", "hybrid": "[::1]"}.get(backend, "127.0.0.1")
+    host = {"grpc": "localhost", "tcp": "localhost", "hybrid": "[::1]"}.get(
+        backend, "127.0.0.1"
+    )
     options = {"init_method": f"tcp://{host}:29500", "if_unprotected": "allow"}
     join(backend, dynamic=True, **options)  # whose store stays open
     cluster.barrier()

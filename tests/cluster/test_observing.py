@@ -180,6 +180,18 @@ def test_status_shows_workers_and_calls_to_those_who_know_the_secret(
     leave()
 
 
+@pytest.mark.parametrize("far", ["tcp", "grpc"])
+@starts_itself()
+def test_status_reaches_a_hybrid_workers_port_under_any_name(cluster, far, capsys):
+    join("hybrid", between_hosts=far, advertised_host="localhost")
+    if cluster.rank == 0:
+        port = rpc.get_address().rpartition("@")[2]
+        for address in f"grpc://{port}", f"tcp://{port}", f"hybrid://@{port}":
+            assert main(["status", address, "--json", "--timeout=60"]) == 0
+            assert len(json.loads(capsys.readouterr().out)["workers"]) == 2
+    leave()
+
+
 @starts_itself()
 def test_status_finds_this_hosts_workers_and_names_a_frozen_one(cluster, hosts, capsys):
     hosts[0].enter()  # where no other group runs

@@ -132,7 +132,7 @@ RACES = [
     Variant(
         "copies_from_a_dead_worker_are_not_audited",
         "node_failure",
-        "protocol/ledger.py:Ledger.lost",
+        "protocol/ledger.py:Ledger._audit",
         old="for survivor in self._live:",
         new="for survivor in ():",
     ),

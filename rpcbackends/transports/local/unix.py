@@ -221,6 +221,12 @@ class UnixConnection(Connection):
         self._borrowed = {}
         return frames
 
+    def descriptor(self) -> int | None:
+        return self._socket.fileno()
+
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
     def _read(self) -> bytes:
         data, attached, flags, _ = self._socket.recvmsg(
             _READ_BYTES, _ONE_DESCRIPTOR, _CLOSE_ON_EXEC

@@ -1,0 +1,1 @@
+"""The `tcp` backend: plain sockets, with or without mutual TLS."""

@@ -1,0 +1,130 @@
+"""The bytes of a connected socket, in the clear or through TLS."""
+
+import contextlib
+import socket
+import ssl
+import threading
+from typing import Any
+
+Pieces = list[Any]  # of bytes or views, none of them empty
+
+_READ_BYTES = 64 << 10
+_SEALED_READ_BYTES = 256 << 10
+_MOST_VECTORS = 1024  # the kernel's limit for one call
+_WAIT_FOR_ALL = int(socket.MSG_WAITALL)
+_CLOSED = "the socket closed at the other end"
+
+
+def without_first(pieces: Pieces, count: int) -> Pieces:
+    """Return what is left after the first `count` bytes."""
+    for index, piece in enumerate(pieces):
+        if count < len(piece):
+            return [memoryview(piece)[count:], *pieces[index + 1 :]]
+        count -= len(piece)
+    return []
+
+
+class Stream:
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+
+    def shake_hands(self) -> None:
+        return
+
+    def seal(self, pieces: Pieces) -> Pieces:
+        """Return the pieces as they must be written, in the order of these calls."""
+        return pieces
+
+    def write(self, sealed: Pieces, flags: int = 0) -> Pieces:
+        """Make one attempt, and return the rest."""
+        try:
+            count = self.socket.sendmsg(sealed[:_MOST_VECTORS], (), flags)
+        except BlockingIOError:
+            return sealed
+        return without_first(sealed, count)
+
+    def read(self) -> bytes:
+        if not (data := self.socket.recv(_READ_BYTES)):
+            raise ConnectionError(_CLOSED)
+        return data
+
+    def fill(self, views: Pieces) -> None:
+        while views:
+            count = self.socket.recvmsg_into(views[:_MOST_VECTORS], 0, _WAIT_FOR_ALL)[0]
+            if not count:
+                raise ConnectionError(_CLOSED)
+            views = without_first(views, count)
+
+    def has_unread(self) -> bool:
+        return False
+
+
+class SecuredStream(Stream):
+    """TLS in memory, since an `SSLSocket` cannot be read and written at once."""
+
+    def __init__(
+        self, connected: socket.socket, context: ssl.SSLContext, peer_name: str | None
+    ) -> None:
+        """`peer_name` is what the dialler expects in the listener's certificate."""
+        super().__init__(connected)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, peer_name is None, peer_name
+        )
+        self._lock = threading.Lock()
+
+    def shake_hands(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                self.socket.sendall(self._outgoing.read())
+                self._take_in()
+            except ssl.SSLError:
+                with contextlib.suppress(OSError):  # the alert says what was wrong
+                    self.socket.sendall(self._outgoing.read())
+                raise
+            else:
+                self.socket.sendall(self._outgoing.read())
+                return
+
+    def seal(self, pieces: Pieces) -> Pieces:
+        sealed = []
+        for piece in pieces:
+            with self._lock:
+                self._tls.write(piece)
+                sealed.append(self._outgoing.read())
+        return sealed
+
+    def read(self) -> bytes:
+        data = None
+        while data is None:
+            data = self._open(_READ_BYTES)
+        return data
+
+    def fill(self, views: Pieces) -> None:
+        for view in views:
+            while view:
+                view = view[self._open(len(view), view) or 0 :]
+
+    def has_unread(self) -> bool:
+        with self._lock:
+            return bool(self._incoming.pending or self._tls.pending())
+
+    def _open(self, *where: Any) -> Any:
+        """Decrypt a record. If none is whole, wait for more and return None."""
+        try:
+            with self._lock:
+                opened = self._tls.read(*where)
+        except ssl.SSLWantReadError:
+            self._take_in()
+            return None
+        if not opened:
+            raise ConnectionError(_CLOSED)
+        return opened
+
+    def _take_in(self) -> None:
+        if not (data := self.socket.recv(_SEALED_READ_BYTES)):
+            raise ConnectionError(_CLOSED)
+        with self._lock:
+            self._incoming.write(data)
