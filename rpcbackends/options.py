@@ -110,11 +110,19 @@ class RpcBackendOptions:
     between_hosts: Literal["tcp", "grpc"] = _word_from_environment(
         "RPCBACKENDS_BETWEEN_HOSTS", "tcp"
     )
+    switch_interval: float = _seconds_from_environment(
+        "RPCBACKENDS_SWITCH_INTERVAL", 0.0005
+    )  # 0 leaves the interpreter's alone
 
     def validate(self) -> None:
         """Raise an error that names the first setting that makes no sense."""
-        for name in ("rpc_timeout", "reconnect_grace"):
+        for name in ("rpc_timeout", "reconnect_grace", "switch_interval"):
             check_seconds(name, getattr(self, name))
+        if self.switch_interval and not 1e-5 <= self.switch_interval <= 1:
+            raise ValueError(
+                "switch_interval must be from 0.00001 to 1 second, or 0 to leave "
+                f"Python's alone, not {self.switch_interval!r}"
+            )
         check_seconds("init_timeout", self.init_timeout, allow_zero=False)
         if self.silence_timeout is not None:
             check_seconds("silence_timeout", self.silence_timeout, allow_zero=False)

@@ -1,7 +1,8 @@
 """Measure calls, RRefs and backward passes beside TensorPipe, torch's own transport.
 
 `ratio` is the median over TensorPipe's: as it comes for hybrid, and restricted to TCP
-for the others. `spread` is the range of the rounds' medians over their median.
+for the others. `spread` is the range of the rounds' medians over their median. With
+NAME-compat, the workload calls torch.distributed.rpc, after `compat.install(NAME)`.
 """
 
 import argparse
@@ -23,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend",
         action="append",
         metavar="NAME",
-        help="repeatable; also tensorpipe, tensorpipe-tcp and NAME-no-metrics "
-        "(default: every backend, and both of TensorPipe's)",
+        help="repeatable; also tensorpipe, tensorpipe-tcp, NAME-compat and "
+        "NAME-no-metrics (default: every backend, and both of TensorPipe's)",
     )
     add("--workload", action="append", metavar="NAME", help="repeatable (default: all)")
     add("--rounds", type=positive(int), default=5, help="default: %(default)s")
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     peers = [workers.TENSORPIPE, workers.TENSORPIPE_TCP] * workers.has_tensorpipe()
     backends = list(dict.fromkeys(arguments.backend or ours + peers))
     workloads = list(dict.fromkeys(arguments.workload or WORKLOADS))
-    named = [backend.removesuffix(workers.NO_METRICS) for backend in backends]
+    named = list(map(workers.without_suffix, backends))
     require_known(named, ours + peers)
     require_known(workloads, list(WORKLOADS))
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:

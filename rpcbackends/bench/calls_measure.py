@@ -1,4 +1,4 @@
-"""Times the workloads in rounds, each on a fresh pair of workers per backend."""
+"""Times the workloads in rounds, each on fresh workers per backend."""
 
 import gc
 import statistics
@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy
 from tqdm import tqdm
 
-from rpcbackends.bench import workers
-from rpcbackends.bench.workloads import PEER, WORKLOADS, Operation, Runtime
+from rpcbackends.bench import steps, workers  # noqa: F401 (adds its workloads)
+from rpcbackends.bench.workloads import HELPERS, SIZES, WORKLOADS, Operation, Runtime
 
 _FEWEST_SAMPLES = 3
 
 
 class Round(NamedTuple):
     seconds: list[float]  # of each operation
-    cpu_seconds: float  # of both workers
-    peak_kib: int  # above the start, on the worker where that is larger
+    cpu_seconds: float  # of all workers
+    peak_kib: int  # above the start, on the worker where that is largest
 
 
 def peer_of(backend: str) -> str:
@@ -40,12 +40,13 @@ def measure(
     progress = tqdm(turns, unit="run", leave=False, mininterval=1)
     for backend in progress:
         progress.set_description(backend)
-        results = workers.run_ranks(_run_rank, 2, backend, workloads, seconds)[0]
-        for workload, result in zip(workloads, results, strict=True):
-            found[workload, backend].append(result)
-    medians = {key: _median(results) for key, results in found.items()}
+        for size in sorted({SIZES[workload] for workload in workloads}):
+            some = [workload for workload in workloads if SIZES[workload] == size]
+            results = workers.run_ranks(_run_rank, size, backend, some, seconds)[0]
+            for workload, result in zip(some, results, strict=True):
+                found[workload, backend].append(result)
     return [
-        _row(*key, found[key], medians.get((key[0], peer_of(key[1]))))
+        _row(*key, found[key], found.get((key[0], peer_of(key[1]))))
         for key in (
             (workload, backend) for workload in workloads for backend in backends
         )
@@ -56,20 +57,25 @@ def _median(rounds: list[Round]) -> float:
     return statistics.median(statistics.median(each.seconds) for each in rounds)
 
 
+def _p99(rounds: list[Round]) -> float:
+    return float(numpy.percentile([s for each in rounds for s in each.seconds], 99))
+
+
 def _row(
-    workload: str, backend: str, rounds: list[Round], peer_median: float | None
+    workload: str, backend: str, rounds: list[Round], peer: list[Round] | None
 ) -> dict[str, Any]:
-    samples = [seconds for each in rounds for seconds in each.seconds]
+    count = sum(len(each.seconds) for each in rounds)
     by_round = [statistics.median(each.seconds) for each in rounds]
     median = _median(rounds)
     return {
         "workload": workload,
         "backend": backend,
         "median_us": median * 1e6,
-        "ratio": peer_median and median / peer_median,
-        "p99_us": float(numpy.percentile(samples, 99)) * 1e6,
+        "ratio": median / _median(peer) if peer else None,
+        "p99_us": _p99(rounds) * 1e6,
+        "p99_ratio": _p99(rounds) / _p99(peer) if peer else None,
         "spread": (max(by_round) - min(by_round)) / median,
-        "cpu_us": sum(each.cpu_seconds for each in rounds) / len(samples) * 1e6,
+        "cpu_us": sum(each.cpu_seconds for each in rounds) / count * 1e6,
         "peak_mib": max(each.peak_kib for each in rounds) / 1024,
     }
 
@@ -77,7 +83,8 @@ def _row(
 def _run_rank(
     rank: int, init_method: str, backend: str, workloads: list[str], seconds: float
 ) -> list[Round]:
-    runtime = workers.join(backend, ("caller", PEER)[rank], rank, 2, init_method)
+    name, size = ("caller", *HELPERS)[rank], SIZES[workloads[0]]
+    runtime = workers.join(backend, name, rank, size, init_method)
     gc.freeze()  # or a full collection would walk all of torch, on every backend
     results = [] if rank else [_run_workload(runtime, w, seconds) for w in workloads]
     runtime.rpc.shutdown()
@@ -85,16 +92,18 @@ def _run_rank(
 
 
 def _run_workload(runtime: Runtime, name: str, seconds: float) -> Round:
-    def on_both(function: Any, *args: Any) -> list[Any]:
-        return [function(*args), runtime.rpc.rpc_sync(PEER, function, args)]
+    def on_all(function: Any, *args: Any) -> list[Any]:
+        others = HELPERS[: SIZES[name] - 1]
+        found = [runtime.rpc.rpc_sync(other, function, args) for other in others]
+        return [function(*args), *found]
 
-    resident = on_both(workers.reset_peak_memory)
+    resident = on_all(workers.reset_peak_memory)
     with WORKLOADS[name](runtime) as operation:
         _time(operation, seconds / 4)
-        cpu_before = sum(on_both(workers.cpu_seconds))
+        cpu_before = sum(on_all(workers.cpu_seconds))
         samples = _time(operation, seconds)
-        cpu = sum(on_both(workers.cpu_seconds)) - cpu_before
-        peaks = on_both(workers.status_field, "VmHWM")
+        cpu = sum(on_all(workers.cpu_seconds)) - cpu_before
+        peaks = on_all(workers.status_field, "VmHWM")
     return Round(samples, cpu, max(b - a for a, b in zip(resident, peaks, strict=True)))
 
 

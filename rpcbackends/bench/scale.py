@@ -6,7 +6,9 @@ import json
 from rpcbackends.bench.arguments import output_file, positive, require_known
 from rpcbackends.bench.tables import format_table
 
-PARTS = ("workers", "work", "tensor", "pressure", "idle")
+PARTS = ("workers", "hundreds", "work", "tensor", "pressure", "idle")
+# The others need threads for each peer, so they take `hundreds` only when named.
+_SHARING_THREADS = ("hybrid", "tcp")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size",
         type=positive(float),
         default=1.0,
-        help="scales every part; 1 needs 32 workers and 11 GiB (default: 1)",
+        help="scales every part; 1 needs 256 workers and 11 GiB (default: 1)",
     )
     add("--json", type=output_file, metavar="FILE", help="also write the figures")
 
@@ -33,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         report[part] = rows = [
             {"backend": backend, **row}
             for backend in backends
+            if part != "hundreds" or arguments.backend or backend in _SHARING_THREADS
             for row in getattr(scale_measure, part)(backend, arguments.size)
         ]
         print(f"{part}\n{format_table(rows)}\n", flush=True)

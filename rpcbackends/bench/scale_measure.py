@@ -3,11 +3,13 @@
 import gc
 import multiprocessing
 import os
+import random
 import re
 import statistics
+import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,33 +30,51 @@ from rpcbackends.wire.dense import dense_bytes
 Rows = list[dict[str, Any]]
 _MIB = 1 << 20
 _GROWTH_ROUNDS = 5
+_SETTLING_SECONDS = 1.0  # for the last acknowledgements
+
+
+def _in_a_group(body: Callable[..., Any], backend: str, count: int, *args: Any) -> Any:
+    barrier = multiprocessing.get_context("forkserver").Barrier(count)
+    return run_ranks(body, count, backend, count, barrier, *args)
+
+
+def _counts(size: float, *counts: int) -> list[int]:
+    return sorted({max(round(count * size), 2) for count in counts})
+
+
+def _medians(count: int, found: Rows) -> dict[str, Any]:
+    row = {key: statistics.median_low(f[key] for f in found) for key in found[0]}
+    return {"workers": count, **row, "most_threads": max(f["threads"] for f in found)}
 
 
 def workers(backend: str, size: float) -> Rows:
     """Start, call all-to-all and shut down. Figures are the median worker's."""
-    rows = []
-    for count in sorted({max(round(n * size), 2) for n in (4, 8, 16, 32)}):
-        barrier = multiprocessing.get_context("forkserver").Barrier(count)
-        found = run_ranks(_all_to_all, count, backend, count, barrier)
-        medians = {
-            key: statistics.median_low(f[key] for f in found) for key in found[0]
-        }
-        rows.append({"workers": count, **medians})
-    return rows
+    counts = _counts(size, 4, 8, 16, 32, 48)
+    return [_medians(n, _in_a_group(_all_to_all, backend, n)) for n in counts]
 
 
 def _all_to_all(
     rank: int, init_method: str, backend: str, count: int, barrier: Any
 ) -> dict[str, Any]:
+    rpc, found = _start_and_call(rank, init_method, backend, barrier, range(count))
+    start = time.monotonic()
+    rpc.shutdown()
+    return {**found, "shutdown_s": time.monotonic() - start}
+
+
+def _start_and_call(
+    rank: int, init_method: str, backend: str, barrier: Any, peers: Sequence[int]
+) -> tuple[Any, dict[str, Any]]:
     memory = _private_mib()
     barrier.wait()
     start = time.monotonic()
-    rpc = join(backend, f"worker{rank}", rank, count, init_method).rpc
+    rpc = join(backend, f"worker{rank}", rank, barrier.parties, init_method).rpc
     joined = time.monotonic()
-    futures = [rpc.rpc_async(peer, echo, (peer,)) for peer in range(count)]
-    if [future.wait() for future in futures] != list(range(count)):
+    futures = [rpc.rpc_async(peer, echo, (peer,)) for peer in peers]
+    if [future.wait() for future in futures] != list(peers):
         raise MeasurementError("a call gave a wrong result")
     barrier.wait()
+    time.sleep(_SETTLING_SECONDS)
     found = {
         "start_s": joined - start,
         "threads": status_field("Threads"),
@@ -63,9 +83,31 @@ def _all_to_all(
         "added_mib": _private_mib() - memory,
     }
     barrier.wait()
+    return rpc, found
+
+
+def hundreds(backend: str, size: float) -> Rows:
+    """Start, call four peers each, lose a worker and shut down."""
+    counts = _counts(size, 32, 64, 128, 256)
+    return [_medians(n, _in_a_group(_with_a_loss, backend, n)[:-1]) for n in counts]
+
+
+def _with_a_loss(
+    rank: int, init_method: str, backend: str, count: int, barrier: Any
+) -> dict[str, Any]:
+    peers = random.Random(rank).choices(range(count), k=4)
+    rpc, found = _start_and_call(rank, init_method, backend, barrier, peers)
+    found["idle_percent"] = 100 * _idle_share(min(count / 8, 5))
+    has_heard = threading.Event()
+    rpc.watch_membership(lambda event: has_heard.set())
+    barrier.wait()
+    if rank == count - 1:
+        return found  # and its process ends, with no word to the others
     start = time.monotonic()
+    has_heard.wait()
+    heard = time.monotonic()
     rpc.shutdown()
-    return {**found, "shutdown_s": time.monotonic() - start}
+    return {**found, "loss_s": heard - start, "shutdown_s": time.monotonic() - heard}
 
 
 def _private_mib() -> float:
@@ -182,9 +224,8 @@ def _pressure(runtime: Runtime, size: float) -> Rows:
 def idle(backend: str, size: float) -> Rows:
     """Measure the CPU of the busiest worker of a group that does nothing."""
     rows = []
-    for count in sorted({max(round(n * size), 2) for n in (2, 8)}):
-        barrier = multiprocessing.get_context("forkserver").Barrier(count)
-        shares = run_ranks(_idle, count, backend, count, barrier, 5 * size)
+    for count in _counts(size, 2, 8):
+        shares = _in_a_group(_idle, backend, count, 5 * size)
         rows.append({"workers": count, "percent_of_a_core": 100 * max(shares)})
     return rows
 
@@ -194,10 +235,14 @@ def _idle(
 ) -> float:
     rpc = join(backend, f"worker{rank}", rank, count, init_method).rpc
     barrier.wait()
-    time.sleep(seconds / 5)  # for the last acknowledgements of the start-up
-    before = cpu_seconds()
-    time.sleep(seconds)
-    used = cpu_seconds() - before
+    time.sleep(_SETTLING_SECONDS)
+    share = _idle_share(seconds)
     barrier.wait()
     rpc.shutdown()
-    return used / seconds
+    return share
+
+
+def _idle_share(seconds: float) -> float:
+    before = cpu_seconds()
+    time.sleep(seconds)
+    return (cpu_seconds() - before) / seconds

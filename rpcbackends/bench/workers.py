@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 
+from rpcbackends import compat
 from rpcbackends.bench.workloads import Runtime
 
 TENSORPIPE, TENSORPIPE_TCP = "tensorpipe", "tensorpipe-tcp"
-NO_METRICS = "-no-metrics"  # a suffix for one of our backends
+# Suffixes for one of our backends.
+NO_METRICS, COMPAT = "-no-metrics", "-compat"
 
 _PRELOADED = [
     "rpcbackends.bench.workers",
@@ -36,17 +38,20 @@ def has_tensorpipe() -> bool:
     return hasattr(torch._C, "_rpc_init")
 
 
-def runtime_of(backend: str) -> Runtime:
-    package = "torch.distributed" if backend.startswith(TENSORPIPE) else "rpcbackends"
-    return Runtime(
-        *(importlib.import_module(f"{package}.{m}") for m in Runtime._fields)
-    )
+def without_suffix(backend: str) -> str:
+    return backend.removesuffix(NO_METRICS).removesuffix(COMPAT)
 
 
 def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Runtime:
-    runtime = runtime_of(backend)
+    if backend.endswith(COMPAT):
+        compat.install(without_suffix(backend))
+    as_torch = backend.startswith(TENSORPIPE) or backend.endswith(COMPAT)
+    package = "torch.distributed" if as_torch else "rpcbackends"
+    runtime = Runtime(
+        *(importlib.import_module(f"{package}.{m}") for m in Runtime._fields)
+    )
     settings: dict[str, Any] = {"init_method": init_method, "rpc_timeout": 600}
-    if backend.startswith(TENSORPIPE):
+    if as_torch:
         warnings.showwarning = lambda *_, **__: None  # of torch's own deprecated calls
         if backend == TENSORPIPE_TCP:
             settings.update(_transports=["uv"], _channels=["basic"])
@@ -54,7 +59,7 @@ def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Run
     else:
         metrics = not backend.endswith(NO_METRICS)
         options = runtime.rpc.RpcBackendOptions(**settings, metrics=metrics)
-        chosen = backend.removesuffix(NO_METRICS)
+        chosen = without_suffix(backend)
     runtime.rpc.init_rpc(name, chosen, rank, size, options)
     return runtime
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 PEER = "callee"
+HELPERS = PEER, "second", "third"
 CALLS_IN_FLIGHT = 2000
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -30,11 +31,15 @@ class Runtime(NamedTuple):
 
 WORKLOADS: dict[str, Callable[[Runtime], contextlib.AbstractContextManager[Operation]]]
 WORKLOADS = {}
+SIZES: dict[str, int] = {}  # how many workers each needs
 
 
-def _workload(name: str) -> Callable[[Callable[[Runtime], Iterator[Operation]]], None]:
+def workload(
+    name: str, size: int = 2
+) -> Callable[[Callable[[Runtime], Iterator[Operation]]], None]:
     def register(generator: Callable[[Runtime], Iterator[Operation]]) -> None:
         WORKLOADS[name] = contextlib.contextmanager(generator)
+        SIZES[name] = size
 
     return register
 
@@ -47,43 +52,47 @@ def echo(value: Any) -> Any:
     return value
 
 
-def _checked(operation: Operation, expected: Any) -> Iterator[Operation]:
-    _require(operation(), expected)
+def checked(operation: Operation, expected: Any) -> Iterator[Operation]:
+    require(operation(), expected)
     yield operation
-    _require(operation(), expected)
+    require(operation(), expected)
 
 
-def _require(found: Any, expected: Any) -> None:
+def require(found: Any, expected: Any) -> None:
     if isinstance(expected, torch.Tensor) and torch.equal(found, expected):
         return  # without the temporaries of a closer look, which would count as memory
     torch.testing.assert_close(found, expected)
 
 
 def _round_trip(runtime: Runtime, value: Any) -> Iterator[Operation]:
-    return _checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
+    return checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
 
 
-@_workload("empty")
+def _empty_call(runtime: Runtime) -> Iterator[Operation]:
+    return checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
+
+
+@workload("empty")
 def _empty(runtime: Runtime) -> Iterator[Operation]:
-    yield from _checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
+    yield from _empty_call(runtime)
 
 
-@_workload("4KiB")
+@workload("4KiB")
 def _small(runtime: Runtime) -> Iterator[Operation]:
     yield from _round_trip(runtime, torch.rand(4 * _KIB // 4))
 
 
-@_workload("1MiB")
+@workload("1MiB")
 def _medium(runtime: Runtime) -> Iterator[Operation]:
     yield from _round_trip(runtime, torch.rand(_MIB // 4))
 
 
-@_workload("64MiB")
+@workload("64MiB")
 def _large(runtime: Runtime) -> Iterator[Operation]:
     yield from _round_trip(runtime, torch.rand(64 * _MIB // 4))
 
 
-@_workload("2000-async")
+@workload("2000-async")
 def _pipelined(runtime: Runtime) -> Iterator[Operation]:
     numbers = list(range(CALLS_IN_FLIGHT))
 
@@ -91,13 +100,13 @@ def _pipelined(runtime: Runtime) -> Iterator[Operation]:
         futures = [runtime.rpc.rpc_async(PEER, echo, (number,)) for number in numbers]
         return [future.wait() for future in futures]
 
-    yield from _checked(operation, numbers)
+    yield from checked(operation, numbers)
 
 
-@_workload("remote-to-here")
+@workload("remote-to-here")
 def _remote(runtime: Runtime) -> Iterator[Operation]:
     value = torch.rand(4 * _KIB // 4)
-    yield from _checked(
+    yield from checked(
         lambda: runtime.rpc.remote(PEER, echo, (value,)).to_here(), value
     )
 
@@ -106,7 +115,7 @@ def double(tensor: torch.Tensor) -> torch.Tensor:
     return tensor * 2
 
 
-@_workload("backward")
+@workload("backward")
 def _backward(runtime: Runtime) -> Iterator[Operation]:
     x = torch.rand(4 * _KIB // 4, requires_grad=True)
 
@@ -116,12 +125,16 @@ def _backward(runtime: Runtime) -> Iterator[Operation]:
             runtime.autograd.backward(context, [loss])
             return runtime.autograd.get_gradients(context)[x]
 
-    yield from _checked(operation, torch.full_like(x, 2))
+    yield from checked(operation, torch.full_like(x, 2))
 
 
-@_workload("200-tensors")
+@workload("200-tensors")
 def _dictionary(runtime: Runtime) -> Iterator[Operation]:
-    yield from _round_trip(runtime, {f"t{i}": torch.rand(64) for i in range(200)})
+    yield from _round_trip(runtime, _many_tensors())
+
+
+def _many_tensors() -> dict[str, torch.Tensor]:
+    return {f"t{i}": torch.rand(64) for i in range(200)}
 
 
 def make_stage(seed: int) -> nn.Module:
@@ -170,11 +183,11 @@ def _training(
         loss = alone(x).square().mean()
         loss.backward()
         local.step()
-        _require(step(), loss.detach())
+        require(step(), loss.detach())
     yield step
 
 
-@_workload("parameter-server")
+@workload("parameter-server")
 def _parameter_server(runtime: Runtime) -> Iterator[Operation]:
     skeleton = make_stage(1)
 
@@ -185,7 +198,7 @@ def _parameter_server(runtime: Runtime) -> Iterator[Operation]:
     yield from _training(runtime, nn.Identity(), apply_fetched)
 
 
-@_workload("pipeline")
+@workload("pipeline")
 def _pipeline(runtime: Runtime) -> Iterator[Operation]:
     def apply_there(stage: Any, x: torch.Tensor) -> torch.Tensor:
         return runtime.rpc.rpc_sync(PEER, run_stage, (stage, x))
@@ -193,8 +206,10 @@ def _pipeline(runtime: Runtime) -> Iterator[Operation]:
     yield from _training(runtime, make_stage(0), apply_there)
 
 
-def _beside(runtime: Runtime, function: Any, *args: Any) -> Iterator[Operation]:
-    """Yield an empty call, while another thread keeps calling `function`."""
+def _beside(
+    runtime: Runtime, timed: Iterator[Operation], function: Any, *args: Any
+) -> Iterator[Operation]:
+    """Yield what is timed, while another thread keeps calling `function`."""
     stop, running = threading.Event(), threading.Event()
     errors: list[Exception] = []
 
@@ -212,7 +227,7 @@ def _beside(runtime: Runtime, function: Any, *args: Any) -> Iterator[Operation]:
     thread.start()
     running.wait()
     try:
-        yield from _checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
+        yield from timed
     finally:
         stop.set()
         thread.join()
@@ -220,9 +235,9 @@ def _beside(runtime: Runtime, function: Any, *args: Any) -> Iterator[Operation]:
         raise errors[0]
 
 
-@_workload("empty-beside-bulk")
+@workload("empty-beside-bulk")
 def _beside_bulk(runtime: Runtime) -> Iterator[Operation]:
-    yield from _beside(runtime, echo, torch.rand(64 * _MIB // 4))
+    yield from _beside(runtime, _empty_call(runtime), echo, torch.rand(64 * _MIB // 4))
 
 
 def compute_in_python(seconds: float) -> None:
@@ -231,6 +246,18 @@ def compute_in_python(seconds: float) -> None:
         sum(range(100))
 
 
-@_workload("empty-beside-python")
+@workload("empty-beside-python")
 def _beside_python(runtime: Runtime) -> Iterator[Operation]:
-    yield from _beside(runtime, compute_in_python, 0.2)
+    yield from _beside(runtime, _empty_call(runtime), compute_in_python, 0.2)
+
+
+@workload("1KiB-beside-python")
+def _small_beside_python(runtime: Runtime) -> Iterator[Operation]:
+    timed = _round_trip(runtime, torch.rand(_KIB // 4))
+    yield from _beside(runtime, timed, compute_in_python, 0.2)
+
+
+@workload("200-tensors-beside-python")
+def _many_beside_python(runtime: Runtime) -> Iterator[Operation]:
+    timed = _round_trip(runtime, _many_tensors())
+    yield from _beside(runtime, timed, compute_in_python, 0.2)

@@ -37,6 +37,7 @@ from rpcbackends.protocol.members import Member, new_incarnation
 from rpcbackends.protocol.ring import LARGEST_MESH
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.switching import ShortTurns
 from rpcbackends.scheduling.timers import Timers
 from rpcbackends.scheduling.waiting import Notifier, OpenWork
 from rpcbackends.transports import Feature, Transport
@@ -78,6 +79,7 @@ class Agent:
         self._startup: Startup | None = None
         self._executors: list[Executor] = []
         self._stopping = threading.Lock()
+        self._short_turns = ShortTurns()
 
         self.timers = timers = Timers()
         self.work = work = OpenWork(Notifier())
@@ -141,6 +143,7 @@ class Agent:
         pickling.restrict(self.allowlist.find_class if self.allowlist else None)
         futures.binders[:] = [extension.bind for extension in self.extensions.values()]
         futures.unread_errors[:] = [self.unread]
+        self._short_turns.begin(self.options.switch_interval)
         self._startup = Startup(
             self.directory,
             self.group,
@@ -172,6 +175,7 @@ class Agent:
         self.references.why_closed = self.shutdown_error
         futures.binders.clear()
         futures.unread_errors.clear()
+        self._short_turns.restore()
         try:
             self.calls.close(self.shutdown_error)
             self.streams.fail_all(self.shutdown_error)
@@ -208,6 +212,7 @@ class Agent:
         )
         futures.binders.clear()
         futures.unread_errors.clear()
+        self._short_turns.restore()
         self.connector.disown()
 
     def new_executor(self, name: str, size: int) -> Executor:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +26,7 @@ logger = RuntimeLogger(__name__)
 _MOST_ENTRIES = 128  # of the ledger's, in one message
 _MOST_RELEASES = 512  # at a time
 # A loop of short-lived RRefs should not pay for a message each time round.
-_RELEASE_INTERVAL = 0.005
+_RELEASE_INTERVAL = 0.02
 
 
 class Handle:
@@ -109,6 +108,7 @@ class References:
         self._dropped: queue.SimpleQueue[weakref.ref[Any] | None] = queue.SimpleQueue()
         self._watched: dict[weakref.ref[Any], Callable[[], Any]] = {}
         self._lost: set[int] = set()
+        self._closing = threading.Event()
         router.references = self
         router.route(Bookkeeping, self._on_bookkeeping)
         self._thread = threading.Thread(
@@ -215,6 +215,7 @@ class References:
         del needed
         self._watched.clear()
         self._dropped.put(None)
+        self._closing.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=1)
 
@@ -270,7 +271,7 @@ class References:
             except Exception as error:
                 logger.failure("releasing RRefs failed", error)
             if self._dropped.empty():
-                time.sleep(_RELEASE_INTERVAL)
+                self._closing.wait(_RELEASE_INTERVAL)
 
     def _release_from(self, first: weakref.ref[Handle]) -> None:
         with self._lock:

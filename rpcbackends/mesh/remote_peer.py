@@ -24,7 +24,7 @@ from rpcbackends.wire.buffers import pool
 
 logger = RuntimeLogger(__name__)
 
-_FIRST_TICK, _SLOWEST_TICK = 0.015, 0.5
+_FIRST_TICK, _UNHURRIED_TICK, _SLOWEST_TICK = 0.015, 0.2, 0.5
 _PEERS_AT_FULL_PACE, _MOST_STRETCH = 4, 8
 _SILENCE_CHECKS = 8
 
@@ -179,7 +179,7 @@ class RemotePeer(Peer):
                 raise self.lost_error()
             self.bytes_sent += size
             if not self._ticking:
-                self._tick_after(_FIRST_TICK)
+                self._tick_after(self._first_tick())
             link = self._link
             if small:
                 frame = link.add_small(kind, body, buffers, size)
@@ -393,6 +393,10 @@ class RemotePeer(Peer):
         if has_shrunk and backlog > ALWAYS_ALLOWED_BYTES:
             self._on_more_room()
 
+    def _first_tick(self) -> float:
+        connection = self._connection
+        return _UNHURRIED_TICK if connection and connection.is_reliable else _FIRST_TICK
+
     def _tick_after(self, delay: float) -> None:
         # In a large, busy group, probes would make the very delays that prompt more.
         host = self._host
@@ -408,7 +412,7 @@ class RemotePeer(Peer):
                 if self._link.has_frames():
                     self._wake_writer()
                 self._tick_after(
-                    min(delay * 1.5, _SLOWEST_TICK) if stuck else _FIRST_TICK
+                    min(delay * 1.5, _SLOWEST_TICK) if stuck else self._first_tick()
                 )
 
     def _check_silence(self, timeout: float, misses: int) -> None:

@@ -212,7 +212,7 @@ class DistributedOptimizer:
 
     def _call(self, worker: int, method: str, *arguments: Any) -> _Call:
         shard = self._shards[worker]
-        return shard, call_shard, (shard, method, arguments)
+        return shard, call_shard, (shard, method, *arguments)
 
 
 class DistributedScheduler:

@@ -148,6 +148,6 @@ def make_shard(
     return rpc.RRef(Shard(optimizer, owned))
 
 
-def call_shard(shard: rpc.RRef[Shard], method: str, arguments: tuple[Any, ...]) -> Any:
+def call_shard(shard: rpc.RRef[Shard], method: str, *arguments: Any) -> Any:
     with _step_lock:
         return getattr(shard.local_value(), method)(*arguments)

@@ -36,6 +36,8 @@ class Connection(abc.ABC):
     resumable = False
     # Whether it breaks by itself after `Endpoint.silence_timeout` without an answer.
     detects_silence = False
+    # Whether it loses frames only by breaking, so that no answer is no cause for haste.
+    is_reliable = False
 
     @abc.abstractmethod
     def send(self, frames: Sequence[Frame]) -> None:

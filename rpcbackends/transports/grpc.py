@@ -75,6 +75,7 @@ class _Stream(Connection):
 
     label = "grpc"
     resumable = True
+    is_reliable = True
     detects_silence = True
 
     def __init__(self) -> None:

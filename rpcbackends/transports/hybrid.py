@@ -17,7 +17,7 @@ from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
 from rpcbackends.transports.local.certified import CertifiedConnection
 from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.unix import UnixConnection, is_same_user
-from rpcbackends.transports.registry import load_transport
+from rpcbackends.transports.registry import built_in_transport
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
 from rpcbackends.transports.tls import tls_context
 
@@ -85,7 +85,7 @@ class HybridTransport(Transport):
     def _far_transport(self) -> tuple[Transport, str]:
         with self._starting_far:
             if self._far is None:
-                self._far = load_transport(self._endpoint.between_hosts)()
+                self._far = built_in_transport(self._endpoint.between_hosts)()
                 self._far_address = self._far.listen(self._endpoint, self._accept)
             return self._far, self._far_address
 

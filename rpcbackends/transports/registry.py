@@ -14,6 +14,8 @@ _BUILT_IN = {
     "process_group": "rpcbackends.transports.gloo:GlooTransport",
     "tcp": "rpcbackends.transports.tcp.transport:TcpTransport",
 }
+# Names that the first release left free. A program's own backend keeps such a name.
+_YIELDING = {"tcp"}
 _registered: dict[str, type[Transport]] = {}
 
 
@@ -21,7 +23,8 @@ def register_transport(name: str, transport: type[Transport]) -> None:
     """Let this process name a backend that is not installed, nor listed."""
     if not (isinstance(transport, type) and issubclass(transport, Transport)):
         raise TypeError(f"expected a subclass of Transport, not {transport!r}")
-    if name in backend_names() or _registered.get(name, transport) is not transport:
+    is_taken = name in _BUILT_IN.keys() - _YIELDING or _installed(name)
+    if is_taken or _registered.get(name, transport) is not transport:
         raise ValueError(f"there already is a backend called {name!r}")
     _registered[name] = transport
 
@@ -36,11 +39,9 @@ def load_transport(name: str) -> type[Transport]:
     """Import and return the transport class of the backend called `name`."""
     if name in _registered:
         return _registered[name]
-    if name in _BUILT_IN:
-        found = [EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP)]
-    else:
-        found = list(entry_points(group=ENTRY_POINT_GROUP, name=name))
-    if not found:
+    if name in _BUILT_IN and not (name in _YIELDING and _installed(name)):
+        return built_in_transport(name)
+    if not (found := _installed(name)):
         raise ValueError(
             f"unknown backend {name!r}; choose from {', '.join(backend_names())}"
         )
@@ -51,3 +52,11 @@ def load_transport(name: str) -> type[Transport]:
             "of rpcbackends.transports.Transport"
         )
     return transport
+
+
+def built_in_transport(name: str) -> type[Transport]:
+    return EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP).load()
+
+
+def _installed(name: str) -> list[EntryPoint]:
+    return list(entry_points(group=ENTRY_POINT_GROUP, name=name))

@@ -15,9 +15,15 @@ import psutil
 
 _SMALLEST_POOLED = 128 << 10
 _HUGE_PAGE = 2 << 20
-_MOST_POOLED_BYTES = 384 << 20  # in use and idle together
+_MOST_POOLED_BYTES = 512 << 20  # in use and idle together
 _WORTH_CHECKING = 32 << 20
 _PATIENCE, _PAUSE = 30.0, 0.05  # seconds
+_QUICK_COPY_BYTES = 512 << 10
+
+_ADDRESS = ctypes.c_void_p
+_move_holding_gil = ctypes.PYFUNCTYPE(_ADDRESS, _ADDRESS, _ADDRESS, ctypes.c_size_t)(
+    ("memmove", ctypes.PyDLL(None))
+)
 
 
 class Missing:
@@ -83,6 +89,12 @@ def size_class(size: int) -> int:
 
 def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def copy_memory(target: int, source: int | bytes, size: int) -> None:
+    """A quick copy keeps the GIL, which would take longer to get back."""
+    move = _move_holding_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove
+    move(target, source, size)
 
 
 class BufferPool:

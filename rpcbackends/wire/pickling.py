@@ -20,6 +20,7 @@ from rpcbackends.wire.reference import Reference
 from rpcbackends.wire.subclasses import holds_plain_data, pickles_itself
 
 PROTOCOL = 5
+_SMALL_ARRAY_BYTES = 4096
 
 
 class _Tables(threading.local):
@@ -89,6 +90,13 @@ class MessagePickler(NamingPickler):
         if kind is torch.Tensor:
             self.tensors.append(obj)
             return _tensor_at, (len(self.tensors) - 1,)
+        if (
+            kind is numpy.ndarray
+            and 0 < obj.nbytes <= _SMALL_ARRAY_BYTES
+            and obj.dtype.kind in "biufc"
+            and obj.flags.c_contiguous
+        ):  # NumPy's own way runs Python for each, on both sides
+            return kind, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
         if isinstance(obj, torch.Tensor):
             return self._reduce_subclass(obj)
         if isinstance(obj, Reference):

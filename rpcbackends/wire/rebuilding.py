@@ -1,8 +1,7 @@
 """Builds tensors from descriptions, which may have come from anyone."""
 
-import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from rpcbackends.torch_adapter import (
     per_tensor_quantized,
 )
 from rpcbackends.wire import jagged
+from rpcbackends.wire.buffers import copy_memory
 from rpcbackends.wire.dense import DTYPES
 from rpcbackends.wire.descriptions import (
     COMPRESSED,
@@ -54,6 +54,17 @@ def read_tensor(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def read_stack(
+    part: Sequence[Any], buffers: Sequence[memoryview], device_map: DeviceMap | None
+) -> Iterator[torch.Tensor]:
+    stack = _whole(part, buffers)
+    if not stack.numel():
+        raise SerializationError("a stack of tensors has no data")
+    if device_map:
+        stack = stack.to(device_map.get(CPU, CPU))
+    return iter(torch.unbind_copy(stack))
+
+
 def _read_dense(
     part: Sequence[Any],
     buffers: Sequence[memoryview],
@@ -75,7 +86,7 @@ def _read_dense(
     if type(data) is bytes:
         tensor = torch.empty(stored, dtype=dtype, device=CPU)
         if size:
-            ctypes.memmove(tensor.data_ptr(), data, size)
+            copy_memory(tensor.data_ptr(), data, size)
     else:
         tensor = tensor_over(data, dtype, stored)
     if device is not None:  # first, since moving a view would fill it out

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from rpcbackends.torch_adapter import (
     sparse_indices,
     sparse_values,
 )
-from rpcbackends.wire import jagged, sharing
-from rpcbackends.wire.buffers import address_of
+from rpcbackends.wire import jagged, sharing, stacks
+from rpcbackends.wire.buffers import address_of, copy_memory
 from rpcbackends.wire.dense import DTYPES
 from rpcbackends.wire.descriptions import (
     COMPRESSED,
@@ -57,8 +57,12 @@ class TensorWriter:
         shared: dict[int, tuple[Any, ...]] = {}
         for group in sharing.find_groups(plain):
             shared |= self._share(group, plain)
+        stacked = self._stack(tensors, shared)
         descriptions = []
         for place, tensor in enumerate(plain):
+            if place in stacked:
+                descriptions.append(stacked[place])
+                continue
             gradient = _gradient_of(tensors[place])
             if place in shared:
                 layout, *parts = shared[place]
@@ -69,6 +73,21 @@ class TensorWriter:
                 description = self._describe(tensor, gradient)
             descriptions.append(description)
         return descriptions
+
+    def _stack(
+        self, tensors: list[torch.Tensor], shared: Collection[int]
+    ) -> dict[int, tuple[Any, ...]]:
+        """Return the descriptions of those that travel in stacks, by place."""
+        found: dict[int, tuple[Any, ...]] = {}
+        if len(tensors) < stacks.FEWEST or self._device_map:
+            return found
+        for places in stacks.find_stacks(tensors, shared, INLINE_BYTES):
+            first = tensors[places[0]]
+            data = self.keep(stacks.stacked_bytes([tensors[at] for at in places]))
+            part = _DTYPE_NAMES[first.dtype], (len(places), *first.shape), None, data
+            found |= dict.fromkeys(places, (stacks.STACK, None, False, places[0]))
+            found[places[0]] = stacks.STACK, None, False, part
+        return found
 
     def _describe(self, tensor: torch.Tensor, gradient: int) -> tuple[Any, ...]:
         device = None
@@ -151,7 +170,7 @@ class TensorWriter:
             return dtype, shape, arrangement, data
         buffer = self._new_buffer(size)
         if as_stored:
-            ctypes.memmove(address_of(buffer), _address(tensor), size)
+            copy_memory(address_of(buffer), _address(tensor), size)
         else:
             tensor_over(buffer, tensor.dtype, tensor.shape).copy_(tensor.detach())
         return dtype, shape, arrangement, len(self.buffers) - 1

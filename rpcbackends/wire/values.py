@@ -6,7 +6,7 @@ body holds each scalar itself, `(i,)` for tensor i and `(~i,)` for RRef i.
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from rpcbackends import torch_adapter
 from rpcbackends.errors import RpcError, SerializationError
 from rpcbackends.wire import pickling, unrecorded
 from rpcbackends.wire.descriptions import COMPUTED, PICKLED, DeviceMap
-from rpcbackends.wire.rebuilding import read_tensor
+from rpcbackends.wire.rebuilding import read_stack, read_tensor
 from rpcbackends.wire.reference import Reference
+from rpcbackends.wire.stacks import STACK
 from rpcbackends.wire.tensors import INLINE_BYTES, Allocate, TensorWriter
 
 _ITEM, _TUPLE, _LIST, _PICKLE = range(4)
@@ -175,9 +176,15 @@ class Payload:
         self, descriptions: Sequence[Any], device_map: DeviceMap | None
     ) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
+        stacks: dict[int, Iterator[torch.Tensor]] = {}  # by their first places
         for description in descriptions:
             try:
-                if description[0] == PICKLED:
+                if description[0] == STACK:
+                    if type(first := description[3]) is not int:
+                        rows = read_stack(first, self._buffers, device_map)
+                        stacks[first := len(tensors)] = rows
+                    tensor = next(stacks[first])
+                elif description[0] == PICKLED:
                     tensor = self._read_pickled(description, device_map)
                 else:
                     tensor = read_tensor(

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from rpcbackends.bench import workers, workloads
+from rpcbackends.bench import steps, workers, workloads  # noqa: F401 (adds workloads)
 from rpcbackends.cli import main
 from tests.launching import run_python
 
@@ -19,14 +19,14 @@ def bench(tmp_path, *arguments):
 @pytest.mark.skipif(not workers.has_tensorpipe(), reason="this torch has no TensorPipe")
 def test_every_workload_runs_beside_tensorpipe(tmp_path):
     plot = tmp_path / "plot.png"
-    backends = ["--backend=hybrid", "--backend=tensorpipe"]
+    backends = ["--backend=hybrid-compat", "--backend=tensorpipe"]
     output, report = bench(
         tmp_path, *backends, "--rounds=1", "--seconds=0.01", "--plot", plot
     )
     rows = {(row["workload"], row["backend"]): row for row in report["results"]}
     assert len(rows) == 2 * len(workloads.WORKLOADS)
     for name in workloads.WORKLOADS:
-        ours, theirs = rows[name, "hybrid"], rows[name, "tensorpipe"]
+        ours, theirs = rows[name, "hybrid-compat"], rows[name, "tensorpipe"]
         assert ours["ratio"] == pytest.approx(ours["median_us"] / theirs["median_us"])
         assert name in output
     assert plot.read_bytes().startswith(b"\x89PNG")
@@ -35,7 +35,14 @@ def test_every_workload_runs_beside_tensorpipe(tmp_path):
 def test_every_part_of_the_scale_benchmark_runs(tmp_path):
     _, report = bench(tmp_path, "scale", "--backend=hybrid", "--size=0.05")
     parts = {name: len(rows) for name, rows in report.items() if name != "version"}
-    assert parts == {"workers": 1, "work": 3, "tensor": 1, "pressure": 1, "idle": 1}
+    assert parts == {
+        "workers": 1,
+        "hundreds": 4,
+        "work": 3,
+        "tensor": 1,
+        "pressure": 1,
+        "idle": 1,
+    }
 
 
 def test_a_wrong_result_stops_a_workload():

@@ -3,6 +3,7 @@
 import math
 import random
 import socket
+import sys
 
 import pytest
 import torch.distributed as dist
@@ -42,7 +43,9 @@ def test_a_protection_is_never_silently_off(monkeypatch, name, text):
         rpc.RpcBackendOptions()
 
 
-@pytest.mark.parametrize("setting", [{"secret": ""}, {"use_local_secret": "false"}])
+@pytest.mark.parametrize(
+    "setting", [{"secret": ""}, {"use_local_secret": "false"}, {"switch_interval": 5}]
+)
 def test_an_option_that_would_mislead_is_refused(setting):
     with pytest.raises((ValueError, TypeError), match=next(iter(setting))):
         rpc.RpcBackendOptions(**setting).validate()
@@ -126,3 +129,19 @@ def test_a_default_socket_timeout_changes_nothing(cluster, backend, caplog):
         rpc.rpc_sync(1 - cluster.rank, sum, (range(200_000),))
     rpc.shutdown()
     assert not caplog.records
+
+
+@starts_itself(world_size=1)
+def test_turns_are_short_until_shutdown_unless_the_program_chooses(cluster):
+    def intervals(meanwhile=None, **options):
+        join("hybrid", **options)
+        during = sys.getswitchinterval()
+        if meanwhile:
+            sys.setswitchinterval(meanwhile)
+        rpc.shutdown()
+        return pytest.approx((during, sys.getswitchinterval()))
+
+    assert intervals() == (0.0005, 0.005)
+    assert intervals(switch_interval=0) == (0.005, 0.005)
+    assert intervals(meanwhile=0.002) == (0.0005, 0.002)
+    assert intervals() == (0.002, 0.002)

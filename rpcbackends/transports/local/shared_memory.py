@@ -1,7 +1,9 @@
 """Hands out blocks of a worker's arenas, and keeps those used lately warm."""
 
 import collections
+import functools
 import queue
+import shutil
 import threading
 import time
 import warnings
@@ -15,9 +17,14 @@ from rpcbackends.wire.buffers import Lease, lend, size_class
 
 logger = RuntimeLogger(__name__)
 
-MOST_IDLE_BYTES = 256 << 20  # kept warm, over all of a worker's arenas
 WARM_SECONDS = 3.0
 _TIDY_SECONDS = 0.5
+
+
+@functools.cache
+def most_idle_bytes() -> int:
+    """Return how much is kept warm, over all of a worker's arenas."""
+    return min(max(shutil.disk_usage(FOLDER).total // 8, 256 << 20), 2 << 30)
 
 
 class _Block(NamedTuple):
@@ -167,13 +174,13 @@ class SharedMemory:
             block = lease.subject
             if block.arena.is_closed:
                 continue
-            if block.size > MOST_IDLE_BYTES:
+            if block.size > most_idle_bytes():
                 block.arena.release(block.offset, block.size)
                 continue
             self._warm.setdefault((block.arena, block.size), []).append(block)
             self._idle[block] = now
             self._idle_bytes += block.size
-            while self._idle_bytes > MOST_IDLE_BYTES:
+            while self._idle_bytes > most_idle_bytes():
                 self._evict(next(iter(self._idle)))
 
     def _evict(self, block: _Block) -> None:

@@ -55,6 +55,7 @@ def is_same_user(connected: socket.socket) -> bool:
 
 class UnixConnection(Connection):
     label = "unix"
+    is_reliable = True
 
     def __init__(self, connected: socket.socket, memory: SharedMemory) -> None:
         connected.setblocking(True)

@@ -27,6 +27,7 @@ class TcpConnection(Connection):
     label = "tcp"
     resumable = True
     detects_silence = True
+    is_reliable = True
 
     _stream: Stream
 
