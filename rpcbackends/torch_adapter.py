@@ -26,6 +26,7 @@ class UnsupportedTorchError(RuntimeError):
     """The installed torch lacks a private part that a feature is built on."""
 
 
+@functools.cache
 def lookup(name: str) -> Any:
     """Return torch's "module:dotted.path", or None if this version has none."""
     module, _, path = name.partition(":")

@@ -71,7 +71,7 @@ class Departure:
         excuse = self._replies.excuse_abandoned
         next_excuse = excuse()
         self._group.changed.wait_for(
-            lambda: excuse() < next_excuse or not self._advance(),
+            lambda: not self._advance() or excuse() < next_excuse,
             min(timeout, next_excuse - time.monotonic()),
         )
 
@@ -85,8 +85,11 @@ class Departure:
                 if self._is_vote_over():
                     group.is_ending = True
                     break
+                self._work.watchers.add(self)
                 if not self._is_idle():
                     return _OWN_WORK
+                # Or a worker that serves while it awaits the vote wakes for each call.
+                self._work.watchers.discard(self)
                 if self._is_dynamic:
                     break
                 self._report()

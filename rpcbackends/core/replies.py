@@ -59,7 +59,8 @@ class Replies:
     def defer(self, job: Job) -> None:
         """Note that a job awaits a future or a value, which may never come."""
         self._deferred.add(job)
-        self._work.changed.notify()
+        if self._work.watchers:
+            self._work.changed.notify()
 
     def take_back(self, job: Job) -> None:
         """Note that a job is about to run, though it may have been deferred."""

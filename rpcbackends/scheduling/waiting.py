@@ -93,10 +93,12 @@ class OpenWork:
     Work that begets more adds that before it ends, so this is never falsely empty.
     """
 
-    __slots__ = ("_open", "add", "changed")
+    __slots__ = ("_open", "add", "changed", "watchers")
 
     def __init__(self, changed: Notifier) -> None:
         self.changed = changed
+        # Those that need to hear of its end. Each joins before it looks.
+        self.watchers: set[object] = set()
         self._open: set[object] = set()
         self.add = self._open.add
 
@@ -105,5 +107,5 @@ class OpenWork:
 
     def end(self, work: object) -> None:
         self._open.discard(work)
-        if not self._open and self.changed.alarms:
+        if not self._open and self.watchers:
             self.changed.notify()

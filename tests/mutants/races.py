@@ -29,7 +29,7 @@ RACES = [
     Variant(
         "call_is_sent_before_it_is_listed",
         "calls",
-        "core/calls.py:Calls._send",
+        "core/calls.py:Calls.send",
         old="self.table[call.id] = call\n    if self._why_closed is not None:",
         new="try:\n"
         "        call.peer.send(call.kind, *packed)\n"
@@ -55,11 +55,13 @@ RACES = [
         "caller_is_woken_before_its_answer_is_stored",
         "calls",
         "core/calls.py:Calls._on_result",
-        old="call.payload, call.notes = (value, result.notes)\n"
+        old="call.payload, call.notes, call.items = "
+        "(value, result.notes, result.items)\n"
         "        call.bytes_received = value.size\n"
         "        self._end(call)",
         new="self._end(call)\n"
-        "        call.payload, call.notes = (value, result.notes)\n"
+        "        call.payload, call.notes, call.items = "
+        "(value, result.notes, result.items)\n"
         "        call.bytes_received = value.size",
     ),
     # A wake-up lost
@@ -88,7 +90,7 @@ RACES = [
         "futures",
         "scheduling/outcome.py:Outcome.when_done",
         old="self._callbacks.append(callback)\n"
-        "    if self._outcomes and self._withdraw(callback):",
+        "    if self._outcomes and self.withdraw(callback):",
         new="if not self._outcomes:\n"
         "        self._callbacks.append(callback)\n"
         "    else:",
