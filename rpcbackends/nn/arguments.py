@@ -33,6 +33,10 @@ Reply = tuple[Any, dict[int, Any], dict[int, Any]]
 _UNWRITABLE = re.compile("in-?place|single memory location", re.IGNORECASE)
 
 
+class _Unwritable(Exception):
+    """A local module would have failed, so no program can count on the change."""
+
+
 def _snapshot(part: Any, sort: Sort) -> Any:
     if sort is Sort.TENSOR:
         return None if part.is_inference() else version_of(part)
@@ -106,19 +110,23 @@ class Arguments:
         if not (changes or known):
             return result
         self.check_unchanged(changes)
-        originals = {
-            id(copy): self.parts[place]
-            for place, copy in known.items()
-            # The callee may have hooks on the way of this one's gradient.
-            if place in changes or getattr(copy, "grad_fn", None) is None
-        }
         opened = {
             place: change
             for place, change in changes.items()
             if sort_of(self.parts[place]) is Sort.OPEN
         }
         for place in changes.keys() - opened.keys():
-            _overwrite(self.parts[place], changes[place])
+            try:
+                _overwrite(self.parts[place], changes[place])
+            except _Unwritable as error:
+                _warn_of_unwritable(error)
+                known.pop(place, None)  # so the result keeps the changed copy
+        originals = {
+            id(copy): self.parts[place]
+            for place, copy in known.items()
+            # The callee may have hooks on the way of this one's gradient.
+            if place in changes or getattr(copy, "grad_fn", None) is None
+        }
         result, opened = substitute((result, opened), originals)
         for place, contents in opened.items():
             fill(self.parts[place], Contents(*contents))
@@ -131,7 +139,7 @@ def _overwrite(original: Any, changed: Any) -> None:
             return
     elif isinstance(original, numpy.ndarray):
         if not original.flags.writeable:
-            return _warn_of_unwritable("the array is read-only")
+            raise _Unwritable("the array is read-only")
         if changed.shape == original.shape:
             original[...] = changed
             return
@@ -174,7 +182,7 @@ def _overwrite_tensor(
         except RuntimeError as error:
             if not _UNWRITABLE.search(str(error)):
                 raise
-            _warn_of_unwritable(str(error))
+            raise _Unwritable(error) from error
     return True
 
 
@@ -182,8 +190,7 @@ def _long_sizes(tensor: torch.Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]
 
 
-def _warn_of_unwritable(reason: str) -> None:
-    """A local module would have failed, so no program can count on the change."""
+def _warn_of_unwritable(reason: _Unwritable) -> None:
     warn_once(
         "A remote module changed its copy of an argument in place. The caller's own "
         f"stays as it was, since a local module could not change it either: {reason}"

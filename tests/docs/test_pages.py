@@ -30,7 +30,8 @@ def test_readme_migration():
 
 @on_rank_zero()
 def test_api_examples():
-    exec(python_in("api.md"), {})
+    exec(python_in("api.md"), names := {})
+    names.clear()  # which its signal handler would keep
 
 
 def test_the_reference_has_every_public_name():

@@ -198,7 +198,7 @@ def test_reports_about_rpc(run_tests):
             "rank 1 crashed: killed by SIGABRT (Aborted)",
             "As a result:",
             "  rank 0 failed: *WorkerLostError*",
-            "--rpc-backend simulated --rpc-seeds 100 --rpc-chaos 7",
+            "* --rpc-backend simulated --rpc-seeds 100 --rpc-chaos 7",
             "rank 1 failed: assert 1 == 0",
             "As a result:",
             "  rank 0 *",

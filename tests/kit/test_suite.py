@@ -12,7 +12,7 @@ from rpctest.runtimes import torch_has_tensorpipe
 from tests.kit.backends import EXAMPLE, ROOT, Conformance, register_backend
 
 # Raise it as cases are added, so that none can drop out of the suite unseen.
-CASES = 431
+CASES = 513
 
 
 def assert_every_case_passed(run):

@@ -125,7 +125,7 @@ def name_of_error(wait):
         wait()
     except Exception as error:
         # One that cannot be read at all may come as another, which names it.
-        is_stand_in = isinstance(error, RuntimeError)
+        is_stand_in = issubclass(type(error), RuntimeError)
         return str(error).partition(":")[0] if is_stand_in else type(error).__name__
 
 
