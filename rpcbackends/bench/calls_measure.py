@@ -42,7 +42,9 @@ def measure(
         progress.set_description(backend)
         for size in sorted({SIZES[workload] for workload in workloads}):
             some = [workload for workload in workloads if SIZES[workload] == size]
-            results = workers.run_ranks(_run_rank, size, backend, some, seconds)[0]
+            (results,) = workers.run_ranks(
+                _run_rank, size, backend, some, seconds, first_only=True
+            )
             for workload, result in zip(some, results, strict=True):
                 found[workload, backend].append(result)
     return [
@@ -87,7 +89,9 @@ def _run_rank(
     runtime = workers.join(backend, name, rank, size, init_method)
     gc.freeze()  # or a full collection would walk all of torch, on every backend
     results = [] if rank else [_run_workload(runtime, w, seconds) for w in workloads]
-    runtime.rpc.shutdown()
+    # TensorPipe's shutdown can hang after the backward passes of three stages.
+    if rank or not backend.startswith(workers.TENSORPIPE):
+        runtime.rpc.shutdown()
     return results
 
 

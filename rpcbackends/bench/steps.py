@@ -58,8 +58,9 @@ def _train(
 
 
 def make_bag(seed: int) -> nn.Module:
-    torch.manual_seed(seed)
-    return nn.EmbeddingBag(_ROWS, _WIDTH, mode="sum", sparse=True)
+    # Not from the global generator, as a worker makes two at once.
+    rows = torch.randn(_ROWS, _WIDTH, generator=torch.Generator().manual_seed(seed))
+    return nn.EmbeddingBag.from_pretrained(rows, freeze=False, mode="sum", sparse=True)
 
 
 def look_up(bag: Any, rows: torch.Tensor) -> torch.Tensor:

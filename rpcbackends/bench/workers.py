@@ -64,8 +64,13 @@ def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Run
     return runtime
 
 
-def run_ranks(body: Callable[..., Any], size: int, *args: Any) -> Sequence[Any]:
-    """Return what `body(rank, init_method, *args)` gives on each of `size` ranks."""
+def run_ranks(
+    body: Callable[..., Any], size: int, *args: Any, first_only: bool = False
+) -> Sequence[Any]:
+    """Return what `body(rank, init_method, *args)` gives on each of `size` ranks.
+
+    With `first_only`, the others are killed once rank 0 has returned.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     processes, pipes, results = [], {}, {}
@@ -78,7 +83,7 @@ def run_ranks(body: Callable[..., Any], size: int, *args: Any) -> Sequence[Any]:
                 processes[-1].start()
                 writer.close()
                 pipes[reader] = rank
-            while pipes:
+            while pipes and not (first_only and 0 in results):
                 ready: Any = multiprocessing.connection.wait(pipes)[0]
                 rank = pipes.pop(ready)
                 try:
@@ -90,8 +95,9 @@ def run_ranks(body: Callable[..., Any], size: int, *args: Any) -> Sequence[Any]:
         finally:
             for process in processes:
                 process.kill()
+            for process in processes:
                 process.join()
-    return [results[rank] for rank in range(size)]
+    return [results[rank] for rank in range(1 if first_only else size)]
 
 
 def _report(pipe: Any, body: Callable[..., Any], *args: Any) -> None:

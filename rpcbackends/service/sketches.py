@@ -37,13 +37,22 @@ class Sketch(msgspec.Struct, array_like=True, frozen=True):
         return True
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Any other is refused later, when it is to be sent."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
 def _form(tensors: Sequence[torch.Tensor]) -> bytes:
-    listed = repr([(tensor.dtype, *tensor.shape) for tensor in tensors])
+    listed = repr(
+        [(tensor.dtype, *tensor.shape) for tensor in filter(_is_dense, tensors)]
+    )
     return hashlib.sha256(listed.encode()).digest()[:8]
 
 
 def _chosen(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    found = [t for t in tensors if has_arithmetic(t.dtype) and t.numel()]
+    found = [
+        t for t in filter(_is_dense, tensors) if has_arithmetic(t.dtype) and t.numel()
+    ]
     return found[:: math.ceil(len(found) / _MAX_TENSORS) or 1]
 
 

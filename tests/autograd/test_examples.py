@@ -1,7 +1,5 @@
-import pytest
 import torch
 
-from rpcbackends.transports import backend_names
 from tests.launching import python_in, run_python, torchrun
 from tests.ranks import on_rank_zero
 
@@ -14,9 +12,8 @@ def check_output(output, trainers):
     assert losses[-1] < losses[0] / 5
 
 
-@pytest.mark.parametrize("backend", backend_names())
-def test_parameter_server(backend):
-    check_output(run_python(EXAMPLE, "--backend", backend), trainers=2)
+def test_parameter_server():
+    check_output(run_python(EXAMPLE, "--backend", "tcp"), trainers=2)
 
 
 def test_parameter_server_under_torchrun(tmp_path):

@@ -35,6 +35,14 @@ def test_our_backends_pass(tmp_path, backend):
     assert_every_case_passed(Conformance(tmp_path, "--backend", backend))
 
 
+def test_nine_cases_in_ten_run_in_the_simulator_and_pass(tmp_path):
+    run = Conformance(tmp_path, "--backend", "simulated")
+    assert run.status == 0 and run.report["complete"]
+    assert run.outcomes["passed"] >= 0.9 * CASES
+    others = [r for r in run.report["results"] if r["outcome"] != "passed"]
+    assert all(r["outcome"] == "unsupported" and r["reason"] for r in others)
+
+
 @pytest.mark.skipif(not torch_has_tensorpipe(), reason="this torch has no TensorPipe")
 def test_torchs_own_runtime_agrees_with_the_cases(tmp_path):
     run = Conformance(tmp_path, "--backend", "tensorpipe")

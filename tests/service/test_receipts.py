@@ -117,7 +117,7 @@ def call(client, method, value, **fields):
     frame = client.frame(serialize(value), method=number, **fields)
     [reply] = map(pb.Frame.FromString, client.start([frame], method))
     code = pb.ReplyHeader.FromString(reply.header).code
-    return code, deserialize(reply.data) if code == pb.SUCCESS else None
+    return code, deserialize(reply.data).value if code == pb.SUCCESS else None
 
 
 @pytest.mark.parametrize("wrap", [lambda module: module, trained])
