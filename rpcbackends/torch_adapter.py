@@ -355,25 +355,23 @@ def run_backward(
 
 # Futures and threads
 
+_SERVING = "Serving a call"
+
 NativeFuture: Any = require("torch:_C.Future", "Making a call")
 set_future_unwrapper = function("torch:_C.Future._set_unwrap_func", "Failing a future")
 _leaves = function("torch.utils._pytree:tree_leaves", "Keeping a result for later")
-_THREAD_MODES = [
-    torch.is_inference_mode_enabled,
-    *(
-        function(f"torch:_C.{name}", "Serving a call")
-        for name in (
-            "_is_any_autocast_enabled",
-            "_len_torch_function_stack",  # which holds the default device too
-            "_len_torch_dispatch_stack",
-        )
-    ),
-]
+_in_inference = torch.is_inference_mode_enabled
+_in_autocast = function("torch:_C._is_any_autocast_enabled", _SERVING)
+# These include the default device.
+_function_modes = function("torch:_C._len_torch_function_stack", _SERVING)
+_dispatch_modes = function("torch:_C._len_torch_dispatch_stack", _SERVING)
 
 
 def thread_has_modes() -> bool:
     """Say whether this thread is in a mode, grad's aside, that a new one is not."""
-    return any(map(operator.call, _THREAD_MODES))
+    return (
+        _in_inference() or _in_autocast() or _function_modes() + _dispatch_modes() > 0
+    )
 
 
 def tensor_versions(value: Any) -> list[int]:

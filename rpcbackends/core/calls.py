@@ -55,7 +55,7 @@ from rpcbackends.wire.values import Encoded, Payload
 _new_tuple = tuple.__new__
 _NO_HOOKS: dict[str, CallHook] = {}
 _ABANDONED = functools.partial(RpcError, "its caller stopped waiting")
-_NOTHING = Encoded(None, pool.allocate)
+_NOTHING, _NO_ARGUMENTS = Encoded(None, pool.allocate), Encoded((), pool.allocate)
 
 _Packed = tuple[bytes, Any, bool]  # a body, its buffers, and whether they are small
 
@@ -258,7 +258,7 @@ class Calls:
         future.call_id, future.cancel_call = call.id, self._cancel_now
         call.on_end, call.outcome = on_end, future
         self.send(call, packed)
-        self._watch_deadline(call)
+        self._deadlines.watch(call.deadline)
         return future
 
     @shielded
@@ -274,7 +274,7 @@ class Calls:
         handle = self._references.first_handle(peer.member, id)
         handle.creation = call.outcome = Outcome()
         self.send(call, packed)
-        self._watch_deadline(call)
+        self._deadlines.watch(call.deadline)
         return handle
 
     def fail(self, id: int, failure: MakeError) -> None:
@@ -350,15 +350,17 @@ class Calls:
             if job.is_cancelled:
                 call.failure, call.is_cancelled = job.cancelled_error, True
                 return None
-        patience = call.timeout if encoded is None else call.remaining()
-        if not peer.wait_until_callable(patience):
+        is_held_back = peer.is_behind or not peer.credits.is_left
+        if is_held_back and not peer.wait_until_callable(call.remaining()):
             return None
         where = call.kind, peer.member, call.function, request.target, blocking
         site = _new_tuple(CallSite, where)
         for key, extension in self._extensions.items():
             if (hook := extension.start_call(site)) is not None:
                 call.hooks = {**call.hooks, key: hook}
-        if encoded is None:
+        if not request.value and request.actor is None:
+            encoded = _NO_ARGUMENTS
+        elif encoded is None:
             device_map = self._device_maps.forward.get(peer.member.name)
             encoded = interruptible(Encoded, request.value, peer.allocate, device_map)
         notes = None
@@ -418,7 +420,9 @@ class Calls:
         else:
             body, buffers, small = packed
             call.is_small = small
-            call.bytes_sent = size = len(body) + sum(map(len, buffers))
+            call.bytes_sent = size = (
+                len(body) + sum(map(len, buffers)) if buffers else len(body)
+            )
             try:
                 call.peer.credits.spend(size)
                 call.peer.send(call.kind, body, buffers, small)
@@ -435,10 +439,6 @@ class Calls:
         parent.when_cancelled(call.id, cancel)
         if call.id not in self.table:
             parent.on_cancel.pop(call.id, None)
-
-    def _watch_deadline(self, call: Call) -> None:
-        if call.timeout is not None:
-            self._deadlines.watch(call.deadline)
 
     def _fail_overdue(self) -> float:
         now, earliest = time.monotonic(), math.inf
@@ -492,6 +492,8 @@ class Calls:
             raise call.failure()
         payload = call.payload
         del call.payload
+        if not call.hooks and (scalar := payload.scalar()):
+            return scalar[0]
         return self.load(call, payload, call.notes)
 
     def load(self, call: Call, payload: Payload, notes: Notes | None) -> Any:
@@ -518,6 +520,7 @@ class Calls:
             failure = Unread(failure, f"{call.function} on {call.peer.member.name}")
             self._unread.watch(call.outcome, failure)
         try:
-            call.finish_hooks()
+            if call.hooks:
+                call.finish_hooks()
         finally:
             call.outcome.settle(value, failure)

@@ -15,11 +15,11 @@ from rpcbackends.errors import SerializationError, WorkerLostError
 from rpcbackends.mesh.peer import TO_SEND, Peer
 from rpcbackends.mesh.router import Router
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.protocol.messages import Create, Failure, Result
+from rpcbackends.protocol.messages import Create, Failure, Request, Result
 from rpcbackends.scheduling.executor import Executor
 from rpcbackends.scheduling.waiting import OpenWork
 from rpcbackends.wire.failures import pack_error, unpack_error
-from rpcbackends.wire.values import Encoded
+from rpcbackends.wire.values import Encoded, Payload
 
 logger = RuntimeLogger(__name__)
 
@@ -52,9 +52,10 @@ class Replies:
         self._me = str(router.myself.member)
         self._deferred: set[Job] = set()
 
-    def owe(self, job: Job) -> None:
-        self.unanswered[job.peer, job.request.call_id] = job
+    def owe(self, peer: Peer, request: Request, payload: Payload) -> Job:
+        self.unanswered[peer, request.call_id] = job = Job(peer, request, payload)
         self._work.add(job)
+        return job
 
     def defer(self, job: Job) -> None:
         """Note that a job awaits a future or a value, which may never come."""
@@ -87,6 +88,11 @@ class Replies:
             job.value.settle(result)
             del job.value
             result = None
+        if result is None and not job.hooks:
+            self._answer(
+                job, _new_tuple(Result, (job.request.call_id, None, job.items))
+            )
+            return
         # An actor's next call could change a result that waited.
         is_due = result is None or job.host is not None or not job.peer.is_behind
         if is_due or job.peer.has_room(TO_SEND):

@@ -88,7 +88,7 @@ class Server:
         workers: Executor,
         callbacks: Executor,
     ) -> None:
-        self._directory = directory
+        self._peers = directory.by_id
         self._router = router
         self._references = references
         self._replies = replies
@@ -139,7 +139,7 @@ class Server:
                 self._early_cancels.discard(key)
 
     def _on_cancel(self, sender: Member, cancel: Cancel, payload: Payload) -> None:
-        key = self._directory.by_id[sender.incarnation], cancel.call_id
+        key = self._peers[sender.incarnation], cancel.call_id
         if (job := self._replies.unanswered.get(key)) is not None:
             job.is_dropped = True
             if not cancel.only_if_queued:
@@ -149,32 +149,27 @@ class Server:
             self._toggle_early_cancel(key)
 
     def _on_overtaken(self, sender: Member, end: Overtaken, payload: Payload) -> None:
-        peer = self._directory.by_id[sender.incarnation]
+        peer = self._peers[sender.incarnation]
         self._toggle_early_cancel((peer, end.call_id))
 
     def _toggle_early_cancel(self, key: tuple[Peer, int]) -> None:
         self._early_cancels.symmetric_difference_update((key,))
 
     def _on_credit(self, sender: Member, credit: Credit, payload: Payload) -> None:
-        self._directory.by_id[sender.incarnation].credits.repay(credit.amount)
-
-    def _new_job(self, sender: Member, request: Request, payload: Payload) -> Job:
-        job = Job(self._directory.by_id[sender.incarnation], request, payload)
-        self._replies.owe(job)
-        return job
+        self._peers[sender.incarnation].credits.repay(credit.amount)
 
     def _on_call(self, sender: Member, request: Call, payload: Payload) -> None:
-        job = self._new_job(sender, request, payload)
+        job = self._replies.owe(self._peers[sender.incarnation], request, payload)
         if self._early_cancels and (job.peer, request.call_id) in self._early_cancels:
             job.is_dropped = True
         if (terms := request.terms) is None or terms.actor is None:
-            self._workers.submit(self._start, job)
+            self._workers.submit(self.run, job, True)
         else:
             self.to_actor(job, terms.actor, terms)
 
     def _on_create(self, sender: Member, request: Create, payload: Payload) -> None:
         value = self._references.announce(_value_id(request), sender)
-        job = self._new_job(sender, request, payload)
+        job = self._replies.owe(self._peers[sender.incarnation], request, payload)
         job.value = value
         if request.terms is not None and request.terms.blueprint is not None:
             self.to_actor(job, _value_id(request), request.terms)
@@ -183,7 +178,7 @@ class Server:
 
     def _on_fetch(self, sender: Member, request: Fetch, payload: Payload) -> None:
         value = self._references.value(_value_id(request))
-        job = self._new_job(sender, request, payload)
+        job = self._replies.owe(self._peers[sender.incarnation], request, payload)
         job.value = value
         self._take_up(job)
         if not value.done:
@@ -197,13 +192,10 @@ class Server:
         if amount := job.peer.credits.owe(job.size):
             self._router.tell(job.peer.member.incarnation, Credit(amount))
 
-    def _start(self, job: Job) -> None:
-        if not job.peer.is_behind or job.peer.has_room(TO_START):
-            self.run(job)
-        else:
+    def run(self, job: Job, needs_room: bool = False) -> None:
+        if needs_room and job.peer.is_behind and not job.peer.has_room(TO_START):
             job.peer.park(self._workers.submit, functools.partial(self.run, job))
-
-    def run(self, job: Job) -> None:
+            return
         try:
             self._take_up(job)
             if job.is_dropped or job.request.terms is not None:
@@ -243,7 +235,8 @@ class Server:
         if (spans := self._observers.operator_spans) is not None:
             function = recording(spans, function)
         result = function(*args, **kwargs)
-        if _streams(job) or type(result) is types.CoroutineType:
+        terms = job.request.terms
+        if type(result) is types.CoroutineType or (terms is not None and terms.streams):
             return Suspended(result, contextvars.copy_context(), OwnModes())
         if type(result) in _GENERATORS and type(job.request) is Call:
             raise SerializationError(

@@ -379,9 +379,9 @@ class RemotePeer(Peer):
             self._heard = self._is_delivering = True
             if self._writer_asleep and link.has_frames():
                 self._wake_writer()
-            has_shrunk = link.backlog < backlog
-            self.is_behind = link.backlog > ALWAYS_ALLOWED_BYTES
-            if is_awaited := has_shrunk and self._is_drain_awaited:
+            if has_more_room := self.is_behind and link.backlog < backlog:
+                self.is_behind = link.backlog > ALWAYS_ALLOWED_BYTES
+            if is_awaited := self._is_drain_awaited and link.backlog < backlog:
                 self._is_drain_awaited = False
         deliver = self._host.deliver
         for kind, body, buffers in messages:
@@ -390,7 +390,7 @@ class RemotePeer(Peer):
         if is_awaited or self._is_delivery_awaited:
             self._is_delivery_awaited = False
             self._host.changed.notify()
-        if has_shrunk and backlog > ALWAYS_ALLOWED_BYTES:
+        if has_more_room:
             self._on_more_room()
 
     def _first_tick(self) -> float:

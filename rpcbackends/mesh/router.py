@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import msgpack
+import msgspec
 
 from rpcbackends.errors import SerializationError, WorkerLostError
 from rpcbackends.mesh.directory import Directory
@@ -16,7 +17,7 @@ from rpcbackends.mesh.peer import Myself, Peer
 from rpcbackends.protocol.chunks import MOST_BUFFERS, writable
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import Copies, checked, kind_of
+from rpcbackends.protocol.messages import Copies, checked, kind_of, malformed
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.buffers import Missing, pool
@@ -65,7 +66,7 @@ class _MissingPayload(Payload):
     def tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SerializationError(self.problem)
 
-    load = load_result = tensors
+    load = load_result = scalar = tensors
 
 
 class Router:
@@ -80,6 +81,7 @@ class Router:
         # Until this worker has joined, all but the news of members waits here.
         self._held: list[tuple[Any, ...]] | None = []
         self._holding = threading.RLock()
+        self._is_opening = False
 
     def route(
         self, type: type[M], handler: Callable[[Member, M, Payload], None]
@@ -90,9 +92,10 @@ class Router:
     @shielded
     def open(self) -> None:
         with self._holding:
+            self._is_opening = True
             for peer, *message in self._held or ():
                 if peer.why_lost is None:
-                    self._dispatch_held(peer, *message)
+                    self._deliver_held(peer, *message)
             self._held = None
 
     def finish_delivering(self) -> None:
@@ -121,8 +124,8 @@ class Router:
         if encoded is None:
             encoded = _NO_VALUE
         body, small = self.pack(peer, message, encoded)
-        peer.send(kind_of[type(message)], body, encoded.buffers, small)
-        return len(body) + sum(map(len, encoded.buffers))
+        peer.send(kind_of[type(message)], body, buffers := encoded.buffers, small)
+        return len(body) + sum(map(len, buffers)) if buffers else len(body)
 
     def pack(self, peer: Peer, message: Any, encoded: Encoded) -> tuple[bytes, bool]:
         """Return a message's body, and whether it is small. It must then be sent."""
@@ -145,26 +148,8 @@ class Router:
         body: bytes | memoryview,
         buffers: Sequence[memoryview],
     ) -> None:
-        if self._held is not None and kind is not Kind.MEMBERSHIP:
-            with self._holding:
-                if self._held is not None:
-                    self._held.append((peer, kind, body, buffers))
-                    return
-        self._dispatch(peer, kind, body, buffers)
-
-    def _dispatch_held(self, peer: Peer, *message: Any) -> None:
-        try:
-            self._dispatch(peer, *message)
-        except ProtocolError as error:
-            peer.reject(error)
-
-    def _dispatch(
-        self,
-        peer: Peer,
-        kind: Kind,
-        body: bytes | memoryview,
-        buffers: Sequence[memoryview],
-    ) -> None:
+        if self._held is not None and self._hold(peer, kind, body, buffers):
+            return
         size = len(body) + sum(map(len, buffers)) if buffers else len(body)
         peer.bytes_received += size
         if kind not in _HOUSEKEEPING:
@@ -174,11 +159,13 @@ class Router:
                 body, use_list=False, strict_map_key=False
             )
             type, handler = self._routes[kind, name]
+            message: Any = msgspec.convert(fields, type)
+        except msgspec.ValidationError as error:
+            raise malformed(error) from None
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise ProtocolError(
                 f"a {kind.name} message is malformed: {error!r:.200}"
             ) from error
-        message = checked(fields, type)
         try:
             rrefs = self.references.adopt(*checked([copies], _Copies)) if copies else ()
             if buffers:
@@ -190,6 +177,21 @@ class Router:
             raise
         except Exception as error:
             raise HandlerError(f"a {name} message could not be handled") from error
+
+    def _hold(self, peer: Peer, kind: Kind, *message: Any) -> bool:
+        if kind is Kind.MEMBERSHIP:
+            return False
+        with self._holding:
+            if self._held is None or self._is_opening:
+                return False
+            self._held.append((peer, kind, *message))
+            return True
+
+    def _deliver_held(self, peer: Peer, *message: Any) -> None:
+        try:
+            self.deliver(peer, *message)
+        except ProtocolError as error:
+            peer.reject(error)
 
     def _with_buffers(
         self, peer: Peer, content: Any, buffers: Sequence[Any], rrefs: Any, size: int

@@ -1,6 +1,10 @@
 """Counts, bytes and latencies of calls, by peer and by function."""
 
 import bisect
+import functools
+import itertools
+import operator
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,6 +17,8 @@ LATENCY_BOUNDS = tuple(
 )[2:-2]
 OTHER = "(other)"
 _MOST_SERIES = 10_000  # function names can be made up without end
+_KEY = operator.itemgetter(0)
+_bucket_of = functools.partial(bisect.bisect_left, LATENCY_BOUNDS)
 
 
 @dataclass(frozen=True)
@@ -82,27 +88,21 @@ class CallTable:
         self._series: dict[tuple[Direction, str, str], _Series] = {}
 
     def record_all(self, calls: Iterable[tuple[Any, ...]]) -> None:
-        for call in calls:
-            self.record(*call)
+        """Each is its key, its seconds, whether it failed, and its bytes each way."""
+        for key, alike in itertools.groupby(sorted(calls, key=_KEY), _KEY):
+            _, seconds, failed, sent, received = zip(*alike, strict=True)
+            series = self._series_of(key)
+            for bucket, count in Counter(map(_bucket_of, seconds)).items():
+                series.buckets[bucket] += count
+            series.seconds += sum(seconds)
+            series.failures += sum(failed)
+            series.sent += sum(sent)
+            series.received += sum(received)
 
-    def record(
-        self,
-        key: tuple[Direction, str, str],
-        seconds: float,
-        failed: bool,
-        sent: int,
-        received: int,
-    ) -> None:
-        series = self._series.get(key)
-        if series is None:
-            if len(self._series) >= _MOST_SERIES:
-                key = (key[0], OTHER, OTHER)
-            series = self._series.setdefault(key, _Series())
-        series.buckets[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
-        series.seconds += seconds
-        series.failures += failed
-        series.sent += sent
-        series.received += received
+    def _series_of(self, key: tuple[Direction, str, str]) -> _Series:
+        if key not in self._series and len(self._series) >= _MOST_SERIES:
+            key = (key[0], OTHER, OTHER)
+        return self._series.get(key) or self._series.setdefault(key, _Series())
 
     def snapshot(self) -> list[CallMetrics]:
         found = []

@@ -37,7 +37,11 @@ def checked(data: Any, expected: Any) -> Any:
     try:
         return msgspec.convert(data, expected)
     except msgspec.ValidationError as error:
-        raise ProtocolError(f"a message is malformed: {error}") from None
+        raise malformed(error) from None
+
+
+def malformed(error: msgspec.ValidationError) -> ProtocolError:
+    return ProtocolError(f"a message is malformed: {error}")
 
 
 # Calls

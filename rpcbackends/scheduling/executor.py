@@ -22,6 +22,9 @@ _SURPLUS_IDLE_SECONDS = 1.0  # of the threads beyond `size`
 _STALL_SECONDS = 0.05
 # A process that is computing is probably busy, not stuck, so it gets longer.
 _CHECKS_WHILE_COMPUTING = 20
+# While the others take this many tasks in such a pause, one more thread would only
+# fight them for the GIL.
+_BRISK_TASKS, _STANDBY_SECONDS = 8, 0.001
 
 
 def in_pool_thread() -> bool:
@@ -52,7 +55,7 @@ class Executor:
         )
         self._sleepers: dict[threading.Lock, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
-        self._running = self._taken = self._unfinished = 0
+        self._running = self._taken = self._taken_at_wake = self._unfinished = 0
         # Threads wake one at a time: under the GIL, one usually empties the queue.
         self._waking = False
         self._watching = self._short_of_threads = self._closed = False
@@ -110,7 +113,7 @@ class Executor:
         if self._running >= self._limit:
             self._watch()
         elif self._sleepers:
-            self._waking = True
+            self._waking, self._taken_at_wake = True, self._taken
             self._running += 1
             self._sleepers.popitem()[0].release()
         else:
@@ -155,6 +158,8 @@ class Executor:
             if function is None:
                 if not self._sleep(me, alarm):
                     return
+                if queue and self._taken - self._taken_at_wake >= _BRISK_TASKS:
+                    self._stand_by()
                 just_woken = True
                 continue
             try:
@@ -163,6 +168,13 @@ class Executor:
                 logger.failure(f"a task of {self._name} failed", error)
             del function, args
             is_fit = self._tidy_thread()
+
+    def _stand_by(self) -> None:
+        while True:
+            taken = self._taken
+            time.sleep(_STANDBY_SECONDS)
+            if self._taken - taken < _BRISK_TASKS or not self._queue:
+                return
 
     def _fall_asleep(
         self, me: threading.Thread, alarm: threading.Lock, is_fit: bool

@@ -64,8 +64,8 @@ def _row(tensor: torch.Tensor) -> tuple[float, float, float, float, float]:
         sample = sample.real + math.pi * sample.imag
     values = sample.double().nan_to_num(0, 0, 0).clamp(-1e150, 1e150).numpy()
     # Not as a matrix product, which would wake the threads of NumPy's BLAS.
-    projections = (_DIRECTIONS[:, : len(values)] * values).sum(1)
-    return math.sqrt((values * values).sum()), *projections.tolist()
+    a, b, c, d = (_DIRECTIONS[:, : len(values)] * values).sum(1).tolist()
+    return math.sqrt((values * values).sum()), a, b, c, d
 
 
 def _tolerance(dtype: torch.dtype) -> float:

@@ -62,7 +62,7 @@ def read_stack(
         raise SerializationError("a stack of tensors has no data")
     if device_map:
         stack = stack.to(device_map.get(CPU, CPU))
-    return iter(torch.unbind_copy(stack))
+    return iter(torch.unbind_copy(stack))  # type: ignore[call-overload,func-returns-value]
 
 
 def _read_dense(

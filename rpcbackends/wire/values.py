@@ -157,6 +157,11 @@ class Payload:
     def tensors(self, device_map: DeviceMap | None = None) -> list[torch.Tensor]:
         return self._read(self._content[2], device_map)
 
+    def scalar(self) -> Sequence[Any]:
+        """Return the value as one item if it needs no loading, and else none."""
+        form, body, descriptions = self._content
+        return () if form != _ITEM or descriptions or self._references else body
+
     def load_result(
         self, function: str, worker: str, tensors: Sequence[torch.Tensor] | None = None
     ) -> Any:

@@ -63,3 +63,12 @@ def test_a_task_that_raises_costs_no_thread(make_executor, caplog):
     executor.submit(exit, 3)
     executor.submit(after.settle, "ran")
     assert after.wait(30) and "SystemExit" in caplog.text
+
+
+def test_tasks_that_wait_for_each_other_all_start_after_a_brisk_run(make_executor):
+    executor, meeting = make_executor(4, 4), threading.Barrier(5)
+    for _ in range(20_000):
+        executor.submit(int)
+    for _ in range(4):
+        executor.submit(meeting.wait, 60)
+    assert meeting.wait(60) in range(5)

@@ -42,7 +42,7 @@ VARIANTS = [
     Variant(
         "future_ignores_its_timeout",
         "timeouts",
-        "core/calls.py:Calls._watch_deadline",
+        "core/calls.py:Calls._send_for_future",
         old="self._deadlines.watch(call.deadline)",
         new="self._deadlines.watch(call.deadline + 3600)",
     ),

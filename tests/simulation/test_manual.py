@@ -14,7 +14,9 @@ def test_the_search_finds_the_lost_update(tmp_path):
     session = run_module(tmp_path, BROKEN, SIMULATED, "--rpc-seeds=100")
     report = session.failure("test_counter[simulated]")
     assert "assert 1 == 2" in report
-    assert re.search(r"^\* .* rank 0 .* in increment .*: COUNT = seen \+ 1", report, re.M)
+    assert re.search(
+        r"^\* .* rank 0 .* in increment .*: COUNT = seen \+ 1", report, re.M
+    )
 
 
 def test_the_fix_holds(tmp_path):

@@ -42,6 +42,7 @@ _ONE_DESCRIPTOR = socket.CMSG_LEN(_DESCRIPTOR.size)
 _MOST_DESCRIPTORS = 256  # that may wait for their packets
 _CLOSE_ON_EXEC, _CUT_SHORT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 _LENGTH = packets.TABLE_LENGTH
+_TABLE_START = _LENGTH.size
 _new_tuple = tuple.__new__
 _loan_numbers = itertools.count(-1, -1)
 
@@ -115,13 +116,15 @@ class UnixConnection(Connection):
         return table[len(slabs) :]
 
     def try_send(self, frame: Frame) -> bool:
-        if frame.buffers and not all(map(self._is_in_arena, frame.buffers)):
+        header, buffers, _ = frame
+        if buffers and not all(map(self._is_in_arena, buffers)):
             return False  # it might not fit in the socket
-        if self._unsent or not self._sending.acquire(blocking=False):
+        if self._unsent or not self._sending.acquire(False):
             return False
         try:
+            parts = self._parts(buffers, []) if buffers else ()
             # The next `send` finishes it. That the frame then goes twice does no harm.
-            return self._send_what_fits(b"".join(self._pieces((frame,))))
+            return self._send_what_fits(self._packed(((header, parts),)))
         finally:
             self._sending.release()
 
@@ -141,7 +144,7 @@ class UnixConnection(Connection):
             is_unfinished |= self._slab_views.tidy()
         if (peer_arena.returned or self._unsent) and self._sending.acquire(False):
             try:
-                self._send_what_fits(self._unsent or self._pieces(())[0])
+                self._send_what_fits(self._unsent or self._packed(()))
             except OSError:  # then the peer needs no telling
                 return False
             finally:
@@ -153,6 +156,10 @@ class UnixConnection(Connection):
         table = []
         for header, buffers, _ in frames:
             table.append((header, self._parts(buffers, pieces) if buffers else ()))
+        pieces[0] = self._packed(table)
+        return pieces
+
+    def _packed(self, table: Sequence[Any]) -> bytes:
         returned: list[int] = []
         if (peer_arena := self._peer_arena) is not None:
             if loans.ended:
@@ -162,8 +169,7 @@ class UnixConnection(Connection):
             while peer_arena.returned and len(returned) < _LONGEST_LIST:
                 returned.append(peer_arena.returned.popleft())
         packed = self._pack((returned, table))
-        pieces[0] = _LENGTH.pack(len(packed)) + packed
-        return pieces
+        return _LENGTH.pack(len(packed)) + packed
 
     def _parts(self, buffers: Sequence[memoryview], pieces: list[Any]) -> list[Any]:
         parts: list[Any] = []
@@ -193,15 +199,13 @@ class UnixConnection(Connection):
         if not self._has_greeted:
             self._swap_arenas()
         data = self._unread or self._read()
-        while len(data) < _LENGTH.size:
-            data += self._read()
-        end = _LENGTH.size + packets.table_length(data)
-        while len(data) < end:
-            data += self._read()
+        end = _TABLE_START + int.from_bytes(data[:_TABLE_START], "little")
+        if len(data) < end:
+            data, end = self._read_whole_table(data)
         self._unread = data[end:]
         try:
             returned, table = msgpack.unpackb(
-                data[_LENGTH.size : end],
+                data[_TABLE_START:end],
                 use_list=False,
                 max_array_len=_LONGEST_LIST,
                 max_map_len=0,
@@ -219,8 +223,16 @@ class UnixConnection(Connection):
                 frames.append(_new_tuple(Frame, (header, buffers, None)))
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise ProtocolError(f"a packet's table is malformed: {error!r}") from error
-        self._borrowed = {}
+        self._borrowed.clear()
         return frames
+
+    def _read_whole_table(self, data: bytes) -> tuple[bytes, int]:
+        while len(data) < _TABLE_START:
+            data += self._read()
+        end = _TABLE_START + packets.table_length(data)
+        while len(data) < end:
+            data += self._read()
+        return data, end
 
     def descriptor(self) -> int | None:
         return self._socket.fileno()

@@ -110,7 +110,8 @@ class Network:
         label = "+".join(dict.fromkeys(packet.kinds))
         event = self._carry(pipe, label, time, lambda: target.deliver(packet))
         for header, buffers in packet.frames:
-            for part in header, *buffers:
+            event.checksum = zlib.crc32(header, event.checksum)
+            for part in buffers:
                 event.checksum = zlib.crc32(part, event.checksum)
         self._on_packet()
 

@@ -55,5 +55,5 @@ def install() -> None:
 
     urandom.__module__ = os.__name__
     random.Random.seed = seed  # type: ignore[method-assign]
-    random.seed = random._inst.seed  # type: ignore[attr-defined]
+    random.seed = random._inst.seed
     builtins.__build_class__ = build_class

@@ -81,6 +81,6 @@ def _take_over_torch(torch: Any) -> None:
 
 def install() -> None:
     _take_over_asyncio()
-    concurrent.futures.Future.__hash__ = serial_hash  # type: ignore[method-assign,assignment]
+    concurrent.futures.Future.__hash__ = serial_hash  # type: ignore[method-assign]
     when_imported("uvloop", _take_over_uvloop)
     when_imported("torch", _take_over_torch)

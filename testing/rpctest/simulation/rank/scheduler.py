@@ -203,7 +203,7 @@ class Scheduler:
             self._set_alarm(task, choice.pause)
             return True
         self._ready.append(task.number)
-        if choice.to in self._ready:
+        if choice.to is not None and choice.to in self._ready:
             self._ready.remove(choice.to)
             self._ready.appendleft(choice.to)
         return True

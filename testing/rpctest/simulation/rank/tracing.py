@@ -118,7 +118,7 @@ def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     # What is imported already and what is logged depend on pytest's arguments. And an
     # import holds a real lock.
-    machinery: Any = importlib._bootstrap  # type: ignore[attr-defined]
+    machinery: Any = importlib._bootstrap
     machinery._find_and_load = _unseen(machinery._find_and_load)
     logging.Logger.handle = _unseen(logging.Logger.handle)  # type: ignore[method-assign]
     _share_with_debuggers()

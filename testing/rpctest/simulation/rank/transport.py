@@ -87,7 +87,7 @@ class Ports:
     def _on_packet(self, packet: turns.Packet) -> None:
         if connection := self.connections.get(packet.connection):
             connection.frames += [
-                Frame(header, list(map(memoryview, buffers)))
+                Frame(header, [memoryview(buffer) for buffer in buffers])
                 for header, buffers in packet.frames
             ]
             connection.changed.wake_all()

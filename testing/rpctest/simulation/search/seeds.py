@@ -1,6 +1,7 @@
 """Tries the seeds of one test, and explains the first that fails."""
 
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -137,7 +138,8 @@ class Search:
 
     def _command(self, seed: int) -> str:
         config = self._item.config
-        test = config.cwd_relative_nodeid(self._item.nodeid)
+        path = os.path.relpath(self._item.path, config.invocation_params.dir)
+        test = f"{path}::{self._item.nodeid.partition('::')[2]}"
         words = [self._item.stash.get(COMMAND, f"pytest {shlex.quote(test)}")]
         words += [f"--rpc-backend {SIMULATED}", f"--rpc-seed {seed}"]
         if kinds := self._settings.fault_kinds:
