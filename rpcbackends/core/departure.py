@@ -136,12 +136,15 @@ class RingDeparture(Departure):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ring = RingVote(self._group.me.incarnation, self._router.tell)
+        self._peer_count = -1
         self._router.route(Tally, self._on_tally)
 
     def _awaited_voters(self) -> str:
-        members = [self._group.me, *(p.member for p in list(self._group.live.values()))]
-        members.sort(key=lambda member: member.rank)
-        self._ring.follow([member.incarnation for member in members])
+        if len(peers := list(self._group.live.values())) != self._peer_count:
+            self._peer_count = len(peers)
+            members = [self._group.me, *(peer.member for peer in peers)]
+            members.sort(key=lambda member: member.rank)
+            self._ring.follow([member.incarnation for member in members])
         names = self._names(self._ring.awaited() if self._ring.round else [])
         return names and f"{names}, or the ranks just below it"
 

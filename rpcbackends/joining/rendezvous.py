@@ -69,8 +69,10 @@ class Record(NamedTuple):
 class StartupDeadline:
     """The deadline of one start-up. It logs, and at last names, who is awaited."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, world_size: int | None = None) -> None:
         self._seconds = seconds
+        # So that all ranks together ask the store no more often in a larger group.
+        self._shortest_pause = max(world_size or 0, 4) / 4000
         self._start = time.monotonic()
         self._report_at = _FIRST_REPORT_SECONDS
 
@@ -93,7 +95,8 @@ class StartupDeadline:
         while True:
             yield
             self.check(awaited)
-            time.sleep(min(0.001 + (time.monotonic() - start) / 10, 0.25))
+            pause = min((time.monotonic() - start) / 10, 0.25)
+            time.sleep(self._shortest_pause + pause)
 
 
 def name_ranks(ranks: Any) -> str:

@@ -80,7 +80,7 @@ class Startup:
         if not may_listen_anywhere(options):
             point = dataclasses.replace(point, has_far_side=False)
         self._point = point
-        self._deadline = StartupDeadline(options.init_timeout)
+        self._deadline = StartupDeadline(options.init_timeout, point.world_size)
         kind = RelayedRendezvous if group.is_ring else Rendezvous
         self._rendezvous = kind(point, self._deadline)
         self._configured_host = addresses.configured_host(options)
@@ -89,9 +89,8 @@ class Startup:
         if not addresses.is_loopback(host := self._configured_host or route):
             choose_secret(options, host)
         if backend == "hybrid" and options.between_hosts != "tcp":
-            backend += (
-                f" (with between_hosts={options.between_hosts})"  # all must agree
-            )
+            # In the backend's name, on which all must agree.
+            backend += f" (with between_hosts={options.between_hosts})"
         self._record = Record(
             *group.me, point.world_size, backend, addresses.loopback_identity(), route
         )

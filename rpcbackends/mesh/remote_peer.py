@@ -234,9 +234,10 @@ class RemotePeer(Peer):
         return PeerMetrics(name, label, *moved, self._reconnections)
 
     def is_running(self) -> bool:
+        if self.why_lost is None:
+            return True
         is_reading = self._finished is not None and not self._finished.is_set()
-        has_threads = any(thread.is_alive() for thread in self._threads)
-        return self.why_lost is None or is_reading or has_threads
+        return is_reading or any(thread.is_alive() for thread in self._threads)
 
     def join(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -19,7 +19,7 @@ from rpcbackends.transports.tcp.lines import Line
 
 logger = RuntimeLogger(__name__)
 
-CHECKS = 16  # in one silence timeout
+CHECKS = 8  # in one silence timeout
 _MOST_PULSES = 3
 _PULSE_WINDOW_BYTES = 4096
 _MOST_DRAINED_BYTES = 256 << 10
@@ -92,7 +92,7 @@ class SilenceWatch:
         # A stalled reader is probed ever more rarely, so an answer may be on its way.
         is_late = (resent or probes) and unanswered_ms >= self._timeout * 1000
         record.unanswered_checks = record.unanswered_checks + 1 if is_late else 0
-        return record.unanswered_checks > 2
+        return record.unanswered_checks > 1
 
     def _start_pulse(self) -> None:
         with self._lock:
