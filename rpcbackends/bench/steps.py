@@ -14,8 +14,7 @@ from rpcbackends.bench.workloads import (
     Runtime,
     checked,
     make_stage,
-    parameters_of,
-    require,
+    train,
     workload,
 )
 
@@ -24,37 +23,6 @@ MICROBATCHES = 4
 _WEIGHTS, _WEIGHT_BYTES = 96, 128 << 20
 _TRANSITIONS = 64
 _SIZE = len(HELPERS) + 1
-
-
-def _train(
-    runtime: Runtime,
-    remote: list[Any],
-    here: nn.Module,
-    loss: Operation,
-    alone: nn.Module,
-    loss_alone: Operation,
-) -> Iterator[Operation]:
-    """Yield a step of SGD, whose first losses are those of one process."""
-    rpc = runtime.rpc
-    rrefs = list(map(rpc.RRef, here.parameters()))
-    for module in remote:
-        rrefs += rpc.rpc_sync(module.owner(), parameters_of, (module,))
-    optimizer = runtime.optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
-
-    def step() -> torch.Tensor:
-        with runtime.autograd.context() as context:
-            value = loss()
-            runtime.autograd.backward(context, [value])
-            optimizer.step(context)
-        return value.detach()
-
-    local = torch.optim.SGD(alone.parameters(), lr=0.01)
-    for _ in range(3):
-        local.zero_grad()
-        (expected := loss_alone()).backward()
-        local.step()
-        require(step(), expected.detach())
-    yield step
 
 
 def make_bag(seed: int) -> nn.Module:
@@ -87,7 +55,7 @@ def _embedding(runtime: Runtime) -> Iterator[Operation]:
         return own_head(torch.cat(found, 1)).square().mean()
 
     alone = nn.ModuleList([own_bags, own_head])
-    yield from _train(runtime, bags, head, loss, alone, loss_alone)
+    yield from train(runtime, bags, head, loss, alone, loss_alone)
 
 
 def fetch_and_run(stage: Any, x: Any) -> torch.Tensor:
@@ -110,7 +78,7 @@ def _three_stages(runtime: Runtime) -> Iterator[Operation]:
         calls = [start(part.clone()) for part in batch.chunk(MICROBATCHES)]
         return torch.cat([call.wait() for call in calls]).square().mean()
 
-    yield from _train(
+    yield from train(
         runtime,
         stages,
         nn.Identity(),

@@ -155,36 +155,50 @@ def values_of(stage: Any) -> dict[str, torch.Tensor]:
     return {name: p.view_as(p) for name, p in stage.local_value().named_parameters()}
 
 
+def train(
+    runtime: Runtime,
+    remote: list[Any],
+    here: nn.Module,
+    loss: Operation,
+    alone: nn.Module,
+    loss_alone: Operation,
+) -> Iterator[Operation]:
+    """Yield a step of SGD, whose first losses are those of one process."""
+    rpc = runtime.rpc
+    rrefs = list(map(rpc.RRef, here.parameters()))
+    for module in remote:
+        rrefs += rpc.rpc_sync(module.owner(), parameters_of, (module,))
+    optimizer = runtime.optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
+
+    def step() -> torch.Tensor:
+        with runtime.autograd.context() as context:
+            value = loss()
+            runtime.autograd.backward(context, [value])
+            optimizer.step(context)
+        return value.detach()
+
+    local = torch.optim.SGD(alone.parameters(), lr=0.01)
+    for _ in range(3):
+        local.zero_grad()
+        (expected := loss_alone()).backward()
+        local.step()
+        require(step(), expected.detach())
+    yield step
+
+
 def _training(
     runtime: Runtime,
     first: nn.Module,
     rest: Callable[[Any, torch.Tensor], torch.Tensor],
 ) -> Iterator[Operation]:
     """Train `first`, which is here, and a stage on the peer, which `rest` applies."""
-    rpc, x = runtime.rpc, torch.rand(64, 256)
-    stage = rpc.remote(PEER, make_stage, (1,))
+    stage, x = runtime.rpc.remote(PEER, make_stage, (1,)), torch.rand(64, 256)
     alone = nn.Sequential(copy.deepcopy(first), make_stage(1))
-    rrefs = [
-        *map(rpc.RRef, first.parameters()),
-        *rpc.rpc_sync(PEER, parameters_of, (stage,)),
-    ]
-    optimizer = runtime.optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
 
-    def step() -> torch.Tensor:
-        with runtime.autograd.context() as context:
-            loss = rest(stage, first(x)).square().mean()
-            runtime.autograd.backward(context, [loss])
-            optimizer.step(context)
-        return loss.detach()
+    def loss() -> torch.Tensor:
+        return rest(stage, first(x)).square().mean()
 
-    local = torch.optim.SGD(alone.parameters(), lr=0.01)
-    for _ in range(3):
-        local.zero_grad()
-        loss = alone(x).square().mean()
-        loss.backward()
-        local.step()
-        require(step(), loss.detach())
-    yield step
+    return train(runtime, [stage], first, loss, alone, lambda: alone(x).square().mean())
 
 
 @workload("parameter-server")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import os
 import queue
 import signal
@@ -120,3 +121,13 @@ def test_a_killed_rank_restarts(cluster):
         cluster.kill(1)
         cluster.restart(1)
         assert cluster.wait("back") == 1
+
+
+@pytest.mark.simulated
+@dist_init(world_size=1, setup_rpc=False)
+def test_equal_dataclasses_stay_one_member_of_a_set():
+    @dataclasses.dataclass(frozen=True)
+    class Point:
+        x: int
+
+    assert len({Point(1), Point(1), Point(2)}) == 2

@@ -29,6 +29,11 @@ def urandom(size: int, /) -> bytes:
 
 def serial_hash(self: object) -> int:
     """Hash by order of first use, so that a set's order owes nothing to addresses."""
+    # A decorator such as `dataclass` may have added equality or slots, and kept this.
+    if (kind := type(self)).__eq__ is not object.__eq__:
+        return 0
+    if not kind.__weakrefoffset__:
+        return object.__hash__(self)
     if (key := id(self)) not in _hashes:
         forget = functools.partial(_hashes.pop, key)
         _hashes[key] = next(_serials), weakref.ref(self, forget)

@@ -57,7 +57,7 @@ def _limit_torch(distributed: Any) -> None:
 
 
 def _route_signals() -> None:
-    real_kill = os.kill
+    real_kill, real_thread_kill = os.kill, signal.pthread_kill
 
     @functools.wraps(real_kill)
     def kill(pid: int, number: int, /) -> None:
@@ -72,7 +72,16 @@ def _route_signals() -> None:
         else:
             real_kill(pid, number)
 
-    os.kill = kill
+    @functools.wraps(real_thread_kill)
+    def thread_kill(ident: int, number: int, /) -> None:
+        if here() and number and callable(signal.getsignal(number)):
+            kill(
+                os.getpid(), number
+            )  # whichever thread gets it, the main one handles it
+        else:
+            real_thread_kill(ident, number)
+
+    os.kill, signal.pthread_kill = kill, thread_kill
 
 
 def install() -> None:
