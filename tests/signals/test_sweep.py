@@ -73,7 +73,7 @@ def life_of_an_rref():
     for rref in theirs, ours:
         assert torch.equal(rpc.rpc_sync(2, fetch, (rref,)), tensor)
     assert torch.equal(theirs.to_here(), tensor)
-    assert theirs.rpc_sync().mean() == number
+    assert theirs.rpc_sync().max() == number
     del theirs, ours, rref
 
 
@@ -119,7 +119,7 @@ def life_of_an_actor():
 def streaming():
     number, tensor = numbered()
     twice = lasting_actor(current_cluster()).twice
-    assert [x.mean() for x in twice.stream(number, tensor)] == [number] * 2
+    assert [x.max() for x in twice.stream(number, tensor)] == [number] * 2
     endless = rpc.stream(1, itertools.count)
     assert next(endless) == 0
     endless.close()
