@@ -1,6 +1,8 @@
-"""Parameters of which another worker has an equal copy, with an equal gradient."""
+"""Parameters of which another worker has a copy."""
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-# All but the first of each set are here, so that a norm counts the gradient once.
+# Of each set with equal gradients, all but the first, so that a norm counts just one.
 copies = WeakIdKeyDictionary()
+# Those whose copy has taken their place in a model, with the name of their submodule.
+replaced = WeakIdKeyDictionary()

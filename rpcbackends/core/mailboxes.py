@@ -233,7 +233,12 @@ class Mailbox:
         name = method_of(job.function)
         if (allowlist := self._server.allowlist_for(job)) is not None:
             allowlist.check_method(self._instance, name)
-        return getattr(self._instance, name), *arguments_of(job.request, value)
+        if not callable(method := getattr(self._instance, name)):
+            raise TypeError(
+                f"{job.function} is not a method, and a handle cannot read attributes: "
+                "give the actor a method that returns it"
+            )
+        return method, *arguments_of(job.request, value)
 
     def _construct(self, kind: Any, args: Any, kwargs: Any) -> None:
         self._instance = kind(*args, **kwargs)

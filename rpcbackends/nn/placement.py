@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 import torch
 
 from rpcbackends import rpc
+from rpcbackends.autograd.replicas import replaced
 from rpcbackends.autograd.scope import Within
 from rpcbackends.core.current import current_agent
 from rpcbackends.nn import hosting
 from rpcbackends.nn.handle import Handle
+from rpcbackends.nn.recorders import refuse_recording
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
 from rpcbackends.rpc.workers import find_peer
 from rpcbackends.wire.sharing import find_groups
@@ -37,6 +39,9 @@ def place(model: M, placement: Mapping[str, str]) -> M:
         for name, rref in zip(names, rrefs, strict=True):
             handles[name] = RemoteModule.init_from_module_rref(placement[name], rref)
             handles[name].training = modules[name].training
+    for name, module in modules.items():
+        refuse_recording(model, name)
+        replaced.update(dict.fromkeys(module.parameters(), name))
     for name, handle in handles.items():
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, handle)

@@ -281,7 +281,8 @@ def _as_groups(params_rref: Iterable[Any]) -> list[Group]:
             if not isinstance(member, rpc.RRef):
                 raise TypeError(
                     f"DistributedOptimizer takes RRefs, not {type(member).__name__}. "
-                    "Wrap a local parameter as RRef(parameter)"
+                    "Wrap a local parameter as RRef(parameter), or list all of a "
+                    "model's, local or remote, with nn.named_remote_parameters"
                 )
         groups.append({**group, "params": members})
     if not any(group["params"] for group in groups):

@@ -10,8 +10,9 @@ import torch
 
 from rpcbackends import autograd, rpc
 from rpcbackends.autograd.extension import current_autograd
-from rpcbackends.autograd.replicas import copies
+from rpcbackends.autograd.replicas import copies, replaced
 from rpcbackends.torch_adapter import is_dtensor
+from rpcbackends.wire.unrecorded import warn_once
 
 Group = dict[str, Any]
 
@@ -32,6 +33,13 @@ class Shard:
     def step(self, context_id: int) -> bool:
         """Return whether any parameter had a gradient."""
         gradients = autograd.get_gradients(context_id)
+        for parameter in self._parameters if replaced else ():
+            if parameter in replaced and parameter not in gradients:
+                warn_once(
+                    f"This optimizer does not train {replaced[parameter]}, which place "
+                    "has moved to another worker. Make the optimizer afterwards, from "
+                    "named_remote_parameters(model)"
+                )
         earlier = [parameter.grad for parameter in self._parameters]
         try:
             for parameter in self._parameters:

@@ -85,6 +85,14 @@ class ActorHandle:
             )
         return ActorMethod(self, name, UNSET_RPC_TIMEOUT)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"a handle cannot set {name!r} on its actor: give the actor a method "
+                "that does"
+            )
+        super().__setattr__(name, value)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         return ActorMethod(self, "__call__", UNSET_RPC_TIMEOUT)(*args, **kwargs)
 

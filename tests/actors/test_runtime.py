@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,12 @@ def test_a_trace_can_include_operators(tmp_path):
     assert operator["cat"] == "operators"
     assert call["ts"] <= operator["ts"] <= call["ts"] + call["dur"]
     assert any(e["name"] == "aten::sigmoid" for e in events)
+
+
+@on_rank_zero()
+def test_a_handle_neither_sets_nor_reads_attributes():
+    thing = rpc.actor(1, types.SimpleNamespace, kwargs={"count": 1})
+    with pytest.raises(AttributeError, match="cannot set 'count'"):
+        thing.count = 5
+    with pytest.raises(TypeError, match="count is not a method"):
+        thing.count().wait()

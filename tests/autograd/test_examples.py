@@ -1,5 +1,7 @@
+import pytest
 import torch
 
+from rpcbackends.nn import place
 from tests.launching import python_in, run_python, torchrun
 from tests.ranks import on_rank_zero
 
@@ -59,3 +61,18 @@ def test_finetuning_a_language_model(tmp_path):
 @on_rank_zero(world_size=3)
 def test_the_manual_of_modules():
     exec(python_in("modules.md"), {})
+
+
+@on_rank_zero(timeout=240)
+def test_a_placed_language_model_never_reports_only_some_of_its_layers():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config), torch.tensor([[1, 2]])
+    place(model, {"transformer.wpe": "worker1"})
+    assert len(model(tokens, output_hidden_states=True).hidden_states) == 3
+    model = place(transformers.GPT2LMHeadModel(config), {"transformer.h.0": "worker1"})
+    assert model(tokens).logits.shape == (1, 2, 9)
+    for flag in "output_hidden_states", "output_attentions":
+        with pytest.raises(RuntimeError, match=f"{flag} would leave out .*h.0"):
+            model(tokens, **{flag: True})

@@ -380,3 +380,15 @@ def test_metrics_name_the_method_that_a_proxy_called():
     current_cluster().wait_until(
         lambda: names <= call(1, functions_counted, "incoming"), "the callee's counts"
     )
+
+
+@on_rank_zero()
+def test_an_optimizer_from_before_the_placing_warns():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    rrefs = list(map(rpc.RRef, model.parameters()))
+    optimizer = DistributedOptimizer(torch.optim.SGD, rrefs, lr=1)
+    place(model, {"1": "worker1"})
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [model(torch.ones(1)).sum()])
+        with pytest.warns(UserWarning, match="does not train 1, which place"):
+            optimizer.step(context_id)

@@ -121,3 +121,23 @@ def test_a_decoder_trains_on_its_own_loss(transformers, serve, connect):
     local(tokens, labels=tokens).loss.backward()
     assert list(output) == ["loss", "logits"] and output.logits.shape == (2, 5, 9)
     assert_close(model.lm_head.weight.grad, local.lm_head.weight.grad)
+
+
+def test_a_call_that_may_count_from_the_end_is_not_padded(serve, connect):
+    options = {
+        "max_batch_size": 2,
+        "batch_wait": PATIENCE,
+        "padding": Padding(mask=None),
+    }
+    server = serve({"f": Handler(lambda x, keep: x[:, -keep:], **options)})
+    module = connect(server).module("f")
+    for length in 2, 3:  # full batches, from which it learns the output's shape
+        module(torch.ones(2, length), keep=1)
+    short = in_thread(lambda: module(torch.ones(1, 2), keep=1))
+    wait_until(lambda: server.queue_depth == 1)
+    long = in_thread(lambda: module(torch.ones(1, 3), keep=1))
+    wait_until(lambda: server.queue_depth == 2 or short.done())
+    assert not short.done()
+    for length in 2, 3:
+        module(torch.ones(1, length), keep=1)
+    assert short.result(PATIENCE) == long.result(PATIENCE) == 1

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from rpcbackends.core.current import current_agent, find_agent
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
@@ -174,6 +174,9 @@ class Pool:
         )
 
     @shielded
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Pool stays on its driver: send its `workers`, or handles")
+
     def grow(self, count: int = 1) -> list[str]:
         """Start more workers, and return their names once they serve."""
         _check_count("count", count)

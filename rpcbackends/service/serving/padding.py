@@ -41,6 +41,8 @@ class Padding:
         """Return the one size of `dim`, or None if the call must not be padded."""
         if self.mask is not None and self.mask not in _names(inputs):
             return None
+        if _has_position(unflatten(inputs.structure, inputs.tensors)):
+            return None
         lengths = {t.shape[self.dim] for t in inputs.tensors if t.ndim > self.dim}
         return lengths.pop() if len(lengths) == 1 else None
 
@@ -52,6 +54,15 @@ class Padding:
         if self.mask is not None:
             by_name.setdefault(self.mask, 0)
         return [by_name.get(name, self.value) for name in _names(inputs)]
+
+
+def _has_position(value: Any) -> bool:
+    """Whether an integer may count from the end, as `logits_to_keep` does."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_has_position, value))
+    return type(value) is int and value != 0
 
 
 def _names(inputs: Packed) -> list[Any]:
