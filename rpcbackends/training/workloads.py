@@ -74,7 +74,8 @@ class Progress:
             if value is not None and getattr(workload, name) != value:
                 raise SequenceError(
                     f"The workload {workload} has {name} "
-                    f"{getattr(workload, name)!r}, but {value!r} was expected"
+                    f"{getattr(workload, name)!r}, but {value!r} was expected. A "
+                    "resumed job's workloads must follow those of its checkpoint"
                 )
         if self.trial_id is None and workload.kind is WorkloadKind.CHECKPOINT:
             raise SequenceError("The first workload cannot be a checkpoint")

@@ -34,7 +34,8 @@ def find(target: str) -> Any:
         # An import that fails inside the user's module keeps its traceback.
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        raise TargetError(f"no module is named {module_name!r}") from None
+        hint = ": leave out the .py" * module_name.endswith(".py")
+        raise TargetError(f"no module is named {module_name!r}{hint}") from None
     for part in attribute.split("."):
         if not hasattr(found, part):
             raise TargetError(f"{module_name} has no attribute {attribute!r}")
