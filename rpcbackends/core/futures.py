@@ -19,7 +19,7 @@ from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.tracebacks import attempt, traceback_of
 from rpcbackends.options import check_seconds
 from rpcbackends.scheduling import signals
-from rpcbackends.scheduling.outcome import MakeError, Outcome
+from rpcbackends.scheduling.outcome import Forks, MakeError, Outcome
 from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.torch_adapter import NativeFuture, never_compiled, set_future_unwrapper
 from rpcbackends.wire.failures import copy_error
@@ -75,7 +75,7 @@ class Future(torch.futures.Future[T]):
         """Return the value. After `timeout` seconds it raises, and the call goes on."""
         if timeout is not None or self.guard is not None:
             self._wait_at_most(timeout)
-        elif self.await_call is not None:
+        elif self.await_call is not None and self.outcome.forks == Forks.count:
             self.await_call(self.call_id)
         self.outcome.wait()
         return self.outcome.result()

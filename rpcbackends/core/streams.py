@@ -24,12 +24,13 @@ from rpcbackends.protocol.messages import (
     Taken,
 )
 from rpcbackends.scheduling.executor import Executor
-from rpcbackends.scheduling.outcome import MakeError, Outcome
-from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.outcome import Forks, MakeError, Outcome
+from rpcbackends.scheduling.signals import raised_by_handler, shielded
 from rpcbackends.scheduling.waiting import OpenWork
 from rpcbackends.wire.values import Payload
 
-END, NOT_YET = object(), object()
+END = object()
+Entry = tuple[Any, BaseException | None]  # an item or `END`, or else the stream's error
 
 
 class Streams:
@@ -81,6 +82,10 @@ class Inbox:
         self._lock = threading.Lock()
         # By index, since a small item can overtake a large one.
         self._items: dict[int, tuple[Payload, Notes | None]] = {}
+        # What a signal kept from the program.
+        self._unloaded: tuple[Payload, Notes | None] | None = None
+        self._given_back: list[Entry] = []
+        self._forks = Forks.count
         self._arrived = self._taken = self._taken_bytes = 0
         self._reported = Taken(call.id, 0, 0)
         self._total: int | None = None
@@ -129,6 +134,7 @@ class Inbox:
         with self._lock:
             unread, self._items, self._failure = self._items, {}, None
         del unread
+        self._unloaded, self._given_back = None, []
 
     def abandon(self) -> None:
         """Close a stream that was dropped, and log an error that was left in it."""
@@ -149,28 +155,45 @@ class Inbox:
             news.settle()
 
     @shielded
-    def take(self) -> Any:
-        """Return the next item, `END` or `NOT_YET`, or raise the stream's error."""
+    def take(self, hand: list[Entry]) -> bool:
+        """Put what comes next in the hand, and say whether it has come.
+
+        If a signal then keeps it from the program, the reader must `give_back`.
+        """
         self.reader = threading.get_ident()
+        report = None
         with self._lock:
-            found = self._items.pop(self._taken, None)
-            if found is not None:
+            if self._given_back:
+                hand.append(self._given_back.pop())
+                return True
+            if found := self._unloaded:
+                self._unloaded = None
+            elif (found := self._items.pop(self._taken, None)) is not None:
                 report = self._count(found[0].size)
             elif self._is_complete:
                 failure, self._failure = self._failure, None
             else:
-                return NOT_YET
+                return False
         if found is None:
-            if failure is None:
-                return END
-            raise _unlike_an_ending(failure(), self.call.function)
+            function = self.call.function
+            hand.append(
+                (END, _unlike_an_ending(failure(), function) if failure else None)
+            )
+            return True
         if report is not None:
             self._streams.router.tell(self.call.peer.member.incarnation, report)
         try:
-            return self._streams.calls.load(self.call, *found)
-        except BaseException:
-            self.close()  # rather than go on without the item
+            hand.append((self._streams.calls.load(self.call, *found), None))
+        except BaseException as error:
+            if raised_by_handler(error) is None:
+                self.close()  # rather than go on without the item
+            else:
+                self._unloaded = found
             raise
+        return True
+
+    def give_back(self, hand: list[Entry]) -> None:
+        self._given_back += hand
 
     def _count(self, size: int) -> Taken | None:
         self._taken += 1
@@ -186,6 +209,7 @@ class Inbox:
 
     @shielded
     def _next_news(self) -> Outcome:
+        Forks.refuse_since(self._forks)
         with self._lock:
             if self._is_complete or self._taken in self._items:
                 (news := Outcome()).settle()

@@ -151,7 +151,13 @@ class ActorHandle:
         if closes:
             successors.rpc_sync(timeout).renounce()
         if not agent.directory.is_alive(life._handle.owner.incarnation):
-            self._life = life = successors.rpc_sync(timeout).after(life)
+            try:
+                self._life = life = successors.rpc_sync(timeout).after(life)
+            except RpcTimeoutError as error:
+                raise RpcTimeoutError(
+                    f"a call to {self._name} timed out while {life.owner_name()} was "
+                    "being replaced"
+                ) from error
         return life
 
     @shielded

@@ -6,7 +6,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import current_agent
 from rpcbackends.core.requests import Request
-from rpcbackends.core.streams import END, NOT_YET, Inbox
+from rpcbackends.core.streams import END, Entry, Inbox
 from rpcbackends.errors import SerializationError
 from rpcbackends.mesh.peer import Peer
 from rpcbackends.protocol import messages
@@ -37,21 +37,31 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        while (item := self._inbox.take()) is NOT_YET:
-            self._inbox.wait()
-        if item is END:
-            raise StopIteration
-        return item
+        hand: list[Entry] = []
+        try:
+            while not self._inbox.take(hand):
+                self._inbox.wait()
+            if hand[0][0] is not END:
+                return hand[0][0]
+        except BaseException:
+            self._inbox.give_back(hand)
+            raise
+        raise _ending(hand, StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        while (item := self._inbox.take()) is NOT_YET:
-            await self._inbox.wait_async()
-        if item is END:
-            raise StopAsyncIteration
-        return item
+        hand: list[Entry] = []
+        try:
+            while not self._inbox.take(hand):
+                await self._inbox.wait_async()
+            if hand[0][0] is not END:
+                return hand[0][0]
+        except BaseException:
+            self._inbox.give_back(hand)
+            raise
+        raise _ending(hand, StopAsyncIteration)
 
     def __enter__(self) -> Self:
         return self
@@ -68,6 +78,11 @@ class Stream(Generic[T]):
             "a stream can be read only by the worker that opened it: to pass its "
             "items on, yield from it"
         )
+
+
+def _ending(hand: list[Entry], usual: type[Exception]) -> BaseException:
+    error = hand.pop()[1]  # or its traceback would hold it, through the hand
+    return usual() if error is None else error
 
 
 def stream(

@@ -1,8 +1,10 @@
 """The outcome of work that may not have finished."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends.errors import ShutdownError
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.scheduling.waiting import acquire, new_alarm
 
@@ -16,14 +18,33 @@ def _make(failure: MakeError) -> BaseException:
     return failure()  # which forgives an exception's class anything, Ctrl-C included
 
 
+class Forks:
+    """How many lie behind this process. The threads of the parent do not come along."""
+
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
+
+    @classmethod
+    def refuse_since(cls, count: int) -> None:
+        if count != cls.count:
+            raise ShutdownError("a forked child cannot wait for its parent's RPC")
+
+
+os.register_at_fork(after_in_child=Forks.note)
+
+
 class Outcome:
     """Set once, from any thread. Each step is atomic, so it needs no lock."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_outcomes")
+    __slots__ = ("__weakref__", "_callbacks", "_outcomes", "forks")
 
     def __init__(self) -> None:
         self._outcomes: list[tuple[Any, MakeError | None]] = []
         self._callbacks: list[Callable[[], Any]] = []
+        self.forks = Forks.count
 
     @property
     def done(self) -> bool:
@@ -69,6 +90,7 @@ class Outcome:
 
     @shielded
     def _wait(self, timeout: float | None) -> bool:
+        Forks.refuse_since(self.forks)
         alarm = new_alarm()
         wake = alarm.release
         self._callbacks.insert(0, wake)  # waiters do not queue behind callbacks

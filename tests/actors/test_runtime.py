@@ -12,7 +12,7 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.cli.commands import status
-from rpcbackends.errors import AuthenticationError, SerializationError
+from rpcbackends.errors import AuthenticationError, SerializationError, ShutdownError
 from rpctest import current_cluster, dist_init
 from tests.ranks import on_rank_zero
 
@@ -171,3 +171,21 @@ def test_a_handle_neither_sets_nor_reads_attributes():
         thing.count = 5
     with pytest.raises(TypeError, match="count is not a method"):
         thing.count().wait()
+
+
+@on_rank_zero()
+def test_a_forked_child_cannot_wait_for_what_its_parent_began(cluster):
+    thing = rpc.actor(1, Thing)
+    future, stream = thing.hold(), thing.square.stream(torch.ones(1, 1))
+    following = future.then(id)
+    if not (child := os.fork()):
+        status = 1
+        try:
+            for wait in future.wait, following.wait, stream.__next__:
+                pytest.raises(ShutdownError, wait).match("forked child")
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    cluster.post("release")
+    assert len(list(stream)) == 1

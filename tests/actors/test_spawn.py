@@ -18,7 +18,7 @@ FIRST_EXAMPLE = re.search(
 )
 
 HEAD = """
-import os, signal, sys, time, pytest
+import multiprocessing, os, signal, sys, time, pytest
 from rpcbackends import errors, rpc
 
 class Counter:
@@ -74,6 +74,8 @@ def test_the_life_of_a_pool(tmp_path):
     body = """
     with rpc.spawn(2, restarts=1) as pool:
         assert pool.workers == ["worker0", "worker1"]
+        start_method = lambda: multiprocessing.get_start_method()
+        assert rpc.rpc_sync("worker0", start_method) == start_method()
         first, second = pool.actors(Counter, args=(10,))
         assert [second.add().wait() for _ in range(2)] == [11, 12]
         for pid in pool.pids.values():

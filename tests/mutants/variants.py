@@ -238,8 +238,8 @@ VARIANTS = [
         "stream_error_overtakes_items",
         "streams",
         "core/streams.py:Inbox.take",
-        old="found = self._items.pop(self._taken, None)",
-        new="found = None if self._failure else self._items.pop(self._taken, None)",
+        old="self._items.pop(self._taken, None)",
+        new="None if self._failure else self._items.pop(self._taken, None)",
     ),
     Variant(
         "dropped_stream_stays_open",

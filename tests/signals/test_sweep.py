@@ -252,6 +252,19 @@ def test_a_signal_and_a_shutdown(cluster, backend, operation, handler):
         in_a_new_group(line, lambda line=line: interrupt(line))
 
 
+@dist_init(world_size=2)
+def test_an_interrupted_read_of_a_stream_loses_no_item(cluster):
+    if cluster.rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stream = rpc.stream(1, lambda: ([torch.tensor(n)] for n in itertools.count()))
+        read = []
+        for line in range(1, 2 * count_lines(lambda: read.append(next(stream)))):
+            hit(lambda: read.append(next(stream)), line, KeyboardInterrupt)
+            read.append(next(stream))
+        assert [item for (item,) in read] == list(range(len(read)))
+        stream.close()
+
+
 @dist_init(world_size=1)
 def test_a_program_sees_only_its_own_handlers(cluster):
     signal.signal(signal.SIGUSR1, raise_preempted)

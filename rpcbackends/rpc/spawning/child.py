@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import multiprocessing
 import os
 import signal
 import sys
@@ -25,6 +26,7 @@ class Plan(NamedTuple):
     options: RpcBackendOptions
     threads: int | None  # for torch's operators
     driver_pid: int
+    start_method: str | None  # the driver's, for the processes that a worker starts
 
 
 class Order(enum.Enum):
@@ -43,6 +45,7 @@ def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> N
         text.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         os.dup2(pipe.fileno(), descriptor)
         pipe.close()
+    multiprocessing.set_start_method(plan.start_method, force=True)
     if plan.threads is not None:
         torch.set_num_threads(plan.threads)
     init_rpc(plan.name, plan.backend, plan.rank, None, plan.options)

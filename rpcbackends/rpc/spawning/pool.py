@@ -185,7 +185,8 @@ class Pool:
         if count and "OMP_NUM_THREADS" not in os.environ:
             cores = len(os.sched_getaffinity(0))
             threads = max(cores // (len(self.workers) + count), 1)
-        settings = self._backend, self._options, threads, self._pid
+        start_method = multiprocessing.get_start_method()
+        settings = self._backend, self._options, threads, self._pid, start_method
         added = [
             Seat(Plan(f"worker{number}", number + 1, *settings), self._restarts)
             for number in itertools.islice(self._numbers, count)
