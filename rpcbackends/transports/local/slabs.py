@@ -5,6 +5,7 @@ copy-on-write. The sender writes to it again only when all have returned it; one
 stays out for long is left to the kernel, which frees it after its last reader.
 """
 
+import ctypes
 import mmap
 import os
 import threading
@@ -13,15 +14,20 @@ import weakref
 
 import numpy
 
+from rpcbackends.transports.local.arenas import libc
 from rpcbackends.wire.buffers import address_of
 
 _SLAB_BYTES = 1 << 30  # only what is used has pages
 _MOST_KEPT = 4
+_CLOSE_ON_EXEC = 1
 
 
 class Slab:
     def __init__(self, size: int) -> None:
-        self.descriptor = os.memfd_create("rpcbackends-broadcast")
+        # Not through `os`: conda's Pythons are built without it.
+        self.descriptor = libc.memfd_create(b"rpcbackends-broadcast", _CLOSE_ON_EXEC)
+        if self.descriptor < 0:
+            raise OSError(ctypes.get_errno(), "cannot make a file in memory")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.memory = mmap.mmap(self.descriptor, size)
