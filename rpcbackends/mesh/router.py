@@ -17,7 +17,7 @@ from rpcbackends.mesh.peer import Myself, Peer
 from rpcbackends.protocol.chunks import MOST_BUFFERS, writable
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import Copies, checked, kind_of, malformed
+from rpcbackends.protocol.messages import Copies, checked, kind_of, malformed, prepared
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.buffers import Missing, pool
@@ -39,6 +39,7 @@ class ReferenceCounter(Protocol):
         """Make the RRefs of a message as it arrives, whether or not it is ever read."""
 
 
+@prepared
 class _Copies(NamedTuple):
     """Much faster to check than its field alone, whose type would be read anew."""
 

@@ -24,10 +24,16 @@ Copies = tuple[tuple[Member, Id, Id | None], ...]
 kind_of: dict[type, Kind] = {}
 
 
+def prepared(checked_type: M) -> M:
+    """Have msgspec study a type now. Its 0.19 crashes if two threads do so at once."""
+    msgspec.msgpack.Decoder(checked_type)
+    return checked_type
+
+
 def carried_as(kind: Kind) -> Callable[[M], M]:
     def declare(message_type: M) -> M:
         kind_of[message_type] = kind
-        return message_type
+        return prepared(message_type)
 
     return declare
 

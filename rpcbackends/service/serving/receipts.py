@@ -25,7 +25,7 @@ class Receipt(msgspec.Struct, array_like=True, frozen=True):
     @classmethod
     def decode(cls, data: bytes) -> "Receipt":
         try:
-            receipt = msgspec.msgpack.decode(data, type=cls)
+            receipt = _DECODER.decode(data)
         except msgspec.DecodeError as error:
             message = f"the receipt is not that of a Forward: {error}"
             raise ServiceError(ReturnCode.INVALID_REQUEST, message) from error
@@ -40,6 +40,9 @@ def unrepeatable(reason: str) -> ServiceError:
         "the server no longer has that Forward (it restarted, or the handler was "
         f"replaced or is over max_kept_bytes), and cannot repeat it: {reason}",
     )
+
+
+_DECODER = msgspec.msgpack.Decoder(Receipt)
 
 
 class ReceiptBook:
