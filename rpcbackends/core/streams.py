@@ -42,6 +42,7 @@ class Streams:
         self.callbacks = callbacks
         self.work = work
         self.open: dict[int, Inbox] = {}  # those that may yet receive something
+        self.waits: dict[object, int] = {}  # open work, each with its reader's thread
         router.route(Item, self._on_item)
 
     @shielded
@@ -62,6 +63,9 @@ class Streams:
 
     def on_graceful_shutdown(self) -> None:
         """Close those that this thread was reading, as it now never will."""
+        for token, reader in self.waits.copy().items():
+            if reader == threading.get_ident():  # a signal handler has interrupted it
+                self.work.end(token)
         for inbox in list(self.open.values()):
             if inbox.reader == threading.get_ident():
                 why = f"the stream of {inbox.call.function} was closed by shutdown"
@@ -224,11 +228,13 @@ class Inbox:
     def wait(self) -> None:
         news, work, token = self._next_news(), self._streams.work, object()
         work.add(token)
+        self._streams.waits[token] = threading.get_ident()
         try:
             with self._waiting(blocks=True):
                 if not news.wait(self.call.timeout):
                     self.stop(self.call.timed_out())
         finally:
+            del self._streams.waits[token]
             work.end(token)
 
     async def wait_async(self) -> None:

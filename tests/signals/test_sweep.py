@@ -17,6 +17,8 @@ from rpcbackends.errors import ShutdownError
 from rpcbackends.optim import DistributedOptimizer
 from rpcbackends.transports import backend_names
 from rpctest import current_cluster, dist_init
+from rpctest.conformance.cases.support import posting_once_waiting
+from rpctest.conformance.cases.test_resilience import signal_once_waiting
 from tests.cluster.support import join
 from tests.signals.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
 
@@ -263,6 +265,23 @@ def test_an_interrupted_read_of_a_stream_loses_no_item(cluster):
             read.append(next(stream))
         assert [item for (item,) in read] == list(range(len(read)))
         stream.close()
+
+
+def yield_when_cancelled():
+    current_cluster().wait_until(rpc.cancelled, "the cancel", 60)
+    yield
+
+
+@dist_init(world_size=2, setup_rpc=False)
+def test_a_handler_shuts_down_while_its_thread_waits_for_an_item(cluster):
+    join("hybrid")
+    if cluster.rank == 0:
+        signal.signal(signal.SIGUSR1, shut_down_if_running)
+        signal_once_waiting()
+        with pytest.raises(ShutdownError), posting_once_waiting("waiting"):
+            next(rpc.stream(1, yield_when_cancelled))
+    else:
+        rpc.shutdown()
 
 
 @dist_init(world_size=1)
