@@ -70,7 +70,8 @@ def make_lock():
 
 def chunked():
     """Return a value that goes in several chunks, even where memory is shared."""
-    return [bytes(5 << 20), *map(torch.ones, [4000] * 8)]
+    # Of unlike sizes, or the small tensors would be stacked in that memory too.
+    return [bytes(5 << 20), *map(torch.ones, range(4000, 4008))]
 
 
 def keep(value):
