@@ -251,6 +251,8 @@ class Roster:
             self._forget(worker, news.why)
 
     def _leave(self, why: str) -> None:
+        # Our hanging up may outrun the verdict, and would then pass for the cause.
+        self._tell_all(Out(self._me.incarnation, why), but=None)
         self.why_expelled = why = f"the group has dropped this worker, because {why}"
         for worker in list(self._known):
             self._is_out[worker] = False

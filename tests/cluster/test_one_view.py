@@ -60,10 +60,14 @@ def test_of_two_that_cannot_reach_each_other_the_junior_is_out(
     expected = ["worker2"] if cluster.rank == 2 else ["worker0", "worker1", "worker3"]
     cluster.wait_until(lambda: worker_names() == expected, "one view of the group")
     cluster.wait_until(lambda: not owned(), "the value that it held to be freed")
-    if cluster.rank == 3:
-        with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
+    if cluster.rank in (0, 3):
+        with pytest.raises(WorkerLostError) as lost:
             rpc.rpc_sync(2, abs, (1,))
+        cluster.post(f"reason {cluster.rank}", str(lost.value))
         assert rpc.rpc_sync(1, abs, (-1,)) == 1
+        # The first to judge knows why. The other may see worker2 hang up first.
+        reasons = cluster.wait("reason 0") + cluster.wait("reason 3")
+        assert "worker1 and worker2 cannot reach each other" in reasons
     leave()
 
 

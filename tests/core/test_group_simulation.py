@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from rpcbackends.protocol.roster import Answer, Broken, Roster, View
+from rpcbackends.protocol.roster import Answer, Broken, Out, Roster, View
 from tests.core.group_world import World
 
 SEEDS = int(os.environ.get("RPCBACKENDS_TEST_SEEDS", 40))
@@ -39,3 +39,15 @@ def test_the_simulation_catches_a_roster_that_ignores_news(ignored):
     with pytest.raises(AssertionError):
         for seed in range(200):
             World(seed, dynamic=True, cuts=True, make_roster=Deaf).run()
+
+
+def test_a_worker_that_is_out_passes_the_verdict_on_before_it_hangs_up():
+    judge, junior, third = World(0, dynamic=False, cuts=False).workers[:3]
+    losses = []
+    third.on_lost = lambda worker, why: losses.append((worker, why))
+    junior.send = lambda to, news: to == third.id and third.roster.receive(
+        junior.id, news
+    )
+    junior.on_lost = lambda worker, why: third.roster.lose(junior.id, "it hung up")
+    junior.roster.receive(judge.id, Out(junior.id, "the verdict"))
+    assert losses == [(junior.id, "the verdict")]
