@@ -116,7 +116,7 @@ class Group:
             losses, self._losses = self._losses, []
         for worker, why in losses:
             if (peer := self._directory.by_id.get(worker)) is not None:
-                peer.end(why)
+                peer.take_leave(why)
             else:
                 self._listener.on_lost(worker, None)
         self.changed.notify()
@@ -208,6 +208,10 @@ class Group:
         self._peers.append(peer)
         self._directory.add(peer)
         self._listener.on_known(member)
+
+    def let_hear(self, worker: int) -> None:
+        if (peer := self.live.get(worker)) is not None:
+            peer.must_hear_the_rest = True
 
     def on_lost(self, worker: int, why: str) -> None:
         self._losses.append((worker, why))

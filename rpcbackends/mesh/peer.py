@@ -75,6 +75,10 @@ class Peer(abc.ABC):
         """Give the peer up."""
         return
 
+    def take_leave(self, why: str) -> None:
+        """Give the peer up, as the roster has decided."""
+        return
+
     def reject(self, error: Exception) -> None:
         """Give the peer up, for sending what no worker would."""
         return

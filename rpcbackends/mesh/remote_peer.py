@@ -27,6 +27,7 @@ logger = RuntimeLogger(__name__)
 _FIRST_TICK, _UNHURRIED_TICK, _SLOWEST_TICK = 0.015, 0.2, 0.5
 _PEERS_AT_FULL_PACE, _MOST_STRETCH = 4, 8
 _SILENCE_CHECKS = 8
+_PARTING_SECONDS = 2.0
 
 # Returns a new connection in place of a broken one, or raises `OSError`.
 Restore = Callable[["RemotePeer"], Connection]
@@ -57,7 +58,8 @@ class RemotePeer(Peer):
     def __init__(self, member: Member, host: PeerHost) -> None:
         super().__init__(member)
         self.address = self.connection_label = ""
-        self.has_joined = self.is_linked = False
+        self.has_joined = self.is_linked = self.must_hear_the_rest = False
+        self._why_parting: str | None = None
         self._on_first_use: Callable[[RemotePeer], None] | None = None
         self._reconnections = 0
         self._host = host
@@ -204,7 +206,7 @@ class RemotePeer(Peer):
         with self._lock:
             if self.why_lost is not None:
                 return
-            self.why_lost = why
+            self.why_lost = self._why_parting or why
             self._link = Link()  # frees what was waiting to be sent
             self._work.notify()
         self.credits.close()
@@ -213,6 +215,18 @@ class RemotePeer(Peer):
         if self._finished is None:
             self._host.forget(self)
         self._on_more_room()
+
+    @shielded
+    def take_leave(self, why: str) -> None:
+        with self._lock:
+            self._why_parting = why
+            is_owed = self.must_hear_the_rest and not self._link.is_drained()
+            if is_owed and self._connection is not None:
+                self._link.probe()
+                self._wake_writer()
+                self._host.timers.call_later(_PARTING_SECONDS, lambda: self.end(why))
+                return
+        self.end(why)
 
     def reject(self, error: Exception) -> None:
         logger.error("closing the connection to %s: %s", self.member.name, error)
@@ -331,7 +345,8 @@ class RemotePeer(Peer):
             except ProtocolError:
                 raise
             except OSError as error:
-                if self.why_lost is not None or not connection.resumable:
+                is_ending = self.why_lost is not None or self._why_parting is not None
+                if is_ending or not connection.resumable:
                     raise
                 logger.info("reconnecting to %s: %s", self.member.name, error)
                 if io is not None:
@@ -393,6 +408,8 @@ class RemotePeer(Peer):
             self._host.changed.notify()
         if has_more_room:
             self._on_more_room()
+        if self._why_parting is not None and link.is_drained():
+            self.end(self._why_parting)
 
     def _first_tick(self) -> float:
         connection = self._connection

@@ -69,6 +69,9 @@ class Effects(Protocol):
 
     def on_known(self, member: Member) -> None: ...
 
+    def let_hear(self, worker: int) -> None:
+        """It is about to be lost. Deliver what was sent to it before hanging up."""
+
     def on_lost(self, worker: int, why: str) -> None:
         """Comes once for each worker that was known, or that may have held RRefs."""
 
@@ -162,7 +165,7 @@ class Roster:
             case Broken():
                 self._on_broken(sender, message, is_history=False)
             case Out(worker, why) if worker == self._me.incarnation:
-                self._leave(why)
+                self._leave(why, sender)
             case Out():
                 self._unwitness(sender, message.worker)
                 self._drop(message)
@@ -238,6 +241,7 @@ class Roster:
     def _expel_the_junior(self, *pair: int) -> None:
         senior, junior = sorted(pair, key=lambda w: (self._connected[w], w))
         names = self._known[senior].name, self._known[junior].name
+        self._effects.let_hear(junior)
         self._drop(Out(junior, "{} and {} cannot reach each other".format(*names)))
 
     def _drop(self, news: Broken | Out) -> None:
@@ -250,12 +254,14 @@ class Roster:
             self._tell_all(news, but=None if is_out else worker)
             self._forget(worker, news.why)
 
-    def _leave(self, why: str) -> None:
-        # Our hanging up may outrun the verdict, and would then pass for the cause.
-        self._tell_all(Out(self._me.incarnation, why), but=None)
+    def _leave(self, why: str, judge: int) -> None:
+        # Or our hanging up would pass for the cause.
+        self._tell_all(Out(self._me.incarnation, why), but=judge)
         self.why_expelled = why = f"the group has dropped this worker, because {why}"
         for worker in list(self._known):
             self._is_out[worker] = False
+            if worker != judge:
+                self._effects.let_hear(worker)
             self._forget(worker, why)
 
     def _forget(self, worker: int, why: str) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from rpcbackends import rpc
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.transports import Kind
 from tests.cluster.support import (
     BACKENDS,
     SECRET,
@@ -61,13 +62,37 @@ def test_of_two_that_cannot_reach_each_other_the_junior_is_out(
     cluster.wait_until(lambda: worker_names() == expected, "one view of the group")
     cluster.wait_until(lambda: not owned(), "the value that it held to be freed")
     if cluster.rank in (0, 3):
-        with pytest.raises(WorkerLostError) as lost:
+        with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
             rpc.rpc_sync(2, abs, (1,))
-        cluster.post(f"reason {cluster.rank}", str(lost.value))
         assert rpc.rpc_sync(1, abs, (-1,)) == 1
-        # The first to judge knows why. The other may see worker2 hang up first.
-        reasons = cluster.wait("reason 0") + cluster.wait("reason 3")
-        assert "worker1 and worker2 cannot reach each other" in reasons
+    leave()
+
+
+@pytest.mark.simulated(seeds=3)
+@starts_itself(world_size=4)
+def test_a_verdict_arrives_before_the_hang_up_that_follows_it(cluster):
+    connections = {}
+
+    def remember(connection, peer):
+        connections[peer] = cluster.faults.wrap(connection, peer)
+        return connections[peer]
+
+    join("simulated", wrap_connection=remember, reconnect_grace=0)
+    # Only worker0 can judge, and worker3 can hear of that only from worker2, slowly.
+    if cluster.rank in (0, 1):
+        cluster.faults.hold(Kind.MEMBERSHIP, to="worker3")
+    elif cluster.rank == 2:
+        cluster.faults.delay(Kind.MEMBERSHIP, seconds=0.5)
+    else:
+        cluster.faults.hold(Kind.MEMBERSHIP)
+    events = watch()
+    cluster.barrier()
+    if cluster.rank == 1:
+        connections["worker2"].close()
+    if cluster.rank == 3:
+        assert events.get().reason == "worker1 and worker2 cannot reach each other"
+    cluster.barrier()
+    cluster.faults.heal()
     leave()
 
 

@@ -44,6 +44,9 @@ class Worker:
     def on_known(self, member):
         self.ledger.joined(member.incarnation)
 
+    def let_hear(self, worker):
+        pass  # a hang-up must be safe even if it loses the verdict
+
     def on_lost(self, worker, why):
         self.world.network.hang_up(self.id, worker)
         self.world.unnoticed.append((worker, self.id))
