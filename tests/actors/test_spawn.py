@@ -92,6 +92,11 @@ def test_the_life_of_a_pool(tmp_path):
             second.add().wait()
         assert pool.workers == ["worker0"] and first.add().wait() == 11
 
+        killed = pool.pids["worker0"]
+        os.kill(killed, signal.SIGKILL)
+        pool.wait()
+        assert rpc.rpc_sync("worker0", os.getpid) != killed
+
         assert pool.grow(1) == ["worker2"]
         rpc.rpc_sync("worker2", speak)
         slow = rpc.rpc_async("worker2", pass_on, ("worker0",))

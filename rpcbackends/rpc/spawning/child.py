@@ -34,6 +34,12 @@ class Order(enum.Enum):
     LEAVE = enum.auto()
 
 
+class RollCall(NamedTuple):
+    """A worker sends it back, to show that it lives."""
+
+    number: int
+
+
 def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> None:
     # The kernel does it, so even a worker that is stuck holding the GIL ends.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
@@ -51,9 +57,12 @@ def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> N
     init_rpc(plan.name, plan.backend, plan.rank, None, plan.options)
     agent = current_agent()
     control.send(agent.me.incarnation)
-    while control.recv() is Order.FINISH_WORK:
-        agent.wait_until_finished(None)
-        control.send(agent.router.activity)
+    while (order := control.recv()) is not Order.LEAVE:
+        if order is Order.FINISH_WORK:
+            agent.wait_until_finished(None)
+            control.send(agent.router.activity)
+        else:
+            control.send(order)
     if find_agent() is agent:
         shutdown()
     # The driver waits for this process, which a forgotten thread must not prolong.

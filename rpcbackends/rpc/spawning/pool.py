@@ -10,7 +10,6 @@ import secrets
 import shutil
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -23,17 +22,16 @@ from rpcbackends.protocol.members import Member
 from rpcbackends.rpc.actors import ActorHandle, build
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 from rpcbackends.rpc.rref import RRef
-from rpcbackends.rpc.spawning.child import Order, Plan
+from rpcbackends.rpc.spawning.child import Order, Plan, RollCall
+from rpcbackends.rpc.spawning.successors import Successors
 from rpcbackends.rpc.spawning.supervisor import Seat, Supervisor
 from rpcbackends.scheduling.signals import shielded
-from rpcbackends.scheduling.waiting import blocking
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
 from rpcbackends.wire.names import display_name
 
 _DRIVER = "driver"
 _MOST_ROUNDS = 16  # of finishing work: a thread that never stops calling cannot win
 _LEAVING_SECONDS = 15.0
-_NEWS_SECONDS = 5.0
 
 
 def spawn(
@@ -115,7 +113,7 @@ class Pool:
         self._backend = backend
         self._start_timeout = start_timeout
         self._seats: list[Seat] = []
-        self._numbers = itertools.count()
+        self._numbers, self._roll_calls = itertools.count(), itertools.count(1)
         self._pid = os.getpid()
         self._is_closed = False
         self._folder = tempfile.mkdtemp(prefix="rpcbackends-")
@@ -162,16 +160,18 @@ class Pool:
             self._wait_until_serving([seat])
             life = make()
             wait = functools.partial(self._wait_until_serving, [seat])
-            successors = RRef(_Successors(life, make, wait)) if self._restarts else None
+            successors = RRef(Successors(life, make, wait)) if self._restarts else None
             handles.append(ActorHandle(life, display_name(cls), successors))
         return handles
 
     @shielded
     def wait(self, workers: Sequence[str] | None = None) -> None:
         """Wait until the workers, or those named, serve again after a loss."""
-        self._wait_until_serving(
-            self._find(self.workers if workers is None else workers)
-        )
+        seats = self._find(self.workers if workers is None else workers)
+        self._wait_until_serving(seats)
+        # One may have died so lately that nothing here knows of it.
+        while not self._call_the_roll(seats):
+            self._wait_until_serving(seats)
 
     @shielded
     def __reduce__(self) -> NoReturn:
@@ -285,6 +285,26 @@ class Pool:
             late = ", ".join(absent())
             raise RpcTimeoutError(f"{late} did not start within {limit:g} s")
 
+    def _call_the_roll(self, seats: list[Seat]) -> bool:
+        """Wait until each has answered or died, and say whether all have answered."""
+        call = RollCall(next(self._roll_calls))
+        asked = {seat: seat.incarnation for seat in seats}
+        for seat in seats:
+            self._supervisor.order(seat, call)
+
+        def has_died(seat: Seat) -> bool:
+            return asked[seat] is None or seat.incarnation != asked[seat]
+
+        def silent() -> list[str]:
+            unheard = (seat for seat in seats if seat.roll_call < call.number)
+            return [seat.plan.name for seat in unheard if not has_died(seat)]
+
+        limit = self._start_timeout
+        if not self._supervisor.changed.wait_for(lambda: not silent(), limit):
+            late = ", ".join(silent())
+            raise RpcTimeoutError(f"{late} did not answer within {limit:g} s")
+        return not any(map(has_died, seats))
+
     def _finish_work(self, seats: list[Seat], everyone: bool) -> None:
         """Wait until they are idle, and no call has moved since they last were."""
         for seat in seats:
@@ -329,33 +349,3 @@ class Pool:
             seat.is_leaving = True
             self._supervisor.kill(seat)
         self._seats = [seat for seat in self._seats if seat not in seats]
-
-
-class _Successors:
-    """On the driver: the actor that a pool's handle now leads to, wherever it is."""
-
-    def __init__(
-        self, life: RRef[None], make: Callable[[], RRef[None]], wait: Callable[[], None]
-    ) -> None:
-        self._life = life
-        self._make = make
-        self._wait = wait
-        self._is_renounced = False
-        self._lock = threading.Lock()
-
-    def renounce(self) -> None:
-        self._is_renounced = True
-
-    def after(self, lost: RRef[None]) -> RRef[None]:
-        agent = current_agent()
-        directory, dead = agent.directory, lost._handle.owner.incarnation
-        # Whoever asks may have noticed the loss before the driver has.
-        agent.group.changed.wait_for(
-            lambda: not directory.is_alive(dead), _NEWS_SECONDS
-        )
-        with blocking(), self._lock:
-            owner = self._life._handle.owner.incarnation
-            if not (directory.is_alive(owner) or self._is_renounced):
-                self._wait()
-                self._life = self._make()
-            return self._life

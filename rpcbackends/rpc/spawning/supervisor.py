@@ -36,6 +36,7 @@ class Seat:
         self.outputs: list[Output] = []
         self.incarnation: int | None = None  # while its process is in the group
         self.activity: int | None = None  # its answer to `FINISH_WORK`
+        self.roll_call = 0  # the last that it has answered
         self.has_served = self.is_leaving = False
         self.why_empty: str | None = None  # for good
 
@@ -55,7 +56,7 @@ class Supervisor:
     def fill(self, seat: Seat) -> None:
         self._ask(self._start, seat)
 
-    def order(self, seat: Seat, order: child.Order) -> None:
+    def order(self, seat: Seat, order: child.Order | child.RollCall) -> None:
         self._ask(self._send, seat, order)
 
     def kill(self, seat: Seat) -> None:
@@ -124,20 +125,22 @@ class Supervisor:
         seat.outputs = [Output(out, name, "stdout"), Output(err, name, "stderr")]
         self._seats.append(seat)
 
-    def _send(self, seat: Seat, order: child.Order) -> None:
+    def _send(self, seat: Seat, order: child.Order | child.RollCall) -> None:
         with contextlib.suppress(OSError):  # it is dead, as we are about to learn
             seat.control.send(order)
 
     def _hear(self, seat: Seat) -> None:
         try:
-            number = seat.control.recv()
+            answer = seat.control.recv()
         except (EOFError, OSError):
             seat.control.close()
             return
-        if seat.incarnation is None:
-            seat.incarnation, seat.has_served = number, True
+        if isinstance(answer, child.RollCall):
+            seat.roll_call = max(seat.roll_call, answer.number)
+        elif seat.incarnation is None:
+            seat.incarnation, seat.has_served = answer, True
         else:
-            seat.activity = number
+            seat.activity = answer
 
     def _kill(self, seat: Seat) -> None:
         if seat in self._seats:
