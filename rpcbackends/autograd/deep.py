@@ -8,6 +8,7 @@ wherever the last reference goes. So the walk breaks every long path into short 
 import threading
 from typing import Any
 
+from rpcbackends.scheduling.signals import finalizer
 from rpcbackends.torch_adapter import Node
 
 LONGEST_PATH = 200  # between two breaks
@@ -28,6 +29,7 @@ class _Children:
     def __init__(self, node: Node) -> None:
         self._edges = [node.next_functions]
 
+    @finalizer
     def __del__(self, freeing: _Freeing = _freeing) -> None:
         # `freeing` is bound early because globals are cleared at interpreter exit.
         if freeing.waiting is not None:

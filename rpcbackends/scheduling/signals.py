@@ -11,6 +11,7 @@ Python has no way to hold its handlers back, so each is called through `_Handler
 """
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import ctypes
 import functools
 import os
@@ -19,7 +20,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
 from rpcbackends.observe.tracebacks import traceback_of
@@ -31,6 +32,9 @@ _SIGACTION_BYTES = 512  # more than the struct takes on any system
 
 # What the main thread must run as soon as it may, given the frame that it is in.
 _pending: dict[object, Callable[[FrameType | None], Any]] = {}
+# By signal, what its handler raised inside a finalizer.
+_rescued: dict[int, BaseException] = {}
+_finalizers: set[CodeType] = set()
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 
 
@@ -45,6 +49,12 @@ def shielded(function: F) -> F:
                 _run_pending(sys._getframe())
 
     return cast(F, shield)
+
+
+def finalizer(function: F) -> F:
+    """Mark a `__del__`, in which Python would print a handler's error and drop it."""
+    _finalizers.add(function.__code__)
+    return function
 
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:
@@ -94,10 +104,38 @@ class _Handler:
         self.own = own
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        own = _raise_rescued if number in _rescued else self.own
         if _is_shielded(frame):
-            _pending[number] = functools.partial(_handle, self.own, number)
+            _pending[number] = functools.partial(_handle, own, number)
+        elif _is_finalizing(frame):
+            _handle_and_rescue(own, number, frame)
         else:
-            _handle(self.own, number, frame)
+            _handle(own, number, frame)
+
+
+def _is_finalizing(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code not in _finalizers:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _handle_and_rescue(
+    own: Callable[..., Any], number: int, frame: FrameType | None
+) -> None:
+    try:
+        _handle(own, number, frame)
+    except BaseException as error:
+        if type(_get_handler(number)) is not _Handler:  # the handler has reset it
+            raise_later(error)
+            return
+        # Nothing of ours runs after a finalizer, so a thread sends the signal again.
+        _rescued[number] = error
+        _thread.start_new_thread(signal.pthread_kill, (threading.get_ident(), number))
+
+
+def _raise_rescued(number: int, frame: FrameType | None) -> None:
+    if number in _rescued:
+        raise _rescued.pop(number)
 
 
 def _handle(own: Callable[..., Any], number: int, frame: FrameType | None) -> None:
@@ -155,3 +193,4 @@ def _unwrapped(handler: Any) -> Any:
 
 
 os.register_at_fork(after_in_child=_pending.clear)
+os.register_at_fork(after_in_child=_rescued.clear)

@@ -1,3 +1,5 @@
+import signal
+import threading
 import weakref
 
 import pytest
@@ -8,8 +10,8 @@ from tests.autograd.support import call, context_count, gradient_of, leaf
 from tests.ranks import on_rank_zero
 
 
-def chain(x):
-    for _ in range(100_000):
+def chain(x, length=100_000):
+    for _ in range(length):
         x = x + 1
     return x
 
@@ -43,4 +45,18 @@ def test_a_deep_graph_that_outlives_its_context_is_freed_with_its_last_tensor():
     del x
     assert watcher() is not None
     del loss
+    assert watcher() is None
+
+
+@on_rank_zero(world_size=1)
+def test_a_ctrl_c_while_a_deep_graph_is_freed_reaches_the_program():
+    x = leaf(1)
+    with autograd.context() as context_id:
+        loss = chain(x, 1000)
+        autograd.backward(context_id, [loss])
+    watcher = weakref.ref(x, lambda _: signal.raise_signal(signal.SIGINT))
+    del x
+    with pytest.raises(KeyboardInterrupt):
+        del loss
+        threading.Event().wait(20)
     assert watcher() is None

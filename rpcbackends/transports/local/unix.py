@@ -20,6 +20,7 @@ import msgpack
 
 from rpcbackends.protocol import packets
 from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.scheduling.signals import finalizer
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.borrowing import PeerArena
@@ -356,6 +357,7 @@ class UnixConnection(Connection):
         if self._slab_views is not None:
             self._slab_views.close()
 
+    @finalizer
     def __del__(self) -> None:
         for descriptor in filter(None, self._descriptors):
             os.close(descriptor)

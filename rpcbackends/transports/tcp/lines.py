@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends.scheduling.signals import finalizer
 from rpcbackends.transports.sockets import hang_up
 
 MAGIC = b"rpcbackends-tcp"
@@ -83,6 +84,7 @@ class Line:
                 hang_up(connected)
         self._on_close(self)
 
+    @finalizer
     def __del__(self) -> None:
         for connected in self._sockets:
             connected.close()
