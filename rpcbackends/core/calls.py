@@ -492,11 +492,11 @@ class Calls:
             raise call.failure()
         payload = call.payload
         del call.payload
-        if not call.hooks and (scalar := payload.scalar()):
-            return scalar[0]
         return self.load(call, payload, call.notes)
 
     def load(self, call: Call, payload: Payload, notes: Notes | None) -> Any:
+        if not call.hooks and (scalar := payload.scalar()):
+            return scalar[0]
         function, worker = call.function, call.peer.member.name
         device_map = self._device_maps.reverse.get(worker)
         if not call.hooks and device_map is None:

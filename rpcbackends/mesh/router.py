@@ -6,7 +6,7 @@ A body is `(name of the message's type, its fields, its value's content, its RRe
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import msgpack
 import msgspec
@@ -17,7 +17,7 @@ from rpcbackends.mesh.peer import Myself, Peer
 from rpcbackends.protocol.chunks import MOST_BUFFERS, writable
 from rpcbackends.protocol.kinds import Kind
 from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import Copies, checked, kind_of, malformed, prepared
+from rpcbackends.protocol.messages import Copies, boxed, encode, kind_of, malformed
 from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.scheduling.signals import shielded
 from rpcbackends.wire.buffers import Missing, pool
@@ -27,6 +27,7 @@ M = TypeVar("M")
 
 _MOST_SMALL_RREFS = 256
 _NO_VALUE = Encoded(None, pool.allocate)
+_COPIES = boxed(Copies)
 # Messages that a graceful shutdown need not outlast.
 _HOUSEKEEPING = frozenset({Kind.CREDIT, Kind.MEMBERSHIP, Kind.SHUTDOWN, Kind.RREF})
 
@@ -39,23 +40,8 @@ class ReferenceCounter(Protocol):
         """Make the RRefs of a message as it arrives, whether or not it is ever read."""
 
 
-@prepared
-class _Copies(NamedTuple):
-    """Much faster to check than its field alone, whose type would be read anew."""
-
-    copies: Copies
-
-
 class HandlerError(Exception):
     """This worker failed on a well-formed message, so its sender is not to blame."""
-
-
-class _Packers(threading.local):
-    def __init__(self) -> None:
-        self.pack = msgpack.Packer().pack
-
-
-_packers = _Packers()
 
 
 class _MissingPayload(Payload):
@@ -78,7 +64,7 @@ class Router:
         self.myself = Myself(directory.me, self.deliver)
         directory.add(self.myself)
         self._directory = directory
-        self._routes: dict[tuple[Kind, str], tuple[type, Callable[..., None]]] = {}
+        self._routes: dict[tuple[Kind, str], tuple[Any, Callable[..., None]]] = {}
         # Until this worker has joined, all but the news of members waits here.
         self._held: list[tuple[Any, ...]] | None = []
         self._holding = threading.RLock()
@@ -88,7 +74,7 @@ class Router:
         self, type: type[M], handler: Callable[[Member, M, Payload], None]
     ) -> None:
         """Readers call `handler`, so it must neither block nor run user code."""
-        self._routes[kind_of[type], type.__name__] = type, handler
+        self._routes[kind_of[type], type.__name__] = boxed(type), handler
 
     @shielded
     def open(self) -> None:
@@ -116,7 +102,7 @@ class Router:
     def tell(self, worker: int, message: Any) -> None:
         """Send housekeeping, which nothing later overtakes. The lost need none."""
         kind = type(message)
-        body = _packers.pack((kind.__name__, message, _NO_VALUE.content, None))
+        body = encode((kind.__name__, message, _NO_VALUE.content, None))
         with contextlib.suppress(WorkerLostError):
             self._directory.peer(worker).send(kind_of[kind], body, (), True)
 
@@ -134,12 +120,12 @@ class Router:
         if len(encoded.buffers) > MOST_BUFFERS:
             raise SerializationError(f"a value has over {MOST_BUFFERS} large tensors")
         name = type(message).__name__
-        body = _packers.pack((name, message, encoded.content, None))
+        body = encode((name, message, encoded.content, None))
         small = peer.is_small(body, encoded.buffers)
         if encoded.references:
             small = small and len(encoded.references) <= _MOST_SMALL_RREFS
             copies = self.references.export(encoded.references, peer.member, small)
-            body = _packers.pack((name, message, encoded.content, copies))
+            body = encode((name, message, encoded.content, copies))
         return body, small
 
     def deliver(
@@ -159,8 +145,9 @@ class Router:
             name, fields, content, copies = msgpack.unpackb(
                 body, use_list=False, strict_map_key=False
             )
-            type, handler = self._routes[kind, name]
-            message: Any = msgspec.convert(fields, type)
+            box, handler = self._routes[kind, name]
+            message = msgspec.convert((fields,), box).value
+            copies = copies and msgspec.convert((copies,), _COPIES).value
         except msgspec.ValidationError as error:
             raise malformed(error) from None
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
@@ -168,7 +155,7 @@ class Router:
                 f"a {kind.name} message is malformed: {error!r:.200}"
             ) from error
         try:
-            rrefs = self.references.adopt(*checked([copies], _Copies)) if copies else ()
+            rrefs = self.references.adopt(copies) if copies else ()
             if buffers:
                 payload = self._with_buffers(peer, content, buffers, rrefs, size)
             else:

@@ -8,6 +8,7 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import msgpack
 import msgspec
 
 from rpcbackends.protocol.kinds import Kind
@@ -23,11 +24,21 @@ Copies = tuple[tuple[Member, Id, Id | None], ...]
 
 kind_of: dict[type, Kind] = {}
 
+# msgspec is the faster, but only msgpack takes a subclass of `str` or of a number.
+encode = msgspec.msgpack.Encoder(
+    enc_hook=lambda value: msgspec.Raw(msgpack.packb(value))
+).encode
+
 
 def prepared(checked_type: M) -> M:
     """Have msgspec study a type now. Its 0.19 crashes if two threads do so at once."""
     msgspec.msgpack.Decoder(checked_type)
     return checked_type
+
+
+def boxed(expected: Any) -> Any:
+    """Return a type that holds one `value`. msgspec studies a bare one at each use."""
+    return prepared(msgspec.defstruct("Box", [("value", expected)], array_like=True))
 
 
 def carried_as(kind: Kind) -> Callable[[M], M]:

@@ -83,13 +83,25 @@ def test_views_agree_and_values_last_exactly_while_held():
     assert min(faults.values()) > SEEDS / 2
 
 
+def cut_one_link(seeds, make_roster):
+    for seed in range(seeds):
+        world = World(seed, 24, make_roster)
+        world.start()
+        world.cut(*world.random.sample(world.workers, 2))
+        world.settle()
+        check(world, killed=0, cuts=1)
+
+
+def test_a_cut_link_costs_one_worker():
+    cut_one_link(10 * SEEDS, RingRoster)
+
+
 def test_the_simulation_catches_a_worker_that_forgets_a_verdict():
     class Forgetful(RingRoster):
         receive = Roster.receive
 
     with pytest.raises(AssertionError, match="more than one worker"):
-        for seed in range(200):
-            check(*history(seed, Forgetful))
+        cut_one_link(3000, Forgetful)  # about one seed in 200 shows it
 
 
 def test_a_worker_whose_neighbours_all_die_finds_new_ones():

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
+import msgspec
 
 from rpcbackends.protocol import packets
 from rpcbackends.protocol.packets import ProtocolError
@@ -76,7 +77,6 @@ class UnixConnection(Connection):
         self._sending = threading.Lock()
         self._loans_lock = threading.Lock()
         self._allowance = 0  # bytes that the packet being read may yet claim
-        self._pack = msgpack.Packer().pack
         self._unsent = b""
         self._unread = b""
 
@@ -169,7 +169,7 @@ class UnixConnection(Connection):
                 views.collect()
             while peer_arena.returned and len(returned) < _LONGEST_LIST:
                 returned.append(peer_arena.returned.popleft())
-        packed = self._pack((returned, table))
+        packed = msgspec.msgpack.encode((returned, table))
         return _LENGTH.pack(len(packed)) + packed
 
     def _parts(self, buffers: Sequence[memoryview], pieces: list[Any]) -> list[Any]:
