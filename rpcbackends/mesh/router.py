@@ -1,6 +1,8 @@
 """Carries typed messages between the parts of this worker and those of its peers.
 
 A body is `(name of the message's type, its fields, its value's content, its RRefs)`.
+A large content travels as the last buffer, so that a receiver with no memory for it can
+still tell which call to fail.
 """
 
 import contextlib
@@ -26,6 +28,7 @@ from rpcbackends.wire.values import Encoded, Payload
 M = TypeVar("M")
 
 _MOST_SMALL_RREFS = 256
+_MOST_BODY_BYTES = 1 << 20
 _NO_VALUE = Encoded(None, pool.allocate)
 _COPIES = boxed(Copies)
 # Messages that a graceful shutdown need not outlast.
@@ -54,6 +57,13 @@ class _MissingPayload(Payload):
         raise SerializationError(self.problem)
 
     load = load_result = scalar = tensors
+
+
+def _unpack_content(data: memoryview) -> Any:
+    try:
+        return msgpack.unpackb(data, use_list=False, strict_map_key=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a value is malformed: {error!r:.200}") from error
 
 
 class Router:
@@ -117,10 +127,14 @@ class Router:
     def pack(self, peer: Peer, message: Any, encoded: Encoded) -> tuple[bytes, bool]:
         """Return a message's body, and whether it is small. It must then be sent."""
         self.activity += 1
-        if len(encoded.buffers) > MOST_BUFFERS:
-            raise SerializationError(f"a value has over {MOST_BUFFERS} large tensors")
         name = type(message).__name__
         body = encode((name, message, encoded.content, None))
+        if len(body) > _MOST_BODY_BYTES and encoded.content:
+            encoded.buffers = [*encoded.buffers, memoryview(encode(encoded.content))]
+            encoded.content = ()
+            body = encode((name, message, (), None))
+        if len(encoded.buffers) > MOST_BUFFERS:
+            raise SerializationError(f"a value has over {MOST_BUFFERS} large tensors")
         small = peer.is_small(body, encoded.buffers)
         if encoded.references:
             small = small and len(encoded.references) <= _MOST_SMALL_RREFS
@@ -187,8 +201,12 @@ class Router:
         why = next((b.why for b in buffers if type(b) is Missing), None)
         try:
             if why is None:
+                if not content:
+                    content, buffers = _unpack_content(buffers[-1]), buffers[:-1]
                 buffers = [writable(buffer) for buffer in buffers]
                 return Payload(content, buffers, rrefs, size, peer is self.myself, peer)
+        except ProtocolError:
+            raise
         except (OSError, MemoryError) as error:
             why = f"it has no memory: {error}"
         payload = _MissingPayload(content, (), (), size, False)

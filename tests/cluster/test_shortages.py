@@ -120,6 +120,30 @@ def test_a_message_too_large_for_its_receiver_fails_alone(cluster, backend):
     leave()
 
 
+def small_tensors(mib):
+    """They need gradients, so they travel inline and not in a stack."""
+    return [torch.ones(4096, requires_grad=True) for _ in range(mib * 64)]
+
+
+@pytest.mark.parametrize("room", [64, 200], ids=["to receive", "to unpack"])
+@starts_itself()
+def test_inline_data_for_which_there_is_no_room_fails_alone(cluster, room):
+    join("hybrid")
+    assert rpc.rpc_sync(1 - cluster.rank, len, (small_tensors(2),)) == 128
+    cluster.barrier()
+    if cluster.rank == 0:
+        with address_space_for(room * MIB):
+            cluster.post("short")
+            cluster.wait("refused")
+    else:
+        cluster.wait("short")
+        with pytest.raises(SerializationError, match="worker0 cannot receive.*memory"):
+            rpc.rpc_sync(0, len, (small_tensors(160),))
+        assert rpc.rpc_sync(0, abs, (-1,)) == 1
+        cluster.post("refused")
+    leave()
+
+
 OUR_OWN_BUG = """
 import os, queue, sys
 from rpcbackends import rpc
