@@ -26,11 +26,12 @@ from rpcbackends.joining.secret import choose_secret, may_listen_anywhere
 from rpcbackends.joining.store import StoreAddress
 from rpcbackends.mesh.connector import HANDSHAKE_SECONDS, Connector
 from rpcbackends.mesh.directory import Directory
-from rpcbackends.mesh.group import Group
+from rpcbackends.mesh.group import THREAD_END_SECONDS, Group
 from rpcbackends.mesh.router import Router
 from rpcbackends.options import LONGEST_SILENCE, RpcBackendOptions
 from rpcbackends.protocol.members import Member
 from rpcbackends.protocol.messages import Ready
+from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.protocol.roster import Roster
 from rpcbackends.transports import Endpoint
 
@@ -218,7 +219,7 @@ class Startup:
                         record.member, seniority, record.address, self._dial_timeout()
                     )
             except OSError as error:
-                self._unreached[record] = error
+                self._note_unreached(record, error)
         if not group.live:
             self._raise_if_any_may_be_alive()
         for record, problem in self._doubtful():
@@ -230,6 +231,16 @@ class Startup:
             roster.finish_dialling()
 
         group.update(conclude)
+
+    def _note_unreached(self, record: Record, error: OSError) -> None:
+        """One that breaks a handshake off may be leaving, and then soon refuses."""
+        self._unreached[record] = error
+        is_answer = isinstance(error, ConnectionRefusedError | ProtocolError)
+        if isinstance(error, ConnectionError) and not is_answer:
+            seconds = min(self._deadline.remaining, THREAD_END_SECONDS)
+            place = record.member, record.address
+            if refusal := self._connector.await_refusal(*place, seconds):
+                self._unreached[record] = refusal
 
     def _doubtful(self) -> Iterator[tuple[Record, OSError]]:
         """Yield the workers that we cannot reach, nor prove to be gone."""
@@ -259,7 +270,7 @@ class Startup:
                 )
         except OSError as error:
             logger.info("%s does not answer: %s", record.name, error)
-            self._unreached[record] = error
+            self._note_unreached(record, error)
             return False
         dialled.connection.close()
         return True

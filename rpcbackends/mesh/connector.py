@@ -120,6 +120,23 @@ class Connector:
             handshake.introduce(conversation, hello, self._secret)
         return conversation
 
+    def await_refusal(
+        self, member: Member, address: str, seconds: float
+    ) -> OSError | None:
+        """Dial until a worker answers. Return the proof if it is gone instead."""
+        deadline = time.monotonic() + seconds
+        while (remaining := deadline - time.monotonic()) > 0:
+            try:
+                # Any other purpose is also refused by one that has given us up.
+                self.dial(member, address, "status", remaining).connection.close()
+                break
+            except ConnectionRefusedError as refusal:
+                return refusal
+            except OSError as error:
+                logger.debug("cannot reach %s yet: %s", member.name, error)
+            time.sleep(_REDIAL_PAUSE)
+        return None
+
     def forget(self, worker: int) -> None:
         offered = self._redialled.pop(worker, None)
         while offered is not None and not offered.empty():

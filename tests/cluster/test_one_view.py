@@ -1,5 +1,6 @@
 """Joins and losses reach everyone, and values are freed whatever their order."""
 
+import itertools
 import logging
 import threading
 
@@ -7,6 +8,7 @@ import pytest
 
 from rpcbackends import rpc
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.protocol import handshake
 from rpcbackends.transports import Kind
 from tests.cluster.support import (
     BACKENDS,
@@ -115,6 +117,33 @@ def join_in_turn(cluster, **options):
         cluster.wait(f"joined {cluster.rank - 1}")
     join("hybrid", dynamic=True, **options)
     cluster.post(f"joined {cluster.rank}")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("spared", [0, 1], ids=["check", "join"])
+@starts_itself()
+def test_a_worker_that_leaves_in_a_handshake_does_not_fail_the_joiner(
+    cluster, backend, spared, monkeypatch
+):
+    handshakes, interview = itertools.count(), handshake.interview
+
+    def stall(conversation, *rest):
+        if next(handshakes) < spared:
+            return interview(conversation, *rest)
+        conversation.hear()
+        cluster.post("in a handshake")
+        conversation.hear()  # until the shutdown closes it
+
+    if cluster.rank == 0:
+        monkeypatch.setattr(handshake, "interview", stall)
+        join(backend, dynamic=True)
+        cluster.post("joined")
+        cluster.wait("in a handshake")
+    else:
+        cluster.wait("joined")
+        join(backend, dynamic=True)
+        assert worker_names() == ["worker1"]
+    rpc.shutdown()
 
 
 def stall_after_the_first(cluster):
