@@ -28,6 +28,10 @@ def test_shape(cluster):
     dist.all_reduce(torch.ones(odd_one(cluster, 4, 4000)))
 
 @trio
+def test_layout(cluster):
+    dist.all_reduce(odd_one(cluster, torch.ones(2, 3), torch.ones(3, 2).t()))
+
+@trio
 def test_reduction(cluster):
     op = odd_one(cluster, dist.ReduceOp.SUM, dist.ReduceOp.MAX)
     dist.all_reduce(torch.ones(4), op)
@@ -201,6 +205,12 @@ def test_sound_delay(cluster):
         cluster.collective_faults.kill("allreduce")
 
 @trio
+def test_sound_fault_on_a_functional_call(cluster):
+    rule = cluster.collective_faults.delay("all_gather_single", seconds=0)
+    functional.all_gather_tensor(torch.ones(1), 0, dist.group.WORLD).wait()
+    assert rule.hits == 1
+
+@trio
 def test_sound_kill(cluster):
     model = DistributedDataParallel(torch.nn.Linear(2, 1))
     if cluster.rank == 2:
@@ -250,6 +260,7 @@ def test_a_mismatch_leads_with_a_table_of_calls_and_lines(run):
     ("test", "aspect", "row"),
     [
         ("shape", "shape", "rank 2  all_reduce(float32, [4000], SUM)"),
+        ("layout", "memory layout", "all_reduce(float32, [2, 3], SUM, strides=[1, 2])"),
         ("reduction", "reduction", "rank 2  all_reduce(float32, [4], MAX)"),
         ("root", "root", "rank 2  broadcast(float32, [4], root=1)"),
         ("operation", "operation", "rank 2  barrier()"),
@@ -296,7 +307,10 @@ def test_an_unmatched_call_fails_though_nobody_waits_for_it(run):
         ("left_out", ["rank 2  (not called)", "rank 2 has finished the test's body"]),
         ("beside_rpc[grpc]", ["rank 0  barrier()"]),
         ("ring_of_receives", ["rank 2  recv(float32, [1], src=0)"]),
-        ("crossed_groups", ["in the group of ranks 0, 1 is", "rank 0  (not called)"]),
+        (
+            "crossed_groups",
+            ["ranks 0, 1 (torch names it '2') is", "rank 0  (not called)"],
+        ),
         ("uneven_ddp", ["rank 2  all_reduce(float32, [3], SUM)"]),
     ],
 )

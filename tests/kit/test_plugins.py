@@ -103,6 +103,7 @@ def test_timeout(cluster):
 
 SEEN = []
 
+@pytest.mark.filterwarnings("error::hypothesis.errors.HypothesisDeprecationWarning")
 @plain
 @settings(max_examples=30, derandomize=False)
 @given(numbers=st.lists(st.integers()))

@@ -25,6 +25,7 @@ class Signature(NamedTuple):
     # Of an all-to-all: the number of elements for, and from, each member.
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()  # if the call takes memory as it lies, out of order
 
 
 class Call(NamedTuple):

@@ -7,7 +7,13 @@ from typing import Self
 
 from rpctest.collectives.signatures import OPERATORS
 
-_OPERATIONS = sorted({name for name, _ in OPERATORS.values()})
+_SYNONYMS = {
+    "all_gather_single": "all_gather_into_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+    "isend": "send",
+    "irecv": "recv",
+}
+_OPERATIONS = sorted({name for name, _ in OPERATORS.values()} | _SYNONYMS.keys())
 
 
 class CollectiveFault:
@@ -29,7 +35,7 @@ class CollectiveFault:
         if skip < 0 or (count is not None and count < 0):
             raise ValueError(f"count and skip cannot be negative: {count}, {skip}")
         self.hits = 0
-        self._operations = operations
+        self._operations = {_SYNONYMS.get(name, name) for name in operations}
         self._action = action
         self._count = count
         self._skip = skip
@@ -45,7 +51,9 @@ class CollectiveFault:
         self._count = 0
 
     def _strike(self, operation: str) -> None:
-        if self._operations and operation not in self._operations:
+        # DTensor and the functional collectives call the coalesced forms.
+        names = operation, operation.removesuffix("_coalesced")
+        if self._operations and self._operations.isdisjoint(names):
             return
         with self._lock:
             self._skip -= 1

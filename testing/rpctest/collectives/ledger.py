@@ -200,6 +200,8 @@ def _disagreement(group: Group, first: Entry, second: Entry) -> str | None:
         return "operation"
     if aspect := _tensor_disagreement(one, other):
         return aspect
+    if one.strides != other.strides:
+        return "memory layout"
     if one.reduction != other.reduction:
         return "reduction"
     if one.root != other.root:

@@ -29,6 +29,7 @@ OPERATORS = {
     "recv_": (RECEIVE, "tensors"),
     "recv_any_source_": (RECEIVE, "tensors"),
 }
+_TAKE_RAW_MEMORY = "allreduce_", "broadcast_", "reduce_"
 
 
 def signature_of(operator: str, arguments: Mapping[str, Any], size: int) -> Signature:
@@ -50,6 +51,9 @@ def signature_of(operator: str, arguments: Mapping[str, Any], size: int) -> Sign
         root=arguments.get("root_rank"),
         peer=arguments.get("dst", arguments.get("src")),
         tag=arguments.get("tag", 0),
+        strides=(
+            _strides_of(tensors[0]) if operator in _TAKE_RAW_MEMORY and tensors else ()
+        ),
     )
     if operator == "alltoall_":
         sends, receives = (
@@ -74,6 +78,17 @@ def tensors_in(value: Any) -> list[Any]:
 
 def _dtype_of(tensor: Any) -> str:
     return "sparse " * tensor.is_sparse + str(tensor.dtype).removeprefix("torch.")
+
+
+def _strides_of(tensor: Any) -> tuple[int, ...]:
+    if (
+        str(tensor.layout) != "torch.strided"
+        or tensor.is_nested
+        or tensor.is_contiguous()
+    ):
+        return ()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tuple(stride for size, stride in steps if size != 1)
 
 
 def _shares(tensor: Any, rows: list[int], size: int) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Shows what each rank called, and from which line."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rpctest.collectives.calls import SEND
 from rpctest.collectives.ledger import Entry, Group, Mismatch
@@ -27,21 +27,24 @@ def describe_mismatch(mismatch: Mismatch) -> str:
     return "\n".join(lines)
 
 
-def describe_unmatched(groups: Iterable[Group]) -> str:
+def describe_unmatched(groups: Sequence[Group]) -> str:
     parts = []
     for group in groups:
+        name = _name(group)
+        if any(name == _name(other) and group.name != other.name for other in groups):
+            name += f" (torch names it {group.name!r})"
         if group.rounds:
             number = min(group.rounds)
             later = len(group.rounds) - 1
             more = f", and so are the {later} after it" if later else ""
             parts.append(
-                f"Collective {number} in {_name(group)} is unmatched{more}:\n"
+                f"Collective {number} in {name} is unmatched{more}:\n"
                 + _round(group, group.rounds[number])
             )
         if group.transfers:
             hidden = len(group.transfers) - _MOST_ROWS
             parts.append(
-                f"Sends and receives in {_name(group)} that are unmatched:\n"
+                f"Sends and receives in {name} that are unmatched:\n"
                 + _table(group, group.transfers[:_MOST_ROWS])
                 + f"\n  and {hidden} more" * (hidden > 0)
             )
@@ -85,6 +88,8 @@ def _call(group: Group, entry: Entry) -> str:
     if len(shapes) > 1 and len(set(shapes)) == 1:
         shapes = [f"{len(shapes)} x {shapes[0]}"]
     parts = [*signature.dtypes, *shapes, signature.reduction]
+    if signature.strides:
+        parts.append(f"strides={list(signature.strides)}")
     if signature.root is not None:
         parts.append(f"root={_rank_at(group, signature.root)}")
     if signature.peer is not None:

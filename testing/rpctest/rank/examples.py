@@ -97,8 +97,7 @@ class Lockstep:
         __tracebackhide__ = True
         if state not in self._ranks_of:
             return execute_once(state, data, **options)
-        from hypothesis import reject
-        from hypothesis.errors import Flaky
+        from hypothesis.errors import Flaky, UnsatisfiedAssumption
 
         value = error = None
         try:
@@ -131,7 +130,7 @@ class Lockstep:
             # On the rank that failed as well: engines tell bugs apart by their type.
             _raise_stand_in(str(results[failed[0]].origin))
         elif any(result.is_rejected for result in results.values()):
-            reject()
+            raise UnsatisfiedAssumption
         if error:
             raise error
         return value
