@@ -207,6 +207,8 @@ class Program:
 
     def shut_down(self):
         """Leave with work under way, all of which must end first."""
+        if self._transient:  # in a dynamic group, nobody waits for the others
+            self._transient.update(range(self._cluster.world_size))
         for _ in range(self.rng.randint(0, 2)):
             route, nap = self._route(), self.rng.choice((0, 0.001, 0.05))
             with self._failing_only_for(route):

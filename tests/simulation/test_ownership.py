@@ -20,6 +20,7 @@ pytestmark = pytest.mark.simulated(seeds=3)
 alone = dist_init(world_size=1, setup_rpc=False)
 HOUR = 3600
 MADE_AT_IMPORT = threading.Lock()
+READ_AT_IMPORT = time.monotonic(), time.time()
 
 
 @dist_init(world_size=2, rpc_options={"rpc_timeout": HOUR})
@@ -31,6 +32,15 @@ def test_an_hours_timeout_passes_in_virtual_time(cluster):
         after = time.monotonic(), time.time(), time.perf_counter_ns() / 1e9
         for start, end in zip(before, after, strict=True):
             assert end - start == pytest.approx(HOUR, abs=1)
+
+
+@alone
+def test_a_clock_read_at_import_is_the_simulators():
+    sleep(HOUR)
+    for before, after in zip(
+        READ_AT_IMPORT, (time.monotonic(), time.time()), strict=True
+    ):
+        assert after - before == pytest.approx(HOUR, abs=5)
 
 
 @alone

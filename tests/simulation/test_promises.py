@@ -37,4 +37,7 @@ def test_a_group_that_workers_join_and_leave(cluster, tmp_path):
         cluster.barrier()
     if rpc.is_initialized():
         program.let_go()
+    if not is_transient:
+        cluster.barrier()  # an owner that leaves takes its values along
+    if rpc.is_initialized():
         program.shut_down()

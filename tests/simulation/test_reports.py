@@ -125,6 +125,7 @@ def test_a_race_shrinks_to_the_one_switch_that_it_needs(session):
     assert "It needs 1 forced switch, of " in report
     (forced,) = re.findall(r"^\* +[\d.]+ ms  rank 0  (.*)", report, re.M)
     assert " in add (test_it.py:" in forced
+    assert story(report).count("ends add") == 2, "the thread that overtook is told too"
 
 
 def test_the_printed_command_tells_the_same_story(session):

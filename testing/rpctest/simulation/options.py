@@ -75,7 +75,9 @@ class Settings:
         try:
             count, kinds = _read_mark(*mark.args, **mark.kwargs) if mark else (1, ())
         except (TypeError, argparse.ArgumentTypeError) as error:
-            pytest.fail(f"the mark is {MARK_HELP}. Here, {error}", pytrace=False)
+            problem = str(error).replace(f"{_read_mark.__name__}()", "it")
+            message = f"the mark is {MARK_HELP}. Here, {problem}"
+            raise pytest.fail.Exception(message, pytrace=False) from None
         first, count = option.rpc_first_seed or 0, option.rpc_seeds or count
         if option.rpc_seed is not None:
             first, count = option.rpc_seed, 1

@@ -18,6 +18,8 @@ from rpctest.simulation.choices import (
 )
 
 _LONGEST_PAUSE = 0.01
+# Longer than any message takes, so that another rank's call can arrive meanwhile.
+_LONG_HOLD, _MOST_LONG_HOLDS, _LONG_HOLD_RATE = 0.06, 1, 0.15
 _LONGEST_LATENCIES = (0, 1e-4, 1e-3, 1e-3, 1e-2, 3e-2)
 _COLLECTIONS_PER_WAKE = (0, 0, 0.003, 0.03)
 _MOST_FAULTS = 3
@@ -178,6 +180,7 @@ class ThreadChoices:
         self._rng = random.Random(f"threads {plan.seed} {tuple(process)}")
         self._strategy = _STRATEGIES[strategy_of(plan.seed)](shared, self._rng)
         self._collections = shared.choice(_COLLECTIONS_PER_WAKE)
+        self._long_holds = 0
 
     def at(
         self, site: Site, is_tests: bool, thread: int, ready: Sequence[int]
@@ -187,6 +190,10 @@ class ThreadChoices:
             return self._script.get((site, visit))
         if move := self._strategy.move(site, visit, is_tests, thread, ready):
             return Switch(self._process, site, visit, *move)
+        may_hold_long = is_tests and thread and self._long_holds < _MOST_LONG_HOLDS
+        if may_hold_long and self._rng.random() * visit < _LONG_HOLD_RATE:
+            self._long_holds += 1
+            return Switch(self._process, site, visit, _LONG_HOLD, None)
         if site.point == Point.WAKE and self._rng.random() < self._collections:
             return Collect(self._process, site, visit)
         return None

@@ -1,14 +1,19 @@
 """The functions of `time`, on the virtual clock."""
 
+import itertools
+import sys
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
+from rpctest.simulation import turns
 from rpctest.simulation.rank import scheduler
-from rpctest.simulation.rank.scheduler import STEP_SECONDS, Scheduler, Waiters, here
+from rpctest.simulation.rank.scheduler import STEP_SECONDS, Waiters, here
+from rpctest.simulation.rank.sites import Zone, nearest
 
 _EPOCH = 1_800_000_000
-_READINGS: dict[str, Callable[[Scheduler], float]] = {
+_READINGS: dict[str, Callable[[Any], float]] = {
     "monotonic": lambda running: running.now,
     "perf_counter": lambda running: running.now,
     "time": lambda running: _EPOCH + running.now,
@@ -16,6 +21,7 @@ _READINGS: dict[str, Callable[[Scheduler], float]] = {
     "thread_time": lambda running: running.steps * STEP_SECONDS,
 }
 _real_sleep = time.sleep
+_EARLY_READINGS_A_SECOND = 1000
 
 
 def sleep(seconds: float) -> None:
@@ -36,10 +42,16 @@ class _Clock:
         self._real = getattr(time, name)
         self._read = _READINGS[name.removesuffix("_ns")]
         self._is_in_nanoseconds = name.endswith("_ns")
+        self._early_readings = itertools.count()
 
     def __call__(self) -> float:
-        if (running := scheduler.active) is None:
-            return self._real()
+        running: Any = scheduler.active
+        if running is None:
+            if nearest(sys._getframe(), Zone.TESTS) is None:
+                return self._real()
+            # The tests are being imported. It moves only so that a loop can end.
+            passed = next(self._early_readings) // _EARLY_READINGS_A_SECOND
+            running = types.SimpleNamespace(now=turns.START + passed, steps=0)
         seconds = self._read(running)
         return round(seconds * 1e9) if self._is_in_nanoseconds else seconds
 

@@ -6,6 +6,7 @@ In a seed that leaves the runtime's lines out, its threads switch at locks and w
 import bdb
 import contextlib
 import importlib
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from rpctest.simulation.rank.sites import Zone, site_of, zones
 _TESTS, _RUNTIME, _LINE = Zone.TESTS, Zone.RUNTIME, Point.LINE
 # The runtime calls these of a value's, as it sends it. They are no part of a story.
 _UNTOLD = ("__", "<")
+_CAN_RESUME = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 # These modules' threads run none of the program's code.
@@ -67,8 +69,9 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
         if (running := scheduling.active) and running.switches_in_the_runtime:
             return _in_runtime
     elif zone is _TESTS:
-        if _is_called_by_the_runtime(frame):
-            _note("starts", frame)
+        if _is_an_entry(frame):
+            is_new = frame.f_lineno == frame.f_code.co_firstlineno
+            _note("starts" if is_new else "resumes", frame)
         return _in_tests
     return None
 
@@ -77,8 +80,8 @@ def _in_tests(frame: FrameType, event: str, argument: object) -> Any:
     if event == "line":
         if scheduler := here():
             scheduler.step(site_of(frame, _LINE), True)
-    elif event == "return" and _is_called_by_the_runtime(frame):
-        _note("ends", frame)
+    elif event == "return" and _is_an_entry(frame):
+        _note("leaves" if frame.f_code.co_flags & _CAN_RESUME else "ends", frame)
     return _in_tests
 
 
@@ -88,13 +91,13 @@ def _in_runtime(frame: FrameType, event: str, argument: object) -> Any:
     return _in_runtime
 
 
-def _is_called_by_the_runtime(frame: FrameType) -> bool:
-    caller = frame.f_back
-    return (
-        caller is not None
-        and zones[caller.f_code.co_filename] is _RUNTIME
-        and _is_told(frame)
-    )
+def _is_an_entry(frame: FrameType) -> bool:
+    """Say whether the runtime, a thread or a pool of threads has called it."""
+    if (caller := frame.f_back) is None or not _is_told(frame):
+        return False
+    zone = zones[caller.f_code.co_filename]
+    is_thread = zone is Zone.SYNCHRONIZATION and caller.f_code.co_name == "run"
+    return zone is _RUNTIME or is_thread
 
 
 def _is_told(frame: FrameType) -> bool:
