@@ -8,6 +8,7 @@ from rpcbackends.core.devices import DeviceMaps
 from rpcbackends.mesh.peer import Myself, Peer
 from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.wire.buffers import pool
+from rpcbackends.wire.copying import PendingCopies
 from rpcbackends.wire.values import Encoded
 
 
@@ -21,7 +22,9 @@ def encode_for_each(
         groups.setdefault(frozenset(device_map.items()), []).append(peer)
     found = {}
     for pairs, group in groups.items():
-        encoded = interruptible(Encoded, value, _allocator(group), dict(pairs) or None)
+        allocate, copies = _allocator(group), PendingCopies()
+        encoded = interruptible(Encoded, value, allocate, dict(pairs) or None, copies)
+        copies.finish()
         found.update(dict.fromkeys(group, encoded))
     return found
 

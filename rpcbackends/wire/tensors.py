@@ -16,6 +16,7 @@ from rpcbackends.torch_adapter import (
 )
 from rpcbackends.wire import jagged, sharing, stacks
 from rpcbackends.wire.buffers import address_of, copy_memory
+from rpcbackends.wire.copying import PendingCopies
 from rpcbackends.wire.dense import DTYPES
 from rpcbackends.wire.descriptions import (
     COMPRESSED,
@@ -40,11 +41,17 @@ _COMPRESSED_NAMES = {layout: name for name, layout in COMPRESSED.items()}
 class TensorWriter:
     """Describes tensors, and copies their data so that later changes do not travel."""
 
-    __slots__ = ("_allocate", "_device_map", "buffers")
+    __slots__ = ("_allocate", "_device_map", "_later", "buffers")
 
-    def __init__(self, allocate: Allocate, device_map: DeviceMap | None) -> None:
+    def __init__(
+        self,
+        allocate: Allocate,
+        device_map: DeviceMap | None,
+        later: PendingCopies | None = None,
+    ) -> None:
         self._allocate = allocate
         self._device_map = device_map
+        self._later = later
         self.buffers: list[memoryview] = []
 
     def describe_all(
@@ -169,7 +176,9 @@ class TensorWriter:
             data = ctypes.string_at(_address(tensor), size) if size else b""
             return dtype, shape, arrangement, data
         buffer = self._new_buffer(size)
-        if as_stored:
+        if as_stored and self._later is not None:
+            self._later.add(buffer, _address(tensor), tensor)
+        elif as_stored:
             copy_memory(address_of(buffer), _address(tensor), size)
         else:
             tensor_over(buffer, tensor.dtype, tensor.shape).copy_(tensor.detach())

@@ -15,6 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from rpcbackends import torch_adapter
 from rpcbackends.errors import RpcError, SerializationError
 from rpcbackends.wire import pickling, unrecorded
+from rpcbackends.wire.copying import PendingCopies
 from rpcbackends.wire.descriptions import COMPUTED, PICKLED, DeviceMap
 from rpcbackends.wire.rebuilding import read_stack, read_tensor
 from rpcbackends.wire.reference import Reference
@@ -33,7 +34,11 @@ class Encoded:
     __slots__ = ("buffers", "content", "references", "tensors")
 
     def __init__(
-        self, value: Any, allocate: Allocate, device_map: DeviceMap | None = None
+        self,
+        value: Any,
+        allocate: Allocate,
+        device_map: DeviceMap | None = None,
+        later: PendingCopies | None = None,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.references: list[Reference] = []
@@ -43,7 +48,7 @@ class Encoded:
         if body is not None and not self.tensors:
             self.content: tuple[Any, ...] = (form, body, ())
             return
-        writer = TensorWriter(allocate, device_map)
+        writer = TensorWriter(allocate, device_map, later)
         try:
             if body is None:
                 self.references = []

@@ -86,7 +86,7 @@ def test_a_receivers_forked_child_keeps_what_it_was_sent():
 
 @on_rank_zero(world_size=3)
 def test_a_broadcast_in_chunks():
-    parts = [torch.randn(3 << 20), *torch.randn(1100, 4200).unbind()]
+    parts = [torch.randn((6 << 20) + 5), *torch.randn(1100, 4200).unbind()]
     parts = [part.clone() for part in parts] + [torch.ones(4000)] * 9
     for joined in broadcast(torch.cat, parts):
         assert torch.equal(joined, torch.cat(parts))
