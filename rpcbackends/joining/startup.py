@@ -26,7 +26,7 @@ from rpcbackends.joining.secret import choose_secret, may_listen_anywhere
 from rpcbackends.joining.store import StoreAddress
 from rpcbackends.mesh.connector import HANDSHAKE_SECONDS, Connector
 from rpcbackends.mesh.directory import Directory
-from rpcbackends.mesh.group import THREAD_END_SECONDS, Group
+from rpcbackends.mesh.group import Group
 from rpcbackends.mesh.router import Router
 from rpcbackends.options import LONGEST_SILENCE, RpcBackendOptions
 from rpcbackends.protocol.members import Member
@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 _TLS_FAILURE = re.compile(
     r"ssl|tls|certificate|verification|socket closed|end of tcp|reset|broken pipe", re.I
 )
+_LEAVING_SECONDS = 3.0  # from a worker's last handshake until it stops listening
 _HIDDEN = (
     "it is on another host and listens only on loopback: start it with "
     "RPCBACKENDS_INTERFACE or the option bind_host"
@@ -234,10 +235,12 @@ class Startup:
 
     def _note_unreached(self, record: Record, error: OSError) -> None:
         """One that breaks a handshake off may be leaving, and then soon refuses."""
-        self._unreached[record] = error
         is_answer = isinstance(error, ConnectionRefusedError | ProtocolError)
-        if isinstance(error, ConnectionError) and not is_answer:
-            seconds = min(self._deadline.remaining, THREAD_END_SECONDS)
+        # A wrong certificate can look the same, and must not cost a wait for each.
+        is_first = not any(self._doubtful())
+        self._unreached[record] = error
+        if isinstance(error, ConnectionError) and is_first and not is_answer:
+            seconds = min(self._deadline.remaining, _LEAVING_SECONDS)
             place = record.member, record.address
             if refusal := self._connector.await_refusal(*place, seconds):
                 self._unreached[record] = refusal
