@@ -334,8 +334,8 @@ def ask_and_shout(worker):
 
 
 def promise():
-    PROMISES.append(torch.futures.Future())
-    return PROMISES[-1]
+    PROMISES.append(future := torch.futures.Future())
+    return future
 
 
 def count_promises():
