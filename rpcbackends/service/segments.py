@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import hashlib
-import os
 import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+
+from rpcbackends.cores import usable_cores
 
 SEGMENT_BYTES = 256 << 10
 _MOST_THREADS = 8
@@ -71,7 +72,7 @@ class SegmentHasher:
     """
 
     def __init__(self) -> None:
-        self._most = min(_usable_cores(), _MOST_THREADS) - 1
+        self._most = min(usable_cores(), _MOST_THREADS) - 1
         self._lock = threading.Lock()
         self._helpers: list[threading.Thread] = []
         self._calls: queue.SimpleQueue[Hashing | None] = queue.SimpleQueue()
@@ -108,9 +109,3 @@ def _help(calls: "queue.SimpleQueue[Hashing | None]") -> None:
     while (hashing := calls.get()) is not None:
         hashing.work()
     calls.put(None)  # for the next helper
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

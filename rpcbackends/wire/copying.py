@@ -1,11 +1,11 @@
 """Captures the large tensors of one value on several cores."""
 
 import contextlib
-import os
 import threading
 
 import torch
 
+from rpcbackends.cores import usable_cores
 from rpcbackends.wire.buffers import address_of, copy_memory
 
 _PIECE_BYTES = 4 << 20
@@ -26,7 +26,7 @@ class PendingCopies:
     def finish(self) -> None:
         """Make them all. No signal may end this while a helper is still writing."""
         size = sum(len(target) for target, _ in self._pieces)
-        count = min(size // _BYTES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS)
+        count = min(size // _BYTES_PER_THREAD, usable_cores(), _MOST_THREADS)
         helpers = []
         with contextlib.suppress(RuntimeError):  # with fewer threads, it takes longer
             for _ in range(count - 1):

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rpcbackends.cores import usable_cores
+
 _TENSORPIPE = "tensorpipe"
 _USAGE_ERROR = 2
 # Each job runs four processes at a time, and keeps two more that have loaded torch.
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n",
         "--jobs",
         type=_positive,
-        default=min(_usable_cores(), _MOST_JOBS_BY_DEFAULT),
+        default=min(usable_cores(), _MOST_JOBS_BY_DEFAULT),
         metavar="N",
         help="cases to run at a time (default: %(default)s)",
     )
@@ -124,12 +126,6 @@ def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
         *(["-k", arguments.k] if arguments.k else []),
         *([] if arguments.backend else ["--all-backends"]),
     ]
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _positive(text: str) -> int:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from rpcbackends.core.current import current_agent, find_agent
+from rpcbackends.cores import usable_cores
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
 from rpcbackends.joining.addresses import LOOPBACK
 from rpcbackends.joining.secret import configured_secret
@@ -183,8 +184,7 @@ class Pool:
         self._check_open()
         threads = None
         if count and "OMP_NUM_THREADS" not in os.environ:
-            cores = len(os.sched_getaffinity(0))
-            threads = max(cores // (len(self.workers) + count), 1)
+            threads = max(usable_cores() // (len(self.workers) + count), 1)
         start_method = multiprocessing.get_start_method()
         settings = self._backend, self._options, threads, self._pid, start_method
         added = [
