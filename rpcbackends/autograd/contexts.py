@@ -53,6 +53,8 @@ class ContextTable:
             raise TypeError(f"context_id must be an int, not {context_id!r:.80}")
         context = self.get(context_id)
         if context is None:
+            if self._agent.stopped:  # by another thread, or a signal's handler
+                raise self._agent.shutdown_error()
             raise RuntimeError(
                 f"Could not find autograd context with id: {context_id}. It has been "
                 f"released, or no call has brought it to {self._agent.me.name}"

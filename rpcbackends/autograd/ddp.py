@@ -18,7 +18,7 @@ from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.state import Context
-from rpcbackends.scheduling.signals import shielded
+from rpcbackends.scheduling.signals import finalize, shielded
 
 _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -56,7 +56,7 @@ def _free_group_last(module: DistributedDataParallel) -> None:
     """
     for name in "reducer", "logger":
         if (holder := getattr(module, name, None)) is not None:
-            keeper = weakref.finalize(holder, lambda _: None, module.process_group)
+            keeper = finalize(holder, lambda _: None, module.process_group)
             keeper.atexit = False
 
 

@@ -8,6 +8,7 @@ from rpcbackends.errors import RpcCancelledError, ShutdownError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.scheduling.outcome import MakeError
+from rpcbackends.scheduling.signals import finalize
 
 logger = RuntimeLogger(insistent_logger(__name__).name)
 
@@ -47,7 +48,7 @@ class UnreadErrors:
             if (holder := reference()) is None or failure.is_read:
                 self._check(failure)
             elif self._holders.pop(failure, None) is not None:
-                weakref.finalize(holder, failure.log_if_unread)
+                finalize(holder, failure.log_if_unread)
 
     def _check(self, failure: Unread) -> None:
         if self._holders.pop(failure, None) is not None:

@@ -19,6 +19,7 @@ import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar, cast
@@ -55,6 +56,14 @@ def finalizer(function: F) -> F:
     """Mark a `__del__`, in which Python would print a handler's error and drop it."""
     _finalizers.add(function.__code__)
     return function
+
+
+class finalize(weakref.finalize):
+    """`weakref.finalize`, marked likewise."""
+
+    @finalizer
+    def __call__(self, _: Any = None) -> Any:
+        return super().__call__()
 
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:

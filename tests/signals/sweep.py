@@ -10,16 +10,21 @@ import sys
 from pathlib import Path
 
 import rpcbackends
+from rpcbackends.scheduling.signals import _is_shielded
 
 EVERY_LINE = os.environ.get("RPCBACKENDS_TEST_SWEEP") == "all"
 PACKAGE = str(Path(rpcbackends.__file__).parent)
 
 
 class Shot:
-    """Signals at the given line, counting those of the package on this thread."""
+    """Signals at the given line, counting those of the package on this thread.
 
-    def __init__(self, line):
+    With `distinct`, a run of shielded lines counts once: its handler runs at its end.
+    """
+
+    def __init__(self, line, distinct=False):
         self.line, self.lines_run, self.place = line, 0, None
+        self._distinct, self._was_shielded = distinct, False
 
     def __enter__(self):
         self._outer = sys.gettrace()
@@ -32,16 +37,20 @@ class Shot:
     def _trace(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "line":
+        if event == "line" and not (self._distinct and self._is_like_the_last(frame)):
             self.lines_run += 1
             if self.lines_run == self.line:
                 self.place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 signal.raise_signal(signal.SIGINT)
         return self._trace
 
+    def _is_like_the_last(self, frame):
+        was_shielded, self._was_shielded = self._was_shielded, _is_shielded(frame)
+        return was_shielded and self._was_shielded
 
-def count_lines(operation):
-    with Shot(None) as shot:
+
+def count_lines(operation, distinct=False):
+    with Shot(None, distinct) as shot:
         operation()
     return shot.lines_run
 

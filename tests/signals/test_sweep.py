@@ -4,10 +4,12 @@ The harness checks each test's RRefs, contexts and threads, and its graceful shu
 """
 
 import asyncio
+import contextlib
 import functools
 import gc
 import itertools
 import signal
+import threading
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import torch
 from rpcbackends import autograd, rpc
 from rpcbackends.errors import ShutdownError
 from rpcbackends.optim import DistributedOptimizer
+from rpcbackends.scheduling.signals import finalize
 from rpcbackends.transports import backend_names
 from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import posting_once_waiting
@@ -217,41 +220,65 @@ def shut_down_if_running(number, frame):
         rpc.shutdown()
 
 
-@pytest.mark.parametrize("backend", backend_names())
-@pytest.mark.parametrize(
-    "operation, handler",
-    [
-        (rpc.shutdown, signal.default_int_handler),
-        (rpc.shutdown, shut_down_if_running),
-        (call, shut_down_if_running),
-        (backward_pass, shut_down_if_running),
-    ],
-    ids=lambda value: value.__name__,
-)
-@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
-def test_a_signal_and_a_shutdown(cluster, backend, operation, handler):
+def sweep_in_new_groups(backend, operation, expected, sample):
+    """Signal rank 0 in an operation, where that ends its part in the group."""
+    cluster = current_cluster()
+
     def in_a_new_group(number, action):
-        join(backend, init_method=f"{cluster.init_method}-{number}", rpc_timeout=30)
+        name = f"{operation.__name__}-{number}"
+        join(backend, init_method=f"{cluster.init_method}-{name}", rpc_timeout=30)
         if cluster.rank == 0:
             call()
-            cluster.post(f"round {number}", action())
+            cluster.post(name, action())
+            lasting_actor.cache_clear()
         if rpc.is_initialized():
             rpc.shutdown()
-        return cluster.wait(f"round {number}")
+        return cluster.wait(name)
 
     def interrupt(line):
-        try:
-            with Shot(line):
-                operation()
-        except KeyboardInterrupt:
-            assert handler is signal.default_int_handler
-        except ShutdownError:
-            assert handler is shut_down_if_running
+        with contextlib.suppress(expected), Shot(line, distinct=True):
+            operation()
 
-    signal.signal(signal.SIGINT, handler)
-    count = in_a_new_group(0, lambda: count_lines(operation))
-    for line in lines_to_hit(count, 4, f"{backend} {handler.__name__}"):
-        in_a_new_group(line, lambda line=line: interrupt(line))
+    count = in_a_new_group(0, lambda: count_lines(operation, distinct=True))
+    for line in lines_to_hit(count, sample, f"{backend} {expected.__name__}"):
+        in_a_new_group(line, functools.partial(interrupt, line))
+
+
+@pytest.mark.parametrize("backend", backend_names())
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+def test_ctrl_c_in_a_shutdown(cluster, backend):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sweep_in_new_groups(backend, rpc.shutdown, KeyboardInterrupt, 4)
+
+
+@pytest.mark.parametrize("backend", backend_names())
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+def test_a_handler_shuts_down(cluster, backend):
+    signal.signal(signal.SIGINT, shut_down_if_running)
+    for operation in rpc.shutdown, *OPERATIONS:
+        sweep_in_new_groups(backend, operation, ShutdownError, 2)
+
+
+@dist_init(world_size=1, setup_rpc=False)
+def test_a_handler_shuts_down_while_gradients_are_read(cluster):
+    signal.signal(signal.SIGINT, shut_down_if_running)
+    for line in itertools.count(1):
+        join("hybrid", init_method=f"{cluster.init_method}-{line}")
+        with autograd.context() as context, contextlib.suppress(ShutdownError):
+            with Shot(line) as shot:
+                assert autograd.get_gradients(context) == {}
+        if shot.place is None:
+            break
+    assert line > 1
+    rpc.shutdown()
+
+
+@dist_init(world_size=1)
+def test_ctrl_c_in_a_finalizer_reaches_the_program(cluster):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        finalize(Echoes(), signal.raise_signal, signal.SIGINT)
+        threading.Event().wait(30)
 
 
 @dist_init(world_size=2)

@@ -7,6 +7,7 @@ import time
 import weakref
 
 from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends.scheduling.signals import finalize
 from rpcbackends.transports.local.arenas import (
     ARENA_BYTES,
     FIRST_SEGMENT,
@@ -24,7 +25,7 @@ class PeerArena:
         if os.fstat(descriptor).st_size != ARENA_BYTES:
             raise OSError("the peer's arena has the wrong size")
         self._descriptor = os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        finalize(self, os.close, self._descriptor).atexit = False
         self._pid = os.getpid()
         self._segments: dict[int, weakref.ref[mmap.mmap]] = {}
         self._warm: dict[int, mmap.mmap] = {}  # mapped though no tensor needs them
@@ -70,7 +71,7 @@ class PeerArena:
             kept = loans.returning_to(self.returned)
         for lease in kept:
             if (anchor := lease()) is not None:
-                weakref.finalize(anchor, self._keep_only, kept).atexit = False
+                finalize(anchor, self._keep_only, kept).atexit = False
         anchor = None
         self._keep_only(kept)
 

@@ -14,6 +14,7 @@ import weakref
 
 import numpy
 
+from rpcbackends.scheduling.signals import finalize
 from rpcbackends.transports.local.arenas import libc
 from rpcbackends.wire.buffers import address_of
 
@@ -28,7 +29,7 @@ class Slab:
         self.descriptor = libc.memfd_create(b"rpcbackends-broadcast", _CLOSE_ON_EXEC)
         if self.descriptor < 0:
             raise OSError(ctypes.get_errno(), "cannot make a file in memory")
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, size)
         self.memory = mmap.mmap(self.descriptor, size)
         self.memory.madvise(mmap.MADV_DONTDUMP)
