@@ -143,7 +143,6 @@ class Agent:
         pickling.restrict(self.allowlist.find_class if self.allowlist else None)
         futures.binders[:] = [extension.bind for extension in self.extensions.values()]
         futures.unread_errors[:] = [self.unread]
-        self._short_turns.begin(self.options.switch_interval)
         self._startup = Startup(
             self.directory,
             self.group,
@@ -154,7 +153,16 @@ class Agent:
             self.options,
         )
         self._startup.join()
+        self._shorten_turns()
         logger.info("%s is at %s", self.me.name, self.address)
+
+    @shielded
+    def _shorten_turns(self) -> None:
+        # Not during start-up: a thread that awaits the GIL wakes once a turn, and on
+        # a crowded host those waits are long.
+        with self._stopping:
+            if not self.stopped:
+                self._short_turns.begin(self.options.switch_interval)
 
     @shielded
     def wait_until_finished(self, timeout: float | None) -> None:

@@ -264,9 +264,9 @@ def test_a_handler_shuts_down_while_gradients_are_read(cluster):
     signal.signal(signal.SIGINT, shut_down_if_running)
     for line in itertools.count(1):
         join("hybrid", init_method=f"{cluster.init_method}-{line}")
-        with autograd.context() as context, contextlib.suppress(ShutdownError):
-            with Shot(line) as shot:
-                assert autograd.get_gradients(context) == {}
+        shot = Shot(line)
+        with autograd.context() as context, contextlib.suppress(ShutdownError), shot:
+            assert autograd.get_gradients(context) == {}
         if shot.place is None:
             break
     assert line > 1
