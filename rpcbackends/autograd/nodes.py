@@ -85,7 +85,7 @@ class Recv(Function):
                 f"autograd context {context_id}. Only the distributed backward() of "
                 "that context can go through it; detach() it for any other use"
             )
-        run.send_back(ctx.origin, [_on_host(gradient) for gradient in gradients])
+        run.send_back(ctx.origin, [_for_sending(gradient) for gradient in gradients])
         return None, None, None
 
 
@@ -95,11 +95,23 @@ def _memory_of(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr()
 
 
-def _on_host(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _for_sending(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is None or gradient.is_meta:
         return gradient
+    if _is_a_slice(gradient):  # as `cat` gives. Its gaps would be made anew
+        gradient = gradient.contiguous()
     # The Send node knows the device, so gradients need no device map.
     return gradient if gradient.is_cpu else gradient.cpu()
+
+
+def _is_a_slice(tensor: torch.Tensor) -> bool:
+    """Whether its gaps are all that keeps it from being contiguous."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_contiguous():
+        return False
+    strides = list(tensor.stride())
+    return strides[-1] == 1 and strides == sorted(strides, reverse=True)
 
 
 class Gate(Function):

@@ -32,6 +32,8 @@ from rpcbackends.wire.descriptions import (
 from rpcbackends.wire.subclasses import as_plain, pickles_itself
 
 INLINE_BYTES = 16 << 10  # up to here, data travels inside the message's header
+# So does a larger tensor while the header stays within this: a buffer costs more.
+_INLINE_ROOM = 48 << 10
 Allocate = Callable[[int], memoryview]
 _Tensor = torch.Tensor
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -41,7 +43,7 @@ _COMPRESSED_NAMES = {layout: name for name, layout in COMPRESSED.items()}
 class TensorWriter:
     """Describes tensors, and copies their data so that later changes do not travel."""
 
-    __slots__ = ("_allocate", "_device_map", "_later", "buffers")
+    __slots__ = ("_allocate", "_device_map", "_later", "_room", "buffers")
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class TensorWriter:
         self._allocate = allocate
         self._device_map = device_map
         self._later = later
+        self._room = _INLINE_ROOM
         self.buffers: list[memoryview] = []
 
     def describe_all(
@@ -169,7 +172,8 @@ class TensorWriter:
             and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
             and (arrangement is None or tensor.is_contiguous())
         )
-        if size <= INLINE_BYTES:
+        if size <= INLINE_BYTES or size <= self._room:
+            self._room -= size
             if not as_stored:
                 like = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
                 tensor = like.copy_(tensor.detach())

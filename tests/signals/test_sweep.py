@@ -83,7 +83,7 @@ def life_of_an_rref():
 
 
 def backward_pass():
-    leaf = torch.ones(5000, requires_grad=True)
+    leaf = torch.ones(15_000, requires_grad=True)
     with autograd.context() as context:
         hidden = rpc.rpc_sync(1, torch.mul, (leaf, 2))
         loss = (rpc.rpc_sync(2, torch.mul, (hidden, 3)) + hidden + leaf).sum()

@@ -8,7 +8,8 @@ import torch
 from rpcbackends import rpc
 from tests.cluster.support import BACKENDS, join, leave, starts_itself
 
-SIZES = [10, 16_385, 17_000, 100_000, 100_001, 1 << 20, 2 << 20, (2 << 20) + 1, 5 << 20]
+SIZES = [10, 16_385, 49_152, 49_153, 100_000, 100_001]
+SIZES += [1 << 20, 2 << 20, (2 << 20) + 1, 5 << 20]
 
 
 def echo(value):

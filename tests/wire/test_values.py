@@ -167,8 +167,19 @@ def test_columns_travel_without_the_rest_of_their_matrix(count):
     assert len(msgpack.packb(encoded.content)) < count * 600 and not encoded.buffers
 
 
+@pytest.mark.parametrize(
+    "sizes, apart",
+    [([49_152], []), ([49_153], [49_153]), ([30_000, 30_001, 10], [30_001])],
+)
+def test_middling_tensors_are_inline_while_the_message_has_room(sizes, apart):
+    value = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+    encoded = Encoded(value, pool.allocate)
+    assert list(map(len, encoded.buffers)) == apart
+    assert all(map(torch.equal, arrive(encoded.content, encoded.buffers), value))
+
+
 def test_tied_weights_in_a_state_dict_travel_once_and_stay_tied():
-    model = torch.nn.Sequential(torch.nn.Embedding(99, 99), torch.nn.Linear(99, 99))
+    model = torch.nn.Sequential(torch.nn.Embedding(199, 199), torch.nn.Linear(199, 199))
     model[1].weight = model[0].weight
     encoded = Encoded(model.state_dict(), pool.allocate)
     assert list(map(len, encoded.buffers)) == [model[0].weight.nbytes]
