@@ -57,9 +57,16 @@ def _all_to_all(
     rank: int, init_method: str, backend: str, count: int, barrier: Any
 ) -> dict[str, Any]:
     rpc, found = _start_and_call(rank, init_method, backend, barrier, range(count))
-    start = time.monotonic()
+    return found | _shut_down(rpc)
+
+
+def _shut_down(rpc: Any) -> dict[str, float]:
+    start, cpu = time.monotonic(), cpu_seconds()
     rpc.shutdown()
-    return {**found, "shutdown_s": time.monotonic() - start}
+    return {
+        "shutdown_s": time.monotonic() - start,
+        "shutdown_cpu_ms": (cpu_seconds() - cpu) * 1e3,
+    }
 
 
 def _start_and_call(
@@ -67,9 +74,9 @@ def _start_and_call(
 ) -> tuple[Any, dict[str, Any]]:
     memory = _private_mib()
     barrier.wait()
-    start = time.monotonic()
+    start, cpu = time.monotonic(), cpu_seconds()
     rpc = join(backend, f"worker{rank}", rank, barrier.parties, init_method).rpc
-    joined = time.monotonic()
+    joined, cpu = time.monotonic(), cpu_seconds() - cpu
     futures = [rpc.rpc_async(peer, echo, (peer,)) for peer in peers]
     if [future.wait() for future in futures] != list(peers):
         raise MeasurementError("a call gave a wrong result")
@@ -77,6 +84,7 @@ def _start_and_call(
     time.sleep(_SETTLING_SECONDS)
     found = {
         "start_s": joined - start,
+        "start_cpu_ms": cpu * 1e3,
         "threads": status_field("Threads"),
         "sockets": sum(1 for _ in open_sockets()),
         "descriptors": len(os.listdir("/dev/fd")),
@@ -105,9 +113,8 @@ def _with_a_loss(
         return found  # and its process ends, with no word to the others
     start = time.monotonic()
     has_heard.wait()
-    heard = time.monotonic()
-    rpc.shutdown()
-    return {**found, "loss_s": heard - start, "shutdown_s": time.monotonic() - heard}
+    found["loss_s"] = time.monotonic() - start
+    return found | _shut_down(rpc)
 
 
 def _private_mib() -> float:

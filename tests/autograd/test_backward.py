@@ -35,6 +35,18 @@ def messages_of_passes():
     return posted[Kind.GRADIENT], posted[Kind.BACKWARD]
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@on_rank_zero()
+def test_the_gradients_of_results_that_were_joined(dim):
+    x = torch.rand(2, 3, 4, requires_grad=True)
+    weights = torch.rand(torch.cat([x, x], dim).shape)
+    first, second = weights.chunk(2, dim)
+    with autograd.context() as context_id:
+        joined = torch.cat([call(1, torch.mul, x, n) for n in (2, 4)], dim)
+        autograd.backward(context_id, [(joined * weights).sum()])
+        assert gradient_of(context_id, x) == (2 * first + 4 * second).tolist()
+
+
 @on_rank_zero(world_size=3)
 def test_one_hop_takes_one_round_trip_and_an_unused_call_none():
     x = leaf(1, 2)

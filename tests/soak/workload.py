@@ -132,7 +132,9 @@ class Caller:
         check(rpc.rpc_sync(self._peer(), echo, (ticket, value)), value)
 
     def large(self, ticket):
-        tensor = torch.full((self._random.choice([10_000, 20_000, 300_000]),), float(ticket))
+        tensor = torch.full(
+            (self._random.choice([10_000, 20_000, 300_000]),), float(ticket)
+        )
         check(rpc.rpc_sync(self._peer(), echo, (ticket, tensor)), tensor)
 
     def raising(self, ticket):
