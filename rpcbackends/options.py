@@ -118,10 +118,11 @@ class RpcBackendOptions:
         """Raise an error that names the first setting that makes no sense."""
         for name in ("rpc_timeout", "reconnect_grace", "switch_interval"):
             check_seconds(name, getattr(self, name))
-        if self.switch_interval and not 1e-5 <= self.switch_interval <= 1:
+        interval = self.switch_interval
+        if interval is True or (interval and not 1e-5 <= interval <= 1):
             raise ValueError(
                 "switch_interval must be from 0.00001 to 1 second, or 0 to leave "
-                f"Python's alone, not {self.switch_interval!r}"
+                f"Python's alone, not {interval!r}"
             )
         check_seconds("init_timeout", self.init_timeout, allow_zero=False)
         if self.silence_timeout is not None:

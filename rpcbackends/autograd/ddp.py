@@ -56,7 +56,7 @@ def _free_group_last(module: DistributedDataParallel) -> None:
     """
     for name in "reducer", "logger":
         if (holder := getattr(module, name, None)) is not None:
-            keeper = finalize(holder, lambda _: None, module.process_group)
+            keeper = finalize(holder, id, module.process_group)
             keeper.atexit = False
 
 

@@ -24,6 +24,7 @@ from rpcbackends.transports.sockets import split_address
 
 # An address does not say which of these a `hybrid` worker has behind its port.
 _OVER_TCP = "tcp", "grpc"
+_TLS_HINT = "If the group has TLS, set the same RPCBACKENDS_TLS_ variables here"
 
 
 def local_addresses() -> list[str]:
@@ -71,6 +72,8 @@ class Inquirer:
             try:
                 status = self._ask_by(self._ways[1], address)
             except OSError:
+                if self._endpoint.tls is None:
+                    raise ConnectionError(f"{error}. {_TLS_HINT}") from None
                 raise error from None
             del self._ways[0]
             return status

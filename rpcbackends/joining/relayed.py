@@ -2,9 +2,6 @@
 
 import json
 
-import torch.distributed as dist
-
-from rpcbackends.errors import RpcError
 from rpcbackends.joining.rendezvous import Record, Rendezvous
 
 
@@ -68,13 +65,16 @@ class RelayedRendezvous(Rendezvous):
         return answers
 
     def report_connected(self) -> None:
-        self._count_connected(1)
+        with self._reaching_the_store():
+            self._store.set(f"{self._digest}/connected/{self._point.rank}", "")
+            self._store.add(f"{self._digest}/connected", 1)
 
     def count_unconnected(self) -> int:
-        return (self._point.world_size or 0) - self._count_connected(0)
+        with self._reaching_the_store():
+            count = self._store.add(f"{self._digest}/connected", 0)
+        return (self._point.world_size or 0) - count
 
-    def _count_connected(self, more: int) -> int:
-        try:
-            return self._store.add(f"{self._digest}/connected", more)
-        except dist.DistError as error:
-            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
+    def unconnected(self) -> list[int]:
+        with self._reaching_the_store():
+            found = self._read_each(f"{self._digest}/connected")
+        return [r for r in range(self._point.world_size or 0) if r not in found]

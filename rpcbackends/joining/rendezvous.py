@@ -6,6 +6,7 @@ a new incarnation, so a rank whose digest is the same is certainly alive and cur
 """
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -190,7 +191,7 @@ class Rendezvous:
     def exchange(self, mine: Record, listen: Callable[[], str]) -> list[str]:
         """Return what `listen` gives on each rank. If it fails on one, all raise."""
         ranks = range(mine.world_size or 0)
-        try:
+        with self._reaching_the_store():
             try:
                 self._announce({"address": listen()})
             except Exception as error:
@@ -206,8 +207,6 @@ class Rendezvous:
                 self._missing = set(ranks) - answers.keys()
                 if not self._missing:
                     break
-        except dist.DistError as error:
-            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
         return [answers[rank]["address"] for rank in ranks]
 
     def _announce(self, answer: dict[str, str]) -> None:
@@ -215,6 +214,25 @@ class Rendezvous:
 
     def _read_answers(self) -> dict[int, dict[str, str]]:
         return {r: json.loads(a) for r, a in self._read_each(self._digest).items()}
+
+    def report_failure(self, why: str) -> None:
+        """Tell rank 0, which would wait for a worker that cannot connect."""
+        with contextlib.suppress(dist.DistError):  # then rank 0 has given up too
+            self._store.set(f"{self._digest}/failed", why)
+
+    def raise_if_any_failed(self) -> None:
+        key = f"{self._digest}/failed"
+        with self._reaching_the_store():
+            if self._store.check([key]):
+                why = self._store.get(key).decode()
+                raise RpcError(f"the group cannot start. {why}")
+
+    @contextlib.contextmanager
+    def _reaching_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError as error:
+            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
 
     def _linger(self) -> None:
         """Keep our store up until the others have read why the start failed."""
@@ -245,7 +263,7 @@ class Rendezvous:
             except dist.DistError as error:
                 logger.info("lost the rendezvous, and will try again: %s", error)
         earlier: list[Record] = []
-        try:
+        with self._reaching_the_store():
             if self._store.check(["rank/0"]):  # or we would form a second group
                 self._raise_conflict(mine, Record.decode(self._store.get("rank/0")))
             for slot in itertools.count():
@@ -256,8 +274,6 @@ class Rendezvous:
                     break
                 vet(record)
                 earlier.append(record)
-        except dist.DistError as error:
-            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
         return earlier
 
 

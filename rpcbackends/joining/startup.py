@@ -93,6 +93,8 @@ class Startup:
         if backend == "hybrid" and options.between_hosts != "tcp":
             # In the backend's name, on which all must agree.
             backend += f" (with between_hosts={options.between_hosts})"
+        if options.tls is not None and point.world_size is not None:
+            backend += " (with TLS)"  # a dynamic group's records may be stale
         self._record = Record(
             *group.me, point.world_size, backend, addresses.loopback_identity(), route
         )
@@ -135,7 +137,7 @@ class Startup:
             peers = list(group.live.items())
             return [peer.member.rank for id, peer in peers if id not in self._ready]
 
-        self._wait_for(lambda: _to_do(absent(), "connect"))
+        self._wait_for(lambda: _to_do(absent(), "connect"), self._hear_of_failures)
         # Nobody is ready until the store is closed, so its address is free for reuse
         # by the time that any `init_rpc` returns.
         self._rendezvous.close()
@@ -149,24 +151,43 @@ class Startup:
         for record in records[:rank]:
             if record.id in group.ring.neighbours:
                 self._connect_or_fail(record)
-        rendezvous.report_connected()
         if rank:
+            rendezvous.report_connected()
             rendezvous.close()
         else:
-            for _ in self._deadline.attempts(lambda: "every rank to connect"):
-                self._raise_if_any_is_lost()
-                if not rendezvous.count_unconnected():
-                    break
-            rendezvous.close()
-            self._on_ready(group.me, Ready(), None)
+            self._await_the_ring(records[-1], rendezvous)
 
         def awaited() -> str:
+            # Rank 0 alone judges a loss, so that all start or none does.
+            is_first_lost = rank and records[0].id not in group.live
             if self._ready:
                 return ""
-            self._raise_if_any_is_lost()
-            return "every rank to connect"
+            if is_first_lost:
+                raise self._directory.lost_error(records[0].id)
+            return "every rank to connect (rank 0 names those that have not)"
 
         self._wait_for(awaited)
+
+    def _await_the_ring(self, last: Record, rendezvous: RelayedRendezvous) -> None:
+        # Every other rank is dialled by the next, and any may be called later.
+        with self._dialling(last) as timeout:
+            place = last.member, last.address
+            self._connector.dial(*place, "check", timeout).connection.close()
+        rendezvous.report_connected()
+        for _ in self._deadline.attempts(
+            lambda: _to_do(rendezvous.unconnected(), "connect")
+        ):
+            self._raise_if_any_is_lost()
+            self._hear_of_failures()
+            if not rendezvous.count_unconnected():
+                break
+        rendezvous.close()
+        self._on_ready(self._group.me, Ready(), None)
+
+    def _hear_of_failures(self) -> None:
+        """Rank 0 keeps the store until all are connected, and its failure spreads."""
+        if self._record.rank == 0:
+            self._rendezvous.raise_if_any_failed()
 
     def _raise_if_any_is_lost(self) -> None:
         for peer in list(self._directory.by_id.values()):
@@ -280,11 +301,22 @@ class Startup:
 
     def _connect_or_fail(self, record: Record) -> None:
         try:
-            with _naming(record):
-                timeout = self._deadline.remaining
+            with self._dialling(record) as timeout:
                 self._connector.join(
                     record.member, record.rank, record.address, timeout
                 )
+        except RpcError as error:
+            # Or else rank 0 is a peer already, and hears our goodbye.
+            if record.rank == 0 or self._group.is_ring:
+                self._rendezvous.report_failure(f"{self._record.name}: {error}")
+            raise
+
+    @contextlib.contextmanager
+    def _dialling(self, record: Record) -> Iterator[float]:
+        """Give the time that is left, and explain a failure."""
+        try:
+            with _naming(record):
+                yield self._deadline.remaining
         except OSError as error:
             self._deadline.check(lambda: f"rank {record.rank} to answer")
             raise self._unreachable(record, error) from None
@@ -295,7 +327,9 @@ class Startup:
             return AuthenticationError(f"{problem}. Check the certificates of both")
         return WorkerLostError(problem, record.name)
 
-    def _wait_for(self, awaited: Callable[[], str]) -> None:
+    def _wait_for(
+        self, awaited: Callable[[], str], each_second: Callable[[], None] = lambda: None
+    ) -> None:
         group, deadline = self._group, self._deadline
 
         def is_done() -> bool:
@@ -304,6 +338,7 @@ class Startup:
             return not awaited()
 
         while not group.changed.wait_for(is_done, min(deadline.remaining, 1)):
+            each_second()
             deadline.check(awaited)
 
     def _listen(self, records: list[Record]) -> str:

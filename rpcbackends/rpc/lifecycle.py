@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import clear_agent, current_agent, find_agent, set_agent
-from rpcbackends.errors import RpcError
+from rpcbackends.errors import RpcError, WorkerLostError
 from rpcbackends.joining import store
 from rpcbackends.observe.report import report_failure
 from rpcbackends.observe.tracebacks import attempt
@@ -24,6 +24,7 @@ from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, Transport, load_transport
 
 _WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")
+_QUOTED = re.compile(r"it could not start \(WorkerLostError: (.*)\)$")
 _EXIT_PATIENCE = 0.5
 
 _starting = threading.Lock()
@@ -99,8 +100,15 @@ def _start(
     try:
         interruptible(agent.start)
     except BaseException as error:
-        _stop(agent, f"it could not start ({_summary(error)})")
+        _stop(agent, f"it could not start ({_summary(_first_failure(error))})")
         raise
+
+
+def _first_failure(error: BaseException) -> BaseException:
+    """A failure passes from worker to worker, and each would quote the last."""
+    if isinstance(error, WorkerLostError) and (quoted := _QUOTED.search(str(error))):
+        return WorkerLostError(quoted[1])
+    return error
 
 
 @shielded

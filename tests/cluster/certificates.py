@@ -23,12 +23,12 @@ class Authority:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self.path = self._sign(name, self._key, x509.BasicConstraints(True, None), 1)
 
-    def certify(self, name, days=1, trusting=None):
+    def certify(self, name, days=1, trusting=None, addresses=_ADDRESSES):
         key = ec.generate_private_key(ec.SECP256R1())
         key_path = self._folder / f"{name}.key"
         form = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         key_path.write_bytes(key.private_bytes(_PEM, *form))
-        names = [x509.IPAddress(ipaddress.ip_address(text)) for text in _ADDRESSES]
+        names = [x509.IPAddress(ipaddress.ip_address(text)) for text in addresses]
         path = self._sign(name, key, x509.SubjectAlternativeName(names), days)
         return Tls((trusting or self).path, path, key_path)
 

@@ -19,5 +19,6 @@ def certificates(tmp_path_factory):
         "member": ours.certify("member"),
         "uncertified": theirs.certify("uncertified", trusting=ours),
         "expired": ours.certify("expired", days=-1),
+        "misnamed": ours.certify("misnamed", addresses=["127.0.0.9"]),
         "distrustful": ours.certify("distrustful", trusting=theirs),
     }

@@ -92,11 +92,11 @@ def test_a_wrong_secret(cluster, backend):
 def test_a_wrong_secret_in_a_fixed_group(cluster):
     log = Log()
     with pytest.raises(RpcError) as raised:
-        join("grpc", secret=SECRET + str(cluster.rank), init_timeout=6)
+        join("grpc", secret=SECRET + str(cluster.rank))
     if cluster.rank == 1:
         assert raised.type is AuthenticationError
     else:
-        assert "waiting for rank 1 to connect" in str(raised.value)
+        raised.match("worker1: .* do not have the same secret")
         assert log.lines("does not have the same secret", logging.WARNING)
 
 
@@ -111,6 +111,23 @@ def test_a_wrong_certificate(cluster, backend, certificates):
             join(backend, dynamic=True)
 
     withstand(cluster, backend, intrude, tls=certificates["member"])
+
+
+@pytest.mark.parametrize("backend", ["hybrid", "tcp"])
+@starts_itself(world_size=3)
+def test_a_fixed_group_waits_for_no_rank_with_the_wrong_tls(
+    cluster, backend, certificates
+):
+    def join_with(last, name):
+        tls = last if cluster.rank == 2 else certificates["member"]
+        join(backend, tls=tls, init_method=f"{cluster.init_method}-{name}")
+
+    with pytest.raises(RpcError, match=r"differ in backend.*\(with TLS\)"):
+        join_with(None, "none")
+    with pytest.raises(RpcError) as raised:
+        join_with(certificates["distrustful"], "distrustful")
+    if cluster.rank != 1:
+        raised.match("(?i)certificate")
 
 
 @starts_itself(world_size=1)

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -101,6 +102,40 @@ def test_a_ring_that_cannot_start_says_why_on_every_rank(cluster):
         ports = [taken.getsockname()[1]] if cluster.rank == 7 else None
         with pytest.raises((RpcError, OSError), match="ports .* are taken"):
             join("tcp", init_timeout=90, ports=ports)
+
+
+@starts_itself(world_size=RING)
+def test_a_ring_does_not_start_if_nobody_can_dial_its_last_rank(cluster, certificates):
+    tls = certificates["misnamed" if cluster.rank == RING - 1 else "member"]
+    with pytest.raises(RpcError) as raised:
+        join("tcp", tls=tls)
+    assert str(raised.value).count("could not start") <= 2
+    if cluster.rank == 0:
+        raised.match(f"worker{RING - 1}.*certificate")
+
+
+def stop_before_connecting(cluster):
+    def stop(connection, peer):
+        cluster.wait("go on")
+        return connection
+
+    return stop
+
+
+@starts_itself(world_size=RING)
+def test_rank_zero_names_the_rank_that_a_ring_awaits(cluster, caplog):
+    if cluster.rank == RING - 1:
+        join("hybrid", wrap_connection=stop_before_connecting(cluster))
+    elif cluster.rank:
+        join("hybrid")
+    else:
+        with ThreadPoolExecutor() as pool:
+            joining = pool.submit(join, "hybrid")
+            awaited = f"waiting for rank {RING - 1} to connect"
+            cluster.wait_until(lambda: awaited in caplog.text, "the warning", 90)
+            cluster.post("go on")
+            joining.result()
+    leave()
 
 
 @pytest.mark.parametrize("backend", ["hybrid", "tcp"])

@@ -44,7 +44,13 @@ def test_a_protection_is_never_silently_off(monkeypatch, name, text):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"secret": ""}, {"use_local_secret": "false"}, {"switch_interval": 5}]
+    "setting",
+    [
+        {"secret": ""},
+        {"use_local_secret": "false"},
+        {"switch_interval": 5},
+        {"switch_interval": True},
+    ],
 )
 def test_an_option_that_would_mislead_is_refused(setting):
     with pytest.raises((ValueError, TypeError), match=next(iter(setting))):
