@@ -62,10 +62,13 @@ def test_gauges(cluster):
         with autograd.context():
             rref = rpc.remote(1, torch.ones, (1,))
             rref.to_here()
+            cluster.wait_until(lambda: not rpc.calls_in_flight(), "`remote`'s answer")
             futures = [rpc.rpc_async(1, support.block) for _ in range(3)]
             assert (gauge("calls_in_flight"), gauge("held_rrefs")) == (3, 1)
+            cluster.post("called")
             torch.futures.wait_all(futures)
     else:
+        cluster.wait("called")  # the RRef's own messages pass through the queue too
         cluster.wait_until(lambda: gauge("queued_calls") == 2, "two calls to queue")
         assert (gauge("owned_rrefs"), gauge("autograd_contexts")) == (1, 1)
         support.release()
