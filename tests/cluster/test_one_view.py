@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import select
 import threading
 
 import pytest
@@ -134,6 +135,24 @@ def test_a_worker_that_leaves_in_a_handshake_does_not_fail_the_joiner(
         cluster.post("in a handshake")
         conversation.hear()  # until the shutdown closes it
 
+    leave_as_another_joins(cluster, backend, stall, monkeypatch)
+
+
+@starts_itself()
+def test_nor_does_a_hybrid_worker_that_leaves_before_its_greeting(cluster, monkeypatch):
+    def stall(conversation, *rest):
+        poller = select.poll()
+        poller.register(conversation.connection.descriptor(), select.POLLIN)
+        poller.poll()
+        cluster.post("in a handshake")
+        poller.modify(conversation.connection.descriptor(), select.POLLHUP)
+        poller.poll()
+        raise ConnectionError("closed by the shutdown")
+
+    leave_as_another_joins(cluster, "hybrid", stall, monkeypatch)
+
+
+def leave_as_another_joins(cluster, backend, stall, monkeypatch):
     if cluster.rank == 0:
         monkeypatch.setattr(handshake, "interview", stall)
         join(backend, dynamic=True)

@@ -322,6 +322,8 @@ class UnixConnection(Connection):
                 self._socket, len(_GREETING), 1
             )
             try:
+                if not greeting:  # as from a worker that is just leaving
+                    raise ConnectionError("the other end closed the socket")
                 if greeting != _GREETING:
                     raise ProtocolError("that is no hybrid worker")
                 self._open_peer_arena(descriptors)
