@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import logging
 import re
 import socket
@@ -257,10 +258,12 @@ class Startup:
     def _note_unreached(self, record: Record, error: OSError) -> None:
         """One that breaks a handshake off may be leaving, and then soon refuses."""
         is_answer = isinstance(error, ConnectionRefusedError | ProtocolError)
+        # The latter is how a socket that was reset refuses to name its peer.
+        is_broken = isinstance(error, ConnectionError) or error.errno == errno.ENOTCONN
         # A wrong certificate can look the same, and must not cost a wait for each.
         is_first = not any(self._doubtful())
         self._unreached[record] = error
-        if isinstance(error, ConnectionError) and is_first and not is_answer:
+        if is_broken and is_first and not is_answer:
             seconds = min(self._deadline.remaining, _LEAVING_SECONDS)
             place = record.member, record.address
             if refusal := self._connector.await_refusal(*place, seconds):

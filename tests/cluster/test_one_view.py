@@ -1,5 +1,6 @@
 """Joins and losses reach everyone, and values are freed whatever their order."""
 
+import errno
 import itertools
 import logging
 import select
@@ -150,6 +151,22 @@ def test_nor_does_a_hybrid_worker_that_leaves_before_its_greeting(cluster, monke
         raise ConnectionError("closed by the shutdown")
 
     leave_as_another_joins(cluster, "hybrid", stall, monkeypatch)
+
+
+@starts_itself()
+def test_nor_does_a_reset_that_shows_as_an_unconnected_socket(cluster, monkeypatch):
+    def stall(conversation, *rest):
+        cluster.post("in a handshake")
+        conversation.hear()
+
+    def be_reset_once(conversation, *rest):
+        monkeypatch.undo()
+        with pytest.raises(ConnectionError):
+            conversation.hear()
+        raise OSError(errno.ENOTCONN, "as from getpeername")
+
+    monkeypatch.setattr(handshake, "introduce", be_reset_once)
+    leave_as_another_joins(cluster, "tcp", stall, monkeypatch)
 
 
 def leave_as_another_joins(cluster, backend, stall, monkeypatch):
