@@ -252,6 +252,18 @@ def fsdp_mesh(group: Any) -> Any:
     return group.mesh_info.mesh
 
 
+# Random generators
+
+
+def generator_state(generator: torch.Generator) -> torch.Tensor:
+    """Like `get_state`, for a generator that other threads may use.
+
+    That one makes its tensor with the generator locked. Python 3.11 may collect garbage
+    there and let in a thread that waits for the lock with the GIL held, for ever.
+    """
+    return generator.clone_state().get_state()
+
+
 # Checkpoints
 
 _CHECKPOINTS = "A checkpoint in a context"

@@ -20,6 +20,7 @@ from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.tapes import Forbidder, Player, Recorder, this_thread
 from rpcbackends.scheduling import waiting
+from rpcbackends.torch_adapter import generator_state
 
 
 class _Taped:
@@ -35,7 +36,7 @@ class _Taped:
         devices = {item.device for item in inputs if isinstance(item, torch.Tensor)}
         generators = {draws.default_generator(device) for device in devices}
         generators -= {None, torch.default_generator}
-        self._device_states = {found: found.get_state() for found in generators}
+        self._device_states = {found: generator_state(found) for found in generators}
 
     def forward(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._outer else self._watcher.watching()
@@ -45,7 +46,7 @@ class _Taped:
             return self._function(*args, **kwargs)
         with contextlib.ExitStack() as undo:
             for generator, state in self._device_states.items():
-                undo.callback(draws.restore, generator, generator.get_state())
+                undo.callback(draws.restore, generator, generator_state(generator))
                 draws.restore(generator, state)
             with Player(self._start).watching():
                 return self._function(*args, **kwargs)

@@ -15,6 +15,7 @@ import torch
 
 from rpcbackends import torch_adapter
 from rpcbackends.scheduling.signals import shielded
+from rpcbackends.torch_adapter import generator_state
 from rpcbackends.wire.dense import dense_bytes
 
 Operator = Any
@@ -82,9 +83,9 @@ class Operation:
         """Run it. Return its draw and result, and whether another thread drew too."""
         if not self.takes_generator:
             return *self._record_opaque(), False
-        draw, result = self._run_from(self.shared.get_state())
+        draw, result = self._run_from(generator_state(self.shared))
         with _lock:
-            if same_state(self.shared.get_state(), draw.before):
+            if same_state(generator_state(self.shared), draw.before):
                 self.shared.set_state(draw.after)
                 return draw, result, False
         # The other thread has used these very numbers. But a mode below ours may
@@ -105,11 +106,11 @@ class Operation:
         if draw.is_empty or self._is_known_not_to_draw():
             return self.run()
         with _lock:
-            current = self.shared.get_state()
+            current = generator_state(self.shared)
             self.shared.set_state(draw.before)
             try:
                 result = self.run()
-                reached = self.shared.get_state()
+                reached = generator_state(self.shared)
             finally:
                 self.shared.set_state(current)
         # Equal states prove nothing, as another thread may have drawn both times.
@@ -135,12 +136,12 @@ class Operation:
 
     def _record_opaque(self) -> tuple[Draw, Any]:
         if self._is_known_not_to_draw():
-            state = self.shared.get_state()
+            state = generator_state(self.shared)
             return Draw(state, state), self.run()
         with _lock:
-            before = self.shared.get_state()
+            before = generator_state(self.shared)
             result = self.run()
-            after = self.shared.get_state()
+            after = generator_state(self.shared)
         draw = Draw(
             before, after, None if same_state(before, after) else _sample(result)
         )

@@ -16,6 +16,7 @@ from rpcbackends.autograd.draws import (
     restore,
     same_state,
 )
+from rpcbackends.torch_adapter import generator_state
 
 
 class Position(NamedTuple):
@@ -105,7 +106,7 @@ class Player(Watcher):
         self._offset += 1
         shared = operation.shared
         if shared is torch.default_generator:
-            self._was_seeded |= same_state(shared.get_state(), draw.before)
+            self._was_seeded |= same_state(generator_state(shared), draw.before)
             return operation.repeat(draw)
         result = operation.repeat(draw)
         restore(shared, draw.after)  # for kernels that draw where no mode can see
@@ -113,7 +114,7 @@ class Player(Watcher):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        state = torch.default_generator.get_state()
+        state = generator_state(torch.default_generator)
         try:
             with super().watching():
                 yield

@@ -208,7 +208,7 @@ def _sources(loader: Loader) -> list[dict[str, Any]]:
     for part in _parts(loader):
         sources.append(source := {})
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
-            source["generator"] = generator.get_state()
+            source["generator"] = randomness.state_of(generator)
         if hasattr(part, "set_epoch") and type(getattr(part, "epoch", None)) is int:
             source["epoch"] = part.epoch
     return sources

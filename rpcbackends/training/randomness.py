@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rpcbackends.torch_adapter import generator_state
+
 Generator = (
     torch.Generator
     | random.Random
@@ -26,7 +28,7 @@ def state_of(generator: Generator) -> Any:
         return generator.get_state(legacy=False)
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return generator.get_state()
+    return generator_state(generator)
 
 
 def set_state(generator: Generator, state: Any) -> None:
@@ -41,12 +43,12 @@ def set_state(generator: Generator, state: Any) -> None:
 
 
 def capture_global() -> dict[str, Any]:
-    on_cuda = torch.cuda.is_initialized()
+    on_cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if on_cuda else [],
+        "torch": generator_state(torch.default_generator),
+        "cuda": list(map(generator_state, on_cuda)),
     }
 
 

@@ -58,4 +58,5 @@ class Watch:
 
 def _fingerprint() -> Any:
     of_numpy = pickle.dumps(np.random.get_state(legacy=False))
-    return random.getstate(), of_numpy, torch.get_rng_state().numpy().tobytes()
+    of_torch = randomness.state_of(torch.default_generator).numpy().tobytes()
+    return random.getstate(), of_numpy, of_torch

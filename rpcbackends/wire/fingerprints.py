@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from rpcbackends.torch_adapter import OPERATOR_TYPES
+from rpcbackends.torch_adapter import OPERATOR_TYPES, generator_state
 from rpcbackends.wire.code import nested_code
 from rpcbackends.wire.dense import dense_bytes
 from rpcbackends.wire.reference import Reference
@@ -46,6 +46,8 @@ class _Hasher(cloudpickle.Pickler):
             return obj.code
         if isinstance(obj, torch.jit.ScriptModule):
             return [id(obj), obj.state_dict(keep_vars=True)]
+        if isinstance(obj, torch.Generator):
+            return [str(obj.device), generator_state(obj)]
         if not isinstance(obj, torch.Tensor):
             return None
         self.requires_grad |= obj.requires_grad

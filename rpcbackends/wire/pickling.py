@@ -48,6 +48,8 @@ class NamingPickler(cloudpickle.Pickler):
         kind = type(obj)
         if kind is CodeType:
             return reduce_code(obj)
+        if kind is torch.Generator:  # a copy, as in `torch_adapter.generator_state`
+            return obj.clone_state().__reduce__()
         if isinstance(obj, numpy.ndarray):
             if kind is numpy.ndarray and not obj.flags.writeable:
                 # pickle would make the receiver's own copy read-only too.

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -246,3 +248,24 @@ def test_a_checkpoint_around_attention_without_dropout_works():
         y = plain(lambda x: call(1, attend, x).square(), x)
         autograd.backward(context_id, [y.sum()])
         torch.testing.assert_close(autograd.get_gradients(context_id)[x], x.grad)
+
+
+@on_rank_zero(world_size=1, timeout=15)
+def test_the_collector_never_runs_while_a_shared_generator_is_locked():
+    # A finalizer may let in a thread that wants the lock. Here the collector takes it.
+    def lock_both(phase, info):
+        torch.default_generator.manual_seed(next(seeds))
+        own.manual_seed(5)
+        litter.append([[], [], []])  # so that the next allocation collects again
+
+    own, seeds, litter = torch.Generator().manual_seed(5), itertools.count(), []
+    x = torch.ones(4, requires_grad=True)
+    with autograd.context() as context_id:
+        plain(noisy, x)  # imports a lot
+        gc.callbacks.append(lock_both)
+        gc.set_threshold(1, 2**30, 2**30)
+        y = plain(noisy, x)
+        autograd.backward(context_id, [y.sum()])
+        assert call(0, torch.Generator.initial_seed, own) == 5
+        gc.callbacks.remove(lock_both)
+        torch.testing.assert_close(autograd.get_gradients(context_id)[x], y)

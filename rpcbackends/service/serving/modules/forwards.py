@@ -22,6 +22,7 @@ from rpcbackends.service.serving.modules.weights import (
     weights_of,
 )
 from rpcbackends.service.serving.work import Work
+from rpcbackends.torch_adapter import generator_state
 from rpcbackends.wire.dense import dense_bytes
 
 # Roughly what the objects around a Forward, and around each saved tensor, take.
@@ -70,10 +71,10 @@ class Forward:
         # A lone request's Backward brings its inputs again.
         self._inputs = inputs if is_batch else None
         self._digest = b""
-        before = self._generator.get_state()
+        before = generator_state(self._generator)
         self._random_state = random_state
         self.graph: Graph | None = self._build(inputs, wanted)
-        if random_state is None and not before.equal(self._generator.get_state()):
+        if random_state is None and not before.equal(generator_state(self._generator)):
             self._random_state = before
         self.versions = custody.versions(weights_of(module))
         self.record_bytes = _RECORD_BYTES + state.nbytes

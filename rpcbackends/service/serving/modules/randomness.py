@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from rpcbackends.torch_adapter import generator_state
+
 _lock = threading.RLock()
 
 
@@ -31,7 +33,7 @@ def drawing_from(
         yield
         return
     with _lock:
-        before = generator.get_state()
+        before = generator_state(generator)
         generator.set_state(state)
         try:
             yield
