@@ -35,11 +35,26 @@ def work(cluster):
 def test_simulated(cluster):
     work(cluster)
 
+@pytest.mark.simulated(seeds={count})
+@dist_init(world_size=3, setup_rpc=False)
+def test_empty(cluster):
+    pass
+
+@pytest.mark.simulated(seeds={count})
+@dist_init(world_size=3)
+def test_idle_group(cluster):
+    pass
+
 @pytest.mark.parametrize("repeat", range({count}))
 @dist_init(world_size=3)
 def test_real(cluster, repeat):
     work(cluster)
 """
+
+FLOORS = {
+    "test_empty": "an empty test without RPC",
+    "test_idle_group": "an empty test that starts RPC and shuts it down",
+}
 
 CONFTEST = """
 import json, time, psutil, pytest
@@ -81,7 +96,12 @@ def main() -> None:
     print(f"simulated: {wall:.3f} s a seed, {cpu:.3f} s of CPU", flush=True)
     real_wall, real_cpu = cost("test_real", count)
     print(f"real:      {real_wall:.3f} s a run,  {real_cpu:.3f} s of CPU")
-    print(f"ratio:     {wall / real_wall:.2f}, and {cpu / real_cpu:.2f} in CPU")
+    print(
+        f"ratio:     {wall / real_wall:.2f}, and {cpu / real_cpu:.2f} in CPU",
+        flush=True,
+    )
+    for test, floor in FLOORS.items():
+        print(f"{floor}: {cost(test, count)[0]:.3f} s a seed", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from rpctest.settings import (
     selected_backends,
 )
 from rpctest.simulation import options as simulation
+from rpctest.simulation import tally
 from rpctest.spec import MARK, spec_of
 
 _OWN_FIXTURES = {"cluster", "exec_mode", "rpc_backend"}
@@ -89,6 +90,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARK}: set by rpctest.dist_init")
     config.addinivalue_line("markers", simulation.MARK_HELP)
+    config.pluginmanager.register(tally.Summary())
     if config.getoption("rpc_backend"):
         selected_backends(config)
     if config.getoption("rpc_chaos") is not None:
@@ -164,6 +166,12 @@ def pytest_make_parametrize_id(val: object) -> str | None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if isinstance(item, pytest.Function) and spec_of(item):
         _allow_own_fixtures_under_hypothesis(item)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if simulation.asks_for_a_search(item) and not spec_of(item):
+        message = f"the mark {simulation.MARK} works only on a test with dist_init"
+        pytest.fail(message, pytrace=False)
 
 
 def _allow_own_fixtures_under_hypothesis(item: pytest.Function) -> None:

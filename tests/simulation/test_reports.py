@@ -47,6 +47,24 @@ def test_lock_order():
     together(lambda: take(a, b), lambda: take(b, a))
 
 @plain
+def test_pool_lock_order(cluster):
+    a, b, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
+
+    def take(first, second):
+        with first:
+            both.wait()
+            second.acquire()
+
+    if cluster.rank == 1:
+        for locks in (a, b), (b, a):
+            threading.Thread(target=take, args=locks, name="pool", daemon=True).start()
+    cluster.wait("never")
+
+@pytest.mark.simulated(seeds=3)
+def test_only_marked():
+    pass
+
+@plain
 def test_flag_that_never_comes(cluster):
     cluster.wait("never")
 
@@ -160,6 +178,25 @@ def test_a_deadlock_says_who_waits_for_whom(session):
         rf"has Thread-(\d).* in take \({place}\) for a lock held by Thread-(\d)", report
     )
     assert sorted(waits) == [("1", "2"), ("2", "1")]
+
+
+def test_a_deadlock_tells_threads_of_one_name_apart_and_ends_on_their_rank(session):
+    report = failure(session, "test_pool_lock_order")
+    waits = re.findall(r"has pool #(\d) .* for a lock held by pool #(\d)", report)
+    assert sorted(waits) == [("1", "2"), ("2", "1")]
+    assert "rank 1  is stuck" in story(report)
+
+
+def test_the_trace_of_the_shrunk_run_is_saved_too(session, tmp_path):
+    arguments = replay_arguments(failure(session, "test_lost_update"))
+    session.again(*arguments, f"--rpc-trace={tmp_path}")
+    shrunk = only_file(tmp_path, "*.shrunk.txt")
+    assert len(re.findall("is held|gives way", shrunk)) == 1
+    assert only_file(tmp_path, "*[0-9].txt") != shrunk
+
+
+def test_the_mark_without_dist_init_is_an_error(session):
+    assert "only on a test with dist_init" in session.failure("test_only_marked")
 
 
 def test_a_deadlock_between_ranks_needs_no_timeout(session):

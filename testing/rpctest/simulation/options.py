@@ -57,6 +57,12 @@ def check_options(config: pytest.Config, simulates: bool) -> None:
         raise pytest.UsageError(f"{option} needs --rpc-backend {SIMULATED}")
 
 
+def asks_for_a_search(item: pytest.Item) -> bool:
+    """Not for a bare mark, as a project may have its own of that name."""
+    own = (mark for mark in item.own_markers if mark.name == MARK)
+    return any(mark.kwargs.keys() & {"seeds", "faults"} for mark in own)
+
+
 @dataclass(frozen=True)
 class Settings:
     """How one test is searched. The command line overrides its mark."""
@@ -76,7 +82,7 @@ class Settings:
             count, kinds = _read_mark(*mark.args, **mark.kwargs) if mark else (1, ())
         except (TypeError, argparse.ArgumentTypeError) as error:
             problem = str(error).replace(f"{_read_mark.__name__}()", "it")
-            message = f"the mark is {MARK_HELP}. Here, {problem}"
+            message = f"in the mark {MARK}, {problem}. Its form is {MARK_HELP}"
             raise pytest.fail.Exception(message, pytrace=False) from None
         first, count = option.rpc_first_seed or 0, option.rpc_seeds or count
         if option.rpc_seed is not None:

@@ -88,7 +88,7 @@ class Conductor(Ranks):
         self.processes.kill(self._real.all[number])
         self._real.restart(number)
         self.simulated[number] = self._begin(self._real.all[number])
-        self.record(number, Topic.FAULT, "restarts")
+        self.record(number, Topic.FAULT, "restarts, without RPC")
 
     def _begin(self, real: Rank) -> SimulatedRank:
         self.processes.await_pids()

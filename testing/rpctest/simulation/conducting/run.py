@@ -19,6 +19,10 @@ BODY_STARTS = "starts the test's body"
 # Long enough for any timer of the harness's own to have fired.
 _SETTLING_SECONDS = 10
 _WINDING_DOWN_SECONDS = 10  # real ones
+_ELSEWHERE = (
+    "Run this test on a real backend. To leave it out here, call pytest.skip() in it "
+    'if cluster.backend == "simulated".'
+)
 
 
 class SimulatedRun(Run):
@@ -36,7 +40,7 @@ class SimulatedRun(Run):
         self.uncontrolled: str | None = None
         self.ran_out_of_time = False
         self._saboteur = Saboteur(conductor)
-        self._deadlock = ""
+        self._with_lock_cycle: Rank | None = None
 
     def complete(self) -> None:
         self.conductor.record(0, Topic.HARNESS, BODY_STARTS)
@@ -93,7 +97,7 @@ class SimulatedRun(Run):
                 else:
                     target.signal(number)
             case turns.LockCycle():
-                self._deadlock = f"threads of rank {rank.number} wait for each other"
+                self._with_lock_cycle = rank
                 self._is_stalled = True
             case Stuck(_, stack):
                 self.ran_out_of_time = True
@@ -110,7 +114,7 @@ class SimulatedRun(Run):
         summary = f"the simulator cannot control {what}"
         if not self.is_over:
             self.uncontrolled = summary
-        detail = f"{stack}\n\nRun this test on a real backend.".lstrip()
+        detail = f"{stack}\n\n{_ELSEWHERE}".lstrip()
         problem = Problem(Verdict.FAILED, self._phase, summary, detail, is_final=True)
         self._add_finding(rank, problem)
 
@@ -135,8 +139,9 @@ class SimulatedRun(Run):
         super()._add_finding(rank, problem)
 
     def record_hang(self, ending: str, is_deadlock: bool = False) -> None:
-        if is_deadlock:
-            ending = self._deadlock or ending
-        waiting = self._still_in_body() or self.ranks.alive or self.ranks.all
-        self.conductor.record(waiting[0].number, Topic.FAILURE, f"is stuck: {ending}")
+        stuck = (self._still_in_body() or self.ranks.alive or self.ranks.all)[0]
+        if is_deadlock and self._with_lock_cycle:
+            stuck = self._with_lock_cycle
+            ending = f"threads of rank {stuck.number} wait for each other"
+        self.conductor.record(stuck.number, Topic.FAILURE, f"is stuck: {ending}")
         super().record_hang(ending, is_deadlock)

@@ -99,17 +99,24 @@ def describe_waits() -> list[str]:
             frame = nearest(frames.get(task.ident), Zone.RUNTIME)
         if frame and what:
             where = show(site_of(frame, Point.WAKE))
-            lines.append(f"has {task.name} waiting in {where}{what}".rstrip())
+            lines.append(f"has {_name(task)} waiting in {where}{what}".rstrip())
     return lines
+
+
+def _name(task: Task) -> str:
+    """The threads of a pool share a name."""
+    others = (other for other in required().tasks.values() if other is not task)
+    is_shared = any(other.name == task.name for other in others)
+    return f"{task.name} #{task.number}" if is_shared else task.name
 
 
 def _describe(awaited: object, waiter: Task) -> str:
     match awaited:
-        case Task(name=name):
-            return f" for {name} to end"
+        case Task():
+            return f" for {_name(awaited)} to end"
         case Lock(holder=Task() as holder) if awaited.is_owned or holder is not waiter:
             ended = ", which has ended" * holder.is_done
-            return f" for a lock held by {holder.name}{ended}"
+            return f" for a lock held by {_name(holder)}{ended}"
         case Lock():
             return " "
     return ""

@@ -10,7 +10,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from rpctest.simulation.choices import Point
@@ -21,6 +21,7 @@ from rpctest.simulation.rank.sites import Zone, site_of, zones
 _TESTS, _RUNTIME, _LINE = Zone.TESTS, Zone.RUNTIME, Point.LINE
 # The runtime calls these of a value's, as it sends it. They are no part of a story.
 _UNTOLD = ("__", "<")
+_ENDS_OF_ITERATION = StopIteration, StopAsyncIteration, GeneratorExit
 _CAN_RESUME = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -76,12 +77,14 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
     return None
 
 
-def _in_tests(frame: FrameType, event: str, argument: object) -> Any:
+def _in_tests(frame: FrameType, event: str, argument: Any) -> Any:
     if event == "line":
         if scheduler := here():
             scheduler.step(site_of(frame, _LINE), True)
     elif event == "return" and _is_an_entry(frame):
         _note("leaves" if frame.f_code.co_flags & _CAN_RESUME else "ends", frame)
+    elif event == "exception":
+        _note_error(frame, *argument)
     return _in_tests
 
 
@@ -107,6 +110,16 @@ def _is_told(frame: FrameType) -> bool:
 def _note(verb: str, frame: FrameType) -> None:
     if (scheduler := here()) and not scheduler.running.unswitchable:
         scheduler.note(verb, site_of(frame, _LINE))
+
+
+def _note_error(
+    frame: FrameType, kind: type, error: object, traceback: TracebackType | None
+) -> None:
+    """Tell of an error that comes out of the runtime, since the test may catch it."""
+    inner = traceback and traceback.tb_next
+    is_runtimes = inner and zones[inner.tb_frame.f_code.co_filename] is _RUNTIME
+    if is_runtimes and not issubclass(kind, _ENDS_OF_ITERATION):
+        _note(f"gets {kind.__name__} in", frame)
 
 
 def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rpctest import messages
 from rpctest.driver import chaos
 from rpctest.driver.runs import relay
 from rpctest.runtimes import SIMULATED
+from rpctest.simulation import tally
 from rpctest.simulation.choices import Plan
 from rpctest.simulation.conducting.run import BODY_STARTS
 from rpctest.simulation.conducting.trace import first_difference
@@ -59,11 +61,11 @@ class Search:
     def run(self) -> None:
         """Raise what pytest should report, unless that is a pass."""
         settings, has_passed = self._settings, False
+        counts: Counter[str] = Counter()
         for seed in settings.seeds:
             attempt = self._attempt(Plan(seed, settings.fault_kinds), is_shown=True)
-            if settings.trace_folder:
-                lines = "".join(f"{line}\n" for line in attempt.trace)
-                self._save(settings.trace_folder, seed, "txt", lines)
+            counts += tally.of_seed(attempt.choices)
+            self._save_trace(attempt, "txt")
             if attempt.has_failed:
                 break
             if settings.checks_replay and attempt.is_repeatable:
@@ -72,6 +74,7 @@ class Search:
             if attempt.outcome and seed == settings.seeds[0]:
                 break
             has_passed = True
+        tally.record(self._item, counts)
         notes = self._report(attempt)
         if attempt.uncontrolled and attempt.outcome:
             raise UncontrolledError(attempt.uncontrolled, attempt.outcome)
@@ -132,6 +135,7 @@ class Search:
         shrinker = Shrinker(failure, self._attempt, _SHRINKING_SECONDS)
         shrinker.shrink()
         smallest = shrinker.smallest
+        self._save_trace(smallest, "shrunk.txt")
         needs = "It needs" if shrinker.is_minimal else "Shrinking stopped early, at"
         counts = f"{story.count(smallest.choices)}, of {len(failure.choices)} choices"
         return smallest, f". {needs} {counts}:"
@@ -157,6 +161,11 @@ class Search:
             self._item.nodeid, summary, events[next(starts, 0) :], size
         )
         return self._save(folder, attempt.plan.seed, "html", page)
+
+    def _save_trace(self, attempt: Attempt, suffix: str) -> None:
+        if folder := self._settings.trace_folder:
+            lines = "".join(f"{line}\n" for line in attempt.trace)
+            self._save(folder, attempt.plan.seed, suffix, lines)
 
     def _save(self, folder: Path, seed: int, suffix: str, text: str) -> Path:
         name = re.sub(r"[^\w.-]+", "_", self._item.name, flags=re.ASCII).strip("_")
