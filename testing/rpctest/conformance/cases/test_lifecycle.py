@@ -654,6 +654,8 @@ def test_values_that_were_dropped_do_not_pile_up(cluster):
         for _ in range(rounds):
             assert call("worker1", echo, mebibyte).shape == mebibyte.shape
             assert cluster.rpc.remote("worker1", echo, (mebibyte,)).to_here()[-1] == 1
+            # A backend may batch its releases by time, and simulated copies take none.
+            time.sleep(0.002)
         return torch.tensor([call(rank, peak_memory_mib) for rank in range(2)])
 
     mebibyte = torch.ones(2**20, dtype=torch.uint8)
