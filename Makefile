@@ -54,6 +54,7 @@ races: $(READY)
 # FIRST=3334 goes on with other seeds.
 simulate: $(READY)
 	$(BIN)/pytest -n 2 tests/simulation/test_promises.py --rpc-seeds 3334 --rpc-first-seed $(or $(FIRST),0)
+	$(BIN)/pytest tests/simulation/test_crowds.py --rpc-seeds 500 --rpc-first-seed $(or $(FIRST),0)
 	$(BIN)/pytest tests/simulation/test_promises.py -k fixed --rpc-seeds 1000 --rpc-check-replay
 	$(BIN)/rpcbackends conformance --backend simulated --seeds 20
 

@@ -21,6 +21,7 @@ import pytest
 from rpctest import dist_init
 from tests.mutants.editing import PACKAGE, edited_source
 from tests.mutants.races import RACES
+from tests.simulation.crowds import Crowd
 from tests.simulation.programs import PATIENCE, run_in_a_fixed_group
 
 CONTROL = "control"
@@ -57,7 +58,7 @@ def _mutate(race):
 @pytest.mark.parametrize("race", [*EDITS, CONTROL])
 @dist_init(world_size=3, rpc_options={"rpc_timeout": PATIENCE})
 def test_race(cluster, race):
-    run_in_a_fixed_group(cluster)
+    run_in_a_fixed_group(cluster, Crowd)
 
 
 def search(names, seeds):
@@ -72,7 +73,7 @@ def search(names, seeds):
     for case in cases:
         name = re.search(r"\[(\w+)-", case.attrib["name"])[1]
         found[name] = None
-        for problem in case:
+        for problem in (child for child in case if child.tag != "properties"):
             seed = re.search(r"--rpc-seed (\d+)", problem.text or "")
             if seed is None:
                 sys.exit(f"{name} did not run:\n{problem.text}")

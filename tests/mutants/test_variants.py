@@ -7,7 +7,7 @@ import pytest
 
 import rpctest
 from rpcbackends.transports import backend_names
-from tests.mutants import run
+from tests.mutants import run, search_races
 from tests.mutants.editing import PACKAGE, StaleVariantError, Variant, edited_source
 from tests.mutants.races import RACES
 from tests.mutants.variants import VARIANTS
@@ -79,3 +79,8 @@ def test_python_imports_the_broken_copy():
 def test_suite_that_does_not_run_is_no_verdict():
     with run.runtime_copy() as folder, pytest.raises(run.NoVerdictError, match="typo"):
         run.run_suite(folder, "typo")
+
+
+def test_the_search_for_races_reports_the_seed_of_a_catch():
+    race = "fetch_that_overtakes_creation_is_forgotten"
+    assert search_races.search([race], seeds=20)[race].startswith("seed ")

@@ -247,10 +247,10 @@ class Program:
         return is_rough or (dead | self._transient) & {*ranks, self._cluster.rank}
 
 
-def run_in_a_fixed_group(cluster, **options):
+def run_in_a_fixed_group(cluster, kind=Program, **options):
     if cluster.restarts:  # such a group takes nobody back
         return
-    program = Program(cluster, **options)
+    program = kind(cluster, **options)
     program.work()
     if cluster.seed % 7:
         cluster.barrier()
