@@ -94,6 +94,7 @@ class Lock:
 class RLock(threading._PyRLock):  # type: ignore[name-defined]
     def __init__(self) -> None:
         super().__init__()
+        self._block = Lock()  # `threading` may not have been taken over yet
         self._block.is_owned = True
 
     def __reduce__(self) -> Any:
