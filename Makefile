@@ -56,6 +56,7 @@ simulate: $(READY)
 	$(BIN)/pytest -n 2 tests/simulation/test_promises.py --rpc-seeds 3334 --rpc-first-seed $(or $(FIRST),0)
 	$(BIN)/pytest tests/simulation/test_crowds.py --rpc-seeds 500 --rpc-first-seed $(or $(FIRST),0)
 	$(BIN)/pytest tests/simulation/test_promises.py -k fixed --rpc-seeds 1000 --rpc-check-replay
+	$(BIN)/pytest tests/simulation/test_promises.py tests/simulation/test_crowds.py -k "not fixed" --rpc-seeds 50 --rpc-check-replay
 	$(BIN)/rpcbackends conformance --backend simulated --seeds 20
 
 signals: $(READY)

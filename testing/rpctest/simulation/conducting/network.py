@@ -109,7 +109,9 @@ class Network:
         target = pipe.target
         label = "+".join(dict.fromkeys(packet.kinds))
         event = self._carry(pipe, label, time, lambda: target.deliver(packet))
-        for header, buffers in packet.frames:
+        for kind, (header, buffers) in zip(packet.kinds, packet.frames, strict=True):
+            if kind == "HELLO":  # it may tell a worker's real host and pid
+                continue
             event.checksum = zlib.crc32(header, event.checksum)
             for part in buffers:
                 event.checksum = zlib.crc32(part, event.checksum)
