@@ -1,4 +1,4 @@
-"""Races that the simulator must find. Each lets most schedules pass."""
+"""Races for the simulator to find. Each lets most schedules pass."""
 
 from tests.mutants.editing import Variant
 

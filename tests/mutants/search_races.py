@@ -1,4 +1,4 @@
-"""Searches each race of `races.py` with a generated program. Each must fail it.
+"""Searches each race of `races.py` with a generated program, and lists the survivors.
 
 Run it as `python -m tests.mutants.search_races`; it is also the file that pytest runs.
 `python tests/mutants/run.py --races` tries the ordinary suite on them.
