@@ -1,24 +1,23 @@
 """A generated program that ends with several threads repeating the same steps.
 
 A window of one line is rarely hit by a step that runs once. It also checks that no
-wake-up is lost, which a wait that looks again at its timeout would hide.
+callback is lost, and that no call waits beside idle threads.
 """
 
 import random
 import threading
-import time
 
 import torch
 
 from rpcbackends import rpc
 from rpcbackends.protocol.link import BULK_WINDOW_BYTES
 from tests.simulation.programs import (
-    BROKEN_PROMISES,
     PATIENCE,
     Program,
     make_at,
     pass_along,
     relay,
+    start_aside,
 )
 
 THREADS, REPEATS, CALLBACKS, GUESTS = 2, 4, 3, 3
@@ -40,23 +39,16 @@ class Crowd(Program):
         steps = [self._call_side_by_side, self._hand_over]
         # The same on every rank, and unrelated to the seed's strategy.
         step = random.Random(f"crowd {self._cluster.seed}").choice(steps)
-        threads = [
-            threading.Thread(target=self._repeat, args=(step,)) for _ in range(THREADS)
-        ]
-        for thread in threads:
-            thread.start()
+        threads = [start_aside(self._repeat, step) for _ in range(THREADS)]
         for thread in threads:
             thread.join()
 
     def _repeat(self, step):
-        try:
-            for _ in range(REPEATS):
-                self._race_callbacks(self._token())
-                route = self._route()
-                with self._failing_only_for(route):
-                    step(route, self._token())
-        except BaseException as error:
-            BROKEN_PROMISES.append(error)
+        for _ in range(REPEATS):
+            self._race_callbacks(self._token())
+            route = self._route()
+            with self._failing_only_for(route):
+                step(route, self._token())
 
     def _race_callbacks(self, token):
         """Call this very worker, whose answer can come during the shortest switch."""
@@ -83,8 +75,3 @@ class Crowd(Program):
         future = rpc.rpc_async(taker, pass_along, ((), rref, token, (), False, bulk))
         del rref
         assert future.wait() == token
-
-    def shut_down(self):
-        started = time.monotonic()
-        super().shut_down()
-        assert time.monotonic() - started < PATIENCE, "shutdown woke at its timeout"

@@ -94,6 +94,20 @@ def local_layers(depth, x):
     return y + local_layers(depth - 1, y) if depth else y
 
 
+def start_aside(function, *args):
+    """Run it on a thread of its own, and keep its error for the end of the program."""
+
+    def run():
+        try:
+            function(*args)
+        except BaseException as error:
+            BROKEN_PROMISES.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    return thread
+
+
 class Program:
     """What one rank does. `transient` ranks may leave whenever they like."""
 
@@ -106,16 +120,9 @@ class Program:
 
     def work(self):
         """Take a few steps, on this thread and on another."""
-        helper = threading.Thread(target=self._take_steps_aside)
-        helper.start()
+        helper = start_aside(self._take_steps)
         self._take_steps()
         helper.join()
-
-    def _take_steps_aside(self):
-        try:
-            self._take_steps()
-        except BaseException as error:
-            BROKEN_PROMISES.append(error)
 
     def _take_steps(self):
         steps = [self._call, self._call_later, self._time_out, self._backward]
@@ -213,7 +220,10 @@ class Program:
             route, nap = self._route(), self.rng.choice((0, 0.001, 0.05))
             with self._failing_only_for(route):
                 hand_on(route if not self._transient else route[:1], self._token(), nap)
+        started = time.monotonic()
         rpc.shutdown(timeout=PATIENCE)
+        # A wait looks again at its timeout, which would hide a lost wake-up.
+        assert time.monotonic() - started < PATIENCE, "shutdown woke at its timeout"
         while UNAWAITED:
             future, token, route = UNAWAITED.pop()
             assert future.done(), "a call outlived a graceful shutdown"
