@@ -60,12 +60,12 @@ simulate: $(READY)
 	$(BIN)/rpcbackends conformance --backend simulated --seeds 20
 
 signals: $(READY)
-	RPCBACKENDS_TEST_SWEEP=all $(BIN)/pytest -n 2 tests/signals
+	TESTS_SWEEP=all $(BIN)/pytest -n 2 tests/signals
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.run
 
 # The seeded comparisons of remote with local, of which `make test` runs the start.
 differential: $(READY)
-	RPCBACKENDS_TEST_VALUES=20000 RPCBACKENDS_TEST_MODELS=1000 RPCBACKENDS_TEST_PROGRAMS=2000 \
+	TESTS_VALUES=20000 TESTS_MODELS=1000 TESTS_PROGRAMS=2000 \
 	$(BIN)/pytest tests/wire/test_generated_values.py tests/autograd/test_random_*.py

@@ -11,6 +11,13 @@ from rpcbackends import environment
 from rpcbackends.transports import Connection, Tls
 
 LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
+# All that give an option its default, each after RPCBACKENDS_.
+VARIABLES = (
+    *("BIND_HOST", "ADVERTISED_HOST", "INTERFACE", "PORTS", "BETWEEN_HOSTS"),
+    *("SILENCE_TIMEOUT", "RECONNECT_GRACE", "SWITCH_INTERVAL"),
+    *("SECRET", "SECRET_FILE", "USE_LOCAL_SECRET", "IF_UNPROTECTED"),
+    *("TLS_AUTHORITY", "TLS_CERTIFICATE", "TLS_KEY", "TLS_SERVER_NAME"),
+)
 
 
 def _from_environment(*names: str, default: Any = None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rpcbackends import rpc
+from rpcbackends import misspellings, rpc
 
 Device = int | str | torch.device
 DeviceMap = dict[torch.device, torch.device]
@@ -80,6 +80,8 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 
 def to_native(options: TensorPipeRpcBackendOptions) -> rpc.RpcBackendOptions:
     """Translate. Settings that torch lacks come from the environment."""
+    if type(options) is TensorPipeRpcBackendOptions:
+        misspellings.warn_of_attributes(options, vars(TensorPipeRpcBackendOptions()))
     _check_sources_exist(options.device_maps)
     native = rpc.RpcBackendOptions(
         rpc_timeout=options.rpc_timeout,

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable
 
+from rpcbackends import misspellings
 from rpcbackends.core.agent import Agent
 from rpcbackends.core.current import clear_agent, current_agent, find_agent, set_agent
 from rpcbackends.errors import RpcError, WorkerLostError
@@ -58,6 +59,8 @@ def init_rpc(
         raise TypeError(
             f"rpc_backend_options must be an RpcBackendOptions, not {options!r}"
         )
+    misspellings.warn_of_variables()
+    misspellings.warn_of_options(options)
     options.validate()
     if not isinstance(name, str):
         raise TypeError(f"a worker's name must be a string, not {name!r}")

@@ -21,7 +21,7 @@ from rpcbackends.nn import RemoteModule, named_remote_parameters, place
 from tests.autograd.support import call
 from tests.ranks import on_rank_zero
 
-MODELS = int(os.environ.get("RPCBACKENDS_TEST_MODELS", 40))
+MODELS = int(os.environ.get("TESTS_MODELS", 40))
 WIDTH, WORKERS = 32, 3
 
 

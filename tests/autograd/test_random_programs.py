@@ -11,7 +11,7 @@ from tests.autograd import programs
 from tests.autograd.support import call
 
 WORLD_SIZE = 4
-PROGRAMS = int(os.environ.get("RPCBACKENDS_TEST_PROGRAMS", 200))
+PROGRAMS = int(os.environ.get("TESTS_PROGRAMS", 200))
 
 
 def set_up(seed, worker):

@@ -8,7 +8,7 @@ import pytest
 from rpcbackends.protocol.roster import Answer, Broken, Out, Roster, View
 from tests.core.group_world import World
 
-SEEDS = int(os.environ.get("RPCBACKENDS_TEST_SEEDS", 40))
+SEEDS = int(os.environ.get("TESTS_SEEDS", 40))
 
 
 @pytest.mark.parametrize("cuts", [False, True], ids=["deaths", "deaths-and-cuts"])

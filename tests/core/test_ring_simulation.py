@@ -16,7 +16,7 @@ from rpcbackends.protocol.ring import RingRoster
 from rpcbackends.protocol.roster import Roster
 from tests.core.ring_world import World
 
-SEEDS = int(os.environ.get("RPCBACKENDS_TEST_SEEDS", 40))
+SEEDS = int(os.environ.get("TESTS_SEEDS", 40))
 
 
 def members_of(world):

@@ -12,7 +12,7 @@ from pathlib import Path
 import rpcbackends
 from rpcbackends.scheduling.signals import _is_shielded
 
-EVERY_LINE = os.environ.get("RPCBACKENDS_TEST_SWEEP") == "all"
+EVERY_LINE = os.environ.get("TESTS_SWEEP") == "all"
 PACKAGE = str(Path(rpcbackends.__file__).parent)
 
 

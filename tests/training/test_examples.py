@@ -12,8 +12,8 @@ from rpctest import dist_init
 from tests.launching import ROOT, python_in, torchrun
 from tests.training.support import shared_folder
 
-KILLS = int(os.environ.get("RPCBACKENDS_TEST_KILLS", 3))
-SEED = int(os.environ.get("RPCBACKENDS_TEST_SEED", 0))
+KILLS = int(os.environ.get("TESTS_KILLS", 3))
+SEED = int(os.environ.get("TESTS_SEED", 0))
 BATCHES = 4
 MOST_STEPS_PER_START = 2
 

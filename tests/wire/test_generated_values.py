@@ -17,7 +17,7 @@ from tests.wire.test_values import arrive, round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SEEDS = range(int(os.environ.get("RPCBACKENDS_TEST_VALUES", 400)))
+SEEDS = range(int(os.environ.get("TESTS_VALUES", 400)))
 DTYPES = [
     getattr(torch, name)
     for name in [

@@ -43,10 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
+    from rpcbackends import misspellings
     from rpcbackends.errors import AuthenticationError
     from rpcbackends.joining.inquiry import Inquirer, local_addresses
     from rpcbackends.options import RpcBackendOptions, check_seconds
 
+    misspellings.warn_of_variables()
     check_seconds("--timeout", timeout, allow_zero=False)
     backend, separator, place = (address or "hybrid://").partition("://")
     if not separator:

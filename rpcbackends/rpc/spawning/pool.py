@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+from rpcbackends import misspellings
 from rpcbackends.core.current import current_agent, find_agent
 from rpcbackends.cores import usable_cores
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
@@ -117,6 +118,7 @@ class Pool:
         self._numbers, self._roll_calls = itertools.count(), itertools.count(1)
         self._pid = os.getpid()
         self._is_closed = False
+        misspellings.warn_of_options(options)  # their copy has the real ones alone
         self._folder = tempfile.mkdtemp(prefix="rpcbackends-")
         try:
             self._options = _private(options, self._folder)
