@@ -194,6 +194,9 @@ class Group:
     # The roster's effects, under the lock.
 
     def send(self, worker: int, message: Any) -> None:
+        is_verdict = isinstance(message, roster.Out) and message.worker == worker
+        if is_verdict and (peer := self.live.get(worker)) is not None:
+            peer.verdict = message.why  # it may hang up before we take our leave
         if not (self.is_leaving or self.is_ending):
             self._router.tell(worker, message)
 

@@ -59,6 +59,7 @@ class RemotePeer(Peer):
         super().__init__(member)
         self.address = self.connection_label = ""
         self.has_joined = self.is_linked = self.must_hear_the_rest = False
+        self.verdict: str | None = None  # why it was told that it is out
         self._why_parting: str | None = None
         self._on_first_use: Callable[[RemotePeer], None] | None = None
         self._reconnections = 0
@@ -206,7 +207,7 @@ class RemotePeer(Peer):
         with self._lock:
             if self.why_lost is not None:
                 return
-            self.why_lost = self._why_parting or why
+            self.why_lost = self._why_parting or self.verdict or why
             self._link = Link()  # frees what was waiting to be sent
             self._work.notify()
         self.credits.close()

@@ -10,6 +10,7 @@ import pytest
 
 from rpcbackends import rpc
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
+from rpcbackends.mesh.remote_peer import RemotePeer
 from rpcbackends.protocol import handshake
 from rpcbackends.transports import Kind
 from tests.cluster.support import (
@@ -69,6 +70,24 @@ def test_of_two_that_cannot_reach_each_other_the_junior_is_out(
         with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
             rpc.rpc_sync(2, abs, (1,))
         assert rpc.rpc_sync(1, abs, (-1,)) == 1
+    leave()
+
+
+@starts_itself(world_size=3)
+def test_a_judge_that_is_slow_to_act_still_names_its_verdict(cluster, monkeypatch):
+    connections = join_keeping_connections("tcp")
+    events = watch()
+    if cluster.rank == 0:
+        # As if its thread were held, so that the expelled worker hangs up first.
+        monkeypatch.setattr(RemotePeer, "take_leave", lambda peer, why: None)
+    cluster.barrier()
+    if cluster.rank == 1:
+        connections["worker2"].close()
+    if cluster.rank == 0:
+        events.get()
+        monkeypatch.undo()
+        with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
+            rpc.rpc_sync(2, abs, (1,))
     leave()
 
 
