@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from rpcbackends.bench.calls_measure import measure
+from rpcbackends._bench.calls_measure import measure
+from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.transports.grpc import _CHANNEL_OPTIONS, _COMMON_OPTIONS
-from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 ROUNDS, SECONDS, SIZE = 15, 0.3, 1 << 20
 BACKENDS = ["grpc", "tensorpipe-tcp"]

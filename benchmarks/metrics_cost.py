@@ -6,9 +6,9 @@ Two pairs of workers differ by more than that, so one pair switches them on and 
 import statistics
 import time
 
-from rpcbackends.bench import workers
-from rpcbackends.bench.workloads import PEER, nothing
-from rpcbackends.core.current import current_agent
+from rpcbackends._bench import workers
+from rpcbackends._bench.workloads import PEER, nothing
+from rpcbackends._runtime.current import current_agent
 
 PAIRS, BLOCKS, CALLS = 5, 60, 128
 

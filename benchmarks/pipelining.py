@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
-from rpcbackends.bench import workers
-from rpcbackends.bench.steps import MICROBATCHES
-from rpcbackends.bench.tables import format_table
-from rpcbackends.bench.workloads import (
+from rpcbackends._bench import workers
+from rpcbackends._bench.steps import MICROBATCHES
+from rpcbackends._bench.tables import format_table
+from rpcbackends._bench.workloads import (
     PEER,
     Operation,
     make_stage,

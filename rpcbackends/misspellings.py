@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection
 from dataclasses import fields
 
+from rpcbackends._options import VARIABLES, RpcBackendOptions
 from rpcbackends.observe.notices import insistent_logger
-from rpcbackends.options import VARIABLES, RpcBackendOptions
 
 logger = insistent_logger(__name__)
 

@@ -16,7 +16,7 @@ from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "proto"
-PACKAGE = "rpcbackends/wire/generated"
+PACKAGE = "rpcbackends/_wire/generated"
 # The release of grpcio-tools that goes with protobuf 4.25.
 GENERATOR = "1.62"
 

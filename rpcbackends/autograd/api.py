@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._torch import check_autograd
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.state import Context
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.torch_adapter import check_autograd
 
 
 class context:

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
+from rpcbackends._scheduling import waiting
+from rpcbackends._torch import generator_state
 from rpcbackends.autograd import draws
 from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.tapes import Forbidder, Player, Recorder, this_thread
-from rpcbackends.scheduling import waiting
-from rpcbackends.torch_adapter import generator_state
 
 
 class _Taped:
@@ -74,8 +74,8 @@ def _is_distributed() -> bool:
 @functools.cache
 def watch_checkpoints() -> None:
     """Wrap torch's checkpoints. Local training stays as it was."""
-    torch_adapter.wrap_checkpoint(_plain)
-    torch_adapter.wrap_compiled_draws(_save_compiled, _repeat_compiled)
+    _torch.wrap_checkpoint(_plain)
+    _torch.wrap_compiled_draws(_save_compiled, _repeat_compiled)
     reentrant = functools.partial(_reentrant, CheckpointFunction.apply)
     CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign]
 

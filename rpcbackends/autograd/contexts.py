@@ -11,13 +11,13 @@ import threading
 import time
 from typing import Any
 
+from rpcbackends._protocol.members import Member
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.autograd.messages import Adopt, Closed, Release
 from rpcbackends.autograd.scope import active_context, current_context
 from rpcbackends.autograd.state import Context
-from rpcbackends.core.agent import Agent
 from rpcbackends.errors import ShutdownError, WorkerLostError
-from rpcbackends.protocol.members import Member
-from rpcbackends.scheduling.signals import shielded
 
 RANK_SHIFT = 48  # as in torch, an id holds the opener's rank above a serial number
 # A loop of short contexts should not pay for a message each time round, so

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rpcbackends._scheduling.signals import finalize, shielded
 from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.state import Context
-from rpcbackends.scheduling.signals import finalize, shielded
 
 _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()

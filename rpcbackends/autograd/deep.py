@@ -8,8 +8,8 @@ wherever the last reference goes. So the walk breaks every long path into short 
 import threading
 from typing import Any
 
-from rpcbackends.scheduling.signals import finalizer
-from rpcbackends.torch_adapter import Node
+from rpcbackends._scheduling.signals import finalizer
+from rpcbackends._torch import Node
 
 LONGEST_PATH = 200  # between two breaks
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rpcbackends import torch_adapter
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.torch_adapter import generator_state
-from rpcbackends.wire.dense import dense_bytes
+from rpcbackends import _torch
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._torch import generator_state
+from rpcbackends._wire.dense import dense_bytes
 
 Operator = Any
 Kwargs = dict[str, Any]
@@ -90,7 +90,7 @@ class Operation:
                 return draw, result, False
         # The other thread has used these very numbers. But a mode below ours may
         # count operations, and rrelu_ has already changed its input.
-        if torch_adapter.count_dispatch_modes() or "rrelu" in str(self._operator):
+        if _torch.count_dispatch_modes() or "rrelu" in str(self._operator):
             return draw, result, True
         return *self.record_apart(), True
 
@@ -163,7 +163,7 @@ class Operation:
         return self._operator, repr(deciding)
 
     def _arguments(self) -> Kwargs:
-        declared = torch_adapter.schema_of(self._operator).arguments
+        declared = _torch.schema_of(self._operator).arguments
         given = {a.name: a.default_value for a in declared}
         given.update(zip(given, self._args, strict=False))
         return given | self._kwargs
@@ -186,7 +186,7 @@ def same_state(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _sample(result: Any) -> torch.Tensor | None:
-    first = next(filter(torch.is_tensor, torch_adapter.flatten(result)[0]), None)
+    first = next(filter(torch.is_tensor, _torch.flatten(result)[0]), None)
     return None if first is None else first.detach().flatten()[:_SAMPLE_SIZE].clone()
 
 
@@ -223,7 +223,7 @@ def _with_generator(operator: Operator) -> _Seedable | None:
     wanted = _parameters(operator)
     family = operator.overloadpacket
     for overload in operator, *(getattr(family, name) for name in family.overloads()):
-        declared = torch_adapter.schema_of(overload).arguments
+        declared = _torch.schema_of(overload).arguments
         names = [argument.name for argument in declared]
         if "generator" in names and _parameters(overload) == wanted:
             return functools.partial(_call, overload, names.index("generator"))
@@ -233,7 +233,7 @@ def _with_generator(operator: Operator) -> _Seedable | None:
 
 
 def _parameters(operator: Operator) -> list[tuple[str, str]]:
-    declared = torch_adapter.schema_of(operator).arguments
+    declared = _torch.schema_of(operator).arguments
     return [(a.name, str(a.type)) for a in declared if a.name != "generator"]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
 from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
 from rpcbackends.autograd.gradients import GradientStore
 from rpcbackends.autograd.graph import Graph
@@ -21,21 +21,21 @@ Group = Any  # the parameters that one `fully_shard` call manages
 
 def groups_in(graph: Graph) -> list[Group]:
     """Return the groups whose parameters a pass over the graph may reach."""
-    groups = torch_adapter.fsdp_groups()
+    groups = _torch.fsdp_groups()
     if not groups or graph.hides_leaves:
         return groups
     return [
         group
         for group in groups
-        if any(p in graph.leaves for p in torch_adapter.gathered_parameters(group))
+        if any(p in graph.leaves for p in _torch.gathered_parameters(group))
     ]
 
 
 @contextlib.contextmanager
 def reducing(groups: list[Group], store: GradientStore) -> Iterator[set[torch.Tensor]]:
     """Let the groups reduce into `store`. Gives the leaves that they look after."""
-    gathered = {p for g in groups for p in torch_adapter.gathered_parameters(g)}
-    sharded = {p for g in groups for p in torch_adapter.sharded_parameters(g)}
+    gathered = {p for g in groups for p in _torch.gathered_parameters(g)}
+    sharded = {p for g in groups for p in _torch.sharded_parameters(g)}
     with one_pass_at_a_time(groups, "An FSDP module"), contextlib.ExitStack() as undo:
         for parameter in sharded:
             undo.enter_context(in_grad(parameter, store))
@@ -49,8 +49,8 @@ def reducing(groups: list[Group], store: GradientStore) -> Iterator[set[torch.Te
 
 
 def _check_reduced(groups: list[Group]) -> None:
-    for group in filter(torch_adapter.reduces_gradients, groups):
-        if any(p.grad is not None for p in torch_adapter.gathered_parameters(group)):
+    for group in filter(_torch.reduces_gradients, groups):
+        if any(p.grad is not None for p in _torch.gathered_parameters(group)):
             raise RuntimeError(
                 "FSDP left gradients unreduced in this pass. It does so when several "
                 "microbatches go through a reentrant checkpoint: pass "

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.autograd.running import active_run
-from rpcbackends.scheduling.signals import shielded
 
 _DIVERTED = "rpcbackends.diverted"
 _EXEMPT = "_rpcbackends_exempt"
@@ -80,7 +80,7 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     run = active_run.get()
     if run is None:
         return None
-    if hooks := torch_adapter.post_accumulate_hooks(leaf):
+    if hooks := _torch.post_accumulate_hooks(leaf):
         _OutsidePasses.guard(hooks)
     if leaf in run.reduced:
         return None
@@ -117,11 +117,11 @@ def _may_keep(
     leaf: torch.Tensor, holders: tuple[int, ...], gradient: torch.Tensor, seen: set[int]
 ) -> bool:
     """Whether a gradient is laid out like its leaf, and can be nobody else's buffer."""
-    if not holders or torch_adapter.is_zero_tensor(gradient):  # it has no memory
+    if not holders or _torch.is_zero_tensor(gradient):  # it has no memory
         return False
     if gradient.is_sparse:
-        data = torch_adapter.sparse_values(gradient)
-        indices = torch_adapter.sparse_indices(gradient)
+        data = _torch.sparse_values(gradient)
+        indices = _torch.sparse_indices(gradient)
         fits = data.is_contiguous() and indices.is_contiguous()
     else:
         data = gradient
@@ -140,16 +140,16 @@ def _count_holders(gradients: Any) -> tuple[int, ...]:
     gradient: Any = gradients[0]
     if type(gradients[0]) is not torch.Tensor or gradient.is_nested:
         return ()
-    if not torch_adapter.COUNTS_USES:
+    if not _torch.COUNTS_USES:
         return ()
-    counts = sys.getrefcount(gradient), torch_adapter.tensor_use_count(gradient)
+    counts = sys.getrefcount(gradient), _torch.tensor_use_count(gradient)
     if gradient.layout != torch.strided:
         return counts if gradient.is_sparse else ()
-    memory = torch_adapter.storage_use_count(gradient)
-    base = torch_adapter.view_base(gradient)
+    memory = _torch.storage_use_count(gradient)
+    base = _torch.view_base(gradient)
     if base is None:
         return *counts, memory
-    return *counts, memory, sys.getrefcount(base), torch_adapter.tensor_use_count(base)
+    return *counts, memory, sys.getrefcount(base), _torch.tensor_use_count(base)
 
 
 # What `_count_holders` gives for gradients that only the engine holds.

@@ -16,14 +16,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction
 
-from rpcbackends.autograd import ancestors
-from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
-from rpcbackends.autograd.deep import LONGEST_PATH, break_path_at
-from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
-from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
-from rpcbackends.autograd.running import Origin, active_run
-from rpcbackends.errors import SerializationError
-from rpcbackends.torch_adapter import (
+from rpcbackends._torch import (
     LEAF_NODE,
     Node,
     is_dtensor,
@@ -31,6 +24,13 @@ from rpcbackends.torch_adapter import (
     sequence_number,
     set_sequence_number,
 )
+from rpcbackends.autograd import ancestors
+from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
+from rpcbackends.autograd.deep import LONGEST_PATH, break_path_at
+from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
+from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
+from rpcbackends.autograd.running import Origin, active_run
+from rpcbackends.errors import SerializationError
 
 Edge = tuple[Node, int]
 

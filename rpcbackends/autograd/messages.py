@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.messages import carried_as
 from rpcbackends.autograd.ancestors import PackedAncestors
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.protocol.messages import carried_as
 
 PassId = tuple[int, int]  # the root, and a number of its choosing
 

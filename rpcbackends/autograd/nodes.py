@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
 from rpcbackends.autograd.running import Origin, active_run
 
 with torch.inference_mode(False):
@@ -32,7 +32,7 @@ class Send(Function):
         ctx.device = tensor.device
         if tensor.layout == torch.jagged:
             jagged: Any = tensor
-            ragged = torch_adapter.ragged_dimension(jagged)
+            ragged = _torch.ragged_dimension(jagged)
             ctx.rows = jagged.offsets(), jagged.lengths(), ragged
         return _token()
 
@@ -47,7 +47,7 @@ class Send(Function):
             gradient = gradient.to(ctx.device)
         if gradient.layout == torch.jagged:
             # Jagged shapes are equal only if they come from the same offsets object.
-            gradient = torch_adapter.jagged_view(gradient.values(), *ctx.rows)
+            gradient = _torch.jagged_view(gradient.values(), *ctx.rows)
         return gradient, None
 
 
@@ -135,14 +135,14 @@ def make_gate(wait: Callable[[], None], tokens: list[torch.Tensor]) -> torch.Ten
     """Return the token of a gate that runs only when no other node can."""
     gate = record(Gate, wait, *tokens)
     # The engine takes the ready node with the highest sequence number.
-    torch_adapter.set_sequence_number(gate.grad_fn, 0)
+    _torch.set_sequence_number(gate.grad_fn, 0)
     return gate
 
 
 def record(node: type[Function], *arguments: Any) -> Any:
     """Apply one of these nodes, whatever the grad mode of the thread at hand."""
     # Past the Python layer of `Function.apply`, which only torch.func needs.
-    is_plain = not torch_adapter.in_function_transform()
+    is_plain = not _torch.in_function_transform()
     apply = super(Function, node).apply if is_plain else node.apply  # type: ignore[misc]
     if torch.is_grad_enabled():
         return apply(*arguments)

@@ -17,7 +17,12 @@ from typing import Any
 
 import torch
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
+from rpcbackends._group.peer import TO_SEND
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._scheduling.signals import interruptible, raised_by_handler, shielded
+from rpcbackends._scheduling.waiting import blocking
+from rpcbackends._wire.failures import pack_error
 from rpcbackends.autograd import ancestors, ddp, fsdp
 from rpcbackends.autograd.contexts import notify, released_error
 from rpcbackends.autograd.graph import Component
@@ -27,12 +32,7 @@ from rpcbackends.autograd.plan import make_plan
 from rpcbackends.autograd.running import Origin, active_run
 from rpcbackends.autograd.scope import Within
 from rpcbackends.autograd.state import Context
-from rpcbackends.core.agent import Agent
 from rpcbackends.errors import RpcTimeoutError, ShutdownError
-from rpcbackends.mesh.peer import TO_SEND
-from rpcbackends.scheduling.signals import interruptible, raised_by_handler, shielded
-from rpcbackends.scheduling.waiting import blocking
-from rpcbackends.wire.failures import pack_error
 
 Gradients = list[torch.Tensor | None]
 Payload = Any  # `load()` gives the Gradients of one message
@@ -75,7 +75,7 @@ class Run:
             # the order that makes gates safe.
             with torch.autograd.set_multithreading_enabled(False):
                 starts = *roots, *tokens
-                interruptible(torch_adapter.run_backward, starts, seeds, retain_graph)
+                interruptible(_torch.run_backward, starts, seeds, retain_graph)
         finally:
             active_run.reset(outer)
             self._owner.observers.backward_ended(started)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from rpcbackends._torch import tensor_hooks
 from rpcbackends.autograd.graph import Component, Graph, Sent
-from rpcbackends.torch_adapter import tensor_hooks
 
 ROOTS = -1  # stands for the roots, as if they were a message
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
+from rpcbackends._torch import generator_state
 from rpcbackends.autograd.draws import (
     Draw,
     Operation,
@@ -16,7 +17,6 @@ from rpcbackends.autograd.draws import (
     restore,
     same_state,
 )
-from rpcbackends.torch_adapter import generator_state
 
 
 class Position(NamedTuple):
@@ -26,7 +26,7 @@ class Position(NamedTuple):
     offset: int
 
 
-class Watcher(torch_adapter.DispatchMode):
+class Watcher(_torch.DispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -53,7 +53,7 @@ class Watcher(torch_adapter.DispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         outer = this_thread.watcher
-        with torch_adapter.on_this_thread(self):
+        with _torch.on_this_thread(self):
             try:
                 this_thread.watcher = self
                 yield

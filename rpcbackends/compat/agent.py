@@ -3,12 +3,12 @@
 import time
 from typing import Any
 
+from rpcbackends._options import check_seconds
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.compat import autograd, rref
 from rpcbackends.compat.options import DeviceMap, TensorPipeRpcBackendOptions
 from rpcbackends.compat.workers import WorkerInfo, get_worker_info
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
-from rpcbackends.options import check_seconds
 
 
 class _GilProbe:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcbackends import autograd
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.autograd import nodes, scope
 from rpcbackends.autograd.contexts import RANK_SHIFT, Context
 from rpcbackends.autograd.extension import current_autograd
-from rpcbackends.core.current import current_agent
 
 _NAMESPACE = "torch::distributed::autograd::"
 _FAILING_RANK = re.compile(r"^On WorkerInfo\(id=(\d+),", re.MULTILINE)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rpcbackends import rpc
+from rpcbackends._runtime.futures import Future
 from rpcbackends.compat.futures import wait_all
 from rpcbackends.compat.pickler import through_custom_pickler
 from rpcbackends.compat.rref import RRef, adopt_created
 from rpcbackends.compat.workers import destination
-from rpcbackends.core.futures import Future
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
 this_thread = threading.local()  # has `future_list` inside `waiting_for_all`

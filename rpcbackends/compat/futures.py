@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from rpcbackends.core.futures import Future
+from rpcbackends._runtime.futures import Future
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.observe.tracebacks import summarize
-from rpcbackends.scheduling.signals import shielded
 
 _torch_collect_all = torch.futures.collect_all
 _torch_jit_wait = getattr(torch.jit, "wait", None)

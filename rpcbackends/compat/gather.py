@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, cast
 
 from rpcbackends import rpc
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.extensions import Extension
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.extensions import Extension
 from rpcbackends.errors import RpcError, RpcTimeoutError
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import find_peer

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rpcbackends._runtime.jobs import RETURNS_FUTURE, Deferred
+from rpcbackends._wire import pickling
 from rpcbackends.compat.rref import is_deleted
-from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred
 from rpcbackends.errors import ShutdownError
-from rpcbackends.wire import pickling
 
 Reducers = dict[type, Callable[[Any], Any]]
 

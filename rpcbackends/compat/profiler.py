@@ -21,11 +21,11 @@ import torch
 from torch.autograd.profiler import record_function
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import find_agent
+from rpcbackends._runtime.extensions import CallHook, CallSite, Extension
 from rpcbackends.compat.torchscript import builtin_name
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import find_agent
-from rpcbackends.core.extensions import CallHook, CallSite, Extension
-from rpcbackends.protocol.kinds import Kind
 
 KEY = "profiler"
 LEGACY_MODULE = "torch.autograd.profiler_legacy"

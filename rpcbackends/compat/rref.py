@@ -7,13 +7,13 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.references import Handle
+from rpcbackends._scheduling.outcome import Outcome
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.compat.workers import WorkerInfo
-from rpcbackends.core.futures import Future
-from rpcbackends.core.references import Handle
 from rpcbackends.errors import SerializationError, ShutdownError
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
-from rpcbackends.scheduling.outcome import Outcome
-from rpcbackends.scheduling.signals import shielded
 
 T = TypeVar("T")
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from rpcbackends._protocol.messages import Layout
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.extensions import Extension
+from rpcbackends._runtime.jobs import Deferred, Job
+from rpcbackends._torch import NativeFuture
+from rpcbackends._wire.names import resolve
 from rpcbackends.compat import profiler, rref
 from rpcbackends.compat.agent import gil_probe
 from rpcbackends.compat.futures import raising_runtime_errors
 from rpcbackends.compat.torchscript import builtin_name
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.extensions import Extension
-from rpcbackends.core.jobs import Deferred, Job
 from rpcbackends.errors import SerializationError
 from rpcbackends.observe.tracebacks import format_error, summarize
-from rpcbackends.protocol.messages import Layout
-from rpcbackends.torch_adapter import NativeFuture
-from rpcbackends.wire.names import resolve
 
 
 class TorchServing(Extension):

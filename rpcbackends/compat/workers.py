@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rpcbackends import rpc
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.errors import UnknownWorkerError
 from rpcbackends.rpc.workers import find_peer
 

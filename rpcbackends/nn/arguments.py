@@ -12,6 +12,10 @@ from typing import Any
 import numpy
 import torch
 
+from rpcbackends._torch import version_of
+from rpcbackends._wire.fingerprints import digest
+from rpcbackends._wire.pickling import MessagePickler
+from rpcbackends._wire.unrecorded import warn_once
 from rpcbackends.nn.parts import (
     Contents,
     Sort,
@@ -21,10 +25,6 @@ from rpcbackends.nn.parts import (
     sort_of,
     substitute,
 )
-from rpcbackends.torch_adapter import version_of
-from rpcbackends.wire.fingerprints import digest
-from rpcbackends.wire.pickling import MessagePickler
-from rpcbackends.wire.unrecorded import warn_once
 
 # The result; by place, the new state of each changed part; and the parts in those two.
 Reply = tuple[Any, dict[int, Any], dict[int, Any]]

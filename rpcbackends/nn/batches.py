@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from rpcbackends._torch import flatten, unflatten
 from rpcbackends.nn.parts import find_parts
-from rpcbackends.torch_adapter import flatten, unflatten
 
 
 class _Merge(torch.autograd.Function):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rpcbackends import rpc
-from rpcbackends.scheduling.signals import shielded
+from rpcbackends._scheduling.signals import shielded
 
 
 class _Builds(threading.local):

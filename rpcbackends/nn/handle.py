@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from rpcbackends import rpc, torch_adapter
+from rpcbackends import _torch, rpc
 from rpcbackends.nn import hosting
 
 _CAST_TYPES = (
@@ -92,7 +92,7 @@ class Handle(torch.nn.Module):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Cast the module, or move it to another device of the same worker."""
-        device, dtype, _, memory_format = torch_adapter.parse_to(*args, **kwargs)
+        device, dtype, _, memory_format = _torch.parse_to(*args, **kwargs)
         if device is not None:
             self._move(device)
         options = {"dtype": dtype, "memory_format": memory_format}
@@ -119,7 +119,7 @@ class Handle(torch.nn.Module):
         return self
 
     def _hide_tensors(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        if torch_adapter.is_inspected_by_compiler():  # which asks in older versions
+        if _torch.is_inspected_by_compiler():  # which asks in older versions
             return iter(())
         self._refuse_tensors()
 

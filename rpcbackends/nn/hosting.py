@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from rpcbackends import rpc, torch_adapter
+from rpcbackends import _torch, rpc
+from rpcbackends._runtime.modes import Modes
 from rpcbackends.autograd.scope import current_context
-from rpcbackends.core.modes import Modes
 from rpcbackends.nn import sharding
 from rpcbackends.nn.arguments import Reply, Watch
 from rpcbackends.nn.builds import builds
@@ -23,7 +23,7 @@ _moved_to: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDict
 
 
 def moved(value: Any, device: str) -> Any:
-    return torch_adapter.map_only(torch.Tensor, lambda t: t.to(device), value)
+    return _torch.map_only(torch.Tensor, lambda t: t.to(device), value)
 
 
 def build(
@@ -108,7 +108,7 @@ def cast(rref: Module, casts: dict[torch.dtype, torch.dtype], recurse: bool) -> 
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(casts.get(tensor.dtype, tensor.dtype))
 
-    torch_adapter.convert_tensors(rref.local_value(), convert, recurse)
+    _torch.convert_tensors(rref.local_value(), convert, recurse)
 
 
 def state_dict(rref: Module, whole: bool = False, wanted: bool = True) -> Any:
@@ -126,7 +126,7 @@ def state_dict(rref: Module, whole: bool = False, wanted: bool = True) -> Any:
             on_host[view] = tensor.cpu()
         return on_host[view]
 
-    return torch_adapter.map_only(torch.Tensor, to_host, state)
+    return _torch.map_only(torch.Tensor, to_host, state)
 
 
 def load_state_dict(

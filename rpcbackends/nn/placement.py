@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._wire.sharing import find_groups
 from rpcbackends.autograd.replicas import replaced
 from rpcbackends.autograd.scope import Within
-from rpcbackends.core.current import current_agent
 from rpcbackends.nn import hosting
 from rpcbackends.nn.handle import Handle
 from rpcbackends.nn.recorders import refuse_recording
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.wire.sharing import find_groups
 
 M = TypeVar("M", bound=torch.nn.Module)
 Place = tuple[str, str]  # a worker's name, and a device

@@ -10,10 +10,11 @@ from typing import Any, Self
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.modes import Modes
+from rpcbackends._torch import never_compiled
 from rpcbackends.autograd.scope import Within
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.futures import Future
-from rpcbackends.core.modes import Modes
 from rpcbackends.nn import hosting
 from rpcbackends.nn.arguments import Arguments, Reply
 from rpcbackends.nn.builds import builds
@@ -21,7 +22,6 @@ from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.turns import turns
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.torch_adapter import never_compiled
 
 
 class RemoteModule(Handle):

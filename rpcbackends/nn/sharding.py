@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from rpcbackends import rpc, torch_adapter
+from rpcbackends import _torch, rpc
+from rpcbackends._torch import is_dtensor
+from rpcbackends._wire.fingerprints import digest
 from rpcbackends.autograd.replicas import copies
-from rpcbackends.torch_adapter import is_dtensor
-from rpcbackends.wire.fingerprints import digest
 
 
 class Seat(NamedTuple):
@@ -29,7 +29,7 @@ def is_sharded(module: torch.nn.Module) -> bool:
 
 def reshard(module: torch.nn.Module) -> None:
     """After a forward, FSDP's root shows gathered parameters, which never train."""
-    if fsdp_module := torch_adapter.loaded("torch.distributed.fsdp:FSDPModule"):
+    if fsdp_module := _torch.loaded("torch.distributed.fsdp:FSDPModule"):
         for part in module.modules():
             if isinstance(part, fsdp_module):
                 part.reshard()
@@ -37,10 +37,10 @@ def reshard(module: torch.nn.Module) -> None:
 
 def gathered(value: Any) -> Any:
     """Replace each DTensor by the whole tensor. Every member must do so at once."""
-    kind = torch_adapter.loaded("torch.distributed.tensor:DTensor")
+    kind = _torch.loaded("torch.distributed.tensor:DTensor")
     if kind is None:
         return value
-    return torch_adapter.map_only(kind, kind.full_tensor, value)
+    return _torch.map_only(kind, kind.full_tensor, value)
 
 
 def distribute(module: torch.nn.Module, state: dict[str, Any]) -> None:
@@ -88,9 +88,9 @@ def mark_copies(rref: rpc.RRef[torch.nn.Module], first_rank: int) -> None:
 def _data_parallel_ranks(module: torch.nn.Module) -> list[int]:
     """Return the ranks over which the module averages its gradients, if any."""
     teams: dict[torch.Tensor, list[int]] = {}
-    for group in torch_adapter.fsdp_groups(module.modules()):
-        ranks = torch_adapter.fsdp_mesh(group).mesh.flatten().tolist()
-        teams |= dict.fromkeys(torch_adapter.sharded_parameters(group), ranks)
+    for group in _torch.fsdp_groups(module.modules()):
+        ranks = _torch.fsdp_mesh(group).mesh.flatten().tolist()
+        teams |= dict.fromkeys(_torch.sharded_parameters(group), ranks)
     for part in module.modules():
         if isinstance(part, DistributedDataParallel):
             ranks = torch.distributed.get_process_group_ranks(part.process_group)

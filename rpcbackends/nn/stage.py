@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.modes import Modes
+from rpcbackends._scheduling.waiting import blocking
+from rpcbackends._torch import never_compiled
 from rpcbackends.autograd.scope import Within
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.modes import Modes
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.nn import batches, hosting, sharding
 from rpcbackends.nn.arguments import Arguments
@@ -17,8 +19,6 @@ from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
 from rpcbackends.nn.turns import turns
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.scheduling.waiting import blocking
-from rpcbackends.torch_adapter import never_compiled
 
 # After one member's error, how long the others get to show that they are not stuck.
 _GRACE_SECONDS = 5.0

@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.modes import Modes
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.timers import Timer
+from rpcbackends._wire.streams import catch_up_streams, publish_streams
 from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import Within, current_context
 from rpcbackends.autograd.state import Context
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.futures import Future
-from rpcbackends.core.modes import Modes
 from rpcbackends.errors import RpcTimeoutError
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.scheduling.timers import Timer
-from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 
 class _Turn:

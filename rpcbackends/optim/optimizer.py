@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._wire.streams import catch_up_streams, publish_streams
+from rpcbackends._wire.unrecorded import warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
 from rpcbackends.optim.scaling import Probe
 from rpcbackends.optim.shard import Group, Shard, call_shard, make_shard
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
-from rpcbackends.wire.streams import catch_up_streams, publish_streams
-from rpcbackends.wire.unrecorded import warn_once
 
 
 class DistributedOptimizer:

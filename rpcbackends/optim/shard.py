@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from rpcbackends import autograd, rpc
+from rpcbackends._torch import is_dtensor
+from rpcbackends._wire.unrecorded import warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.replicas import copies, replaced
-from rpcbackends.torch_adapter import is_dtensor
-from rpcbackends.wire.unrecorded import warn_once
 
 Group = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Remote calls and references, with the API of `torch.distributed.rpc`."""
 
-from rpcbackends.core.status import CallInfo
-from rpcbackends.options import RpcBackendOptions
+from rpcbackends._options import RpcBackendOptions
+from rpcbackends._runtime.status import CallInfo
 from rpcbackends.rpc import functions
 from rpcbackends.rpc.actors import ActorHandle, actor
 from rpcbackends.rpc.broadcasts import broadcast

@@ -5,22 +5,22 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.futures import Future
-from rpcbackends.core.requests import Request, method_request
+from rpcbackends._group.peer import Peer
+from rpcbackends._protocol import messages
+from rpcbackends._protocol.messages import Blueprint, Terms
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.requests import Request, method_request
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._torch import never_compiled
+from rpcbackends._wire.names import display_name
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
-from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol import messages
-from rpcbackends.protocol.messages import Blueprint, Terms
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.rref import RRef, wrap_handle
 from rpcbackends.rpc.streams import Stream, open_stream
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.torch_adapter import never_compiled
-from rpcbackends.wire.names import display_name
 
 _new_tuple = tuple.__new__
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.futures import Future
-from rpcbackends.protocol import messages
+from rpcbackends._protocol import messages
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Future
+from rpcbackends._torch import never_compiled
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer
-from rpcbackends.torch_adapter import never_compiled
 
 
 @never_compiled

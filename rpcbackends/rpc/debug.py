@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent, find_agent
-from rpcbackends.core.status import CallInfo
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent, find_agent
+from rpcbackends._runtime.status import CallInfo
 from rpcbackends.observe.metrics import Metrics
 
 

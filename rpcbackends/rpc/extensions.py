@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.extensions import Extension
 from rpcbackends.autograd.extension import Autograd
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.extensions import Extension
 
 # A worker must take part in autograd even if its own code never mentions it.
 extensions: list[Callable[[Agent], Extension]] = [Autograd]

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from rpcbackends.core.jobs import RETURNS_FUTURE
-from rpcbackends.core.modes import Modes
+from rpcbackends._runtime.jobs import RETURNS_FUTURE
+from rpcbackends._runtime.modes import Modes
 
 __all__ = ["async_execution", "in_these_modes"]
 

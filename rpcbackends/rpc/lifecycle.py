@@ -10,18 +10,23 @@ import threading
 from collections.abc import Callable
 
 from rpcbackends import misspellings
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import clear_agent, current_agent, find_agent, set_agent
+from rpcbackends._group.joining import store
+from rpcbackends._options import RpcBackendOptions, check_seconds
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import (
+    clear_agent,
+    current_agent,
+    find_agent,
+    set_agent,
+)
+from rpcbackends._scheduling import signals
+from rpcbackends._scheduling.executor import in_pool_thread
+from rpcbackends._scheduling.signals import interruptible, shielded
 from rpcbackends.errors import RpcError, WorkerLostError
-from rpcbackends.joining import store
 from rpcbackends.observe.report import report_failure
 from rpcbackends.observe.tracebacks import attempt
-from rpcbackends.options import RpcBackendOptions, check_seconds
 from rpcbackends.rpc.extensions import extensions
 from rpcbackends.rpc.rref import wrap_handle
-from rpcbackends.scheduling import signals
-from rpcbackends.scheduling.executor import in_pool_thread
-from rpcbackends.scheduling.signals import interruptible, shielded
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, Transport, load_transport
 
 _WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")

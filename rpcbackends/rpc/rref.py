@@ -7,29 +7,29 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 
 from rpcbackends import autograd
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.futures import Future
-from rpcbackends.core.jobs import RETURNS_FUTURE, Deferred
-from rpcbackends.core.loops import until_done
-from rpcbackends.core.references import Handle
-from rpcbackends.core.requests import FETCH, Request
+from rpcbackends._group.peer import Peer
+from rpcbackends._protocol import messages
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.jobs import RETURNS_FUTURE, Deferred
+from rpcbackends._runtime.loops import until_done
+from rpcbackends._runtime.references import Handle
+from rpcbackends._runtime.requests import FETCH, Request
+from rpcbackends._scheduling.outcome import Outcome
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._torch import never_compiled
+from rpcbackends._wire.reference import Reference
+from rpcbackends._wire.streams import catch_up_streams, publish_streams
 from rpcbackends.errors import (
     RpcError,
     RpcTimeoutError,
     SerializationError,
     WorkerLostError,
 )
-from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol import messages
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer, info_of
-from rpcbackends.scheduling.outcome import Outcome
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.torch_adapter import never_compiled
-from rpcbackends.wire.reference import Reference
-from rpcbackends.wire.streams import catch_up_streams, publish_streams
 
 T = TypeVar("T")
 

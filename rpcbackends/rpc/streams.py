@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
-from rpcbackends.core.requests import Request
-from rpcbackends.core.streams import END, Entry, Inbox
+from rpcbackends._group.peer import Peer
+from rpcbackends._protocol import messages
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.requests import Request
+from rpcbackends._runtime.streams import END, Entry, Inbox
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.errors import SerializationError
-from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol import messages
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import find_peer
-from rpcbackends.scheduling.signals import shielded
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 import math
 
-from rpcbackends.core.agent import Agent
-from rpcbackends.options import check_seconds
+from rpcbackends._options import check_seconds
+from rpcbackends._runtime.agent import Agent
 
 UNSET_RPC_TIMEOUT = -1.0  # use the worker's `rpc_timeout`
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.errors import RpcTimeoutError, ShutdownError, WorkerLostError
 from rpcbackends.observe.trace import Span, Timeline, new_recording, to_trace_events
 from rpcbackends.rpc.calls import rpc_sync

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from rpcbackends.core.futures import Future
-from rpcbackends.core.jobs import served
+from rpcbackends._options import check_seconds
+from rpcbackends._runtime.futures import Future
+from rpcbackends._runtime.jobs import served
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.waiting import Notifier
+from rpcbackends._torch import NativeFuture
 from rpcbackends.errors import RpcTimeoutError
-from rpcbackends.options import check_seconds
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.scheduling.waiting import Notifier
-from rpcbackends.torch_adapter import NativeFuture
 
 F = TypeVar("F")
 

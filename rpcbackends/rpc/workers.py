@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from rpcbackends.core.agent import Agent
-from rpcbackends.core.current import current_agent
+from rpcbackends._group.peer import Peer
+from rpcbackends._protocol.members import Member
+from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.errors import UnknownWorkerError
-from rpcbackends.mesh.peer import Peer
-from rpcbackends.protocol.members import Member
 
 
 @dataclass(frozen=True, slots=True, repr=False)

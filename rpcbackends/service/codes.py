@@ -4,8 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import RpcError
-from rpcbackends.wire.generated import service_pb2 as pb
 
 MAX_MESSAGE_CHARACTERS = 1000
 

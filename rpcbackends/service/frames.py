@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.payload import FrameError, Payload
 from rpcbackends.service.segments import cut
-from rpcbackends.wire.generated import service_pb2 as pb
 
 PROTOCOL_VERSION = 1
 SERVICE_NAME = "rpcbackends.service.v1.TensorService"

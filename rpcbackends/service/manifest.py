@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from google.protobuf.message import DecodeError
 
+from rpcbackends._wire.dense import DTYPES, dtype_name
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.numerics import is_differentiable
 from rpcbackends.service.structure import ARRAY_DTYPES, NO_HINTS, Hints
-from rpcbackends.wire.dense import DTYPES, dtype_name
-from rpcbackends.wire.generated import service_pb2 as pb
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 20

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.segments import (
     SEGMENT_BYTES,
     Hashing,
@@ -14,7 +15,6 @@ from rpcbackends.service.segments import (
     SegmentHasher,
     sha256_of,
 )
-from rpcbackends.wire.generated import service_pb2 as pb
 
 
 class FrameError(ValueError):

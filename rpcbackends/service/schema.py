@@ -9,6 +9,8 @@ from typing import Any
 import numpy
 import torch
 
+from rpcbackends._wire.dense import DTYPES, dtype_name
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.manifest import (
@@ -18,8 +20,6 @@ from rpcbackends.service.manifest import (
     known_modality,
 )
 from rpcbackends.service.structure import flatten, unflatten
-from rpcbackends.wire.dense import DTYPES, dtype_name
-from rpcbackends.wire.generated import service_pb2 as pb
 
 Sizes = dict[str, int]
 

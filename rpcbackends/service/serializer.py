@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from rpcbackends._wire.dense import dense_bytes
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.manifest import (
     ALIGNMENT,
@@ -24,8 +26,6 @@ from rpcbackends.service.numerics import is_finite
 from rpcbackends.service.options import require_one_of
 from rpcbackends.service.payload import Payload
 from rpcbackends.service.structure import NO_HINTS, Hints, flatten, unflatten
-from rpcbackends.wire.dense import dense_bytes
-from rpcbackends.wire.generated import service_pb2 as pb
 
 Compression = Literal["float16", "bfloat16"] | None
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from rpcbackends.torch_adapter import sparse_indices, sparse_values
+from rpcbackends._torch import sparse_indices, sparse_values
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.tensor_file import (
     Tensors,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
 from rpcbackends.training import loader_workers, randomness
 from rpcbackends.training.skips import Watch
 
@@ -169,7 +169,7 @@ class Epoch:
     def _replay(self, position: Position) -> None:
         notes = position["epoch"]
         self._inner = None
-        torch_adapter.drop_iterator(self._loader)
+        _torch.drop_iterator(self._loader)
         with randomness.undisturbed():
             self.start_lasting_workers(notes)
             _rewind(self._loader, notes["at_start"])

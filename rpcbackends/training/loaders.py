@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from rpcbackends.torch_adapter import kept_iterator
+from rpcbackends._torch import kept_iterator
 from rpcbackends.training import loader_workers
 from rpcbackends.training.epochs import (
     Epoch,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rpcbackends.torch_adapter import generator_state
+from rpcbackends._torch import generator_state
 
 Generator = (
     torch.Generator

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from rpcbackends import rpc, torch_adapter
+from rpcbackends import _torch, rpc
 from rpcbackends.training import encoding, loaders, plain, randomness, tensor_file
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.plain import Path, Places, Setter
@@ -235,7 +235,7 @@ def _ask_owner(rref: rpc.RRef[Any], function: Any, *arguments: Any) -> Any:
 def _capture_owned(rref: rpc.RRef[Any], path: Path) -> tuple[Any, Kinds]:
     kinds: Kinds = {}
     state = _capture(rref.local_value(), path, kinds)
-    on_host = torch_adapter.map_only(torch.Tensor, lambda t: t.detach().cpu(), state)
+    on_host = _torch.map_only(torch.Tensor, lambda t: t.detach().cpu(), state)
     if hasattr(state, "_metadata"):
         on_host._metadata = state._metadata
     return on_host, kinds

@@ -1,6 +1,6 @@
 """Backends: the interface that they implement, and how they are found."""
 
-from rpcbackends.protocol.kinds import Kind
+from rpcbackends._protocol.kinds import Kind
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,

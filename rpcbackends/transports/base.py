@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rpcbackends.protocol.frames import Frame
+from rpcbackends._protocol.frames import Frame
 
 
 class Feature(enum.Enum):

@@ -23,9 +23,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rpcbackends import torch_adapter
+from rpcbackends import _torch
+from rpcbackends._protocol import packets
+from rpcbackends._wire.buffers import pool, size_class
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.protocol import packets
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
 from rpcbackends.transports.sockets import (
     Acceptor,
@@ -36,7 +37,6 @@ from rpcbackends.transports.sockets import (
     open_sockets,
     split_address,
 )
-from rpcbackends.wire.buffers import pool, size_class
 
 logger = RuntimeLogger(__name__)
 
@@ -184,8 +184,8 @@ class _Pair(Connection):
         self._unconfirmed.append(works)
         self._packets_sent += 1
         # A send's event would end in the thread's next profile, which then fails.
-        if profiled := torch_adapter.is_profiling():
-            torch_adapter.record_functions(False)
+        if profiled := _torch.is_profiling():
+            _torch.record_functions(False)
         try:
             for piece, tag in pieces:
                 works.append(self._group.send([_as_tensor(piece)], self._peer, tag))
@@ -193,7 +193,7 @@ class _Pair(Connection):
             raise _broken(error) from None
         finally:
             if profiled:
-                torch_adapter.record_functions(True)
+                _torch.record_functions(True)
 
     def receive(self) -> Sequence[Frame]:
         try:
@@ -301,7 +301,7 @@ class GlooTransport(Transport):
             )
         listener = listen_tcp(endpoint)
         before, threads = _listening_ports(endpoint.bind_host), set(_THREADS.glob("*"))
-        self._device = torch_adapter.gloo_device(endpoint.bind_host)
+        self._device = _torch.gloo_device(endpoint.bind_host)
         self._new_threads = set(_THREADS.glob("*")) - threads
         # gloo does not tell its port, which `disown` needs at both ends of a pair.
         opened = _listening_ports(endpoint.bind_host) - before
@@ -325,9 +325,7 @@ class GlooTransport(Transport):
             self._remote.add((link.getpeername()[0], _read_number(link)))
             store = _SocketStore(link)
             try:
-                group = torch_adapter.gloo_pair(
-                    store, rank, self._device, _PAIRING_TIMEOUT
-                )
+                group = _torch.gloo_pair(store, rank, self._device, _PAIRING_TIMEOUT)
             except RuntimeError as error:
                 raise _broken(error) from None
         _stop_preempting(self._new_threads)

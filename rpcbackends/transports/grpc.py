@@ -11,9 +11,12 @@ from typing import Any
 
 import grpc
 
+from rpcbackends._protocol import packets
+from rpcbackends._wire.buffers import keep_freed_memory_warm
+from rpcbackends._wire.generated import link_pb2
+from rpcbackends._wire.pem import read_pem
 from rpcbackends.errors import RpcError
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.protocol import packets
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,
@@ -31,9 +34,6 @@ from rpcbackends.transports.sockets import (
     split_address,
 )
 from rpcbackends.transports.tls import tls_context
-from rpcbackends.wire.buffers import keep_freed_memory_warm
-from rpcbackends.wire.generated import link_pb2
-from rpcbackends.wire.pem import read_pem
 
 logger = RuntimeLogger(__name__)
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy
 
-from rpcbackends.protocol import packets
+from rpcbackends._protocol import packets
+from rpcbackends._wire.generated import link_pb2
 from rpcbackends.transports.base import Frame
-from rpcbackends.wire.generated import link_pb2
 
 _FRAMES_TAG = bytes([link_pb2.Packet.FRAMES_FIELD_NUMBER << 3 | 2])
 _ALIGNMENT = 16

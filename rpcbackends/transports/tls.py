@@ -3,9 +3,9 @@
 import os
 import ssl
 
+from rpcbackends._wire.pem import read_pem
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Tls
-from rpcbackends.wire.pem import read_pem
 
 
 def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:

@@ -10,10 +10,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rpcbackends import autograd, rpc
-from rpcbackends.core.current import current_agent
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.protocol.messages import kind_of
-from rpcbackends.torch_adapter import COUNTS_USES
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.messages import kind_of
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._torch import COUNTS_USES
 from tests.autograd.support import call, gradient_of, leaf
 from tests.ranks import on_rank_zero
 

@@ -5,10 +5,10 @@ import threading
 import pytest
 import torch
 
+from rpcbackends._torch import COUNTS_USES
 from rpcbackends.autograd import gradients
 from rpcbackends.autograd.graph import Graph, edges_of
 from rpcbackends.autograd.nodes import make_gate
-from rpcbackends.torch_adapter import COUNTS_USES
 
 
 def on_a_new_thread(function):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rpcbackends import autograd, rpc
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.autograd.extension import current_autograd
-from rpcbackends.core.current import current_agent
 from rpcbackends.errors import RpcTimeoutError, ShutdownError, WorkerLostError
 from rpctest import current_cluster, dist_init
 from tests.autograd.support import (

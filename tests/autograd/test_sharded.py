@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 from rpcbackends import autograd, rpc
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.nn import RemoteModule, RemoteStage, named_remote_parameters
 from rpcbackends.optim import DistributedOptimizer

@@ -21,21 +21,21 @@ import msgpack
 import torch
 
 from rpcbackends import rpc
-from rpcbackends.core.current import current_agent
+from rpcbackends._group.peer import Myself
+from rpcbackends._protocol import handshake
+from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.link import Link
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._wire.buffers import pool
+from rpcbackends._wire.values import Encoded, Payload
 from rpcbackends.errors import AuthenticationError, SerializationError
-from rpcbackends.mesh.peer import Myself
-from rpcbackends.protocol import handshake
-from rpcbackends.protocol.kinds import PROTOCOL_VERSION
-from rpcbackends.protocol.link import Link
-from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.packets import ProtocolError
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
 from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.unix import UnixConnection
-from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.values import Encoded, Payload
 
 ODDITIES = (
     *(None, True, 0, 1, -1, 7, 2**26, 2**31, 2**39, 2**63 - 1, -(2**63), 2**64 - 1),

@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._group.conversation import Conversation
+from rpcbackends._protocol import handshake
+from rpcbackends._protocol.handshake import Hello
+from rpcbackends._protocol.link import Link
+from rpcbackends._protocol.members import Member
+from rpcbackends._wire.buffers import pool
+from rpcbackends._wire.values import Encoded
 from rpcbackends.errors import AuthenticationError, RpcError
-from rpcbackends.mesh.conversation import Conversation
-from rpcbackends.protocol import handshake
-from rpcbackends.protocol.handshake import Hello
-from rpcbackends.protocol.link import Link
-from rpcbackends.protocol.members import Member
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.values import Encoded
 from tests.cluster.support import (
     BACKENDS,
     SECRET,

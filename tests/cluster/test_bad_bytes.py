@@ -12,15 +12,15 @@ import msgpack
 import pytest
 
 from rpcbackends import rpc
-from rpcbackends.mesh.conversation import Conversation
-from rpcbackends.protocol import handshake
-from rpcbackends.protocol.handshake import Hello
-from rpcbackends.protocol.kinds import PROTOCOL_VERSION
-from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.packets import pack_table
+from rpcbackends._group.conversation import Conversation
+from rpcbackends._protocol import handshake
+from rpcbackends._protocol.handshake import Hello
+from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.packets import pack_table
+from rpcbackends._wire.generated import link_pb2
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import encode_packet
-from rpcbackends.wire.generated import link_pb2
 from tests.cluster.support import (
     BACKENDS,
     SECRET,

@@ -6,11 +6,11 @@ import struct
 import msgpack
 import pytest
 
+from rpcbackends._protocol import chunks
+from rpcbackends._protocol.link import Link
+from rpcbackends._wire.rebuilding import read_tensor
 from rpcbackends.errors import SerializationError
-from rpcbackends.protocol import chunks
-from rpcbackends.protocol.link import Link
 from rpcbackends.transports import Frame, Kind
-from rpcbackends.wire.rebuilding import read_tensor
 
 
 @pytest.mark.parametrize("number", [float("inf"), 0.0])

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._protocol.ring import LARGEST_MESH, neighbours
 from rpcbackends.errors import RpcError, WorkerLostError
-from rpcbackends.protocol.ring import LARGEST_MESH, neighbours
 from tests.cluster.support import (
     count_run,
     get_runs,

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from rpcbackends import misspellings, rpc
+from rpcbackends._options import VARIABLES
 from rpcbackends.compat.options import TensorPipeRpcBackendOptions, to_native
-from rpcbackends.options import VARIABLES
 from tests.cluster.support import join, starts_itself
 
 

@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from rpcbackends import rpc
+from rpcbackends._group.remote_peer import RemotePeer
+from rpcbackends._protocol import handshake
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
-from rpcbackends.mesh.remote_peer import RemotePeer
-from rpcbackends.protocol import handshake
 from rpcbackends.transports import Kind
 from tests.cluster.support import (
     BACKENDS,

@@ -2,12 +2,12 @@ import codecs
 
 import pytest
 
-from rpcbackends.errors import AuthenticationError
-from rpcbackends.joining.secret import (
+from rpcbackends._group.joining.secret import (
     configured_secret,
     local_secret,
     local_secret_path,
 )
+from rpcbackends.errors import AuthenticationError
 from rpcbackends.rpc import RpcBackendOptions
 
 SECRET = "sixteen letters, or more: é"

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from rpcbackends import rpc
-from rpcbackends.joining.secret import configured_secret
+from rpcbackends._group.joining.secret import configured_secret
 from tests.cluster.support import BACKENDS, SECRET, join, shared_port, starts_itself
 
 

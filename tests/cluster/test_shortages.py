@@ -147,7 +147,7 @@ def test_inline_data_for_which_there_is_no_room_fails_alone(cluster, room):
 OUR_OWN_BUG = """
 import os, queue, sys
 from rpcbackends import rpc
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
 
 rank = int(os.fork() == 0)
 options = rpc.RpcBackendOptions(init_method=sys.argv[1])

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import rpcbackends.rpc as native
 from rpcbackends import compat
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
 
 PROGRAMS = {}

@@ -25,7 +25,7 @@ def test_arguments_status_and_the_hidden_sitecustomize(script, monkeypatch, tmp_
 
 def test_children_by_fork_and_spawn_use_the_backend(script, tmp_path):
     path = script("""
-        from rpcbackends.core.current import current_agent  # before torch
+        from rpcbackends._runtime.current import current_agent  # before torch
         import multiprocessing, pathlib
         from torch.distributed import rpc
 

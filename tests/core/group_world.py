@@ -7,11 +7,11 @@ import collections
 import itertools
 import random
 
-from rpcbackends.protocol import roster
-from rpcbackends.protocol.ledger import Ledger
-from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import checked
-from rpcbackends.protocol.vote import ShutdownVote
+from rpcbackends._protocol import roster
+from rpcbackends._protocol.ledger import Ledger
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.messages import checked
+from rpcbackends._protocol.vote import ShutdownVote
 from tests.core.network import Network
 
 MOST_WORKERS = 7

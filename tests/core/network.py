@@ -5,8 +5,8 @@ import itertools
 
 import msgpack
 
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.protocol.link import Link
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.link import Link
 
 
 class Network:

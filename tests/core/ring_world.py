@@ -4,10 +4,10 @@ import collections
 import itertools
 import random
 
-from rpcbackends.protocol.ledger import Ledger
-from rpcbackends.protocol.members import Member
-from rpcbackends.protocol.messages import Ready
-from rpcbackends.protocol.ring import RingRoster, RingVote, Tally
+from rpcbackends._protocol.ledger import Ledger
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.messages import Ready
+from rpcbackends._protocol.ring import RingRoster, RingVote, Tally
 
 Books = collections.namedtuple("Books", "entry")
 Copy = collections.namedtuple("Copy", "owner value hold")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._group.credits import WINDOW_BYTES
 from rpcbackends.errors import RpcTimeoutError, SerializationError
-from rpcbackends.mesh.credits import WINDOW_BYTES
 from rpctest import current_cluster, dist_init
 
 released = threading.Event()

@@ -3,10 +3,10 @@ import threading
 
 import pytest
 
-from rpcbackends.scheduling.executor import Executor
-from rpcbackends.scheduling.outcome import Outcome
-from rpcbackends.scheduling.timers import Timers
-from rpcbackends.scheduling.waiting import Notifier, OpenWork
+from rpcbackends._scheduling.executor import Executor
+from rpcbackends._scheduling.outcome import Outcome
+from rpcbackends._scheduling.timers import Timers
+from rpcbackends._scheduling.waiting import Notifier, OpenWork
 
 
 @pytest.fixture

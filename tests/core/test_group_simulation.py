@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from rpcbackends.protocol.roster import Answer, Broken, Out, Roster, View
+from rpcbackends._protocol.roster import Answer, Broken, Out, Roster, View
 from tests.core.group_world import World
 
 SEEDS = int(os.environ.get("TESTS_SEEDS", 40))

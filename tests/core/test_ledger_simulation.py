@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from rpcbackends.protocol.ledger import Ledger
+from rpcbackends._protocol.ledger import Ledger
 from tests.core.network import Network
 
 WORKERS = [1, 2, 3, 4, 5]

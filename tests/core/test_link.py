@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from rpcbackends.protocol.chunks import CHUNK_BYTES
-from rpcbackends.protocol.kinds import Kind
-from rpcbackends.protocol.link import BULK_WINDOW_BYTES, Link
+from rpcbackends._protocol.chunks import CHUNK_BYTES
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.link import BULK_WINDOW_BYTES, Link
 from tests.core.network import Network
 
 

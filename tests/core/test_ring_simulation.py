@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rpcbackends.joining.relayed import RelayedRendezvous
-from rpcbackends.joining.rendezvous import Record
-from rpcbackends.protocol.ring import RingRoster
-from rpcbackends.protocol.roster import Roster
+from rpcbackends._group.joining.relayed import RelayedRendezvous
+from rpcbackends._group.joining.rendezvous import Record
+from rpcbackends._protocol.ring import RingRoster
+from rpcbackends._protocol.roster import Roster
 from tests.core.ring_world import World
 
 SEEDS = int(os.environ.get("TESTS_SEEDS", 40))

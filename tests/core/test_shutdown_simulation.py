@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rpcbackends.protocol.vote import ShutdownVote
+from rpcbackends._protocol.vote import ShutdownVote
 from tests.core.network import Network
 
 WORKERS = [0, 1, 2, 3]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rpcbackends import autograd, rpc
+from rpcbackends._group.peer import ALWAYS_ALLOWED_BYTES, TO_SEND
 from rpcbackends.errors import RpcTimeoutError, SerializationError
-from rpcbackends.mesh.peer import ALWAYS_ALLOWED_BYTES, TO_SEND
 from rpctest import current_cluster, dist_init
 
 MIB = 1 << 20

@@ -44,8 +44,8 @@ def test_the_reference_has_every_public_name():
 def test_the_architecture_lists_the_tree():
     page = (ROOT / "docs/architecture.md").read_text()
     listed = set(re.findall(r"`rpcbackends/([\w.]+)/?`", page))
-    found = {path.name for path in (ROOT / "rpcbackends").glob("[a-z]*")}
-    assert listed == found - {"py.typed"}
+    found = {path.name for path in (ROOT / "rpcbackends").glob("*")}
+    assert listed == {name for name in found if "__" not in name} - {"py.typed"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,21 +7,21 @@ RACES = [
     Variant(
         "pool_takes_work_without_its_lock",
         "calls",
-        "scheduling/executor.py:Executor.submit",
+        "_scheduling/executor.py:Executor.submit",
         old="with self._lock:",
         new="if True:",
     ),
     Variant(
         "rrefs_are_released_without_the_lock",
         "rrefs",
-        "core/references.py:References._release_from",
+        "_runtime/references.py:References._release_from",
         old="with self._lock:",
         new="if True:",
     ),
     Variant(
         "vote_advances_on_a_stale_view",
         "lifecycle",
-        "core/departure.py:Departure._is_idle",
+        "_group/leaving.py:Departure._is_idle",
         old="list(self._group.live.values())",
         new="self._group.live.values()",
     ),
@@ -29,7 +29,7 @@ RACES = [
     Variant(
         "call_is_sent_before_it_is_listed",
         "calls",
-        "core/calls.py:Calls.send",
+        "_runtime/calls.py:Calls.send",
         old="self.table[call.id] = call\n    if self._why_closed is not None:",
         new="try:\n"
         "        call.peer.send(call.kind, *packed)\n"
@@ -43,7 +43,7 @@ RACES = [
     Variant(
         "ballot_is_announced_before_it_is_counted",
         "lifecycle",
-        "core/departure.py:Departure._on_ballot",
+        "_group/leaving.py:Departure._on_ballot",
         old="with self._lock:\n"
         "        self._vote.receive(sender.incarnation, *ballot)\n"
         "    self._group.changed.notify()",
@@ -54,7 +54,7 @@ RACES = [
     Variant(
         "caller_is_woken_before_its_answer_is_stored",
         "calls",
-        "core/calls.py:Calls._on_result",
+        "_runtime/calls.py:Calls._on_result",
         old="call.payload, call.notes, call.items = "
         "(value, result.notes, result.items)\n"
         "        call.bytes_received = value.size\n"
@@ -68,7 +68,7 @@ RACES = [
     Variant(
         "waiter_enlists_after_it_has_looked",
         "lifecycle",
-        "scheduling/waiting.py:Notifier.wait_for",
+        "_scheduling/waiting.py:Notifier.wait_for",
         old="self.alarms[alarm] = True\n"
         "        try:\n"
         "            if condition():\n"
@@ -81,14 +81,14 @@ RACES = [
     Variant(
         "waiter_misses_an_outcome_that_just_came",
         "futures",
-        "scheduling/outcome.py:Outcome._wait",
+        "_scheduling/outcome.py:Outcome._wait",
         old="bool(self._outcomes) or ",
         new="",
     ),
     Variant(
         "callback_misses_an_outcome_that_just_came",
         "futures",
-        "scheduling/outcome.py:Outcome.when_done",
+        "_scheduling/outcome.py:Outcome.when_done",
         old="self._callbacks.append(callback)\n"
         "    if self._outcomes and self.withdraw(callback):",
         new="if not self._outcomes:\n"
@@ -98,14 +98,14 @@ RACES = [
     Variant(
         "woken_pool_thread_wakes_no_other",
         "calls",
-        "scheduling/executor.py:Executor._serve",
+        "_scheduling/executor.py:Executor._serve",
         old="if queue and (not self._waking):",
         new="if False:",
     ),
     Variant(
         "work_ends_after_it_says_so",
         "lifecycle",
-        "scheduling/waiting.py:OpenWork.end",
+        "_scheduling/waiting.py:OpenWork.end",
         old="self._open.discard(work)",
         new="self.changed.notify()\n    self._open.discard(work)\n    return",
     ),
@@ -113,35 +113,35 @@ RACES = [
     Variant(
         "release_overtakes_a_large_message",
         "rrefs",
-        "core/references.py:References.export",
+        "_runtime/references.py:References.export",
         old="ordered and owner == to",
         new="owner == to",
     ),
     Variant(
         "release_that_overtakes_its_hold_is_forgotten",
         "rrefs",
-        "protocol/ledger.py:Ledger._remove_hold",
+        "_protocol/ledger.py:Ledger._remove_hold",
         old="account.released_early[hold] = None",
         new="pass",
     ),
     Variant(
         "fetch_that_overtakes_creation_is_forgotten",
         "rrefs",
-        "core/references.py:References.announce",
+        "_runtime/references.py:References.announce",
         old="if value is None:",
         new="if True:",
     ),
     Variant(
         "copies_from_a_dead_worker_are_not_audited",
         "node_failure",
-        "protocol/ledger.py:Ledger._audit",
+        "_protocol/ledger.py:Ledger._audit",
         old="for survivor in self._live:",
         new="for survivor in ():",
     ),
     Variant(
         "shutdown_ignores_work_that_crosses_the_vote",
         "lifecycle",
-        "protocol/vote.py:ShutdownVote.is_over",
+        "_protocol/vote.py:ShutdownVote.is_over",
         old="not any(self._reports[self.round].values())",
         new="True",
     ),

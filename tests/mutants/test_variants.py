@@ -69,7 +69,9 @@ def test_stale_variant_is_an_error(package, change, complaint):
 
 def test_python_imports_the_broken_copy():
     variant = next(v for v in VARIANTS if v.function.endswith("ShutdownVote.is_over"))
-    program = "from rpcbackends.protocol import vote; print(open(vote.__file__).read())"
+    program = (
+        "from rpcbackends._protocol import vote; print(open(vote.__file__).read())"
+    )
     with run.runtime_copy(variant) as folder:
         assert run.python(folder, "-c", program).stdout.strip() == edited_source(
             variant

@@ -11,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import grpc
 import torch
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import Endpoint, Identity, ReturnCode, ServiceError, serialize
-from rpcbackends.wire.generated import service_pb2 as pb
 
 PATIENCE = 60
 SERVICE = "rpcbackends.service.v1.TensorService"

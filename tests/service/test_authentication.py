@@ -7,6 +7,7 @@ import grpc
 import pytest
 import torch
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import (
     Endpoint,
     Handler,
@@ -16,7 +17,6 @@ from rpcbackends.service import (
     current_requests,
     serialize,
 )
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import (
     PATIENCE,
     X,

@@ -8,6 +8,7 @@ import grpc
 import pytest
 import torch
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import (
     TEXT,
     Backoff,
@@ -19,7 +20,6 @@ from rpcbackends.service import (
     ServiceError,
     serialize,
 )
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import X, code_of, echo, enqueue, fail_with
 
 ME = Identity.generate()

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import ReturnCode, serialize
 from rpcbackends.service.payload import Assembly, Payload
 from rpcbackends.service.segments import SegmentHasher
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import code_of, echo, sha256
 
 SEGMENT = 256 << 10

@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import Handler, ModuleHandler, ReturnCode, serialize
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import Apply, X, code_of, echo, leaf, sgd, wait_until
 
 OWN = torch.Generator()

@@ -5,9 +5,9 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.frames import parse_frame, write_frames
 from rpcbackends.service.payload import FrameError, Payload
-from rpcbackends.wire.generated import service_pb2 as pb
 
 REPEATABLE = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 FIELDS = st.builds(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import (
     TENSOR,
     TEXT,
@@ -17,7 +18,6 @@ from rpcbackends.service import (
     ServiceError,
     serialize,
 )
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import PATIENCE, X, code_of, echo, fail_with, leaf
 
 

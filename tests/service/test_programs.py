@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from grpc_tools import protoc
 
-from rpcbackends.bench import service as bench
+from rpcbackends._bench import service as bench
 from rpcbackends.cli import main
 from rpcbackends.service import Endpoint, Identity, ReturnCode
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import (
     Handler,
     ModuleHandler,
@@ -16,7 +17,6 @@ from rpcbackends.service import (
     serialize,
 )
 from rpcbackends.service.sketches import Sketch
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import Apply, code_of, leaf, sgd, wait_until
 
 

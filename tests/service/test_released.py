@@ -29,7 +29,7 @@ def released(tmp_path):
         pytest.skip(f"this checkout lacks commit {RELEASE}")
     zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(tmp_path)
     # Its generated code needs the newest protobuf, and only its descriptors matter.
-    for path in tmp_path.glob("rpcbackends/wire/generated/*_pb2.py"):
+    for path in tmp_path.glob("rpcbackends/_wire/generated/*_pb2.py"):
         check = r"(?ms)^from [^\n]* runtime_version [^\n]*$|^_runtime_version\..*?^\)"
         path.write_text(re.sub(check, "", path.read_text()))
     return {**os.environ, "PYTHONPATH": str(tmp_path)}

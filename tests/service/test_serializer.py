@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from rpcbackends._wire.dense import DTYPES
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import Modality, deserialize, serialize
-from rpcbackends.wire.dense import DTYPES
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import X, echo
 
 LEAF = msgpack.ExtType(1, b"")

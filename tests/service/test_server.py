@@ -14,6 +14,7 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from torch import nn
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import (
     IMAGE,
     TENSOR,
@@ -28,7 +29,6 @@ from rpcbackends.service import (
     TensorSpec,
     serialize,
 )
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import (
     PATIENCE,
     X,

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import (
     TENSOR,
@@ -27,7 +28,6 @@ from rpcbackends.service import (
 )
 from rpcbackends.service.serving import work
 from rpcbackends.service.serving.request import Request
-from rpcbackends.wire.generated import service_pb2 as pb
 from tests.service.support import Apply, X, code_of, echo, leaf
 
 LEAF, TUPLE = msgpack.ExtType(1, b""), msgpack.ExtType(2, b"")

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import rpcbackends
-from rpcbackends.scheduling.signals import _is_shielded
+from rpcbackends._scheduling.signals import _is_shielded
 
 EVERY_LINE = os.environ.get("TESTS_SWEEP") == "all"
 PACKAGE = str(Path(rpcbackends.__file__).parent)

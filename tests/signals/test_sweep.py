@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from rpcbackends import autograd, rpc
+from rpcbackends._scheduling.signals import finalize
 from rpcbackends.errors import ShutdownError
 from rpcbackends.optim import DistributedOptimizer
-from rpcbackends.scheduling.signals import finalize
 from rpcbackends.transports import backend_names
 from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import posting_once_waiting

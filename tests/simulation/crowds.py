@@ -10,7 +10,7 @@ import threading
 import torch
 
 from rpcbackends import rpc
-from rpcbackends.protocol.link import BULK_WINDOW_BYTES
+from rpcbackends._protocol.link import BULK_WINDOW_BYTES
 from tests.simulation.programs import (
     PATIENCE,
     Program,

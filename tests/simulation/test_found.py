@@ -1,6 +1,6 @@
 """Races in the runtime that the search found, each in its narrowest form."""
 
-from rpcbackends.scheduling.waiting import Notifier
+from rpcbackends._scheduling.waiting import Notifier
 
 
 def test_notify_returns_though_its_waiter_comes_straight_back():

@@ -5,10 +5,10 @@ import os
 import numpy
 import pytest
 
+from rpcbackends._wire.buffers import address_of
+from rpcbackends._wire.generated.link_pb2 import Packet
 from rpcbackends.transports import Frame
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
-from rpcbackends.wire.buffers import address_of
-from rpcbackends.wire.generated.link_pb2 import Packet
 
 
 @pytest.mark.parametrize("size", [1, 120, 20_000, 3_000_000])

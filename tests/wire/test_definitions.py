@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rpcbackends import autograd, rpc
+from rpcbackends._wire import code, pickling
 from rpcbackends.errors import SerializationError
-from rpcbackends.wire import code, pickling
 from tests.autograd.support import call
 from tests.launching import run_python
 from tests.ranks import on_rank_zero

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.values import Encoded
+from rpcbackends._wire.buffers import pool
+from rpcbackends._wire.values import Encoded
 from tests.wire.test_values import arrive, round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

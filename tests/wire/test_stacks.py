@@ -4,10 +4,10 @@ import numpy
 import pytest
 import torch
 
+from rpcbackends._wire.buffers import pool
+from rpcbackends._wire.stacks import STACK
+from rpcbackends._wire.values import Encoded
 from rpcbackends.errors import SerializationError
-from rpcbackends.wire.buffers import pool
-from rpcbackends.wire.stacks import STACK
-from rpcbackends.wire.values import Encoded
 from tests.wire.test_values import arrive, round_trip
 
 

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rpcbackends._wire.buffers import BufferPool, address_of, pool
+from rpcbackends._wire.dense import DTYPES, dense_bytes
+from rpcbackends._wire.values import Encoded, Payload
 from rpcbackends.errors import SerializationError
-from rpcbackends.wire.buffers import BufferPool, address_of, pool
-from rpcbackends.wire.dense import DTYPES, dense_bytes
-from rpcbackends.wire.values import Encoded, Payload
 
 settings.register_profile("codec", deadline=None, derandomize=True, max_examples=300)
 CODEC = settings.get_profile("codec")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from rpcbackends.bench import actors, calls, scale, service
+from rpcbackends._bench import actors, calls, scale, service
 
 _PARTS = {"calls": calls, "actors": actors, "scale": scale, "service": service}
 

@@ -10,7 +10,7 @@ import json
 import sys
 from typing import Any
 
-from rpcbackends.bench.tables import format_table
+from rpcbackends._bench.tables import format_table
 
 _GAUGES = {
     "calls_in_flight": "waiting",
@@ -44,9 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
     from rpcbackends import misspellings
+    from rpcbackends._group.joining.inquiry import Inquirer, local_addresses
+    from rpcbackends._options import RpcBackendOptions, check_seconds
     from rpcbackends.errors import AuthenticationError
-    from rpcbackends.joining.inquiry import Inquirer, local_addresses
-    from rpcbackends.options import RpcBackendOptions, check_seconds
 
     misspellings.warn_of_variables()
     check_seconds("--timeout", timeout, allow_zero=False)

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 
-from rpcbackends import environment
+from rpcbackends import _environment
 
 _RANKS = "RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"
 _SIZES = "WORLD_SIZE", "SLURM_NTASKS"
@@ -91,7 +91,7 @@ def _join(arguments: argparse.Namespace) -> int | None:
 
 def _first_number(variables: tuple[str, ...]) -> int | None:
     for name in variables:
-        if text := environment.text(name):
+        if text := _environment.text(name):
             if not text.isdecimal():
                 raise ValueError(f"{name} must be an integer, not {text!r}")
             return int(text)

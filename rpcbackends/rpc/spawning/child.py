@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from rpcbackends.core.current import current_agent, find_agent
-from rpcbackends.options import RpcBackendOptions
+from rpcbackends._options import RpcBackendOptions
+from rpcbackends._runtime.current import current_agent, find_agent
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 
 _SET_PARENT_DEATH_SIGNAL = 1  # of prctl

@@ -14,22 +14,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from rpcbackends import misspellings
-from rpcbackends.core.current import current_agent, find_agent
-from rpcbackends.cores import usable_cores
+from rpcbackends._cores import usable_cores
+from rpcbackends._group.joining.addresses import LOOPBACK
+from rpcbackends._group.joining.secret import configured_secret
+from rpcbackends._options import RpcBackendOptions, check_seconds
+from rpcbackends._protocol.members import Member
+from rpcbackends._runtime.current import current_agent, find_agent
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._wire.names import display_name
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
-from rpcbackends.joining.addresses import LOOPBACK
-from rpcbackends.joining.secret import configured_secret
-from rpcbackends.options import RpcBackendOptions, check_seconds
-from rpcbackends.protocol.members import Member
 from rpcbackends.rpc.actors import ActorHandle, build
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 from rpcbackends.rpc.rref import RRef
 from rpcbackends.rpc.spawning.child import Order, Plan, RollCall
 from rpcbackends.rpc.spawning.successors import Successors
 from rpcbackends.rpc.spawning.supervisor import Seat, Supervisor
-from rpcbackends.scheduling.signals import shielded
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
-from rpcbackends.wire.names import display_name
 
 _DRIVER = "driver"
 _MOST_ROUNDS = 16  # of finishing work: a thread that never stops calling cannot win

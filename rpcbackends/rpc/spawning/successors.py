@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from rpcbackends.core.current import current_agent
+from rpcbackends._runtime.current import current_agent
+from rpcbackends._scheduling.waiting import blocking
 from rpcbackends.rpc.rref import RRef
-from rpcbackends.scheduling.waiting import blocking
 
 _NEWS_SECONDS = 5.0
 

@@ -13,12 +13,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.rpc.spawning import child
 from rpcbackends.rpc.spawning.output import Output
-from rpcbackends.scheduling.signals import shielded
-from rpcbackends.scheduling.waiting import Notifier
 
 logger = RuntimeLogger(insistent_logger(__name__).name)
 

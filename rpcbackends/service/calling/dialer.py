@@ -4,13 +4,13 @@ from typing import Any
 
 import grpc
 
+from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.service import frames
 from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.identity import Endpoint, Identity
 from rpcbackends.service.manifest import MAX_MANIFEST_BYTES
 from rpcbackends.service.segments import SegmentHasher
 from rpcbackends.service.tls import Tls, channel_credentials
-from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 
 class Dialer:

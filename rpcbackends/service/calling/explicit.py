@@ -7,6 +7,7 @@ from typing import Any
 import numpy
 import torch
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.calling.fanout import Task, fan_out
 from rpcbackends.service.calling.graph import Plan, settle
@@ -15,7 +16,6 @@ from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, is_differentiable
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.structure import tensor_of
-from rpcbackends.wire.generated import service_pb2 as pb
 
 
 def run_backward(

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from rpcbackends._torch import lookup
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.calling.caller import Caller
 from rpcbackends.service.calling.fanout import Answer, Task, fan_out
 from rpcbackends.service.calling.legs import Arguments, Leg
@@ -18,8 +20,6 @@ from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, is_differentiable
 from rpcbackends.service.serializer import Packed
-from rpcbackends.torch_adapter import lookup
-from rpcbackends.wire.generated import service_pb2 as pb
 
 _retains_graph = lookup("torch._C:_autograd._get_current_graph_task_keep_graph")
 

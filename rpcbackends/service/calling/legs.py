@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import numerics
 from rpcbackends.service.calling.attempt import Attempt
@@ -33,7 +34,6 @@ from rpcbackends.service.serializer import (
     pack,
 )
 from rpcbackends.service.sketches import Sketch
-from rpcbackends.wire.generated import service_pb2 as pb
 
 _NOTHING = Packed(b"", ()), Payload()
 _NOT_CALLED = Outcome(ReturnCode.NO_RETURN, "not called yet", 0.0)

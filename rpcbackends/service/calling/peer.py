@@ -16,6 +16,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import frames
 from rpcbackends.service.calling.attempt import Attempt
@@ -28,7 +29,6 @@ from rpcbackends.service.manifest import MAX_MANIFEST_BYTES
 from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import Schema, schema_from_proto
 from rpcbackends.service.stats import Usage
-from rpcbackends.wire.generated import service_pb2 as pb
 
 _GRPC_CODES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: ReturnCode.TIMEOUT,

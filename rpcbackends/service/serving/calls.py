@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import grpc
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.frames import (
@@ -32,7 +33,6 @@ from rpcbackends.service.serving.request import Request
 from rpcbackends.service.serving.scheduler import Scheduler
 from rpcbackends.service.serving.work import Work, is_quick_to_read, read_work
 from rpcbackends.service.stats import StatsBook, Usage
-from rpcbackends.wire.generated import service_pb2 as pb
 
 logger = logging.getLogger(__name__)
 

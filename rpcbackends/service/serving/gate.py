@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.identity import Identity, checked_public_key, is_signed_by
@@ -19,7 +20,6 @@ from rpcbackends.service.serializer import COMPRESSIONS
 from rpcbackends.service.serving.allow_list import AllowList
 from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.request import Request
-from rpcbackends.wire.generated import service_pb2 as pb
 
 logger = logging.getLogger(__name__)
 

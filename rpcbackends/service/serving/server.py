@@ -13,6 +13,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from torch import nn
 
+from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.observe.report import report_failure
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
@@ -27,7 +28,6 @@ from rpcbackends.service.serving.modules.handler import ModuleHandler
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.stats import Stats
 from rpcbackends.service.tls import Tls, server_credentials
-from rpcbackends.wire.buffers import keep_freed_memory_warm
 
 Servable = Handler | nn.Module | Callable[..., Any]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.manifest import Manifest, manifest_size, read_manifest
@@ -20,7 +21,6 @@ from rpcbackends.service.schema import (
 from rpcbackends.service.serializer import Packed, decode_as, pack
 from rpcbackends.service.serving.outline import Outline
 from rpcbackends.service.serving.request import Request
-from rpcbackends.wire.generated import service_pb2 as pb
 
 # A manifest up to this long takes a few milliseconds to read, whatever it holds.
 _QUICK_MANIFEST_BYTES = 8 << 10

@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import os
 
-from rpcbackends.wire.buffers import address_of
+from rpcbackends._wire.buffers import address_of
 
 FOLDER = "/dev/shm"
 ARENA_BYTES = 32 << 30  # only blocks in use have pages

@@ -6,8 +6,9 @@ import os
 import time
 import weakref
 
-from rpcbackends.protocol.packets import ProtocolError
-from rpcbackends.scheduling.signals import finalize
+from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._scheduling.signals import finalize
+from rpcbackends._wire.buffers import Lease, Missing, check_room, pool
 from rpcbackends.transports.local.arenas import (
     ARENA_BYTES,
     FIRST_SEGMENT,
@@ -17,7 +18,6 @@ from rpcbackends.transports.local.arenas import (
 )
 from rpcbackends.transports.local.loans import Loan, loans
 from rpcbackends.transports.local.shared_memory import WARM_SECONDS
-from rpcbackends.wire.buffers import Lease, Missing, check_room, pool
 
 
 class PeerArena:

@@ -12,9 +12,9 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from rpcbackends.scheduling.signals import shielded
+from rpcbackends._scheduling.signals import shielded
+from rpcbackends._wire.buffers import Lease, address_of, lend
 from rpcbackends.transports.local.arenas import libc, segment_of
-from rpcbackends.wire.buffers import Lease, address_of, lend
 
 # A program may keep what it receives for ever. Past these, it gets private copies.
 _MOST_BYTES = 256 << 20

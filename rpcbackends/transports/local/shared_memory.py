@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rpcbackends._wire.buffers import Lease, lend, size_class
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
 from rpcbackends.transports.local.slabs import Filler, Slabs
-from rpcbackends.wire.buffers import Lease, lend, size_class
 
 logger = RuntimeLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy
 
-from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._wire.buffers import Lease, Missing, address_of, lend, pool
 from rpcbackends.transports.local.arenas import libc
 from rpcbackends.transports.local.shared_memory import WARM_SECONDS
-from rpcbackends.wire.buffers import Lease, Missing, address_of, lend, pool
 
 _FIXED, _NO_RESERVE = 0x10, 0x4000  # flags of mmap
 _MOST_MAPPED = 256  # a program may keep what it receives; past this, it gets copies

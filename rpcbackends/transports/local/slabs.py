@@ -14,9 +14,9 @@ import weakref
 
 import numpy
 
-from rpcbackends.scheduling.signals import finalize
+from rpcbackends._scheduling.signals import finalize
+from rpcbackends._wire.buffers import address_of
 from rpcbackends.transports.local.arenas import libc
-from rpcbackends.wire.buffers import address_of
 
 _SLAB_BYTES = 1 << 30  # only what is used has pages
 _MOST_KEPT = 4

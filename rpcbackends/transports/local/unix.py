@@ -19,9 +19,10 @@ from typing import Any
 import msgpack
 import msgspec
 
-from rpcbackends.protocol import packets
-from rpcbackends.protocol.packets import ProtocolError
-from rpcbackends.scheduling.signals import finalizer
+from rpcbackends._protocol import packets
+from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._scheduling.signals import finalizer
+from rpcbackends._wire.buffers import Missing, address_of, pool
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.borrowing import PeerArena
@@ -30,7 +31,6 @@ from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.slab_views import SlabViews
 from rpcbackends.transports.local.slabs import Slab, slab_of
 from rpcbackends.transports.sockets import hang_up
-from rpcbackends.wire.buffers import Missing, address_of, pool
 
 _READ_BYTES = 64 << 10
 # msgpack makes room for what a list claims to hold. No batch has this many frames.

@@ -9,12 +9,12 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 
-from rpcbackends.protocol import packets
-from rpcbackends.protocol.packets import ProtocolError
+from rpcbackends._protocol import packets
+from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._wire.buffers import pool
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.tcp.lines import Line
 from rpcbackends.transports.tcp.streams import Pieces, Stream, without_first
-from rpcbackends.wire.buffers import pool
 
 _COUNTS = struct.Struct("<II")
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from rpcbackends.scheduling.signals import finalizer
+from rpcbackends._scheduling.signals import finalizer
 from rpcbackends.transports.sockets import hang_up
 
 MAGIC = b"rpcbackends-tcp"

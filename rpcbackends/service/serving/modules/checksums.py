@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from rpcbackends.wire.dense import dense_bytes
+from rpcbackends._wire.dense import dense_bytes
 
 # A prime, so that the rows of a weight do not line up with those that are summed.
 _WIDTH = 1021

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from rpcbackends._torch import generator_state
+from rpcbackends._wire.dense import dense_bytes
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.serializer import Packed
@@ -22,8 +24,6 @@ from rpcbackends.service.serving.modules.weights import (
     weights_of,
 )
 from rpcbackends.service.serving.work import Work
-from rpcbackends.torch_adapter import generator_state
-from rpcbackends.wire.dense import dense_bytes
 
 # Roughly what the objects around a Forward, and around each saved tensor, take.
 _RECORD_BYTES, _NODE_BYTES = 16 << 10, 2 << 10

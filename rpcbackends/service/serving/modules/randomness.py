@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from rpcbackends.torch_adapter import generator_state
+from rpcbackends._torch import generator_state
 
 _lock = threading.RLock()
 

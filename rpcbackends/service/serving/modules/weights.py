@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rpcbackends._wire.dense import dense_bytes
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.serving.modules.checksums import checksum
-from rpcbackends.wire.dense import dense_bytes
 
 _SAMPLES = 32
 

@@ -27,8 +27,8 @@ _CAN_RESUME = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GEN
 
 # These modules' threads run none of the program's code.
 _PLUMBING = (
-    "rpcbackends.mesh.",
-    "rpcbackends.scheduling.timers",
+    "rpcbackends._group.",
+    "rpcbackends._scheduling.timers",
     "rpctest.simulation.",
 )
 

@@ -1,0 +1,117 @@
+"""How `rpcbackends status` finds workers, and asks them."""
+
+import dataclasses
+import re
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from rpcbackends._group.conversation import Conversation
+from rpcbackends._group.joining import addresses
+from rpcbackends._group.joining.secret import (
+    configured_secret,
+    local_secret,
+    local_secret_path,
+)
+from rpcbackends._options import RpcBackendOptions
+from rpcbackends._protocol import handshake
+from rpcbackends._protocol.handshake import Hello
+from rpcbackends._protocol.members import Member, new_incarnation
+from rpcbackends.errors import AuthenticationError
+from rpcbackends.transports import Endpoint, Transport, load_transport
+from rpcbackends.transports.sockets import split_address
+
+# An address does not say which of these a `hybrid` worker has behind its port.
+_OVER_TCP = "tcp", "grpc"
+_TLS_HINT = "If the group has TLS, set the same RPCBACKENDS_TLS_ variables here"
+
+
+def local_addresses() -> list[str]:
+    """Return the addresses of the `hybrid` workers on this host."""
+    table = Path("/proc/net/unix")
+    text = table.read_text(errors="replace") if table.exists() else ""
+    return sorted({f"{name}@" for name in re.findall(r"@(rpcbackends-\w+)", text)})
+
+
+class Inquirer:
+    """Asks workers for their status, with the credentials that a peer would need."""
+
+    def __init__(
+        self, backend: str, near: str, options: RpcBackendOptions, timeout: float
+    ) -> None:
+        self._timeout = timeout
+        self._me = Member("status", -1, new_incarnation())
+        if (secret := configured_secret(options)) is not None:
+            self._secrets = [secret]
+        else:  # as `rpcbackends run` would have it, or else none
+            self._secrets = [local_secret()] if local_secret_path().exists() else []
+            self._secrets.append(b"")
+        host = addresses.LOOPBACK
+        if place := near.rpartition("@")[2]:
+            host = addresses.route_to(addresses.resolve(split_address(place)[0]))
+        self._endpoint = Endpoint(host, host, tls=options.tls)
+        self._backend = backend
+        self._transports: dict[str, Transport] = {}
+        self._ways = sorted(_OVER_TCP, key=lambda way: way != backend)
+        if not place or backend not in ("hybrid", *_OVER_TCP):
+            del self._ways[1:]
+        self._transport(self._ways[0])  # which finds a bad name or certificate
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+    def ask(self, address: str) -> dict[str, Any]:
+        """Raises `OSError` or `AuthenticationError`."""
+        try:
+            return self._ask_by(self._ways[0], address)
+        except ConnectionError as error:
+            if len(self._ways) == 1 or isinstance(error, ConnectionRefusedError):
+                raise
+            try:
+                status = self._ask_by(self._ways[1], address)
+            except OSError:
+                if self._endpoint.tls is None:
+                    raise ConnectionError(f"{error}. {_TLS_HINT}") from None
+                raise error from None
+            del self._ways[0]
+            return status
+
+    def _transport(self, way: str) -> Transport:
+        backend = way if self._backend in _OVER_TCP else self._backend
+        if way not in self._transports:
+            transport = self._transports[way] = load_transport(backend)()
+            endpoint = dataclasses.replace(self._endpoint, between_hosts=way)
+            transport.listen(endpoint, lambda connection: connection.close())
+        return self._transports[way]
+
+    def _ask_by(self, way: str, address: str) -> dict[str, Any]:
+        transport = self._transport(way)
+        if self._backend in _OVER_TCP:
+            address = address.rpartition("@")[2]
+        try:
+            return self._ask(transport, address, self._secrets[0])
+        except AuthenticationError:
+            if len(self._secrets) == 1:
+                raise
+            self._secrets.reverse()
+            return self._ask(transport, address, self._secrets[0])
+
+    def _ask(self, transport: Transport, address: str, secret: bytes) -> dict[str, Any]:
+        connection = transport.connect(address, self._timeout)
+        timer = threading.Timer(self._timeout, connection.close)
+        deadline = time.monotonic() + self._timeout
+        timer.start()
+        try:
+            conversation = Conversation(connection)
+            hello = Hello("status", self._me, "", None)
+            handshake.introduce(conversation, hello, secret)
+            return conversation.hear(proven=True)[0]["status"]
+        except OSError:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"no answer in {self._timeout:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+            connection.close()

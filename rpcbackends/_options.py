@@ -1,0 +1,181 @@
+"""The settings of one worker."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rpcbackends import _environment
+from rpcbackends.transports import Connection, Tls
+
+LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
+# All that give an option its default, each after RPCBACKENDS_.
+VARIABLES = (
+    *("BIND_HOST", "ADVERTISED_HOST", "INTERFACE", "PORTS", "BETWEEN_HOSTS"),
+    *("SILENCE_TIMEOUT", "RECONNECT_GRACE", "SWITCH_INTERVAL"),
+    *("SECRET", "SECRET_FILE", "USE_LOCAL_SECRET", "IF_UNPROTECTED"),
+    *("TLS_AUTHORITY", "TLS_CERTIFICATE", "TLS_KEY", "TLS_SERVER_NAME"),
+)
+
+
+def _from_environment(*names: str, default: Any = None) -> Any:
+    def read() -> Any:
+        return next(filter(None, map(_environment.text, names)), default)
+
+    return field(default_factory=read)
+
+
+def _tls_from_environment() -> Tls | None:
+    names = [f"RPCBACKENDS_TLS_{part}" for part in ("AUTHORITY", "CERTIFICATE", "KEY")]
+    paths: list[Any] = [_environment.protection(name) for name in names]
+    missing = [name for name, path in zip(names, paths, strict=True) if path is None]
+    if missing == names:
+        return None
+    if missing:
+        raise ValueError(f"mutual TLS also needs {' and '.join(missing)}")
+    server_name = _environment.text("RPCBACKENDS_TLS_SERVER_NAME") or None
+    return Tls(paths[0], paths[1], paths[2], server_name)
+
+
+def _secret_from_environment() -> str | None:
+    # As it stands: quotes may be part of it, and other hosts must read it alike.
+    name = "RPCBACKENDS_SECRET"
+    return _environment.protection(name) and os.environ[name]
+
+
+def _ports_from_environment() -> Sequence[int] | None:
+    text = _environment.text("RPCBACKENDS_PORTS")
+    if not text:
+        return None
+    first, _, last = text.partition("-")
+    try:
+        return range(int(first), int(last or first) + 1)
+    except ValueError:
+        raise ValueError(
+            f"RPCBACKENDS_PORTS is {text!r}; give a port or a range such as 7000-7099"
+        ) from None
+
+
+def _seconds_from_environment(name: str, default: float | None) -> Any:
+    def read() -> float | None:
+        text = _environment.text(name)
+        try:
+            return float(text) if text else default
+        except ValueError:
+            raise ValueError(f"{name} is {text!r}; give a number of seconds") from None
+
+    return field(default_factory=read)
+
+
+def _word_from_environment(name: str, default: str) -> Any:
+    return field(default_factory=lambda: (_environment.text(name) or default).lower())
+
+
+@dataclass
+class RpcBackendOptions:
+    """Settings for `init_rpc`. Times are in seconds. See docs/api.md for each."""
+
+    rpc_timeout: float = 60.0  # 0 means no limit
+    init_method: str = "env://"
+    num_worker_threads: int = 16
+    max_worker_threads: int = 512
+    init_timeout: float = 1800.0
+    device_maps: Mapping[str, Mapping[Any, Any]] = field(default_factory=dict)
+
+    bind_host: str | None = _from_environment("RPCBACKENDS_BIND_HOST")
+    advertised_host: str | None = _from_environment("RPCBACKENDS_ADVERTISED_HOST")
+    interface: str | None = _from_environment(
+        "RPCBACKENDS_INTERFACE", "TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
+    )
+    ports: Sequence[int] | None = field(default_factory=_ports_from_environment)
+    silence_timeout: float | None = _seconds_from_environment(
+        "RPCBACKENDS_SILENCE_TIMEOUT", None
+    )
+    reconnect_grace: float = _seconds_from_environment(
+        "RPCBACKENDS_RECONNECT_GRACE", 30.0
+    )
+
+    secret: str | bytes | None = field(
+        default_factory=_secret_from_environment, repr=False
+    )
+    secret_file: str | os.PathLike[str] | None = field(
+        default_factory=lambda: _environment.protection("RPCBACKENDS_SECRET_FILE")
+    )
+    use_local_secret: bool = field(
+        default_factory=lambda: _environment.flag("RPCBACKENDS_USE_LOCAL_SECRET")
+    )
+    tls: Tls | None = field(default_factory=_tls_from_environment)
+    if_unprotected: Literal["refuse", "warn", "allow"] = _word_from_environment(
+        "RPCBACKENDS_IF_UNPROTECTED", "refuse"
+    )
+    allowlist: Collection[Any] | None = None
+
+    metrics: bool = True
+    wrap_connection: Callable[[Connection, str], Connection] | None = None
+    between_hosts: Literal["tcp", "grpc"] = _word_from_environment(
+        "RPCBACKENDS_BETWEEN_HOSTS", "tcp"
+    )
+    switch_interval: float = _seconds_from_environment(
+        "RPCBACKENDS_SWITCH_INTERVAL", 0.0005
+    )  # 0 leaves the interpreter's alone
+
+    def validate(self) -> None:
+        """Raise an error that names the first setting that makes no sense."""
+        for name in ("rpc_timeout", "reconnect_grace", "switch_interval"):
+            check_seconds(name, getattr(self, name))
+        interval = self.switch_interval
+        if interval is True or (interval and not 1e-5 <= interval <= 1):
+            raise ValueError(
+                "switch_interval must be from 0.00001 to 1 second, or 0 to leave "
+                f"Python's alone, not {interval!r}"
+            )
+        check_seconds("init_timeout", self.init_timeout, allow_zero=False)
+        if self.silence_timeout is not None:
+            check_seconds("silence_timeout", self.silence_timeout, allow_zero=False)
+            if LONGEST_SILENCE < self.silence_timeout < math.inf:
+                raise ValueError(
+                    f"silence_timeout can be at most {LONGEST_SILENCE} seconds, "
+                    f"or infinite, not {self.silence_timeout!r}"
+                )
+        for name in ("num_worker_threads", "max_worker_threads"):
+            count = getattr(self, name)
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be a positive integer, not {count!r}")
+        if not isinstance(self.init_method, str):
+            raise TypeError(f"init_method must be a URL, not {self.init_method!r}")
+        if self.ports is not None and not (
+            isinstance(self.ports, Sequence)
+            and self.ports
+            and all(isinstance(port, int) and 0 <= port < 2**16 for port in self.ports)
+        ):
+            raise ValueError(f"ports must be a range or list of ports: {self.ports!r}")
+        if self.if_unprotected not in ("refuse", "warn", "allow"):
+            raise ValueError(
+                "if_unprotected must be 'refuse', 'warn' or 'allow', "
+                f"not {self.if_unprotected!r}"
+            )
+        if self.between_hosts not in ("tcp", "grpc"):
+            raise ValueError(
+                f"between_hosts must be 'tcp' or 'grpc', not {self.between_hosts!r}"
+            )
+        if not isinstance(self.secret, str | bytes | None):
+            raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")
+        if self.secret is not None and not self.secret.strip():
+            raise ValueError("secret is empty; leave it out if there is to be none")
+        for name in ("use_local_secret", "metrics"):
+            if isinstance(flag := getattr(self, name), str):
+                raise TypeError(f"{name} must be True or False, not the text {flag!r}")
+        if self.tls is not None and not isinstance(self.tls, Tls):
+            raise TypeError(f"tls must be a Tls, not {type(self.tls).__name__}")
+        if isinstance(self.allowlist, str):
+            raise TypeError("allowlist must be a collection, not one string")
+
+
+def check_seconds(name: str, value: Any, *, allow_zero: bool = True) -> None:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not (float(value) > 0 or (allow_zero and value == 0)):
+        least = "zero or more" if allow_zero else "more than zero"
+        raise ValueError(f"{name} must be {least} seconds, not {value!r}")

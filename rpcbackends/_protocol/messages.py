@@ -1,0 +1,201 @@
+"""The messages of the runtime itself, and the way that any message is declared.
+
+A message is a NamedTuple of plain data, marked with the kind of frame that carries it.
+Its annotations are checked on arrival. A new field goes last, with a default.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
+import msgspec
+
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.packets import ProtocolError
+
+M = TypeVar("M", bound=type)
+
+Id = tuple[int, int]  # the incarnation that made it, and a serial number
+Notes = dict[str, Any]  # by the key of the extension that wrote each
+# The RRefs of a message's value: the owner, the value, and the copy's hold if any.
+Copies = tuple[tuple[Member, Id, Id | None], ...]
+
+kind_of: dict[type, Kind] = {}
+
+# msgspec is the faster, but only msgpack takes a subclass of `str` or of a number.
+encode = msgspec.msgpack.Encoder(
+    enc_hook=lambda value: msgspec.Raw(msgpack.packb(value))
+).encode
+
+
+def prepared(checked_type: M) -> M:
+    """Have msgspec study a type now. Its 0.19 crashes if two threads do so at once."""
+    msgspec.msgpack.Decoder(checked_type)
+    return checked_type
+
+
+def boxed(expected: Any) -> Any:
+    """Return a type that holds one `value`. msgspec studies a bare one at each use."""
+    return prepared(msgspec.defstruct("Box", [("value", expected)], array_like=True))
+
+
+def carried_as(kind: Kind) -> Callable[[M], M]:
+    def declare(message_type: M) -> M:
+        kind_of[message_type] = kind
+        return prepared(message_type)
+
+    return declare
+
+
+def checked(data: Any, expected: Any) -> Any:
+    """Return what a peer sent as the `expected` type."""
+    try:
+        return msgspec.convert(data, expected)
+    except msgspec.ValidationError as error:
+        raise malformed(error) from None
+
+
+def malformed(error: msgspec.ValidationError) -> ProtocolError:
+    return ProtocolError(f"a message is malformed: {error}")
+
+
+# Calls
+
+
+class Layout(enum.IntEnum):
+    """What the value of a request holds."""
+
+    ARGS = 0
+    ARGS_AND_KWARGS = 1
+    WITH_FUNCTION = 2  # the function itself, which cannot be imported, then both
+    METHOD = 3  # an RRef, the name of its value's method, the kwargs, then the args
+
+
+class Blueprint(NamedTuple):
+    concurrency: int
+    coroutines: tuple[str, ...]  # the names of the methods that are `async def`
+
+
+class Terms(NamedTuple):
+    """How a request differs from a plain call."""
+
+    expires: bool = False  # it is dropped if its timeout passes before it starts
+    streams: bool = False
+    actor: Id | None = None  # whose method it is
+    turn: int = 0  # among its caller's calls to that actor
+    blueprint: Blueprint | None = None  # it makes an actor
+    closes: bool = False  # it ends the actor
+
+
+class Request(NamedTuple):
+    call_id: int
+    function: str
+    layout: Layout
+    value_id: Id | None  # of the RRef that it fills or reads
+    notes: Notes | None
+    timeout: float | None  # how long its caller will wait
+    terms: Terms | None = None
+
+
+@carried_as(Kind.CALL)
+class Call(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.REMOTE)
+class Create(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.FETCH)
+class Fetch(Request):
+    __slots__ = ()
+
+
+@carried_as(Kind.RESULT)
+class Result(NamedTuple):
+    call_id: int
+    notes: Notes | None
+    items: int = 0  # that its stream sent before
+
+
+@carried_as(Kind.ERROR)
+class Failure(NamedTuple):
+    call_id: int
+    error: Any  # as `pack_error` describes it
+    items: int = 0
+
+
+@carried_as(Kind.CALL)
+class Cancel(NamedTuple):
+    call_id: int
+    only_if_queued: bool
+    # A large request can be overtaken, so its `Cancel` is kept until `Overtaken`.
+    may_be_early: bool
+
+
+@carried_as(Kind.CALL)
+class Overtaken(NamedTuple):
+    """Follows a large request that was cancelled, in the same lane."""
+
+    call_id: int
+
+
+# How far a generator may run ahead of its reader.
+WINDOW_ITEMS = 128
+WINDOW_BYTES = 16 << 20
+
+
+@carried_as(Kind.RESULT)
+class Item(NamedTuple):
+    call_id: int
+    index: int  # type: ignore[assignment]
+    notes: Notes | None
+
+
+@carried_as(Kind.CREDIT)
+class Taken(NamedTuple):
+    """What the reader of a stream has read so far."""
+
+    call_id: int
+    items: int
+    size: int
+
+
+@carried_as(Kind.RREF)
+class Retired(NamedTuple):
+    """No handle to the actor is left, so its callers need not count their turns."""
+
+    actor: Id
+
+
+@carried_as(Kind.CREDIT)
+class Credit(NamedTuple):
+    amount: int
+
+
+@carried_as(Kind.RREF)
+class Bookkeeping(NamedTuple):
+    entries: tuple[Any, ...]  # for the ledger, which checks each
+
+
+# Starting and leaving. The roster declares its own.
+
+
+@carried_as(Kind.MEMBERSHIP)
+class Ready(NamedTuple):
+    """The sender has connected to every other rank; in a ring, all are connected."""
+
+
+@carried_as(Kind.MEMBERSHIP)
+class Goodbye(NamedTuple):
+    why: str
+    is_group_ending: bool
+
+
+@carried_as(Kind.SHUTDOWN)
+class Ballot(NamedTuple):
+    round: int
+    was_active: bool

@@ -1,0 +1,148 @@
+"""The roster and the vote of a large fixed group, in which few pairs are connected.
+
+The ranks form a ring. A worker's neighbours are the nearest live ones that are 1, 2,
+4, ... ranks away in each direction, so news reaches everyone in about log n hops.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from rpcbackends._protocol import roster
+from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.members import Member
+from rpcbackends._protocol.messages import Ready, carried_as
+from rpcbackends._protocol.roster import Ask, Out, Roster, View
+
+LARGEST_MESH = 16  # up to here, every pair is connected from the start
+
+
+def neighbours(rank: int, size: int, is_live: Callable[[int], bool]) -> set[int]:
+    found = set()
+    for direction in 1, -1:
+        for power in range((size - 1).bit_length()):
+            ranks = ((rank + direction * far) % size for far in range(1 << power, size))
+            found.add(next(filter(is_live, ranks), rank))
+    return found - {rank}
+
+
+class Effects(roster.Effects, Protocol):
+    def is_linked(self, worker: int) -> bool:
+        """Say whether a message to the worker needs no new connection."""
+
+
+class RingRoster(Roster):
+    """Tells only its neighbours, each of which asks the accused and tells its own."""
+
+    _effects: Effects
+
+    def __init__(self, me: Member, effects: Effects) -> None:
+        super().__init__(me, effects)
+        self.neighbours: set[int] = set()
+        self.is_ready = False
+        self._by_rank: dict[int, int] = {}
+
+    def expect(self, members: Iterable[Member]) -> None:
+        super().expect(members)
+        self._connected = {id: member.rank for id, member in self._known.items()}
+        self._by_rank = {rank: id for id, rank in self._connected.items()}
+        self.neighbours = self._find_neighbours()
+
+    def pass_on_ready(self) -> None:
+        if not self.is_ready:
+            self.is_ready = True
+            for neighbour in self.neighbours:
+                self._effects.send(neighbour, Ready())
+
+    def receive(self, sender: int, message: Any) -> None:
+        # The verdict on the accuser may not have reached the one who asks.
+        if type(message) is Ask and self._is_out.get(message.accuser):
+            self._effects.send(sender, Out(message.accuser, "the group has dropped it"))
+        super().receive(sender, message)
+
+    def _find_neighbours(self) -> set[int]:
+        by_rank = self._by_rank
+        ranks = neighbours(
+            self._me.rank, len(by_rank) + 1, lambda rank: self.is_known(by_rank[rank])
+        )
+        return {by_rank[rank] for rank in ranks}
+
+    def _view(self) -> View:
+        return super()._view()._replace(connected=())
+
+    def _forget(self, worker: int, why: str) -> None:
+        super()._forget(worker, why)
+        if worker in self.neighbours and self.why_expelled is None:
+            before, self.neighbours = self.neighbours, self._find_neighbours()
+            for newcomer in self.neighbours - before:
+                self._effects.send(newcomer, self._view())
+
+    def _tell_all(self, message: Any, but: int | None) -> None:
+        told = self.neighbours
+        if self.is_known(message.worker) and self._effects.is_linked(message.worker):
+            told = told | {message.worker}
+        for worker in told - {but}:
+            self._effects.send(worker, message)
+
+
+@carried_as(Kind.SHUTDOWN)
+class Tally(NamedTuple):
+    """Whether any of the 2**step workers up to its sender was active."""
+
+    view: int
+    round: int
+    step: int
+    was_active: bool
+
+
+class RingVote:
+    """Each step of a round doubles how many workers a worker has heard of.
+
+    A tally counts only among those who agree on who is live, so each loss starts the
+    vote again. No message overtakes a tally here, as the workers may have no link in
+    common: a worker may report only once all that it sent has been acknowledged.
+    """
+
+    def __init__(self, me: int, send: Callable[[int, Tally], None]) -> None:
+        self.round = 0
+        self._me = me
+        self._send = send
+        self._live: Sequence[int] = ()
+        self._view = self._place = self._step = 0
+        self._activity: int | None = None
+        self._was_active = True
+        self._tallies: dict[tuple[int, ...], bool] = {}
+
+    def follow(self, live: Sequence[int]) -> None:
+        """Take the live workers, this one among them, in an order that all share."""
+        if len(live) != len(self._live):  # they only ever become fewer
+            self._live, self._place = live, live.index(self._me)
+            self._view = sum(worker + 1 for worker in live) % (1 << 63)
+            self.round, self._activity = 0, None
+
+    def report(self, activity: int) -> None:
+        self.round += 1
+        self._was_active, self._activity = activity != self._activity, activity
+        self._step = 0
+        self._pass_on()
+
+    def receive(self, tally: Tally) -> None:
+        self._tallies[tally[:3]] = tally.was_active
+
+    def awaited(self) -> list[int]:
+        """Take the steps that can be taken, and return who holds up the next."""
+        while (distance := 1 << self._step) < len(self._live):
+            was_active = self._tallies.pop((self._view, self.round, self._step), None)
+            if was_active is None:
+                return [self._live[self._place - distance]]
+            self._was_active |= was_active
+            self._step += 1
+            self._pass_on()
+        return []
+
+    def is_over(self) -> bool:
+        return not self._was_active
+
+    def _pass_on(self) -> None:
+        if (distance := 1 << self._step) < len(self._live):
+            tally = Tally(self._view, self.round, self._step, self._was_active)
+            self._send(self._live[(self._place + distance) % len(self._live)], tally)

@@ -1,0 +1,146 @@
+"""An event loop on a thread of its own, whose tasks each keep their torch modes."""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+from rpcbackends._runtime.modes import OwnModes
+from rpcbackends._scheduling.outcome import Outcome
+from rpcbackends._scheduling.waiting import this_thread
+
+_PATIENCE = 1.0  # seconds for tasks to clean up, once the loop is closed
+
+
+class OwnThread:
+    """Stands as the pool of a thread that nothing can replace while it waits."""
+
+    def pause(self) -> None:
+        return
+
+    def resume(self) -> None:
+        return
+
+
+class _Isolated(Coroutine[Any, Any, Any]):
+    """Otherwise one task's `no_grad` would hold for all while it awaits."""
+
+    def __init__(self, coroutine: Any, modes: OwnModes) -> None:
+        self._coroutine = coroutine
+        self._modes = modes
+
+    def send(self, value: Any) -> Any:
+        return self._modes.run(self._coroutine.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._modes.run(self._coroutine.throw, *error)
+
+    def close(self) -> None:
+        self._modes.run(self._coroutine.close)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._coroutine.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # what a task's repr and stack read
+
+
+def _new_task(loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+    return asyncio.Task(_Isolated(coroutine, OwnModes()), loop=loop, **options)
+
+
+class Loop:
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_task_factory(_new_task)
+        self.thread = threading.Thread(
+            target=self._run, name=f"rpcbackends-{name}", daemon=True
+        )
+        try:
+            self.thread.start()
+        except BaseException:
+            self._loop.close()
+            raise
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # it has closed
+            self._loop.call_soon_threadsafe(
+                function, *args, context=contextvars.Context()
+            )
+
+    def start_task(
+        self, coroutine: Any, context: contextvars.Context, modes: OwnModes
+    ) -> "asyncio.Task[Any]":
+        """Only the loop's own thread may call this."""
+        isolated = _Isolated(coroutine, modes)
+        return asyncio.Task(isolated, loop=self._loop, context=context)
+
+    def close(self) -> None:
+        self.submit(self._loop.stop)
+
+    def _run(self) -> None:
+        this_thread.pool = OwnThread()
+        loop = self._loop
+        asyncio.set_event_loop(loop)
+        with contextlib.closing(loop):
+            while True:
+                # asyncio lets these out of any task, which has recorded them by then.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+                    break
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks, timeout=_PATIENCE))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+
+
+class LazyLoop:
+    """Starts its loop when that is first needed."""
+
+    def __init__(self, name: str) -> None:
+        self.started: Loop | None = None
+        self._name = name
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def get(self) -> Loop:
+        with self._lock:
+            if self.started is None:
+                self.started = Loop(self._name)
+                if self._is_closed:
+                    self.started.close()
+            return self.started
+
+    def close(self) -> list[threading.Thread]:
+        """Return the thread that is now ending, if there is one."""
+        with self._lock:
+            self._is_closed = True
+        if self.started is None:
+            return []
+        self.started.close()
+        return [self.started.thread]
+
+
+def on_this_loop(callback: Callable[..., Any]) -> Callable[..., None]:
+    """Return a function by which any thread has the running loop call back."""
+    loop = asyncio.get_running_loop()
+
+    def call_soon(*args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback, *args)
+
+    return call_soon
+
+
+async def until_done(outcome: Outcome) -> None:
+    if not outcome.done:
+        finished = asyncio.Event()
+        wake = on_this_loop(finished.set)
+        outcome.when_done(wake)
+        try:
+            await finished.wait()
+        finally:
+            outcome.withdraw(wake)

@@ -1,0 +1,55 @@
+"""Logs an error, once, if whatever holds it goes without anyone having read it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from rpcbackends._scheduling.outcome import MakeError
+from rpcbackends._scheduling.signals import finalize
+from rpcbackends.errors import RpcCancelledError, ShutdownError
+from rpcbackends.observe.logs import RuntimeLogger
+from rpcbackends.observe.notices import insistent_logger
+
+logger = RuntimeLogger(insistent_logger(__name__).name)
+
+
+class Unread:
+    """A failure that notes whether its exception was ever made."""
+
+    def __init__(self, failure: MakeError, what: str) -> None:
+        self.is_read = False
+        self._failure = failure
+        self._what = what
+
+    def __call__(self) -> BaseException:
+        self.is_read = True
+        return self._failure()
+
+    def log_if_unread(self) -> None:
+        if not self.is_read:
+            error = self()
+            # The program itself asked for these.
+            if not issubclass(type(error), RpcCancelledError | ShutdownError):
+                logger.failure(f"nobody read the error of {self._what}", error)
+
+
+class UnreadErrors:
+    def __init__(self, when_dropped: Callable[[Any, Callable[[], Any]], None]) -> None:
+        self._when_dropped = when_dropped
+        self._holders: dict[Unread, weakref.ref[Any]] = {}
+
+    def watch(self, holder: Any, failure: Unread) -> None:
+        self._holders[failure] = weakref.ref(holder)
+        self._when_dropped(holder, lambda: self._check(failure))
+
+    def close(self) -> None:
+        """A future can be read after a shutdown, so it has until the process exits."""
+        for failure, reference in self._holders.copy().items():
+            if (holder := reference()) is None or failure.is_read:
+                self._check(failure)
+            elif self._holders.pop(failure, None) is not None:
+                finalize(holder, failure.log_if_unread)
+
+    def _check(self, failure: Unread) -> None:
+        if self._holders.pop(failure, None) is not None:
+            failure.log_if_unread()
