@@ -60,7 +60,7 @@ simulate: $(READY)
 	$(BIN)/rpcbackends conformance --backend simulated --seeds 20
 
 signals: $(READY)
-	TESTS_SWEEP=all $(BIN)/pytest -n 2 tests/signals
+	TESTS_SWEEP=all $(BIN)/pytest -n 2 tests/process
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.run

@@ -22,7 +22,7 @@ def test_each_row_of_the_table_names_a_test():
     rows = [
         line for line in table.partition("\n## ")[0].splitlines() if line[:1] == "|"
     ]
-    source = "".join(path.read_text() for path in ROOT.glob("tests/autograd/test_*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
     assert len(rows) > 10
     for row in rows[2:]:
         assert re.search(rf"def test_\w*{row.split('`')[-2]}", source), row

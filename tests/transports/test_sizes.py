@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rpcbackends import rpc
-from tests.cluster.support import BACKENDS, join, leave, starts_itself
+from tests.group.support import BACKENDS, join, leave, starts_itself
 
 SIZES = [10, 16_385, 49_152, 49_153, 100_000, 100_001]
 SIZES += [1 << 20, 2 << 20, (2 << 20) + 1, 5 << 20]

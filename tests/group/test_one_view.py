@@ -13,7 +13,7 @@ from rpcbackends._group.remote_peer import RemotePeer
 from rpcbackends._protocol import handshake
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
 from rpcbackends.transports import Kind
-from tests.cluster.support import (
+from tests.group.support import (
     BACKENDS,
     SECRET,
     Log,

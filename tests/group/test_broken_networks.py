@@ -8,8 +8,8 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.errors import WorkerLostError
-from tests.cluster import support
-from tests.cluster.support import (
+from tests.group import support
+from tests.group.support import (
     BACKENDS,
     Log,
     count_run,

@@ -5,7 +5,7 @@ import pytest
 from rpcbackends._protocol.chunks import CHUNK_BYTES
 from rpcbackends._protocol.kinds import Kind
 from rpcbackends._protocol.link import BULK_WINDOW_BYTES, Link
-from tests.core.network import Network
+from tests.protocol.network import Network
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -9,8 +9,8 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
-from tests.cluster import support
-from tests.cluster.support import BACKENDS, Log, join, starts_itself, watch
+from tests.group import support
+from tests.group.support import BACKENDS, Log, join, starts_itself, watch
 
 
 @starts_itself()

@@ -10,7 +10,7 @@ import torch
 from rpcbackends import rpc
 from rpcbackends._protocol.ring import LARGEST_MESH, neighbours
 from rpcbackends.errors import RpcError, WorkerLostError
-from tests.cluster.support import (
+from tests.group.support import (
     count_run,
     get_runs,
     join,

@@ -12,7 +12,7 @@ from rpcbackends._protocol.ledger import Ledger
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import checked
 from rpcbackends._protocol.vote import ShutdownVote
-from tests.core.network import Network
+from tests.protocol.network import Network
 
 MOST_WORKERS = 7
 NEWS = {kind.__name__: kind for kind in roster.MESSAGES}

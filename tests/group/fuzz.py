@@ -1,6 +1,6 @@
 """Feed each parser damaged copies of what it normally reads.
 
-    python -m tests.cluster.fuzz [--inputs N] [--seed N]
+    python -m tests.group.fuzz [--inputs N] [--seed N]
 
 A parser may accept an input, or raise the error that its caller expects, and no other.
 """

@@ -22,8 +22,8 @@ from rpcbackends.transports import backend_names
 from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import posting_once_waiting
 from rpctest.conformance.cases.test_resilience import signal_once_waiting
-from tests.cluster.support import join
-from tests.signals.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
+from tests.group.support import join
+from tests.process.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
 
 LONG = 3600 if EVERY_LINE else 180
 numbers = itertools.count()

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rpcbackends._protocol.roster import Answer, Broken, Out, Roster, View
-from tests.core.group_world import World
+from tests.protocol.group_world import World
 
 SEEDS = int(os.environ.get("TESTS_SEEDS", 40))
 

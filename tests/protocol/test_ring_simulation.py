@@ -14,7 +14,7 @@ from rpcbackends._group.joining.relayed import RelayedRendezvous
 from rpcbackends._group.joining.rendezvous import Record
 from rpcbackends._protocol.ring import RingRoster
 from rpcbackends._protocol.roster import Roster
-from tests.core.ring_world import World
+from tests.protocol.ring_world import World
 
 SEEDS = int(os.environ.get("TESTS_SEEDS", 40))
 

@@ -1,4 +1,4 @@
-"""Inputs that once got past a parser. `python -m tests.cluster.fuzz` looks for more."""
+"""Inputs that once got past a parser. `python -m tests.group.fuzz` looks for more."""
 
 import errno
 import struct

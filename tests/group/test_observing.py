@@ -13,8 +13,8 @@ from rpcbackends.cli import main
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.observe import LATENCY_BOUNDS
 from rpctest import dist_init
-from tests.cluster import support
-from tests.cluster.support import BACKENDS, SECRET, join, leave, starts_itself
+from tests.group import support
+from tests.group.support import BACKENDS, SECRET, join, leave, starts_itself
 from tests.ranks import on_rank_zero
 
 NEG = "torch:neg"

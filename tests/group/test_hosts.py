@@ -8,8 +8,8 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
-from tests.cluster.network import INTERFACE
-from tests.cluster.support import (
+from tests.group.network import INTERFACE
+from tests.group.support import (
     BACKENDS,
     SECRET,
     join,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rpcbackends import rpc
 from rpcbackends._group.joining.secret import configured_secret
-from tests.cluster.support import BACKENDS, SECRET, join, shared_port, starts_itself
+from tests.group.support import BACKENDS, SECRET, join, shared_port, starts_itself
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from rpcbackends import misspellings, rpc
 from rpcbackends._options import VARIABLES
 from rpcbackends.compat.options import TensorPipeRpcBackendOptions, to_native
-from tests.cluster.support import join, starts_itself
+from tests.group.support import join, starts_itself
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from rpcbackends import rpc
-from tests.cluster.network import need
-from tests.cluster.support import leave, shared_port, starts_itself
+from tests.group.network import need
+from tests.group.support import leave, shared_port, starts_itself
 from tests.kit.test_docs import blocks
 from tests.launching import python_in
 from tests.ranks import on_rank_zero

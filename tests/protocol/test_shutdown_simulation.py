@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rpcbackends._protocol.vote import ShutdownVote
-from tests.core.network import Network
+from tests.protocol.network import Network
 
 WORKERS = [0, 1, 2, 3]
 

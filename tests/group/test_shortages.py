@@ -15,7 +15,7 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.errors import SerializationError
-from tests.cluster.support import BACKENDS, Log, join, leave, starts_itself
+from tests.group.support import BACKENDS, Log, join, leave, starts_itself
 
 MIB = 1 << 20
 

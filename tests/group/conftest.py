@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cluster.certificates import Authority
-from tests.cluster.network import network
+from tests.group.certificates import Authority
+from tests.group.network import network
 
 
 @pytest.fixture(scope="module")

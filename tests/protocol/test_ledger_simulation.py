@@ -8,7 +8,7 @@ import random
 import pytest
 
 from rpcbackends._protocol.ledger import Ledger
-from tests.core.network import Network
+from tests.protocol.network import Network
 
 WORKERS = [1, 2, 3, 4, 5]
 

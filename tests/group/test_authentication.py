@@ -20,7 +20,7 @@ from rpcbackends._wire.buffers import pool
 from rpcbackends._wire.values import Encoded
 from rpcbackends.errors import AuthenticationError, RpcError
 from rpcbackends.transports import Frame, Kind
-from tests.cluster.support import (
+from tests.group.support import (
     BACKENDS,
     SECRET,
     Log,

@@ -21,7 +21,7 @@ from rpcbackends._protocol.packets import pack_table
 from rpcbackends._wire.generated import link_pb2
 from rpcbackends.transports import Frame, Kind
 from rpcbackends.transports.grpc_packets import encode_packet
-from tests.cluster.support import (
+from tests.group.support import (
     BACKENDS,
     SECRET,
     Log,

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import threading
 
-from tests.cluster.network import need
-from tests.cluster.support import SECRET
+from tests.group.network import need
+from tests.group.support import SECRET
 from tests.launching import ROOT
 
 STEPS = 200
