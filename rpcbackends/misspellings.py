@@ -4,15 +4,15 @@ They are logged, not raised, since a program may use such a name for itself.
 """
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Collection
 from dataclasses import fields
 
 from rpcbackends._options import VARIABLES, RpcBackendOptions
-from rpcbackends.observe.notices import insistent_logger
 
-logger = insistent_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _PREFIX = re.compile("RPCBACKENDS?_", re.IGNORECASE)
 _OPTIONS = frozenset(option.name for option in fields(RpcBackendOptions))

@@ -8,9 +8,8 @@ from rpcbackends._scheduling.outcome import MakeError
 from rpcbackends._scheduling.signals import finalize
 from rpcbackends.errors import RpcCancelledError, ShutdownError
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.observe.notices import insistent_logger
 
-logger = RuntimeLogger(insistent_logger(__name__).name)
+logger = RuntimeLogger(__name__)
 
 
 class Unread:

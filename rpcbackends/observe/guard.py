@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import threading
 import time
 import traceback
@@ -10,11 +11,9 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
-from rpcbackends.observe.notices import insistent_logger
-
 __all__ = ["Guard", "GuardStatus", "guard_statuses"]
 
-logger = insistent_logger(__name__)
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

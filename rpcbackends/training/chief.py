@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.training import metrics, resizing
 from rpcbackends.training.callbacks import Observers
 from rpcbackends.training.checkpoints import Checkpoint
@@ -31,7 +31,7 @@ from rpcbackends.training.workloads import (
     WorkloadKind,
 )
 
-logger = insistent_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _NOWHERE = (
     "There is nowhere to write a checkpoint. Give the Runner checkpoints=, or schedule "

@@ -1,13 +1,13 @@
 """A log that goes to a URL is written to a disk, as object stores cannot append."""
 
+import logging
 import tempfile
 import time
 from pathlib import Path
 
-from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.training.folders import Folder, hidden_name
 
-logger = insistent_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _INTERVAL = 30.0  # seconds
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import uuid
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from typing import Any
 
 import torch
 
-from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.training import commits
 from rpcbackends.training.checkpoints import (
     FORMAT,
@@ -33,7 +33,7 @@ from rpcbackends.training.folders import (
 )
 from rpcbackends.training.workloads import Progress, check_count
 
-logger = insistent_logger(__name__)
+logger = logging.getLogger(__name__)
 
 _PROPER_NAME = re.compile(r"(\d+)-step-\d+")
 _GIVEN_NAME = re.compile(r"0\d{5}-step-\d+")

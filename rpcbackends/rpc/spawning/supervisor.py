@@ -16,11 +16,10 @@ from typing import Any
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.observe.notices import insistent_logger
 from rpcbackends.rpc.spawning import child
 from rpcbackends.rpc.spawning.output import Output
 
-logger = RuntimeLogger(insistent_logger(__name__).name)
+logger = RuntimeLogger(__name__)
 
 _context = multiprocessing.get_context("spawn")
 
