@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rpcbackends._group.conversation import Conversation
 from rpcbackends._group.group import Group
 from rpcbackends._group.remote_peer import RemotePeer
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.handshake import Hello, Purpose
+from rpcbackends._protocol.handshake import Conversation, Hello, Purpose
 from rpcbackends._protocol.members import Member
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends.errors import AuthenticationError
@@ -109,7 +108,7 @@ class Connector:
         purpose: Purpose,
         timeout: float,
         on_open: Callable[[Connection], None] = lambda connection: None,
-    ) -> Conversation:
+    ) -> Conversation[Connection]:
         group, timeout = self._group, min(timeout, _LONGEST_DIAL)
         hello = Hello(
             purpose, group.me, self.address, member.incarnation, group.seniority
@@ -154,7 +153,11 @@ class Connector:
 
     @shielded
     def _take_up(
-        self, conversation: Conversation, member: Member, seniority: int, address: str
+        self,
+        conversation: Conversation[Connection],
+        member: Member,
+        seniority: int,
+        address: str,
     ) -> None:
         if (peer := self._group.admit(member, seniority)) is None:
             conversation.connection.close()
@@ -260,7 +263,9 @@ class Connector:
             logger.failure("a handshake failed in this worker", error)
         connection.close()
 
-    def _answer(self, conversation: Conversation, hello: Hello, proof: bytes) -> bool:
+    def _answer(
+        self, conversation: Conversation[Connection], hello: Hello, proof: bytes
+    ) -> bool:
         """Give the verdict, and say whether the connection is now a peer's."""
         group, member, connection = self._group, hello.member, conversation.connection
         worker = member.incarnation

@@ -1,5 +1,6 @@
 """Drives the roster: keeps a peer for each member, and reports each change once."""
 
+import collections
 import contextlib
 import threading
 import time
@@ -15,9 +16,13 @@ from rpcbackends._group.router import Router
 from rpcbackends._protocol import roster
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.ring import RingRoster
+from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.timers import Timers
-from rpcbackends._scheduling.waiting import Notifier
+from rpcbackends._scheduling.waiting import Notifier, blocking
+from rpcbackends.observe.logs import RuntimeLogger
+
+logger = RuntimeLogger(__name__)
 
 THREAD_END_SECONDS = 5.0
 _MOST_WITH_OWN_THREADS = 4  # workers in the group
@@ -115,10 +120,11 @@ class Group:
             yield self._roster
             losses, self._losses = self._losses, []
         for worker, why in losses:
-            if (peer := self._directory.by_id.get(worker)) is not None:
-                peer.take_leave(why)
-            else:
+            peer = self._directory.by_id.get(worker)
+            if peer is None:
                 self._listener.on_lost(worker, None)
+            elif isinstance(peer, RemotePeer):
+                peer.end_after_flush(why)
         self.changed.notify()
 
     def is_lost(self, worker: int) -> bool:
@@ -214,7 +220,7 @@ class Group:
 
     def let_hear(self, worker: int) -> None:
         if (peer := self.live.get(worker)) is not None:
-            peer.must_hear_the_rest = True
+            peer.flush_before_end = True
 
     def on_lost(self, worker: int, why: str) -> None:
         self._losses.append((worker, why))
@@ -222,3 +228,36 @@ class Group:
     def _on_news(self, sender: Member, message: Any, payload: Any) -> None:
         with self._changing() as changed:
             changed.receive(sender.incarnation, message)
+
+
+Watcher = Callable[[Member, str | None], None]
+
+
+class MembershipWatchers:
+    """Tells subscribers, in order, of the workers that join and are lost."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._watchers: dict[Watcher, None] = {}
+        self._news: collections.deque[tuple[Watcher, Member, str | None]] = (
+            collections.deque()
+        )
+        self._telling = threading.Lock()
+
+    def add(self, watcher: Watcher) -> Callable[[], None]:
+        self._watchers[watcher] = None
+        return lambda: self._watchers.pop(watcher, None)
+
+    def tell(self, member: Member, why_lost: str | None) -> None:
+        for watcher in list(self._watchers):
+            self._news.append((watcher, member, why_lost))
+            self._executor.submit(self._tell_next)
+
+    def _tell_next(self) -> None:
+        with blocking(), self._telling:
+            watcher, member, why_lost = self._news.popleft()
+            try:
+                if watcher in self._watchers:
+                    watcher(member, why_lost)
+            except BaseException as error:
+                logger.failure("a membership callback failed", error)

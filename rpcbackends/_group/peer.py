@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rpcbackends._group.credits import Credits
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import Notifier
@@ -73,10 +73,6 @@ class Peer(abc.ABC):
 
     def end(self, why: str) -> None:
         """Give the peer up."""
-        return
-
-    def take_leave(self, why: str) -> None:
-        """Give the peer up, as the roster has decided."""
         return
 
     def reject(self, error: Exception) -> None:

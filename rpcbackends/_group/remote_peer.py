@@ -10,10 +10,9 @@ from typing import Protocol, cast
 from rpcbackends._group.io_threads import IoThreads
 from rpcbackends._group.peer import ALWAYS_ALLOWED_BYTES, Deliver, Limits, Peer
 from rpcbackends._protocol.chunks import MOST_PIECES
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind, ProtocolError
 from rpcbackends._protocol.link import MOST_SMALL_BYTES, Link
 from rpcbackends._protocol.members import Member
-from rpcbackends._protocol.packets import ProtocolError
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends._scheduling.waiting import Notifier
@@ -58,7 +57,7 @@ class RemotePeer(Peer):
     def __init__(self, member: Member, host: PeerHost) -> None:
         super().__init__(member)
         self.address = self.connection_label = ""
-        self.has_joined = self.is_linked = self.must_hear_the_rest = False
+        self.has_joined = self.is_linked = self.flush_before_end = False
         self.verdict: str | None = None  # why it was told that it is out
         self._why_parting: str | None = None
         self._on_first_use: Callable[[RemotePeer], None] | None = None
@@ -218,10 +217,10 @@ class RemotePeer(Peer):
         self._on_more_room()
 
     @shielded
-    def take_leave(self, why: str) -> None:
+    def end_after_flush(self, why: str) -> None:
         with self._lock:
             self._why_parting = why
-            is_owed = self.must_hear_the_rest and not self._link.is_drained()
+            is_owed = self.flush_before_end and not self._link.is_drained()
             if is_owed and self._connection is not None:
                 self._link.probe()
                 self._wake_writer()

@@ -16,10 +16,9 @@ import msgspec
 from rpcbackends._group.directory import Directory
 from rpcbackends._group.peer import Myself, Peer
 from rpcbackends._protocol.chunks import MOST_BUFFERS, writable
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind, ProtocolError
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import Copies, boxed, encode, kind_of, malformed
-from rpcbackends._protocol.packets import ProtocolError
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.buffers import Missing, pool
 from rpcbackends._wire.values import Encoded, Payload

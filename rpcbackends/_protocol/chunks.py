@@ -9,8 +9,7 @@ from typing import Any
 
 import msgpack
 
-from rpcbackends._protocol.kinds import Kind
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import Kind, ProtocolError
 from rpcbackends._wire.buffers import Missing, check_room, pool
 
 CHUNK_BYTES = 4 << 20

@@ -14,13 +14,12 @@ import contextlib
 import hmac
 import secrets
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import msgpack
 
-from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.frames import PROTOCOL_VERSION, Frame, Kind, ProtocolError
 from rpcbackends._protocol.members import Member
-from rpcbackends._protocol.packets import ProtocolError
 from rpcbackends.errors import AuthenticationError
 
 Purpose = Literal["join", "resume", "check", "status"]
@@ -48,12 +47,42 @@ class Hello(NamedTuple):
     seniority: int = 0  # the dialler's; see the roster
 
 
-class Dialogue(Protocol):
-    """Whatever carries a handshake's messages. Both methods return the bytes too."""
+class FrameCarrier(Protocol):
+    """The part of `transports.Connection` that a handshake uses."""
 
-    def say(self, **fields: Any) -> bytes: ...
+    def send(self, frames: Sequence[Frame]) -> None: ...
 
-    def hear(self) -> tuple[dict[str, Any], bytes]: ...
+    def receive(self) -> Sequence[Frame]: ...
+
+
+C = TypeVar("C", bound=FrameCarrier)
+
+
+class Conversation(Generic[C]):
+    """Carries a handshake over a connection that has no link yet."""
+
+    def __init__(self, connection: C) -> None:
+        self.connection = connection
+        self.unread: list[Frame] = []
+        self._has_spoken = False
+
+    def say(self, **fields: Any) -> bytes:
+        header = msgpack.packb(fields)
+        self._has_spoken = True
+        self.connection.send([Frame(header, (), Kind.HELLO)])
+        return header
+
+    def hear(self, *, proven: bool = False) -> tuple[dict[str, Any], bytes]:
+        while not self.unread:
+            self.unread = list(self.connection.receive())
+        header = self.unread.pop(0).header
+        return parse(header, proven=proven), header
+
+    def wait_for_hang_up(self) -> None:
+        """Closing first could lose our last words, so let the other side do it."""
+        with contextlib.suppress(OSError):
+            if self._has_spoken:
+                self.connection.receive()
 
 
 def parse(header: bytes, *, proven: bool) -> dict[str, Any]:
@@ -82,7 +111,7 @@ def _proof(secret: bytes, role: bytes, transcript: Sequence[bytes]) -> bytes:
     return hmac.digest(secret, msgpack.packb([role, *transcript]), "sha256")
 
 
-def introduce(conversation: Dialogue, hello: Hello, secret: bytes) -> None:
+def introduce(conversation: Conversation[C], hello: Hello, secret: bytes) -> None:
     """The dialler's side. A listener that is not the one wanted refuses."""
     said = conversation.say(
         version=PROTOCOL_VERSION,
@@ -100,7 +129,9 @@ def introduce(conversation: Dialogue, hello: Hello, secret: bytes) -> None:
         raise AuthenticationError("the worker that answered does not know the secret")
 
 
-def interview(conversation: Dialogue, me: Member, secret: bytes) -> tuple[Hello, bytes]:
+def interview(
+    conversation: Conversation[C], me: Member, secret: bytes
+) -> tuple[Hello, bytes]:
     """The listener's side, up to the verdict. Returns the proof to send with a yes."""
     fields, heard = conversation.hear()
     if (version := _field(fields, "version", int)) != PROTOCOL_VERSION:

@@ -13,8 +13,8 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._protocol.messages import Id, checked
-from rpcbackends._protocol.packets import ProtocolError
 
 _MOST_LISTED = 1024  # holds in one part of a report
 _Holds = tuple[tuple[Id, Id], ...]
@@ -43,8 +43,8 @@ class Ledger:
     `send(worker, message)` must deliver exactly once and in order. `on_needed(value,
     flag)` is told when a value gains its first hold or loses its last.
 
-    An audit asks every survivor. A `thrifty` ledger puts that off until one of its
-    accounts names a dead worker, since only such an account can be wrong.
+    An audit asks every survivor. With `lazy_audit`, that is put off until an account
+    here names a dead worker, since only such an account can be wrong.
     """
 
     def __init__(
@@ -52,9 +52,9 @@ class Ledger:
         me: int,
         send: Callable[[int, tuple[Any, ...]], None],
         on_needed: Callable[[Id, bool], None],
-        thrifty: bool = False,
+        lazy_audit: bool = False,
     ) -> None:
-        self._is_thrifty = thrifty
+        self._lazy_audit = lazy_audit
         self._unaudited: set[int] = set()
         self._me = me
         self._send = send
@@ -146,7 +146,7 @@ class Ledger:
             self._asked.remove((owner, dead))
             self._report(owner, dead)
         self._unaudited.add(dead)
-        if not self._is_thrifty or was_auditing or self._names(dead):
+        if not self._lazy_audit or was_auditing or self._names(dead):
             self._audit()
 
     def _names(self, worker: int) -> bool:

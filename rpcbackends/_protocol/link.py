@@ -18,9 +18,7 @@ from typing import NamedTuple
 import msgpack
 
 from rpcbackends._protocol.chunks import CHUNK_BYTES, Assembler, split
-from rpcbackends._protocol.frames import Frame
-from rpcbackends._protocol.kinds import Kind
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import Frame, Kind, ProtocolError
 
 SMALL, BULK = 0, 1
 MOST_SMALL_BYTES = 64 << 10

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgpack
 import msgspec
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind, ProtocolError
 from rpcbackends._protocol.members import Member
-from rpcbackends._protocol.packets import ProtocolError
 
 M = TypeVar("M", bound=type)
 

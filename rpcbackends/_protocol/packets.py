@@ -10,6 +10,8 @@ from typing import Any
 
 import msgpack
 
+from rpcbackends._protocol.frames import ProtocolError
+
 TABLE_LENGTH = struct.Struct("<I")
 # The link layer stays far below these. They bound what bad bytes can make us allocate.
 MOST_TABLE_BYTES = 8 << 20
@@ -17,10 +19,6 @@ MOST_BUFFER_BYTES = 8 << 20
 MOST_PARTS = 1 << 16  # frames and buffers together
 
 Table = Sequence[tuple[bytes, Sequence[Any]]]
-
-
-class ProtocolError(ConnectionError):
-    """The other end sent bytes that no worker of this version would send."""
 
 
 def pack_table(table: Table) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rpcbackends._protocol import roster
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import Ready, carried_as
 from rpcbackends._protocol.roster import Ask, Out, Roster, View

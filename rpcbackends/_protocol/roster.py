@@ -14,7 +14,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import carried_as
 

@@ -9,13 +9,12 @@ from typing import Any
 
 from rpcbackends._group.connector import Connector
 from rpcbackends._group.directory import Directory
-from rpcbackends._group.group import Group
+from rpcbackends._group.group import Group, MembershipWatchers
 from rpcbackends._group.joining.startup import Startup
 from rpcbackends._group.joining.store import StoreAddress
 from rpcbackends._group.leaving import Departure, RingDeparture
 from rpcbackends._group.remote_peer import RemotePeer
 from rpcbackends._group.router import Router
-from rpcbackends._group.watchers import Watchers
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol.members import Member, new_incarnation
 from rpcbackends._protocol.ring import LARGEST_MESH
@@ -85,7 +84,7 @@ class Agent:
         self.work = work = OpenWork(Notifier())
         self.workers = self.new_executor("worker", options.num_worker_threads)
         self.callbacks = self.new_executor("callbacks", options.num_worker_threads)
-        self.watchers = Watchers(self.callbacks)
+        self.watchers = MembershipWatchers(self.callbacks)
         self.directory = directory = Directory(self.me)
         self.router = router = Router(directory)
         size, can_dial = store.world_size, Feature.DYNAMIC_MEMBERSHIP

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from rpcbackends._group.peer import Peer
 from rpcbackends._group.router import Router
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import (
     Cancel,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcbackends._options import RpcBackendOptions
-from rpcbackends._wire.tensors import DeviceMap
+from rpcbackends._wire.descriptions import DeviceMap
 
 
 class DeviceMaps(NamedTuple):

@@ -220,8 +220,8 @@ class References:
             self._thread.join(timeout=1)
 
     def _new_ledger(self) -> Ledger:
-        me, thrifty = self._me.incarnation, self._group.is_ring
-        return Ledger(me, self._queue_entry, self._on_needed, thrifty)
+        me, lazy_audit = self._me.incarnation, self._group.is_ring
+        return Ledger(me, self._queue_entry, self._on_needed, lazy_audit)
 
     def _take(self, owner: Member, id: Id, hold: Id) -> Handle:
         handle = Handle(self, owner, id)

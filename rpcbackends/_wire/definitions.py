@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rpcbackends._wire import process
+from rpcbackends._wire import names
 from rpcbackends._wire.fingerprints import DEFINITIONS, Outline, digest, global_names
 from rpcbackends._wire.names import is_interactive
 from rpcbackends._wire.namespaces import Global, namespace_of, shared_behind
@@ -148,7 +148,7 @@ class Reducer:
         used, assigned = global_names(function.__code__)
         sender, sent = None, {}
         if function.__globals__ is _notebook():
-            sender = process.token
+            sender = names.process_token
             optional = (claim or class_claim) is not None
             for name, value in slots["__globals__"].items():
                 if (name, optional) not in self._described:

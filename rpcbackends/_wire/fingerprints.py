@@ -13,7 +13,7 @@ import torch
 from rpcbackends._torch import OPERATOR_TYPES, generator_state
 from rpcbackends._wire.code import nested_code
 from rpcbackends._wire.dense import dense_bytes
-from rpcbackends._wire.reference import Reference
+from rpcbackends._wire.names import Reference
 
 DEFINITIONS = (types.FunctionType, type)
 # What Python and its library put in a class, and may differ between equal ones.

@@ -1,8 +1,10 @@
-"""Functions and classes that travel by name, so that the callee uses its own."""
+"""What travels as a name and not as a value: importable code, RRefs, and processes."""
 
 import importlib
+import os
 import sys
 import types
+import uuid
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -99,3 +101,21 @@ def display_name(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or type(function).__qualname__
     module = getattr(function, "__module__", None)
     return f"{module}:{name}" if module else name
+
+
+class Reference:
+    """The base of RRef: an object that the runtime, not pickle, carries."""
+
+    __slots__ = ()
+
+
+# By this a process knows its own objects when they come back. A fork gets a new one.
+process_token = uuid.uuid4().hex
+
+
+def _renew_token() -> None:
+    global process_token
+    process_token = uuid.uuid4().hex
+
+
+os.register_at_fork(after_in_child=_renew_token)

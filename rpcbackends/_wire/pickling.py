@@ -12,12 +12,10 @@ import numpy
 import torch
 
 from rpcbackends import _torch
-from rpcbackends._wire import definitions, scripts
+from rpcbackends._wire import definitions, torchscript
 from rpcbackends._wire.code import reduce_code
-from rpcbackends._wire.meshes import reduce_mesh
-from rpcbackends._wire.names import NAMED_TYPES, importable_name, resolve
-from rpcbackends._wire.reference import Reference
-from rpcbackends._wire.subclasses import holds_plain_data, pickles_itself
+from rpcbackends._wire.names import NAMED_TYPES, Reference, importable_name, resolve
+from rpcbackends._wire.subclasses import holds_plain_data, pickles_itself, reduce_mesh
 
 PROTOCOL = 5
 _SMALL_ARRAY_BYTES = 4096
@@ -55,7 +53,7 @@ class NamingPickler(cloudpickle.Pickler):
                 # pickle would make the receiver's own copy read-only too.
                 return obj.copy(order="K").__reduce_ex__(PROTOCOL)
         elif isinstance(obj, torch.jit.ScriptModule):
-            return scripts.reduce_module(obj)
+            return torchscript.reduce_module(obj)
         elif isinstance(obj, _torch.OPERATOR_TYPES):
             return resolve, (f"torch:ops.{obj}",)
         elif kind.__name__ == "DeviceMesh" and kind.__module__.startswith("torch."):
@@ -64,7 +62,7 @@ class NamingPickler(cloudpickle.Pickler):
 
     def _reduce_definition(self, obj: Any) -> Any:
         if isinstance(obj, torch.jit.ScriptFunction):
-            return scripts.reduce_function(obj)
+            return torchscript.reduce_function(obj)
         reduction = super().reducer_override(obj)
         if reduction is NotImplemented:
             return reduction

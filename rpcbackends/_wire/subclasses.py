@@ -1,11 +1,13 @@
-"""Sorts subclasses of Tensor by how they travel."""
+"""How subclasses of Tensor travel, and the device mesh that a DTensor carries."""
 
 import copyreg
 import functools
+from typing import Any
 
 import torch
 
 from rpcbackends import _torch
+from rpcbackends._wire import names
 
 _HOOKS = (
     "__reduce_ex__",
@@ -47,3 +49,32 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     if _torch.is_pending(tensor):
         return as_plain(_torch.wait_for(tensor))
     return tensor
+
+
+_AWAY = (
+    ": this DTensor came in a call and is one worker's shard, so it cannot "
+    "communicate here. Send its full_tensor() or to_local(). Its process is "
+)
+
+
+def reduce_mesh(mesh: Any) -> tuple[Any, ...]:
+    """Pickle a device mesh so that it works only in the process that made it.
+
+    A mesh holds its process's coordinates and the names of its process groups.
+    Elsewhere those names mean other groups, or another member's place in them. So in
+    another process the mesh equals no local mesh, and its collectives fail with the
+    reason.
+    """
+    state = dict(mesh.__getstate__())
+    if not isinstance(_torch.mesh_owner(state), str):
+        _torch.relabel_mesh(
+            state, names.process_token, lambda name: name + _AWAY + names.process_token
+        )
+    return copyreg.__newobj__, (type(mesh),), state, None, None, _arrive  # type: ignore[attr-defined]
+
+
+def _arrive(mesh: Any, state: dict[str, Any]) -> None:
+    at_home = _torch.mesh_owner(state) == names.process_token
+    if at_home:
+        _torch.relabel_mesh(state, None, lambda name: name.partition(_AWAY)[0])
+    _torch.restore_mesh(mesh, state, find_groups=at_home)

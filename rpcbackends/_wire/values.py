@@ -4,6 +4,7 @@ Scalars, tensors and RRefs, alone or in one flat tuple or list, need no pickle: 
 body holds each scalar itself, `(i,)` for tensor i and `(~i,)` for RRef i.
 """
 
+import functools
 import io
 import pickle
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,14 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from rpcbackends import _torch
-from rpcbackends._wire import pickling, unrecorded
+from rpcbackends._warnings import warn_once
+from rpcbackends._wire import pickling
 from rpcbackends._wire.copying import PendingCopies
 from rpcbackends._wire.descriptions import COMPUTED, PICKLED, DeviceMap
-from rpcbackends._wire.rebuilding import read_stack, read_tensor
-from rpcbackends._wire.reference import Reference
+from rpcbackends._wire.names import Reference
 from rpcbackends._wire.stacks import STACK
-from rpcbackends._wire.tensors import INLINE_BYTES, Allocate, TensorWriter
+from rpcbackends._wire.tensor_reader import read_stack, read_tensor
+from rpcbackends._wire.tensor_writer import INLINE_BYTES, Allocate, TensorWriter
 from rpcbackends.errors import RpcError, SerializationError
 
 _ITEM, _TUPLE, _LIST, _PICKLE = range(4)
@@ -179,7 +181,7 @@ class Payload:
         for tensor, description in zip(tensors, descriptions, strict=True):
             is_computed = description[2] == COMPUTED and torch.is_tensor(tensor)
             if is_computed and tensor.is_leaf and tensor.requires_grad:
-                unrecorded.watch(tensor, function, worker)
+                _warn_if_backward_reaches(tensor, function, worker)
         return self.load(tensors)
 
     def _read(
@@ -256,3 +258,21 @@ class Payload:
             raise SerializationError(
                 f"cannot deserialize the value: {type(error).__name__}: {error}"
             ) from error
+
+
+def _warn_if_backward_reaches(result: torch.Tensor, function: str, worker: str) -> None:
+    hook = functools.partial(_warn_of_cut_graph, function, worker)
+    result.register_hook(torch.utils.hooks.unserializable_hook(hook))
+
+
+def _warn_of_cut_graph(
+    function: str, worker: str, gradient: torch.Tensor | None
+) -> None:
+    if gradient is not None:
+        warn_once(
+            f"This backward pass ends at a result of {function} on {worker}, and that "
+            "call was not recorded, so nothing before it gets a gradient. Make it "
+            "inside autograd.context(), on the thread that opened it, and use "
+            "autograd.backward. If this is meant, use the result's "
+            "detach().requires_grad_()"
+        )

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import torch
 
+from rpcbackends._cuda_sync import catch_up_streams, publish_streams
 from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.extensions import CallHook, CallSite, Extension
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.failures import unpack_error
-from rpcbackends._wire.streams import catch_up_streams, publish_streams
 from rpcbackends.autograd import ancestors, checkpoints, ddp, tapes
 from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.messages import carried_as
 from rpcbackends.autograd.ancestors import PackedAncestors
 

@@ -9,11 +9,11 @@ from urllib.parse import parse_qs, urlparse
 from rpcbackends import rpc
 from rpcbackends._runtime.current import current_agent
 from rpcbackends.compat.options import (
+    BackendType,
     RpcBackendOptions,
     TensorPipeRpcBackendOptions,
     to_native,
 )
-from rpcbackends.compat.registry import BackendType
 from rpcbackends.errors import RpcError
 from rpcbackends.transports import backend_names
 

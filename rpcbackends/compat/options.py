@@ -1,9 +1,10 @@
-"""torch's option classes, and the native options that they stand for."""
+"""torch's options and backend registry, and the native options that they stand for."""
 
+import enum
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -108,3 +109,35 @@ def _check_sources_exist(device_maps: Mapping[str, DeviceMap]) -> None:
                     f"the device map for {worker} has invalid source devices: {source} "
                     f"is not among this worker's {count} CUDA devices"
                 )
+
+
+class BackendType(enum.Enum):
+    """torch's only backend, which here means the one given to `install`."""
+
+    TENSORPIPE = "TENSORPIPE"
+
+    def __repr__(self) -> str:
+        return f"BackendType.{self.name}"
+
+
+def backend_registered(backend_name: str) -> bool:
+    return backend_name in BackendType.__members__
+
+
+def construct_rpc_backend_options(
+    backend: BackendType,
+    rpc_timeout: float = DEFAULT_RPC_TIMEOUT_SEC,
+    init_method: str = DEFAULT_INIT_METHOD,
+    **kwargs: Any,
+) -> TensorPipeRpcBackendOptions:
+    return TensorPipeRpcBackendOptions(
+        rpc_timeout=rpc_timeout, init_method=init_method, **kwargs
+    )
+
+
+def refuse_agents(*args: Any, **kwargs: Any) -> NoReturn:
+    """Stands for every function that registers or starts one of torch's C++ agents."""
+    raise RuntimeError(
+        "rpcbackends cannot register or start a torch RPC agent: call init_rpc, and "
+        "add a backend through the entry-point group rpcbackends.transports"
+    )

@@ -21,7 +21,7 @@ import torch
 from torch.autograd.profiler import record_function
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import find_agent
 from rpcbackends._runtime.extensions import CallHook, CallSite, Extension

@@ -9,8 +9,8 @@ import torch
 from rpcbackends import nn, rpc
 from rpcbackends._runtime.current import current_agent
 from rpcbackends.compat.pickler import default_pickler
-from rpcbackends.compat.remote_script import scriptable_stub
 from rpcbackends.compat.rref import adopt_created, wrap_handle
+from rpcbackends.compat.torchscript import scriptable_stub
 from rpcbackends.nn.arguments import Arguments, Reply
 from rpcbackends.rpc.workers import find_peer
 

@@ -13,9 +13,9 @@ import numpy
 import torch
 
 from rpcbackends._torch import version_of
+from rpcbackends._warnings import warn_once
 from rpcbackends._wire.fingerprints import digest
 from rpcbackends._wire.pickling import MessagePickler
-from rpcbackends._wire.unrecorded import warn_once
 from rpcbackends.nn.parts import (
     Contents,
     Sort,

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rpcbackends._wire.names import Reference
 from rpcbackends._wire.pickling import MessagePickler
-from rpcbackends._wire.reference import Reference
 
 _FIXED = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum),

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from rpcbackends._cuda_sync import catch_up_streams, publish_streams
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.modes import Modes
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.timers import Timer
-from rpcbackends._wire.streams import catch_up_streams, publish_streams
 from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import Within, current_context
 from rpcbackends.autograd.state import Context

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from rpcbackends import rpc
-from rpcbackends._wire.streams import catch_up_streams, publish_streams
-from rpcbackends._wire.unrecorded import warn_once
+from rpcbackends._cuda_sync import catch_up_streams, publish_streams
+from rpcbackends._warnings import warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
 from rpcbackends.optim.scaling import Probe

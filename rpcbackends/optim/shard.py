@@ -10,7 +10,7 @@ import torch
 
 from rpcbackends import autograd, rpc
 from rpcbackends._torch import is_dtensor
-from rpcbackends._wire.unrecorded import warn_once
+from rpcbackends._warnings import warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.replicas import copies, replaced
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 
 from rpcbackends import autograd
+from rpcbackends._cuda_sync import catch_up_streams, publish_streams
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol import messages
 from rpcbackends._runtime.agent import Agent
@@ -19,8 +20,7 @@ from rpcbackends._runtime.requests import FETCH, Request
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._torch import never_compiled
-from rpcbackends._wire.reference import Reference
-from rpcbackends._wire.streams import catch_up_streams, publish_streams
+from rpcbackends._wire.names import Reference
 from rpcbackends.errors import (
     RpcError,
     RpcTimeoutError,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from rpcbackends._wire.pem import read_pem
+from rpcbackends._tls import read_pem
 
 File = str | os.PathLike[str]
 

@@ -1,12 +1,12 @@
 """Backends: the interface that they implement, and how they are found."""
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
+from rpcbackends._tls import Tls
 from rpcbackends.transports.base import (
     Connection,
     Endpoint,
     Feature,
     Frame,
-    Tls,
     Transport,
 )
 from rpcbackends.transports.faults import Fault, Faults

@@ -5,12 +5,12 @@ The handshake, ordering, resending, chunking and flow control are the runtime's.
 
 import abc
 import enum
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from rpcbackends._protocol.frames import Frame
+from rpcbackends._tls import Tls
 
 
 class Feature(enum.Enum):
@@ -91,17 +91,6 @@ class Connection(abc.ABC):
     def is_shared(self, buffer: memoryview) -> bool:
         """Say whether the buffer is one that it can send without copying."""
         return False
-
-
-@dataclass(frozen=True)
-class Tls:
-    """The PEM files for mutual TLS. Members are those whom `authority` certified."""
-
-    authority: str | os.PathLike[str]
-    certificate: str | os.PathLike[str]
-    key: str | os.PathLike[str]
-    # The name that peers' certificates must carry; by default the host dialled.
-    server_name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any
 import grpc
 
 from rpcbackends._protocol import packets
+from rpcbackends._tls import Tls, read_pem, tls_context
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends._wire.generated import link_pb2
-from rpcbackends._wire.pem import read_pem
 from rpcbackends.errors import RpcError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import (
@@ -22,7 +22,6 @@ from rpcbackends.transports.base import (
     Endpoint,
     Feature,
     Frame,
-    Tls,
     Transport,
 )
 from rpcbackends.transports.grpc_packets import decode_packet, encode_packet
@@ -33,7 +32,6 @@ from rpcbackends.transports.sockets import (
     no_free_port,
     split_address,
 )
-from rpcbackends.transports.tls import tls_context
 
 logger = RuntimeLogger(__name__)
 

@@ -12,14 +12,17 @@ import sys
 import threading
 from collections.abc import Callable
 
+from rpcbackends._tls import tls_context
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
-from rpcbackends.transports.local.certified import CertifiedConnection
 from rpcbackends.transports.local.shared_memory import SharedMemory
-from rpcbackends.transports.local.unix import UnixConnection, is_same_user
+from rpcbackends.transports.local.unix import (
+    CertifiedConnection,
+    UnixConnection,
+    is_same_user,
+)
 from rpcbackends.transports.registry import built_in_transport
 from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
-from rpcbackends.transports.tls import tls_context
 
 logger = RuntimeLogger(__name__)
 

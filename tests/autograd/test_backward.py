@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rpcbackends import autograd, rpc
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.messages import kind_of
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._torch import COUNTS_USES

@@ -23,10 +23,9 @@ import torch
 from rpcbackends import rpc
 from rpcbackends._group.peer import Myself
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.frames import PROTOCOL_VERSION, ProtocolError
 from rpcbackends._protocol.link import Link
 from rpcbackends._protocol.members import Member
-from rpcbackends._protocol.packets import ProtocolError
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._wire.buffers import pool
 from rpcbackends._wire.values import Encoded, Payload

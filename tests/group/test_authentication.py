@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from rpcbackends import rpc
-from rpcbackends._group.conversation import Conversation
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.handshake import Hello
+from rpcbackends._protocol.handshake import Conversation, Hello
 from rpcbackends._protocol.link import Link
 from rpcbackends._protocol.members import Member
 from rpcbackends._wire.buffers import pool

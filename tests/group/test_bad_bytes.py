@@ -12,10 +12,9 @@ import msgpack
 import pytest
 
 from rpcbackends import rpc
-from rpcbackends._group.conversation import Conversation
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.handshake import Hello
-from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.frames import PROTOCOL_VERSION
+from rpcbackends._protocol.handshake import Conversation, Hello
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.packets import pack_table
 from rpcbackends._wire.generated import link_pb2

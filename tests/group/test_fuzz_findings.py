@@ -8,7 +8,7 @@ import pytest
 
 from rpcbackends._protocol import chunks
 from rpcbackends._protocol.link import Link
-from rpcbackends._wire.rebuilding import read_tensor
+from rpcbackends._wire.tensor_reader import read_tensor
 from rpcbackends.errors import SerializationError
 from rpcbackends.transports import Frame, Kind
 

@@ -79,7 +79,7 @@ def test_a_judge_that_is_slow_to_act_still_names_its_verdict(cluster, monkeypatc
     events = watch()
     if cluster.rank == 0:
         # As if its thread were held, so that the expelled worker hangs up first.
-        monkeypatch.setattr(RemotePeer, "take_leave", lambda peer, why: None)
+        monkeypatch.setattr(RemotePeer, "end_after_flush", lambda peer, why: None)
     cluster.barrier()
     if cluster.rank == 1:
         connections["worker2"].close()

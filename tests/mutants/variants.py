@@ -57,7 +57,7 @@ VARIANTS = [
     Variant(
         "conjugate_view_is_sent_as_stored",
         "values",
-        "_wire/tensors.py:TensorWriter._dense",
+        "_wire/tensor_writer.py:TensorWriter._dense",
         old="tensor.is_conj() or tensor.is_neg()",
         new="False",
     ),

@@ -5,7 +5,7 @@ import itertools
 
 import msgpack
 
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.link import Link
 
 

@@ -20,7 +20,7 @@ class Worker:
     def __init__(self, world, member, make_roster):
         self.world, self.id = world, member.incarnation
         self.roster = make_roster(member, self)
-        self.ledger = Ledger(self.id, self.send_books, self.on_needed, thrifty=True)
+        self.ledger = Ledger(self.id, self.send_books, self.on_needed, lazy_audit=True)
         self.vote = RingVote(self.id, self.send)
         self.live, self.linked = {self.id: None}, set()
         self.handles, self.needed = [], set()

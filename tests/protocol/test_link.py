@@ -3,7 +3,7 @@ import random
 import pytest
 
 from rpcbackends._protocol.chunks import CHUNK_BYTES
-from rpcbackends._protocol.kinds import Kind
+from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.link import BULK_WINDOW_BYTES, Link
 from tests.protocol.network import Network
 

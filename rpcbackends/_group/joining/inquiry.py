@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rpcbackends._group.conversation import Conversation
 from rpcbackends._group.joining import addresses
 from rpcbackends._group.joining.secret import (
     configured_secret,
@@ -16,7 +15,7 @@ from rpcbackends._group.joining.secret import (
 )
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.handshake import Hello
+from rpcbackends._protocol.handshake import Conversation, Hello
 from rpcbackends._protocol.members import Member, new_incarnation
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports import Endpoint, Transport, load_transport

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from rpcbackends._group.joining.store import StoreAddress
-from rpcbackends._protocol.kinds import PROTOCOL_VERSION
+from rpcbackends._protocol.frames import PROTOCOL_VERSION
 from rpcbackends._protocol.members import Member
 from rpcbackends.errors import RpcError, RpcTimeoutError
 

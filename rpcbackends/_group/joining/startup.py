@@ -24,9 +24,9 @@ from rpcbackends._group.joining.secret import choose_secret, may_listen_anywhere
 from rpcbackends._group.joining.store import StoreAddress
 from rpcbackends._group.router import Router
 from rpcbackends._options import LONGEST_SILENCE, RpcBackendOptions
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import Ready
-from rpcbackends._protocol.packets import ProtocolError
 from rpcbackends._protocol.roster import Roster
 from rpcbackends.errors import (
     AuthenticationError,

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._scheduling.signals import finalize
 from rpcbackends._wire.buffers import Lease, Missing, check_room, pool
 from rpcbackends.transports.local.arenas import (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy
 
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._wire.buffers import Lease, Missing, address_of, lend, pool
 from rpcbackends.transports.local.arenas import libc
 from rpcbackends.transports.local.shared_memory import WARM_SECONDS

@@ -11,6 +11,7 @@ import collections
 import itertools
 import os
 import socket
+import ssl
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -20,9 +21,10 @@ import msgpack
 import msgspec
 
 from rpcbackends._protocol import packets
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._scheduling.signals import finalizer
 from rpcbackends._wire.buffers import Missing, address_of, pool
+from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.local.arenas import Arena
 from rpcbackends.transports.local.borrowing import PeerArena
@@ -364,3 +366,31 @@ class UnixConnection(Connection):
         for descriptor in filter(None, self._descriptors):
             os.close(descriptor)
         self._socket.close()
+
+
+_ACCEPTED = b"y"
+
+
+class CertifiedConnection(UnixConnection):
+    """Swaps no memory until each end has checked the other's certificate."""
+
+    def __init__(
+        self, connected: socket.socket, memory: SharedMemory, context: ssl.SSLContext
+    ) -> None:
+        super().__init__(connected, memory)
+        self._context = context
+
+    def _swap_arenas(self) -> None:
+        server_side = self._context.protocol == ssl.PROTOCOL_TLS_SERVER
+        try:
+            with self._context.wrap_socket(self._socket.dup(), server_side) as secured:
+                # In TLS 1.3 a client's handshake ends before the server has judged it.
+                if server_side:
+                    secured.sendall(_ACCEPTED)
+                elif secured.recv(1) != _ACCEPTED:
+                    raise ssl.SSLError("the peer hung up on our certificate")
+                secured.unwrap()
+        except ssl.SSLError as error:
+            self.close()
+            raise AuthenticationError(f"mutual TLS failed: {error}") from None
+        super()._swap_arenas()

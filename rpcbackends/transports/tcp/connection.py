@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from rpcbackends._protocol import packets
-from rpcbackends._protocol.packets import ProtocolError
+from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._wire.buffers import pool
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.tcp.lines import Line

@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import Callable
 
+from rpcbackends._tls import tls_context
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
 from rpcbackends.transports.sockets import (
     SILENCE_TIMEOUT,
@@ -18,7 +19,6 @@ from rpcbackends.transports.tcp.lines import CLEAR, SECURED, Line
 from rpcbackends.transports.tcp.listener import Listener
 from rpcbackends.transports.tcp.silence import CHECKS, SilenceWatch
 from rpcbackends.transports.tcp.streams import SecuredStream, Stream
-from rpcbackends.transports.tls import tls_context
 
 
 class TcpTransport(Transport):

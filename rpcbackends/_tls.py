@@ -1,11 +1,29 @@
-"""Loads a worker's certificates, and says what is wrong with those that do not."""
+"""Certificates: the files of a group's mutual TLS, and the reading of any PEM file."""
 
 import os
 import ssl
+from dataclasses import dataclass
+from pathlib import Path
 
-from rpcbackends._wire.pem import read_pem
 from rpcbackends.errors import AuthenticationError
-from rpcbackends.transports.base import Tls
+
+
+@dataclass(frozen=True)
+class Tls:
+    """The PEM files for mutual TLS. Members are those whom `authority` certified."""
+
+    authority: str | os.PathLike[str]
+    certificate: str | os.PathLike[str]
+    key: str | os.PathLike[str]
+    # The name that peers' certificates must carry; by default the host dialled.
+    server_name: str | None = None
+
+
+def read_pem(path: str | os.PathLike[str]) -> bytes:
+    content = Path(path).expanduser().read_bytes()
+    if b"-----BEGIN " not in content:
+        raise ValueError(f"{path} is not a PEM file")
+    return content
 
 
 def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
