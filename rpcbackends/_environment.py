@@ -1,4 +1,4 @@
-"""Environment variables as people type them, and as their tools pass them on."""
+"""What the process is given: its variables, as people type them, and its cores."""
 
 import os
 
@@ -31,3 +31,9 @@ def parse_flag(name: str, value: str) -> bool:
     if value.lower() not in _YES + _NO:
         raise ValueError(f"{name} is {value!r}; give 1, true or yes, or 0, false or no")
     return value.lower() in _YES
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

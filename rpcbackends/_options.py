@@ -1,13 +1,13 @@
 """The settings of one worker."""
 
 import math
-import numbers
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rpcbackends import _environment
+from rpcbackends._arguments import check_choice, check_count, check_seconds
 from rpcbackends.transports import Connection, Tls
 
 LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
@@ -140,9 +140,7 @@ class RpcBackendOptions:
                     f"or infinite, not {self.silence_timeout!r}"
                 )
         for name in ("num_worker_threads", "max_worker_threads"):
-            count = getattr(self, name)
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a positive integer, not {count!r}")
+            check_count(name, getattr(self, name), 1)
         if not isinstance(self.init_method, str):
             raise TypeError(f"init_method must be a URL, not {self.init_method!r}")
         if self.ports is not None and not (
@@ -151,15 +149,8 @@ class RpcBackendOptions:
             and all(isinstance(port, int) and 0 <= port < 2**16 for port in self.ports)
         ):
             raise ValueError(f"ports must be a range or list of ports: {self.ports!r}")
-        if self.if_unprotected not in ("refuse", "warn", "allow"):
-            raise ValueError(
-                "if_unprotected must be 'refuse', 'warn' or 'allow', "
-                f"not {self.if_unprotected!r}"
-            )
-        if self.between_hosts not in ("tcp", "grpc"):
-            raise ValueError(
-                f"between_hosts must be 'tcp' or 'grpc', not {self.between_hosts!r}"
-            )
+        check_choice("if_unprotected", self.if_unprotected, ("refuse", "warn", "allow"))
+        check_choice("between_hosts", self.between_hosts, ("tcp", "grpc"))
         if not isinstance(self.secret, str | bytes | None):
             raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")
         if self.secret is not None and not self.secret.strip():
@@ -171,11 +162,3 @@ class RpcBackendOptions:
             raise TypeError(f"tls must be a Tls, not {type(self.tls).__name__}")
         if isinstance(self.allowlist, str):
             raise TypeError("allowlist must be a collection, not one string")
-
-
-def check_seconds(name: str, value: Any, *, allow_zero: bool = True) -> None:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not (float(value) > 0 or (allow_zero and value == 0)):
-        least = "zero or more" if allow_zero else "more than zero"
-        raise ValueError(f"{name} must be {least} seconds, not {value!r}")

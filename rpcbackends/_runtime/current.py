@@ -1,7 +1,6 @@
 """The agent of this process."""
 
-import os
-
+from rpcbackends._process import on_fork
 from rpcbackends._runtime.agent import Agent
 from rpcbackends.errors import ShutdownError
 
@@ -45,4 +44,4 @@ def _disown_after_fork() -> None:
         )
 
 
-os.register_at_fork(after_in_child=_disown_after_fork)
+on_fork(in_child=_disown_after_fork)

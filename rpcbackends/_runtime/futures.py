@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from rpcbackends._options import check_seconds
+from rpcbackends._arguments import check_seconds
 from rpcbackends._runtime.jobs import Job, served
 from rpcbackends._runtime.loops import on_this_loop, until_done
 from rpcbackends._runtime.modes import Modes

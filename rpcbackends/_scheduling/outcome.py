@@ -1,9 +1,9 @@
 """The outcome of work that may not have finished."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends._process import on_fork
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import acquire, new_alarm
 from rpcbackends.errors import ShutdownError
@@ -33,7 +33,7 @@ class Forks:
             raise ShutdownError("a forked child cannot wait for its parent's RPC")
 
 
-os.register_at_fork(after_in_child=Forks.note)
+on_fork(in_child=Forks.note)
 
 
 class Outcome:

@@ -14,7 +14,6 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import ctypes
 import functools
-import os
 import signal
 import sys
 import threading
@@ -24,6 +23,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
+from rpcbackends._process import on_fork
 from rpcbackends.observe.tracebacks import traceback_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -201,5 +201,5 @@ def _unwrapped(handler: Any) -> Any:
     return handler.own if type(handler) is _Handler else handler
 
 
-os.register_at_fork(after_in_child=_pending.clear)
-os.register_at_fork(after_in_child=_rescued.clear)
+on_fork(in_child=_pending.clear)
+on_fork(in_child=_rescued.clear)

@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from rpcbackends._cores import usable_cores
+from rpcbackends._environment import usable_cores
 from rpcbackends._wire.buffers import address_of, copy_memory
 
 _PIECE_BYTES = 4 << 20

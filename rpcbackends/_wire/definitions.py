@@ -6,13 +6,13 @@ or class that the receiver defined itself.
 """
 
 import functools
-import os
 import sys
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rpcbackends._process import on_fork
 from rpcbackends._wire import names
 from rpcbackends._wire.fingerprints import DEFINITIONS, Outline, digest, global_names
 from rpcbackends._wire.names import is_interactive
@@ -48,7 +48,7 @@ def _remember_definitions() -> None:
     _from_before_a_fork.update({id(value): value for value in found})
 
 
-os.register_at_fork(before=_remember_definitions)
+on_fork(before=_remember_definitions)
 
 
 def _is_ours(value: Any) -> bool:

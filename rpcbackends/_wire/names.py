@@ -1,7 +1,6 @@
 """What travels as a name and not as a value: importable code, RRefs, and processes."""
 
 import importlib
-import os
 import sys
 import types
 import uuid
@@ -11,6 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from rpcbackends._process import on_fork
 from rpcbackends.errors import SerializationError
 
 NAMED_TYPES = (
@@ -118,4 +118,4 @@ def _renew_token() -> None:
     process_token = uuid.uuid4().hex
 
 
-os.register_at_fork(after_in_child=_renew_token)
+on_fork(in_child=_renew_token)

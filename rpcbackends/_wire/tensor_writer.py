@@ -209,8 +209,9 @@ class TensorWriter:
             return "mkldnn", dense(tensor.to_dense())
         shape = tuple(tensor.shape)
         if layout is torch.sparse_coo:
-            indices, values = dense(sparse_indices(tensor)), dense(
-                sparse_values(tensor)
+            indices, values = (
+                dense(sparse_indices(tensor)),
+                dense(sparse_values(tensor)),
             )
             return "coo", shape, indices, values, tensor.is_coalesced()
         name = _COMPRESSED_NAMES[layout]

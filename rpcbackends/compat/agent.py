@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from rpcbackends._options import check_seconds
+from rpcbackends._arguments import check_seconds
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import current_agent
 from rpcbackends.compat import autograd, rref

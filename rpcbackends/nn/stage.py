@@ -93,8 +93,9 @@ class RemoteStage(Handle):
         arguments.check_unchanged()
         inputs = arguments.args, arguments.kwargs
         shares, sizes = batches.split(inputs, self._parts, self.batch_dim)
-        sent, captured = [Arguments(*share) for share in shares], tuple(
-            Modes.of_this_thread()
+        sent, captured = (
+            [Arguments(*share) for share in shares],
+            tuple(Modes.of_this_thread()),
         )
 
         def request(index: int) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ pass will use their groups too.
 
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from rpcbackends._cuda_sync import catch_up_streams, publish_streams
+from rpcbackends._process import on_fork
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.modes import Modes
@@ -161,4 +161,4 @@ class Turns:
 
 
 turns = Turns()
-os.register_at_fork(after_in_child=turns.__init__)  # type: ignore[misc]
+on_fork(in_child=turns.__init__)  # type: ignore[misc]

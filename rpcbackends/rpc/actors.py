@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from rpcbackends._arguments import check_count
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol import messages
 from rpcbackends._protocol.messages import Blueprint, Terms
@@ -43,10 +44,7 @@ def actor(
 
 def build(to: Worker, cls: Any, args: Any, kwargs: Any, concurrency: int) -> RRef[None]:
     agent = current_agent()
-    if not isinstance(concurrency, int) or isinstance(concurrency, bool):
-        raise TypeError(f"concurrency must be an integer, not {concurrency!r}")
-    if concurrency < 1:
-        raise ValueError(f"concurrency must be at least 1, not {concurrency}")
+    check_count("concurrency", concurrency, 1)
     if not callable(cls):
         raise TypeError(f"an actor is made from a class, not from {cls!r}")
     terms = Terms(blueprint=Blueprint(concurrency, _async_methods(cls)))

@@ -4,14 +4,15 @@ import atexit
 import contextlib
 import enum
 import operator
-import os
 import re
 import threading
 from collections.abc import Callable
 
 from rpcbackends import misspellings
+from rpcbackends._arguments import check_seconds
 from rpcbackends._group.joining import store
-from rpcbackends._options import RpcBackendOptions, check_seconds
+from rpcbackends._options import RpcBackendOptions
+from rpcbackends._process import on_fork
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import (
     clear_agent,
@@ -222,4 +223,4 @@ def _unlock_after_fork() -> None:
     _starting = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_unlock_after_fork)
+on_fork(in_child=_unlock_after_fork)

@@ -2,7 +2,7 @@
 
 import math
 
-from rpcbackends._options import check_seconds
+from rpcbackends._arguments import check_seconds
 from rpcbackends._runtime.agent import Agent
 
 UNSET_RPC_TIMEOUT = -1.0  # use the worker's `rpc_timeout`

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from rpcbackends._options import check_seconds
+from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.jobs import served
 from rpcbackends._scheduling.signals import shielded
@@ -37,8 +37,7 @@ def wait(
     ended, failed ones included, so it can be longer or shorter than `count`.
     """
     listed = _checked(futures, timeout)
-    if not isinstance(count, int) or count < 0:
-        raise ValueError(f"count must be an integer, zero or more, not {count!r}")
+    check_count("count", count)
     count = min(count, len(listed))
     with contextlib.closing(_Endings(listed)) as endings:
         endings.wait_for(count, timeout)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
-from rpcbackends._cores import usable_cores
+from rpcbackends._environment import usable_cores
 
 SEGMENT_BYTES = 256 << 10
 _MOST_THREADS = 8

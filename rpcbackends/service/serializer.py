@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from rpcbackends._arguments import check_choice
 from rpcbackends._wire.dense import dense_bytes
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
@@ -23,7 +24,6 @@ from rpcbackends.service.manifest import (
     write_manifest,
 )
 from rpcbackends.service.numerics import is_finite
-from rpcbackends.service.options import require_one_of
 from rpcbackends.service.payload import Payload
 from rpcbackends.service.structure import NO_HINTS, Hints, flatten, unflatten
 
@@ -51,7 +51,7 @@ def serialize(
 
     Anything else raises a SerializationError that says what and where it is.
     """
-    require_one_of("compression", compression, *COMPRESSIONS)
+    check_choice("compression", compression, COMPRESSIONS)
     return b"".join(encode(pack(value, modality), COMPRESSIONS[compression]).pieces)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from rpcbackends._arguments import check_choice
 from rpcbackends.training.errors import InvalidHyperparameters, MetricError
 
 Metrics = dict[str, Any]
@@ -33,11 +34,6 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_choice("non_finite", self.non_finite, ("raise", "invalid"))
-
-
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}")
 
 
 class Normalizer:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from rpcbackends import rpc
+from rpcbackends._arguments import check_choice
 from rpcbackends.errors import WorkerLostError
 from rpcbackends.training import host, loaders
 from rpcbackends.training.callbacks import (
@@ -22,7 +23,7 @@ from rpcbackends.training.callbacks import (
 from rpcbackends.training.chief import Chief, Settings
 from rpcbackends.training.errors import TrainingError, WorkloadTimeoutError
 from rpcbackends.training.folders import Location
-from rpcbackends.training.metrics import Objective, check_choice
+from rpcbackends.training.metrics import Objective
 from rpcbackends.training.results import Result
 from rpcbackends.training.store import CheckpointStore
 from rpcbackends.training.trial import Trial

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from rpcbackends._arguments import check_count
 from rpcbackends.training import commits
 from rpcbackends.training.checkpoints import (
     FORMAT,
@@ -31,7 +32,7 @@ from rpcbackends.training.folders import (
     folder_at,
     hidden_name,
 )
-from rpcbackends.training.workloads import Progress, check_count
+from rpcbackends.training.workloads import Progress
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from rpcbackends._arguments import check_count
 from rpcbackends.training.errors import SequenceError
 
 DEFAULT_TIMEOUT = 3600.0
@@ -138,8 +138,3 @@ def schedule(
             yield Workload(kind, step, done + batches_per_step, 0, *common)
 
     return [workload for step in range(1, steps + 1) for workload in of_step(step)]
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")

@@ -190,7 +190,7 @@ def test_a_death_ends_the_run_on_every_rank(cluster, victim):
     ("make", "text"),
     [
         (lambda: Workload("rest", 1, 0), "Unknown kind of workload 'rest'"),
-        (lambda: Workload("train", 1, 0), "batches must be an int of at least 1"),
+        (lambda: Workload("train", 1, 0), "batches must be at least 1"),
         (lambda: Workload("validate", 1, 0, 5), "has no batches"),
         (lambda: Workload("validate", 1, 0, timeout=0), "timeout must be positive"),
         (lambda: training.schedule(0, 1), "steps must be"),

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rpcbackends._cores import usable_cores
+from rpcbackends._environment import usable_cores
 
 _TENSORPIPE = "tensorpipe"
 _USAGE_ERROR = 2

@@ -107,11 +107,11 @@ def _fail(reason: object) -> int:
 
 
 def _serve(handlers: Mapping[str, Any], arguments: argparse.Namespace) -> int:
-    from rpcbackends.service.options import require_positive
+    from rpcbackends._arguments import check_positive
     from rpcbackends.service.serving.server import as_handler
 
     try:
-        require_positive(stats_every=arguments.stats_every)
+        check_positive(stats_every=arguments.stats_every)
         handlers = {name: as_handler(handler) for name, handler in handlers.items()}
         server = _make_server(handlers, arguments)
         with _saved(handlers, arguments), _exported(server, arguments), server.start():

@@ -14,10 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from rpcbackends import misspellings
-from rpcbackends._cores import usable_cores
+from rpcbackends._arguments import check_count, check_seconds
+from rpcbackends._environment import usable_cores
 from rpcbackends._group.joining.addresses import LOOPBACK
 from rpcbackends._group.joining.secret import configured_secret
-from rpcbackends._options import RpcBackendOptions, check_seconds
+from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.current import current_agent, find_agent
 from rpcbackends._scheduling.signals import shielded
@@ -49,8 +50,8 @@ def spawn(
     Use it in a `with`, or call `close`. Each worker that dies is replaced, up to
     `restarts` times. A script must call this under `if __name__ == "__main__":`.
     """
-    _check_count("count", count)
-    _check_count("restarts", restarts)
+    check_count("count", count)
+    check_count("restarts", restarts)
     check_seconds("start_timeout", start_timeout, allow_zero=False)
     if not isinstance(options, RpcBackendOptions | None):
         raise TypeError(f"options must be an RpcBackendOptions, not {options!r}")
@@ -72,13 +73,6 @@ def spawn(
         pool.close(graceful=False)
         raise
     return pool
-
-
-def _check_count(name: str, count: Any) -> None:
-    if not isinstance(count, int) or isinstance(count, bool):
-        raise TypeError(f"{name} must be an integer, not {count!r}")
-    if count < 0:
-        raise ValueError(f"{name} must be zero or more, not {count}")
 
 
 def _forget_standard_input() -> None:
@@ -182,7 +176,7 @@ class Pool:
 
     def grow(self, count: int = 1) -> list[str]:
         """Start more workers, and return their names once they serve."""
-        _check_count("count", count)
+        check_count("count", count)
         self._check_open()
         threads = None
         if count and "OMP_NUM_THREADS" not in os.environ:
@@ -208,7 +202,7 @@ class Pool:
         """End the newest `workers`, or those named, once their calls have ended."""
         self._check_open()
         if isinstance(workers, int):
-            _check_count("workers", workers)
+            check_count("workers", workers)
             if workers > len(names := self.workers):
                 raise ValueError(f"the pool has {len(names)} workers, not {workers}")
             workers = names[len(names) - workers :]

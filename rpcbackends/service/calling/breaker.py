@@ -5,8 +5,8 @@ import threading
 import time
 from dataclasses import dataclass
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.options import require_positive
 
 # Codes that the caller's own input or settings cannot explain.
 PEER_FAULTS = frozenset(
@@ -43,7 +43,7 @@ class Backoff:
     maximum: float = 60.0
 
     def __post_init__(self) -> None:
-        require_positive(**vars(self))
+        check_positive(**vars(self))
 
 
 class Breaker:

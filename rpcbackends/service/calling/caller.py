@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.errors import ShutdownError
 from rpcbackends.observe.guard import Guard
 from rpcbackends.observe.report import report_failure
@@ -18,7 +19,6 @@ from rpcbackends.service.calling.peer import HandlerInfo, Peer
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity
-from rpcbackends.service.options import require_positive
 from rpcbackends.service.stats import Stats, StatsBook
 from rpcbackends.service.tls import Tls
 
@@ -49,7 +49,7 @@ class Caller:
         max_concurrency: int,
         reporter: Reporter | None,
     ) -> None:
-        require_positive(max_channels=max_channels, max_concurrency=max_concurrency)
+        check_positive(max_channels=max_channels, max_concurrency=max_concurrency)
         self.identity = identity or Identity.generate()
         self.policy = policy or Policy()
         self._dialer = Dialer(self.identity, tls, backoff, max_reply_bytes)

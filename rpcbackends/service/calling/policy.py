@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rpcbackends.service.options import require_one_of, require_positive
+from rpcbackends._arguments import check_choice, check_positive
 from rpcbackends.service.serializer import COMPRESSIONS, Compression
 
 
@@ -26,14 +26,14 @@ class Policy:
     def __post_init__(self) -> None:
         if self.timeout is None:
             raise ValueError("a call to a stranger needs a timeout")
-        require_positive(
+        check_positive(
             timeout=self.timeout,
             backward_timeout=self.backward_timeout,
             max_gradient_norm=self.max_gradient_norm,
         )
-        require_one_of("gradients", self.gradients, "use", "clip", "discard")
-        require_one_of("on_failure", self.on_failure, "raise", "zeros")
-        require_one_of("non_finite", self.non_finite, "raise", "zero", "allow")
-        require_one_of("compression", self.compression, *COMPRESSIONS)
+        check_choice("gradients", self.gradients, ("use", "clip", "discard"))
+        check_choice("on_failure", self.on_failure, ("raise", "zeros"))
+        check_choice("non_finite", self.non_finite, ("raise", "zero", "allow"))
+        check_choice("compression", self.compression, COMPRESSIONS)
         if self.gradients == "clip" and self.non_finite == "allow":
             raise ValueError('gradients="clip" cannot bound NaN: do not "allow" it')

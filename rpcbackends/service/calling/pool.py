@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
 from rpcbackends.service.calling.client import Result
@@ -16,7 +17,6 @@ from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import ReturnCode
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
 from rpcbackends.service.identity import Endpoint, Identity
-from rpcbackends.service.options import require_positive
 from rpcbackends.service.schema import Schema
 from rpcbackends.service.tls import Tls
 
@@ -151,7 +151,7 @@ class ClientPool(Caller):
         if isinstance(endpoints, str | Endpoint) or not endpoints:
             raise ValueError("endpoints must be a list with at least one endpoint")
         count = len(endpoints)
-        require_positive(grace=grace or None)
+        check_positive(grace=grace or None)
         for name, size in ("quorum", quorum), ("backward_quorum", backward_quorum):
             if size is not None and size not in range(1, count + 1):
                 raise ValueError(f"{name} must be from 1 to {count}, not {size}")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients
-from rpcbackends.service.options import require_positive
 from rpcbackends.service.schema import Mismatch, Schema, check_gradients
 from rpcbackends.service.serializer import Packed, pack
 from rpcbackends.service.serving.batching import Batcher, join_gradients
@@ -61,7 +61,7 @@ class Handler:
             raise TypeError(f"schema must be a Schema, not {type(schema).__name__}")
         if not isinstance(padding, Padding | None):
             raise TypeError(f"padding must be a Padding, not {type(padding).__name__}")
-        require_positive(
+        check_positive(
             max_batch_size=max_batch_size,
             batch_wait=batch_wait or None,
             concurrency=concurrency,

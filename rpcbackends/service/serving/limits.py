@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES, MAX_PAYLOAD_BYTES
-from rpcbackends.service.options import require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Limits:
     max_nonces: int = 1_000_000
 
     def __post_init__(self) -> None:
-        require_positive(**vars(self))
+        check_positive(**vars(self))
         if self.burst is not None and self.rate is None:
             raise ValueError("burst needs a rate")
         if self.max_reply_bytes > MAX_PAYLOAD_BYTES:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rpcbackends.service.options import require_positive
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.structure import unflatten
 
@@ -33,7 +33,7 @@ class Padding:
     bucket: int | None = None
 
     def __post_init__(self) -> None:
-        require_positive(dim=self.dim, bucket=self.bucket)
+        check_positive(dim=self.dim, bucket=self.bucket)
         if not isinstance(self.mask, str | None):
             raise TypeError(f"mask is a keyword's name or None, not {self.mask!r}")
 

@@ -13,12 +13,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from torch import nn
 
+from rpcbackends._arguments import check_positive
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.observe.report import report_failure
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity
-from rpcbackends.service.options import require_positive
 from rpcbackends.service.serving.calls import InputPriority, Servicer
 from rpcbackends.service.serving.gate import Gate
 from rpcbackends.service.serving.handlers import Handler
@@ -81,7 +81,7 @@ class TensorServer:
         drain_timeout: float = 30.0,
         reporter: Callable[[BaseException], None] | None = None,
     ) -> None:
-        require_positive(
+        check_positive(
             workers=workers,
             priority_ageing=priority_ageing or None,
             drain_timeout=drain_timeout or None,

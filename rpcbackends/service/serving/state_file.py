@@ -15,7 +15,7 @@ import numpy
 import torch
 from torch import nn
 
-from rpcbackends.service.options import require_positive
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.serving.modules.handler import ModuleHandler
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class StateFile:
         *,
         every: float = 60.0,
     ) -> None:
-        require_positive(every=every)
+        check_positive(every=every)
         if any(isinstance(handler, nn.Module) for handler in handlers.values()):
             raise TypeError("wrap each module in a ModuleHandler, to have it saved")
         self.path = Path(path).expanduser().resolve()

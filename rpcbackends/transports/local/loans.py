@@ -7,11 +7,11 @@ tensors would change when the parent gave those blocks back.
 import collections
 import ctypes
 import mmap
-import os
 import threading
 import weakref
 from typing import NamedTuple
 
+from rpcbackends._process import on_fork
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.buffers import Lease, address_of, lend
 from rpcbackends.transports.local.arenas import libc, segment_of
@@ -113,8 +113,8 @@ class Loans:
 
 
 loans = Loans()
-os.register_at_fork(
+on_fork(
     before=loans.before_fork,
-    after_in_parent=loans.after_fork_in_parent,
-    after_in_child=loans.after_fork_in_child,
+    in_parent=loans.after_fork_in_parent,
+    in_child=loans.after_fork_in_child,
 )

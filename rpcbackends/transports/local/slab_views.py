@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy
 
+from rpcbackends._process import on_fork
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._wire.buffers import Lease, Missing, address_of, lend, pool
 from rpcbackends.transports.local.arenas import libc
@@ -32,7 +33,7 @@ class _Forks:
         cls.count += 1
 
 
-os.register_at_fork(before=_Forks.note, after_in_parent=_Forks.note)
+on_fork(before=_Forks.note, in_parent=_Forks.note)
 
 
 class _View(NamedTuple):

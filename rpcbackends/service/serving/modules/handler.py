@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rpcbackends._arguments import check_positive
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, all_finite
-from rpcbackends.service.options import require_positive
 from rpcbackends.service.schema import Schema
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.batching import Share, Unbatchable
@@ -71,7 +71,7 @@ class ModuleHandler(Handler):
             raise ValueError("give an optimizer or accumulate_gradients, not both")
         if scheduler is not None and optimizer is None:
             raise ValueError("a scheduler needs an optimizer")
-        require_positive(
+        check_positive(
             max_gradient_norm=max_gradient_norm, max_kept_bytes=max_kept_bytes
         )
         super().__init__(
