@@ -27,17 +27,6 @@ class Scripted(training.Trial):
         return {"total": self.total}
 
 
-class Box:
-    def __init__(self, content=None):
-        self.content = content
-
-    def state_dict(self):
-        return self.content
-
-    def load_state_dict(self, content):
-        self.content = content
-
-
 def runner_for(on_rank=None, train=None, validate=None, stateful=None, **options):
     """Return a Runner of `Scripted`, with methods replaced on one rank or on all."""
     methods = {"train": train, "validate": validate, "stateful": stateful}

@@ -1,13 +1,8 @@
-import collections
 import errno
 import hashlib
 import json
-import math
 import os
-import pickle
 import random
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +13,8 @@ from rpcbackends import rpc, training
 from rpcbackends.optim import DistributedOptimizer
 from rpcbackends.training import CheckpointError, CheckpointStore, checkpoints
 from rpctest import dist_init
+from tests.formats.contents import Box, checkpoint_values
 from tests.training.support import (
-    Box,
     Scripted,
     fails,
     outline,
@@ -28,8 +23,6 @@ from tests.training.support import (
     shared_folder,
     steps,
 )
-
-FORMAT_1 = Path(__file__).parent / "format_1"
 
 two_ranks = dist_init(world_size=2)
 
@@ -44,23 +37,8 @@ def flip_last_digit(path):
     path.write_bytes(data)
 
 
-def every_kind_of_value():
-    """What the checkpoint in `format_1` holds. Add new kinds elsewhere."""
-    tied = torch.arange(6.0).reshape(2, 3)
-    return {
-        "tensors": [
-            *(tied, tied.t(), tied.bfloat16(), tied.bool(), tied * 1j),
-            *(tied.to_sparse(), torch.empty(0, 2), torch.tensor(7)),
-        ],
-        "module": torch.nn.BatchNorm1d(2).state_dict(),
-        "numpy": [np.arange(3, dtype=np.uint32), np.float32(1.5)],
-        "plain": [None, True, 2**80, 0.1, -math.inf, "é", b"\xff", (1, [2]), {3}],
-        "keys": [{0: "a", (1, 2): "b", "tensor": "c"}, collections.Counter([5, 5])],
-    }
-
-
 def check_every_kind_of_value(found):
-    expected = every_kind_of_value()
+    expected = checkpoint_values()
     for name in ("tensors", "module", "numpy"):
         torch.testing.assert_close(found[name], expected[name], rtol=0, atol=0)
     assert found["module"]._metadata == expected["module"]._metadata
@@ -95,31 +73,11 @@ def test_the_manifest_describes_what_the_answer_names(cluster, tmp_path):
 @two_ranks
 def test_every_kind_of_value_comes_back(tmp_path):
     folder = shared_folder(tmp_path)
-    for box in (Box(every_kind_of_value()), Box()):
+    for box in (Box(checkpoint_values()), Box()):
         runner_for(stateful=lambda _, b=box: {"box": b}, checkpoints=folder).run(
             saving(1)
         )
     check_every_kind_of_value(box.content)
-
-
-def test_format_1_opens_without_pickle(monkeypatch):
-    for name in ("load", "loads", "Unpickler"):
-        monkeypatch.delattr(pickle, name)
-    checkpoint = CheckpointStore(FORMAT_1).latest()
-    assert checkpoint.progress == training.Progress(1, 2, True, 2.0, "", "")
-    check_every_kind_of_value(checkpoint.load(1)["trial"]["box"])
-
-
-@two_ranks
-def test_a_job_resumes_from_format_1(cluster, tmp_path):
-    folder = shared_folder(tmp_path) / "copy"
-    if cluster.rank == 0:
-        shutil.copytree(FORMAT_1, folder)
-    runner = runner_for(
-        stateful=lambda trial: {"total": trial.total, "box": Box()}, checkpoints=folder
-    )
-    results = runner.run(steps(2))
-    assert cluster.rank or results[1].metrics == {"loss": 4}
 
 
 @two_ranks

@@ -16,8 +16,8 @@ from rpcbackends import rpc, training
 from rpcbackends.nn import RemoteModule
 from rpcbackends.training import CheckpointError, encoding, tensor_file
 from rpctest import dist_init
+from tests.formats.contents import Box
 from tests.training.support import (
-    Box,
     Scripted,
     fails,
     runner_for,
