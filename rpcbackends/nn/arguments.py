@@ -6,14 +6,12 @@ changed, and says which of the objects in its reply stand for the caller's own.
 """
 
 import random
-import re
 from typing import Any
 
 import numpy
 import torch
 
 from rpcbackends._torch import version_of
-from rpcbackends._warnings import warn_once
 from rpcbackends._wire.fingerprints import digest
 from rpcbackends._wire.pickling import MessagePickler
 from rpcbackends.nn.parts import (
@@ -28,13 +26,6 @@ from rpcbackends.nn.parts import (
 
 # The result; by place, the new state of each changed part; and the parts in those two.
 Reply = tuple[Any, dict[int, Any], dict[int, Any]]
-
-# How torch refuses to write to a leaf, a view, an expanded or an inference tensor.
-_UNWRITABLE = re.compile("in-?place|single memory location", re.IGNORECASE)
-
-
-class _Unwritable(Exception):
-    """A local module would have failed, so no program can count on the change."""
 
 
 def _snapshot(part: Any, sort: Sort) -> Any:
@@ -116,11 +107,7 @@ class Arguments:
             if sort_of(self.parts[place]) is Sort.OPEN
         }
         for place in changes.keys() - opened.keys():
-            try:
-                _overwrite(self.parts[place], changes[place])
-            except _Unwritable as error:
-                _warn_of_unwritable(error)
-                known.pop(place, None)  # so the result keeps the changed copy
+            _overwrite(self.parts[place], changes[place])
         originals = {
             id(copy): self.parts[place]
             for place, copy in known.items()
@@ -138,8 +125,6 @@ def _overwrite(original: Any, changed: Any) -> None:
         if _overwrite_tensor(original, *changed):
             return
     elif isinstance(original, numpy.ndarray):
-        if not original.flags.writeable:
-            raise _Unwritable("the array is read-only")
         if changed.shape == original.shape:
             original[...] = changed
             return
@@ -170,28 +155,16 @@ def _overwrite_tensor(
     if is_reshaped and not (is_dense and _long_sizes(changed) == _long_sizes(original)):
         return False
     with torch.set_grad_enabled(is_recorded):
-        try:
-            if is_reshaped:
-                original.squeeze_()
-                for dim, size in enumerate(changed.shape):
-                    if size == 1:
-                        original.unsqueeze_(dim)
-            # It may count as changed only because it shares memory with one that is.
-            if is_recorded or not (is_dense and original.equal(changed.to(original))):
-                original.copy_(changed)
-        except RuntimeError as error:
-            if not _UNWRITABLE.search(str(error)):
-                raise
-            raise _Unwritable(error) from error
+        if is_reshaped:
+            original.squeeze_()
+            for dim, size in enumerate(changed.shape):
+                if size == 1:
+                    original.unsqueeze_(dim)
+        # A tensor also counts as changed if it shares memory with one that changed.
+        if is_recorded or not (is_dense and original.equal(changed.to(original))):
+            original.copy_(changed)
     return True
 
 
 def _long_sizes(tensor: torch.Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]
-
-
-def _warn_of_unwritable(reason: _Unwritable) -> None:
-    warn_once(
-        "A remote module changed its copy of an argument in place. The caller's own "
-        f"stays as it was, since a local module could not change it either: {reason}"
-    )

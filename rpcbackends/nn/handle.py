@@ -1,8 +1,6 @@
 """The methods of `nn.Module` that have to reach tensors on other workers."""
 
-import contextlib
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import torch
@@ -14,12 +12,6 @@ _CAST_TYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128, torch.int64),
 )
-
-_applying_here: ContextVar[bool] = ContextVar("applying_here", default=False)
-
-
-class _TensorsAreRemote(ValueError):
-    pass
 
 
 def _to(target: Any) -> Any:
@@ -57,8 +49,6 @@ class Handle(torch.nn.Module):
         self, *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, rpc.RRef[Any]]]:
         """Like a local module's, with an RRef in place of each parameter."""
-        if _applying_here.get():
-            self._refuse_tensors()
         return (
             (name, rref) for name, rref, _ in self._list_parameters(*args, **kwargs)
         )
@@ -79,16 +69,8 @@ class Handle(torch.nn.Module):
         self._pass_on("compile", *args, **kwargs)
 
     def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
-        """Run `fn` on the worker, for the module and its submodules; then on this."""
-        self._pass_on("apply", fn)
-        token = _applying_here.set(True)
-        try:
-            # A function that asks for tensors has had them on the worker.
-            with contextlib.suppress(_TensorsAreRemote):
-                fn(self)
-        finally:
-            _applying_here.reset(token)
-        return self
+        """Run `fn` on the worker, for the module and each of its submodules."""
+        return self._pass_on("apply", fn)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Cast the module, or move it to another device of the same worker."""
@@ -124,7 +106,7 @@ class Handle(torch.nn.Module):
         self._refuse_tensors()
 
     def _refuse_tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise _TensorsAreRemote(
+        raise ValueError(
             f"The tensors of a {type(self).__name__} are on its worker. Use "
             "remote_parameters(), named_parameters(), state_dict() or to()"
         )

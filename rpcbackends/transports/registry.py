@@ -14,8 +14,6 @@ _BUILT_IN = {
     "process_group": "rpcbackends.transports.gloo:GlooTransport",
     "tcp": "rpcbackends.transports.tcp.transport:TcpTransport",
 }
-# Names that the first release left free. A program's own backend keeps such a name.
-_YIELDING = {"tcp"}
 _registered: dict[str, type[Transport]] = {}
 
 
@@ -23,7 +21,7 @@ def register_transport(name: str, transport: type[Transport]) -> None:
     """Let this process name a backend that is not installed, nor listed."""
     if not (isinstance(transport, type) and issubclass(transport, Transport)):
         raise TypeError(f"expected a subclass of Transport, not {transport!r}")
-    is_taken = name in _BUILT_IN.keys() - _YIELDING or _installed(name)
+    is_taken = name in _BUILT_IN or _installed(name)
     if is_taken or _registered.get(name, transport) is not transport:
         raise ValueError(f"there already is a backend called {name!r}")
     _registered[name] = transport
@@ -39,9 +37,15 @@ def load_transport(name: str) -> type[Transport]:
     """Import and return the transport class of the backend called `name`."""
     if name in _registered:
         return _registered[name]
-    if name in _BUILT_IN and not (name in _YIELDING and _installed(name)):
+    found = _installed(name)
+    if name in _BUILT_IN:
+        if found:
+            raise ValueError(
+                f"the installed backend {found[0].value} has the name of the built-in "
+                f"{name!r}: give its entry point another name"
+            )
         return built_in_transport(name)
-    if not (found := _installed(name)):
+    if not found:
         raise ValueError(
             f"unknown backend {name!r}; choose from {', '.join(backend_names())}"
         )

@@ -323,23 +323,20 @@ def test_added_dimensions_bytes_and_numpy_generators_come_back():
 
 
 @on_rank_zero()
-def test_what_no_local_module_could_change_stays_with_a_warning():
+def test_changing_what_no_local_module_could_change_raises_as_it_does_locally():
     module = RemoteModule("worker1", torch.nn.ReLU, (True,))
     x = torch.tensor([-1.0, 1.0], requires_grad=True)
-    with autograd.context() as context_id:
-        with pytest.warns(UserWarning, match="stays as it was.*leaf"):
-            y = module(x)
-        autograd.backward(context_id, [y.sum()])
-        assert gradient_of(context_id, x) == y.tolist() == [0, 1]
+    with autograd.context(), pytest.raises(RuntimeError, match="leaf.*in-place"):
+        module(x)
     assert x.tolist() == [-1, 1]
 
 
 @on_rank_zero()
-def test_apply_visits_the_handle_too():
+def test_apply_runs_on_the_remote_module_and_not_on_its_handle():
     parent = torch.nn.Sequential(RemoteModule("worker1", torch.nn.Linear, (1, 1)))
     visited = []
-    parent.apply(lambda m: isinstance(m, RemoteModule) and visited.append(m))
-    assert visited == [parent[0]]
+    parent.apply(lambda m: visited.append(type(m)))
+    assert visited == [torch.nn.Sequential]
     parent.apply(lambda m: [p.data.fill_(1) for p in m.parameters()])
     parent.apply(lambda m: [p.data.add_(1) for _, p in m.named_parameters()])
     assert parent(torch.ones(1)).tolist() == [4]
