@@ -9,7 +9,10 @@ from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.payload import FrameError, Payload
 from rpcbackends.service.segments import cut
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+# Requests are alike in both, and a server answers in the request's version. Version 2
+# only asks more of a server: that it act on every field of the header.
+SERVED_VERSIONS = 1, PROTOCOL_VERSION
 SERVICE_NAME = "rpcbackends.service.v1.TensorService"
 METHOD_NAMES = {
     pb.METHOD_DESCRIBE: "Describe",

@@ -145,7 +145,7 @@ class RawClient:
     def frame(self, payload=None, **fields):
         payload = serialize([[X], {}]) if payload is None else payload
         defaults = {
-            "version": 1,
+            "version": 1,  # and no optional field, like the least of clients
             "sender": bytes.fromhex(self.identity.public_key),
             "recipient": self.recipient,
             "method": pb.METHOD_FORWARD,
@@ -202,7 +202,7 @@ class RogueServer:
         def reply(payload=None, signer=self._identity, data=None, **fields):
             payload = serialize(X) if payload is None else payload
             defaults = {
-                "version": 1,
+                "version": 2,
                 "sender": bytes.fromhex(self._identity.public_key),
                 "request_sha256": sha256(encoded),
                 "code": pb.SUCCESS,

@@ -108,8 +108,8 @@ CAUSES = {
         kit.held, limits=Limits(forward_timeout=0.1)
     ),
     "OVERLOADED": overloaded,
-    "WRONG_VERSION": lambda kit: kit.send(version=2),
-    "WRONG_RESPONSE_VERSION": lambda kit: kit.answer(version=2),
+    "WRONG_VERSION": lambda kit: kit.send(version=3),
+    "WRONG_RESPONSE_VERSION": lambda kit: kit.answer(version=1),
     "SENDER_UNKNOWN": lambda kit: kit.call(allow=[]),
     "HANDLER_ERROR": lambda kit: kit.call(fail_with(KeyError("x"))),
     "UNAUTHENTICATED": lambda kit: kit.send(sender=bytes.fromhex(ME.public_key)),

@@ -13,6 +13,7 @@ from rpcbackends.service import (
     Handler,
     ModuleHandler,
     ReturnCode,
+    ServiceError,
     deserialize,
     serialize,
 )
@@ -131,7 +132,7 @@ def test_a_caller_may_ask_for_gradients_only_in_backward(wrap, serve, raw):
 
 
 @pytest.mark.parametrize("make", [scaled, times])
-def test_the_server_keeps_the_receipts_of_older_callers(make, serve, raw):
+def test_the_server_keeps_receipts_for_callers_that_do_not(make, serve, raw):
     server = serve({"f": make(2.0)})
     client, nonce, x = raw(server), os.urandom(16), leaf(3)
     call(client, "Forward", [[x], {}], nonce=nonce)
@@ -140,6 +141,17 @@ def test_the_server_keeps_the_receipts_of_older_callers(make, serve, raw):
         assert call(client, "Backward", [[x], {}, [x]], forward_nonce=nonce)[0] == code
     altered = call(client, "Backward", [[x], {}, [x]], receipt=b"\x01")
     assert altered[0] == pb.INVALID_REQUEST
+
+
+def test_a_server_answers_in_the_version_of_the_request(serve, raw):
+    client = raw(serve({"f": times(2)}))
+    assert [client.send(client.frame(version=n)).version for n in (1, 2)] == [1, 2]
+
+
+def test_a_client_says_that_an_old_server_needs_upgrading(rogue, connect):
+    old = rogue(lambda reply, request, context: reply(version=1))
+    with pytest.raises(ServiceError, match="speaks protocol 1.*upgrade rpcbackends"):
+        connect(old).module("f")(leaf(3))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.service import numerics
 from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.caller import PeerFault
-from rpcbackends.service.calling.peer import HandlerInfo, Peer, Restarted
+from rpcbackends.service.calling.peer import HandlerInfo, Peer
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint
@@ -33,7 +33,6 @@ from rpcbackends.service.serializer import (
     encode,
     pack,
 )
-from rpcbackends.service.sketches import Sketch
 
 _NOTHING = Packed(b"", ()), Payload()
 _NOT_CALLED = Outcome(ReturnCode.NO_RETURN, "not called yet", 0.0)
@@ -98,7 +97,6 @@ class Leg:
         self._schema = schema
         # What ties a Backward to its Forward.
         self._of_forward = pb.RequestHeader()
-        self._sketch: Sketch | None = None
         self._farewell: weakref.finalize | None = None
 
     def error(self, outcome: Outcome, method: str) -> ServiceError:
@@ -118,7 +116,6 @@ class Leg:
         output, value = _decode(data)
         if sequel == pb.SEQUEL_BACKWARD:
             self._await_backward(header.nonce, reply, peer)
-            self._sketch = None if reply.receipt else Sketch.of(output.tensors)
         if value is None:
             raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply holds None")
         # The reply may have shown that the schema changed.
@@ -135,8 +132,6 @@ class Leg:
     def _await_backward(self, nonce: bytes, reply: pb.ReplyHeader, peer: Peer) -> None:
         self._of_forward.forward_nonce = nonce
         self._of_forward.receipt = reply.receipt
-        # A server that gives no receipts would not notice its own restart.
-        self._of_forward.session = b"" if reply.receipt else reply.session
         # The graph holds this leg, so no Backward can come once it is collected.
         finished = peer.finished_forwards(self.handler)
         self._farewell = weakref.finalize(self, finished.append, nonce)
@@ -173,11 +168,10 @@ class Leg:
         peer: Peer,
     ) -> Gradients:
         inputs = arguments.tensors
-        try:
-            gradients = self._send_backward(payload, sequel, attempt, peer)
-        except Restarted:
-            self._repeat_forward(arguments, attempt, peer)
-            gradients = self._send_backward(payload, sequel, attempt, peer)
+        header = self._header(pb.METHOD_BACKWARD, sequel)
+        header.MergeFrom(self._of_forward)
+        _, data = peer.call(header, payload, attempt)
+        _, gradients = _decode(data)
         if sequel == pb.SEQUEL_NONE and self._farewell is not None:
             self._farewell.detach()
         try:
@@ -192,25 +186,6 @@ class Leg:
         if self.policy.gradients == "clip":
             return numerics.clip(finite, self.policy.max_gradient_norm)
         return finite
-
-    def _send_backward(
-        self, payload: Payload, sequel: pb.Sequel, attempt: Attempt, peer: Peer
-    ) -> Any:
-        header = self._header(pb.METHOD_BACKWARD, sequel)
-        header.MergeFrom(self._of_forward)
-        return _decode(peer.call(header, payload, attempt)[1])[1]
-
-    def _repeat_forward(self, arguments: Packed, attempt: Attempt, peer: Peer) -> None:
-        """Tie the Backward to a new Forward, if that gives what the first gave."""
-        header = self._header(pb.METHOD_FORWARD, pb.SEQUEL_BACKWARD)
-        payload = encode(arguments, COMPRESSIONS[self.policy.compression])
-        reply, data = peer.call(header, payload, attempt)
-        if self._sketch is None or not self._sketch.fits(_decode(data)[0].tensors):
-            raise ServiceError(
-                ReturnCode.STALE,
-                "the server has restarted since the Forward, and gives another output",
-            )
-        self._await_backward(header.nonce, reply, peer)
 
     def _header(self, method: pb.Method, sequel: pb.Sequel) -> pb.RequestHeader:
         return pb.RequestHeader(

@@ -45,10 +45,6 @@ _MAX_DRIFT = 0.001
 _MAX_FINISHED = 256
 
 
-class Restarted(ServiceError):
-    """A request for one session met another, and did not run."""
-
-
 class HandlerInfo(NamedTuple):
     """What a server publishes about a handler."""
 
@@ -125,10 +121,7 @@ class Peer:
     def call(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> tuple[pb.ReplyHeader, memoryview]:
-        """Return a successful reply, or raise ServiceError.
-
-        A header that names a session is for that session alone.
-        """
+        """Return a successful reply, or raise ServiceError."""
         self.describe(attempt)
         if finished := self._finished.get(header.handler):
             with contextlib.suppress(IndexError):  # Other threads take them too.
@@ -139,16 +132,11 @@ class Peer:
     def _exchange(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> tuple[pb.ReplyHeader, memoryview]:
-        is_bound = bool(header.session)
         reply, data = self._send(header, payload, attempt)
         # The request never ran: the server has restarted, or our clock was unset.
         if reply.code == pb.STALE and (
             header.method == pb.METHOD_DESCRIBE or reply.session != header.session
         ):
-            if is_bound:
-                message = "the server has restarted since the Forward"
-                raise Restarted(ReturnCode.STALE, message)
-            header.ClearField("session")
             reply, data = self._send(header, payload, attempt)
         if reply.code == pb.SUCCESS:
             return reply, data
@@ -218,7 +206,7 @@ class Peer:
         header.version = frames.PROTOCOL_VERSION
         header.sender = self._own_key
         header.recipient = self._key
-        header.session = header.session or session.id
+        header.session = session.id
         header.deadline_ms = math.ceil((deadline + session.clock_offset) * 1000)
         header.nonce = next(self._nonces).to_bytes(frames.NONCE_BYTES)
         header.payload_size = payload.size
@@ -290,8 +278,8 @@ class Peer:
         if header.version not in (0, frames.PROTOCOL_VERSION):
             raise ServiceError(
                 ReturnCode.WRONG_RESPONSE_VERSION,
-                f"the server speaks protocol {header.version}, "
-                f"not {frames.PROTOCOL_VERSION}",
+                f"the server speaks protocol {header.version}, and this client "
+                f"{frames.PROTOCOL_VERSION}: upgrade rpcbackends on the older side",
             )
         if header.sender and header.sender != self._key:
             raise ServiceError(

@@ -28,13 +28,14 @@ from rpcbackends.service.serving.gate import Gate, ask, read_header
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, Reply
 from rpcbackends.service.serving.limits import Limits
-from rpcbackends.service.serving.receipts import ReceiptBook
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.serving.scheduler import Scheduler
 from rpcbackends.service.serving.work import Work, is_quick_to_read, read_work
 from rpcbackends.service.stats import StatsBook, Usage
 
 logger = logging.getLogger(__name__)
+
+_MAX_RECEIPTS = 1 << 15
 
 InputPriority = Callable[[Request, list[Any], dict[str, Any]], float]
 
@@ -54,7 +55,8 @@ class Servicer:
         self.limits = limits
         self.handlers: dict[str, Handler] = {}
         self.revision = 0
-        self.receipts = ReceiptBook()
+        # For callers that leave `sequel` out, and so do not bring receipts back.
+        self.receipts: collections.OrderedDict[tuple, bytes] = collections.OrderedDict()
         self.stats = StatsBook(limits.max_callers)
         self.scheduler = Scheduler(limits, self._wake_loop)
         self.is_draining = False
@@ -122,6 +124,10 @@ class Servicer:
             call, reply = self.finished.popleft()
             if not call.reply.done():
                 call.reply.set_result(reply)
+
+
+def _forward_of(request: Request) -> tuple[str, str, bytes]:
+    return request.caller, request.handler, request.call_id
 
 
 def _number(priority: float) -> float:
@@ -203,7 +209,10 @@ class _Call:
         self._usage.bytes_out = sum(map(len, frames))
         self._record(code, message)
         if receipt and self._request and self._header.sequel == pb.SEQUEL_UNSPECIFIED:
-            self._servicer.receipts.add(self._request, receipt)
+            receipts = self._servicer.receipts
+            receipts[_forward_of(self._request)] = receipt
+            if len(receipts) > _MAX_RECEIPTS:
+                receipts.popitem(last=False)
         if code is ReturnCode.SUCCESS and self._job is not None:
             self._job.work = self._job.committed = None
             self._servicer.scheduler.resize(self._job, self._usage.bytes_out)
@@ -352,7 +361,9 @@ class _Call:
                 ReturnCode.NOT_IMPLEMENTED, f"{request.handler!r} has no backward"
             )
         if self._usage.is_backward and not self._header.receipt:
-            self._header.receipt = self._servicer.receipts.find(request)
+            self._header.receipt = self._servicer.receipts.get(
+                _forward_of(request), b""
+            )
         return handler
 
     def _await_handler_until(self, deadline: float) -> None:

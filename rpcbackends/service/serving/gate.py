@@ -62,7 +62,7 @@ class Gate:
         """Raise unless the header is signed, meant for this call, and still valid."""
         if not frame.header:
             raise ServiceError(ReturnCode.UNAUTHENTICATED, "the request has no header")
-        if header.version != frames.PROTOCOL_VERSION:
+        if header.version not in frames.SERVED_VERSIONS:
             raise ServiceError(
                 ReturnCode.WRONG_VERSION,
                 f"the server speaks protocol {frames.PROTOCOL_VERSION}, "
@@ -125,7 +125,7 @@ class Gate:
         self, header: pb.ReplyHeader, payload: Payload, request: pb.RequestHeader
     ) -> list[bytes]:
         """Complete and sign a reply's header, and return the reply's frames."""
-        header.version = frames.PROTOCOL_VERSION
+        header.version = request.version or frames.PROTOCOL_VERSION
         header.sender = self._key
         header.payload_size = payload.size
         hasher = self.hasher if request.accepts_segmented_digest else None

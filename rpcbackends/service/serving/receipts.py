@@ -1,14 +1,9 @@
 """What lets a handler that never saw a Forward check that it would run the same."""
 
-import collections
-
 import msgspec
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.serving.request import Request
 from rpcbackends.service.sketches import Sketch
-
-_MAX_REMEMBERED = 1 << 15
 
 
 class Receipt(msgspec.Struct, array_like=True, frozen=True):
@@ -43,23 +38,3 @@ def unrepeatable(reason: str) -> ServiceError:
 
 
 _DECODER = msgspec.msgpack.Decoder(Receipt)
-
-
-class ReceiptBook:
-    """The latest receipts of the callers that do not bring theirs back."""
-
-    def __init__(self) -> None:
-        self._receipts: collections.OrderedDict[tuple, bytes]
-        self._receipts = collections.OrderedDict()
-
-    def add(self, request: Request, receipt: bytes) -> None:
-        self._receipts[_key(request)] = receipt
-        if len(self._receipts) > _MAX_REMEMBERED:
-            self._receipts.popitem(last=False)
-
-    def find(self, request: Request) -> bytes:
-        return self._receipts.get(_key(request), b"")
-
-
-def _key(request: Request) -> tuple:
-    return request.caller, request.handler, request.call_id

@@ -250,7 +250,7 @@ class ModuleHandler(Handler):
                 stack.enter_context(applied)
             yield Run(results, lambda: trains)
         for work in works:
-            self._kept.after_backward(work, trains)
+            self._kept.after_backward(work)
 
     def _differentiate(
         self, works: Sequence[Work], parameters: list[torch.Tensor]

@@ -12,8 +12,6 @@ from rpcbackends.service.serving.work import Work
 DEFAULT_MAX_KEPT_BYTES = 1 << 30
 # Earlier values of the trained weights that do not count against the limit.
 FREE_COPIES = 8
-# A caller that does not say whether it will go backward again probably will not.
-_DOUBTFUL_FORWARDS = 2
 
 _Key = tuple[str, bytes]
 
@@ -32,7 +30,6 @@ class KeptForwards:
         self._graph_bytes = 0
         self._record_bytes = 0
         self._versions: collections.Counter[tuple[Version, ...]] = collections.Counter()
-        self._doubtful: collections.deque[_Key] = collections.deque()
 
     def add(
         self,
@@ -63,16 +60,9 @@ class KeptForwards:
         for nonce in work.header.finished_forwards:
             self._forget((work.request.caller, nonce))
 
-    def after_backward(self, work: Work, has_trained: bool) -> None:
-        key = _key(work)
+    def after_backward(self, work: Work) -> None:
         if work.header.sequel == pb.SEQUEL_NONE:
-            self._forget(key)
-        elif work.header.sequel == pb.SEQUEL_UNSPECIFIED and has_trained:
-            # Each of these holds a copy of the weights from before its step.
-            if key not in self._doubtful:
-                self._doubtful.append(key)
-            if len(self._doubtful) > _DOUBTFUL_FORWARDS:
-                self._forget(self._doubtful.popleft())
+            self._forget(_key(work))
 
     def _held(self, trained_bytes: int) -> int:
         copies = len(self._versions) - 1
