@@ -1,9 +1,12 @@
 """What `serve` keeps: state files, allow lists, priorities and statistics."""
 
+import errno
 import http.client
 import json
+import os
 import re
 import signal
+import stat
 import subprocess
 import sys
 
@@ -105,6 +108,30 @@ def test_what_would_lose_work_later_is_refused_at_the_start(tmp_path):
     first, second = (StateFile(path, {"f": trained()}) for _ in range(2))
     with first, pytest.raises(ValueError, match="another server"), second:
         pass
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664], ids=oct)
+def test_a_state_file_keeps_its_mode(mode, tmp_path):
+    path = tmp_path / "state.pt"
+    with StateFile(path, {"f": trained()}):
+        path.chmod(mode)
+        (tmp_path / "state.pt.partial").write_text("left by a kill")
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+    assert sorted(os.listdir(tmp_path)) == ["state.pt", "state.pt.lock"]
+
+
+def test_state_is_saved_where_a_folder_cannot_be_synced(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    state, code = StateFile(tmp_path / "state.pt", {"f": trained()}), errno.EINVAL
+    state.save()
+    assert "f" in torch.load(state.path)["handlers"]
+    code = errno.EIO
+    with pytest.raises(OSError, match="Input/output"):
+        state.save()
 
 
 MODELS = """

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from rpcbackends._arguments import check_positive
+from rpcbackends._files import replacing
 from rpcbackends.service.serving.modules.handler import ModuleHandler
 
 logger = logging.getLogger(__name__)
@@ -120,25 +121,16 @@ class StateFile:
     def _write(self, content: dict[str, Any]) -> None:
         partial = self._beside(".partial")
         try:
-            with partial.open("wb") as file:
+            with replacing(self.path, partial) as file:
                 torch.save(content, file)
                 file.flush()
-                os.fsync(file.fileno())
-            torch.load(partial, map_location="cpu", weights_only=True, mmap=True)
-            partial.replace(self.path)
+                torch.load(partial, map_location="cpu", weights_only=True, mmap=True)
         except (pickle.PickleError, AttributeError, TypeError) as error:
             raise ValueError(
                 f"the state holds more than tensors and plain values: {_gist(error)}"
             ) from error
         except RuntimeError as error:  # How torch reports a full disk.
             raise OSError(f"cannot write {partial}: {error}") from error
-        finally:
-            partial.unlink(missing_ok=True)
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
     def _load(self) -> None:
         states = self._read()
