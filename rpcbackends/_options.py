@@ -11,13 +11,6 @@ from rpcbackends._arguments import check_choice, check_count, check_seconds
 from rpcbackends.transports import Connection, Tls
 
 LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
-# All that give an option its default, each after RPCBACKENDS_.
-VARIABLES = (
-    *("BIND_HOST", "ADVERTISED_HOST", "INTERFACE", "PORTS", "BETWEEN_HOSTS"),
-    *("SILENCE_TIMEOUT", "RECONNECT_GRACE", "SWITCH_INTERVAL"),
-    *("SECRET", "SECRET_FILE", "USE_LOCAL_SECRET", "IF_UNPROTECTED"),
-    *("TLS_AUTHORITY", "TLS_CERTIFICATE", "TLS_KEY", "TLS_SERVER_NAME"),
-)
 
 
 def _from_environment(*names: str, default: Any = None) -> Any:
@@ -73,7 +66,7 @@ def _word_from_environment(name: str, default: str) -> Any:
     return field(default_factory=lambda: (_environment.text(name) or default).lower())
 
 
-@dataclass
+@dataclass(slots=True)  # so that setting a misspelt option raises
 class RpcBackendOptions:
     """Settings for `init_rpc`. Times are in seconds. See docs/api.md for each."""
 

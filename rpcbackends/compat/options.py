@@ -4,18 +4,20 @@ import enum
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any, NoReturn
 
 import torch
 
-from rpcbackends import misspellings, rpc
+from rpcbackends import rpc
 
 Device = int | str | torch.device
 DeviceMap = dict[torch.device, torch.device]
 
-DEFAULT_RPC_TIMEOUT_SEC = rpc.RpcBackendOptions.rpc_timeout
-DEFAULT_INIT_METHOD = rpc.RpcBackendOptions.init_method
-DEFAULT_NUM_WORKER_THREADS = rpc.RpcBackendOptions.num_worker_threads
+_DEFAULTS: dict[str, Any] = {f.name: f.default for f in fields(rpc.RpcBackendOptions)}
+DEFAULT_RPC_TIMEOUT_SEC = _DEFAULTS["rpc_timeout"]
+DEFAULT_INIT_METHOD = _DEFAULTS["init_method"]
+DEFAULT_NUM_WORKER_THREADS = _DEFAULTS["num_worker_threads"]
 
 
 class RpcBackendOptions:
@@ -81,8 +83,6 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 
 def to_native(options: TensorPipeRpcBackendOptions) -> rpc.RpcBackendOptions:
     """Translate. Settings that torch lacks come from the environment."""
-    if type(options) is TensorPipeRpcBackendOptions:
-        misspellings.warn_of_attributes(options, vars(TensorPipeRpcBackendOptions()))
     _check_sources_exist(options.device_maps)
     native = rpc.RpcBackendOptions(
         rpc_timeout=options.rpc_timeout,

@@ -8,7 +8,6 @@ import re
 import threading
 from collections.abc import Callable
 
-from rpcbackends import misspellings
 from rpcbackends._arguments import check_seconds
 from rpcbackends._group.joining import store
 from rpcbackends._options import RpcBackendOptions
@@ -65,8 +64,6 @@ def init_rpc(
         raise TypeError(
             f"rpc_backend_options must be an RpcBackendOptions, not {options!r}"
         )
-    misspellings.warn_of_variables()
-    misspellings.warn_of_options(options)
     options.validate()
     if not isinstance(name, str):
         raise TypeError(f"a worker's name must be a string, not {name!r}")

@@ -1,5 +1,3 @@
-import codecs
-
 import pytest
 
 from rpcbackends._group.joining.secret import (
@@ -19,8 +17,6 @@ SECRET = "sixteen letters, or more: é"
         SECRET.encode(),
         f"{SECRET}\r\n".encode(),
         f"\n {SECRET}\t\n\n".encode("utf-8-sig"),
-        f"{SECRET}\r\n".encode("utf-16"),
-        codecs.BOM_UTF16_BE + SECRET.encode("utf-16-be"),
     ],
 )
 def test_a_secret_is_the_same_however_it_was_saved(saved, tmp_path):
@@ -28,6 +24,13 @@ def test_a_secret_is_the_same_however_it_was_saved(saved, tmp_path):
     from_file = configured_secret(RpcBackendOptions(secret_file=tmp_path / "secret"))
     assert from_file == configured_secret(RpcBackendOptions(secret=f"{SECRET}\n"))
     assert from_file == SECRET.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_file_in_utf_16_is_refused_by_that_name(encoding, tmp_path):
+    (tmp_path / "secret").write_text(f"\ufeff{SECRET}\r\n", encoding)
+    with pytest.raises(ValueError, match="saved as UTF-16: save it as UTF-8"):
+        configured_secret(RpcBackendOptions(secret_file=tmp_path / "secret"))
 
 
 def test_an_empty_or_missing_file_never_means_no_secret(tmp_path):

@@ -76,7 +76,7 @@ def test_an_env_file_from_windows_gives_the_same_options(monkeypatch):
 
 def test_sixteen_random_bytes_are_always_a_secret(tmp_path):
     chance, file = random.Random(0), tmp_path / "secret"
-    for start in b"", b" ", b"\n\t", b"\xef\xbb\xbf", b"\xff\xfe":
+    for start in b"", b" ", b"\n\t", b"\xef\xbb\xbf":
         for _ in range(100):
             secret = start + chance.randbytes(16 - len(start))
             file.write_bytes(secret)
@@ -151,3 +151,12 @@ def test_turns_are_short_until_shutdown_unless_the_program_chooses(cluster):
     assert intervals(switch_interval=0) == (0.005, 0.005)
     assert intervals(meanwhile=0.002) == (0.0005, 0.002)
     assert intervals() == (0.002, 0.002)
+
+
+def test_a_misspelt_option_raises_unless_it_is_set_on_a_subclass():
+    class Ours(rpc.RpcBackendOptions):
+        pass
+
+    with pytest.raises(AttributeError, match="allow_list"):
+        rpc.RpcBackendOptions().allow_list = [abs]
+    Ours().queue_pairs = 4

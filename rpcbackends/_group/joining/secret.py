@@ -1,7 +1,6 @@
 """Which secret a worker proves, and whether it may listen without one."""
 
 import codecs
-import contextlib
 import os
 import secrets
 import stat
@@ -14,6 +13,7 @@ from rpcbackends._options import RpcBackendOptions
 from rpcbackends.errors import AuthenticationError
 
 _SHORTEST_SECRET = 16
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _warned = False
 
 
@@ -44,33 +44,18 @@ def configured_secret(options: RpcBackendOptions) -> bytes | None:
     if secret is None:
         return None
     given = os.fsencode(secret)
-    if len(meant := _as_meant(given)) >= _SHORTEST_SECRET:
-        return meant
-    # Random bytes may happen to start or end with what looks like a space.
-    is_binary = isinstance(options.secret, bytes) or not _is_text(meant)
-    if (
-        meant
-        and is_binary
-        and isinstance(secret, bytes)
-        and len(given) >= _SHORTEST_SECRET
-    ):
-        return given
+    if options.secret is None and given.startswith(_UTF16_MARKS):
+        raise ValueError(f"{source} is saved as UTF-16: save it as UTF-8")
+    # Editors and shells add these, and not the same ones on every host.
+    trimmed = given.removeprefix(codecs.BOM_UTF8).strip()
+    if len(trimmed) >= _SHORTEST_SECRET:
+        return trimmed
+    if len(given) >= _SHORTEST_SECRET and not trimmed.isascii():
+        return given  # random bytes, of which the first or last looks like a space
     raise ValueError(
         f"{source} needs at least {_SHORTEST_SECRET} characters; "
         "`openssl rand -hex 32` makes a good one"
     )
-
-
-def _is_text(data: bytes) -> bool:
-    return data.decode(errors="surrogateescape").isprintable()
-
-
-def _as_meant(secret: bytes) -> bytes:
-    """Undo what editors and shells add, which is not the same on every host."""
-    if secret.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        with contextlib.suppress(UnicodeDecodeError):  # then it is just random bytes
-            secret = secret.decode("utf-16").encode()
-    return secret.removeprefix(codecs.BOM_UTF8).strip()
 
 
 def _object_to_exposure(policy: str, bind_host: str) -> None:

@@ -43,13 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
-    from rpcbackends import misspellings
     from rpcbackends._arguments import check_seconds
     from rpcbackends._group.joining.inquiry import Inquirer, local_addresses
     from rpcbackends._options import RpcBackendOptions
     from rpcbackends.errors import AuthenticationError
 
-    misspellings.warn_of_variables()
     check_seconds("--timeout", timeout, allow_zero=False)
     backend, separator, place = (address or "hybrid://").partition("://")
     if not separator:

@@ -13,7 +13,6 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from rpcbackends import misspellings
 from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._environment import usable_cores
 from rpcbackends._group.joining.addresses import LOOPBACK
@@ -112,7 +111,6 @@ class Pool:
         self._numbers, self._roll_calls = itertools.count(), itertools.count(1)
         self._pid = os.getpid()
         self._is_closed = False
-        misspellings.warn_of_options(options)  # their copy has the real ones alone
         self._folder = tempfile.mkdtemp(prefix="rpcbackends-")
         try:
             self._options = _private(options, self._folder)
