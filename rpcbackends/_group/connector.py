@@ -1,9 +1,20 @@
-"""Makes and accepts a worker's connections, and hands each proven one to its peer."""
+"""Makes and accepts a worker's connections, and hands each proven one to its peer.
+
+A pair of workers must use exactly one connection at a time, though either end can
+notice a break first, and either may be dead. So the two ends have fixed roles:
+
+- The worker that joined later, or has the higher rank, dials. In a ring, either may
+  dial on first use. If both do at once, the higher rank's connection is kept.
+- After a break, the end that dialled dials again, with the purpose "resume". The other
+  end waits for that, and meanwhile dials with the purpose "check".
+
+A refusal proves that the worker at an address is gone, or has dropped this one, so the
+peer is lost at once. Other failures are retried for `reconnect_grace` seconds.
+"""
 
 import contextlib
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +26,7 @@ from rpcbackends._protocol import handshake
 from rpcbackends._protocol.handshake import Conversation, Hello, Purpose
 from rpcbackends._protocol.members import Member
 from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports import Connection, Endpoint, Frame, Transport
@@ -26,16 +38,24 @@ _MOST_HANDSHAKES = 2048
 _LONGEST_DIAL = 1e6  # seconds; sockets take no endless timeout
 _REDIAL_SECONDS = 5.0
 _REDIAL_PAUSE = 0.05
-_LAST_WORDS_SECONDS = 2.0
+_HANG_UP_SECONDS = 2.0
 
 
 class Connector:
+    """Runs the handshake on every connection, so that no stranger reaches a peer.
+
+    Dialling blocks the calling thread: the one in `init_rpc`, or one of the peer's.
+    Each incoming connection gets a thread until its handshake ends. Every handshake can
+    be cut short by `abandon_handshakes`. There is no lock: two threads that race to
+    choose a role meet in `dict.setdefault`.
+    """
+
     def __init__(
         self,
         group: Group,
         transport: Transport,
         options: RpcBackendOptions,
-        describe_worker: Callable[[], Any],
+        describe_worker: Callable[[], dict[str, Any]],
     ) -> None:
         self.address = ""
         self._group = group
@@ -43,11 +63,11 @@ class Connector:
         self._options = options
         self._describe_worker = describe_worker
         self._secret = b""
-        # A peer that dialled us also redials. Its new connection is left here.
-        self._redialled: dict[int, queue.SimpleQueue[Connection]] = {}
+        # For each peer that dialled us: its new connections, for its reader to take.
+        self._reconnections: dict[int, queue.SimpleQueue[Connection]] = {}
         self._handshakes: set[Connection] = set()
-        # In a ring: whether each peer's connection is, or will be, one that we dial.
-        self._is_ours: dict[int, bool] = {}
+        # In a ring: for each peer, whether this worker is the end that dials.
+        self._we_dial: dict[int, bool] = {}
 
     def listen(self, endpoint: Endpoint, secret: bytes) -> str:
         self._secret = secret
@@ -57,42 +77,43 @@ class Connector:
     def join(
         self, member: Member, seniority: int, address: str, timeout: float
     ) -> None:
+        """Make the first connection to a member, and start its peer."""
         if self._group.is_ring:
             if (peer := self._group.live.get(member.incarnation)) is not None:
-                self._link_up(peer, timeout)
+                self._connect_in_ring(peer, timeout)
             return
         conversation = self.dial(member, address, "join", timeout)
-        self._take_up(conversation, member, seniority, address)
+        self._admit_and_start(conversation, member, seniority, address)
 
     def dial_on_demand(self, addresses: dict[int, str]) -> None:
+        """Have each peer of a ring dialled when the first message is sent to it."""
         for worker, peer in list(self._group.live.items()):
-            peer.address = addresses[worker]
-            peer.dial_on_first_use(self._link_up_or_lose)
+            peer.dial_on_first_use(addresses[worker], self._connect_on_first_use)
 
-    def _link_up(self, peer: RemotePeer, timeout: float) -> None:
-        """Dial a peer of a ring. If two dial each other, the higher rank's counts."""
+    def _connect_in_ring(self, peer: RemotePeer, timeout: float) -> None:
+        """Dial a peer of a ring, unless it has dialled us, or does so meanwhile."""
         worker, peer.is_linked = peer.member.incarnation, True
-        if not self._is_ours.setdefault(worker, True):
+        if not self._we_dial.setdefault(worker, True):
             return
         try:
             conversation = self.dial(
-                peer.member, peer.address, "join", timeout, peer.close_with_it
+                peer.member, peer.address, "join", timeout, peer.close_on_end
             )
         except handshake.CrossedError:
             return
         self._start(peer, peer.address, conversation.connection, conversation.unread)
 
-    def _link_up_or_lose(self, peer: RemotePeer) -> None:
-        # No timeout: a busy peer stays, and a frozen one is for its neighbours to find.
+    def _connect_on_first_use(self, peer: RemotePeer) -> None:
+        # No timeout: a busy peer must not be lost, and its neighbours see it freeze.
         deadline = math.inf
         while peer.why_lost is None:
             try:
-                self._link_up(peer, math.inf)
+                self._connect_in_ring(peer, math.inf)
                 return
             except OSError as error:
                 now = time.monotonic()
                 deadline = min(deadline, now + self._options.reconnect_grace)
-                if not self._is_ours.get(peer.member.incarnation):
+                if not self._we_dial.get(peer.member.incarnation):
                     return  # it has dialled us meanwhile
                 if isinstance(error, ConnectionRefusedError) or now >= deadline:
                     peer.end(f"it cannot be reached ({error})")
@@ -109,6 +130,7 @@ class Connector:
         timeout: float,
         on_open: Callable[[Connection], None] = lambda connection: None,
     ) -> Conversation[Connection]:
+        """Connect and shake hands. `on_open` gets the connection in between."""
         group, timeout = self._group, min(timeout, _LONGEST_DIAL)
         hello = Hello(
             purpose, group.me, self.address, member.incarnation, group.seniority
@@ -122,11 +144,11 @@ class Connector:
     def await_refusal(
         self, member: Member, address: str, seconds: float
     ) -> OSError | None:
-        """Dial until a worker answers. Return the proof if it is gone instead."""
+        """Dial until a worker answers. If it refuses instead, return that error."""
         deadline = time.monotonic() + seconds
         while (remaining := deadline - time.monotonic()) > 0:
             try:
-                # Any other purpose is also refused by one that has given us up.
+                # Not "check", which a live worker refuses if it has dropped us.
                 self.dial(member, address, "status", remaining).connection.close()
                 break
             except ConnectionRefusedError as refusal:
@@ -137,9 +159,10 @@ class Connector:
         return None
 
     def forget(self, worker: int) -> None:
-        offered = self._redialled.pop(worker, None)
-        while offered is not None and not offered.empty():
-            offered.get().close()
+        """Close the new connections that a lost worker's reader never took."""
+        incoming = self._reconnections.pop(worker, None)
+        while incoming is not None and not incoming.empty():
+            incoming.get().close()
 
     def abandon_handshakes(self) -> None:
         for connection in list(self._handshakes):
@@ -152,7 +175,7 @@ class Connector:
         self._transport.disown()
 
     @shielded
-    def _take_up(
+    def _admit_and_start(
         self,
         conversation: Conversation[Connection],
         member: Member,
@@ -167,33 +190,39 @@ class Connector:
     def _start(
         self, peer: RemotePeer, address: str, bare: Connection, unread: Sequence[Frame]
     ) -> None:
-        peer.address = address
         try:
             connection = self._wrap(bare, peer)
         except BaseException as error:
             bare.close()
             peer.end(f"this worker's wrap_connection raised {error!r}")
             raise
-        peer.start(connection, unread, self._restore, self._options.silence_timeout)
+        peer.start(
+            connection,
+            unread,
+            address=address,
+            label=bare.label or type(bare).__name__,
+            reconnect=self._reconnect,
+            silence_timeout=self._options.silence_timeout,
+        )
 
-    def _restore(self, peer: RemotePeer) -> Connection:
-        """Try, for the grace period, to connect to a peer again."""
+    def _reconnect(self, peer: RemotePeer) -> Connection:
+        """Return a new connection to a peer, or raise once the grace period is over."""
         grace = self._options.reconnect_grace
         deadline = time.monotonic() + grace
-        offered = self._redialled.get(peer.member.incarnation)
+        incoming = self._reconnections.get(peer.member.incarnation)
         while peer.why_lost is None and not self._group.is_leaving:
-            if offered is not None and not offered.empty():
-                return self._wrap(offered.get(), peer)
+            if incoming is not None and not incoming.empty():
+                return self._wrap(incoming.get(), peer)
             if (remaining := deadline - time.monotonic()) <= 0:
                 raise ConnectionError(f"it broke and was not restored in {grace:g} s")
             try:
-                # The side that waits dials too, only to learn at once of a death.
-                purpose: Purpose = "resume" if offered is None else "check"
+                # The listening end dials too, only to learn at once of a death.
+                purpose: Purpose = "resume" if incoming is None else "check"
                 timeout = min(remaining, _REDIAL_SECONDS)
                 dialled = self.dial(
-                    peer.member, peer.address, purpose, timeout, peer.close_with_it
+                    peer.member, peer.address, purpose, timeout, peer.close_on_end
                 )
-                if offered is None:
+                if incoming is None:
                     return self._wrap(dialled.connection, peer)
                 dialled.connection.close()
             except ConnectionRefusedError:
@@ -206,13 +235,12 @@ class Connector:
         raise ConnectionError("it broke")
 
     def _wrap(self, connection: Connection, peer: RemotePeer) -> Connection:
-        peer.connection_label = connection.label or type(connection).__name__
         wrap = self._options.wrap_connection
         return connection if wrap is None else wrap(connection, peer.member.name)
 
     @contextlib.contextmanager
     def _handshaking(self, connection: Connection, timeout: float) -> Iterator[None]:
-        """Close the connection if the block fails, takes too long or outlasts us."""
+        """Close the connection if the block fails or times out, or at shutdown."""
         self._handshakes.add(connection)
         timer = self._group.timers.call_later(timeout, connection.close)
         try:
@@ -232,17 +260,12 @@ class Connector:
         try:
             if len(self._handshakes) >= _MOST_HANDSHAKES:
                 raise RuntimeError("too many have yet to identify")
-            threading.Thread(
-                target=self._greet,
-                args=(connection,),
-                name="rpcbackends-handshake",
-                daemon=True,
-            ).start()
+            start_thread("handshake", self._serve_handshake, connection)
         except (RuntimeError, MemoryError) as error:
             logger.warning("refused a connection: %s", error)
             connection.close()
 
-    def _greet(self, connection: Connection) -> None:
+    def _serve_handshake(self, connection: Connection) -> None:
         conversation = Conversation(connection)
         try:
             with self._handshaking(connection, HANDSHAKE_SECONDS):
@@ -250,12 +273,12 @@ class Connector:
                     hello, proof = handshake.interview(
                         conversation, self._group.me, self._secret
                     )
-                    if self._answer(conversation, hello, proof):
+                    if self._give_verdict(conversation, hello, proof):
                         return
                 except (OSError, AuthenticationError) as error:
                     if not self._group.is_leaving:
                         logger.warning("refused a connection: %s", error)
-            with self._handshaking(connection, _LAST_WORDS_SECONDS):
+            with self._handshaking(connection, _HANG_UP_SECONDS):
                 conversation.wait_for_hang_up()
         except OSError as error:
             logger.debug("a handshake ended: %s", error)
@@ -263,31 +286,31 @@ class Connector:
             logger.failure("a handshake failed in this worker", error)
         connection.close()
 
-    def _answer(
+    def _give_verdict(
         self, conversation: Conversation[Connection], hello: Hello, proof: bytes
     ) -> bool:
-        """Give the verdict, and say whether the connection is now a peer's."""
+        """Accept or refuse a proven dialler. Say whether a peer took the connection."""
         group, member, connection = self._group, hello.member, conversation.connection
         worker = member.incarnation
         if hello.purpose == "status":
             conversation.say(proof=proof)
             conversation.say(status=self._describe_worker())
-            conversation.wait_for_hang_up()  # a long answer may take a while
+            conversation.wait_for_hang_up()  # or the end of a long answer could be lost
             return False
         if hello.purpose == "check" and not (
             group.is_lost(worker) or group.why_expelled
         ):
             conversation.say(proof=proof)
             return False
-        peer, offered = group.live.get(worker), self._redialled.get(worker)
+        peer, incoming = group.live.get(worker), self._reconnections.get(worker)
         # In a ring, a worker whose first handshake broke off simply tries again.
-        is_back = hello.purpose == "resume" or (
+        is_reconnecting = hello.purpose == "resume" or (
             hello.purpose == "join" and group.is_ring
         )
-        if is_back and peer is not None and offered is not None:
+        if is_reconnecting and peer is not None and incoming is not None:
             conversation.say(proof=proof)
             peer.break_connection()
-            offered.put(connection)
+            incoming.put(connection)
             return True
         if hello.purpose != "join":
             peer = None
@@ -296,13 +319,13 @@ class Connector:
         elif peer is None or peer.why_lost is not None:
             peer = None
         elif member.rank > group.me.rank:
-            self._is_ours[worker] = False
-        elif self._is_ours.setdefault(worker, False):
+            self._we_dial[worker] = False
+        elif self._we_dial.setdefault(worker, False):
             conversation.say(crossed=f"{group.me.name} dials it instead")
             return False
         if peer is not None:
             peer.is_linked = True
-            self._redialled[worker] = queue.SimpleQueue()
+            self._reconnections[worker] = queue.SimpleQueue()
             try:
                 conversation.say(proof=proof)
             finally:

@@ -1,4 +1,4 @@
-"""Finds a worker by incarnation, name or rank. Only the group changes it."""
+"""Finds a worker by incarnation, name or rank."""
 
 from rpcbackends._group.peer import LostPeer, Peer
 from rpcbackends._group.remote_peer import RemotePeer
@@ -7,13 +7,22 @@ from rpcbackends.errors import WorkerLostError
 
 
 class Directory:
+    """Every worker that this one has heard of, itself included.
+
+    The `by_` tables also hold workers that have yet to connect, so that messages can
+    wait for them, and lost ones, so that errors can say what happened. A name or a rank
+    leads to the latest worker that had it.
+
+    The group changes the tables under its lock. Any thread may look a worker up without
+    a lock, but must copy a table before iterating over it.
+    """
+
     def __init__(self, me: Member) -> None:
         self.me = me
         self.by_id: dict[int, Peer] = {}
         self.by_name: dict[str, Peer] = {}
         self.by_rank: dict[int, Peer] = {}
-        # The lost stay in the tables above, to explain errors, and those that have yet
-        # to connect are there already. Neither is in this one.
+        # Only the other workers that have joined and are not yet forgotten.
         self.live: dict[int, RemotePeer] = {}
 
     def members(self) -> list[Member]:
@@ -37,7 +46,7 @@ class Directory:
         return peer
 
     def rivals(self, member: Member) -> list[Peer]:
-        """Return the other workers, not lost, that have this one's name or rank."""
+        """Return the other workers, not lost, that have the member's name or rank."""
         found = {self.by_name.get(member.name), self.by_rank.get(member.rank)}
         return [p for p in found if p and p.member != member and p.why_lost is None]
 
@@ -48,6 +57,7 @@ class Directory:
             self.by_name[member.name] = self.by_rank[member.rank] = peer
 
     def replace_by_lost(self, peer: Peer) -> None:
+        """Keep only the reason for a loss, so that the peer's memory is freed."""
         member = peer.member
         self.by_id[member.incarnation] = lost = LostPeer(peer)
         if self.by_name.get(member.name) is peer:

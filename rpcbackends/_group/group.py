@@ -1,4 +1,13 @@
-"""Drives the roster: keeps a peer for each member, and reports each change once."""
+"""Keeps a peer for each member of the roster, and reports each join and loss once.
+
+The roster decides under a lock, but ending a peer takes other locks and calls back
+here. So the roster's losses are only noted, and are carried out after the lock is
+released. Every loss then takes the same path, whoever noticed it:
+
+    RemotePeer.end -> its reader stops -> Group.forget -> GroupListener.on_lost
+
+So the rest of the runtime hears of a loss after the last message from that worker.
+"""
 
 import collections
 import contextlib
@@ -29,17 +38,26 @@ _MOST_WITH_OWN_THREADS = 4  # workers in the group
 
 
 class GroupListener(Protocol):
-    """None of these may block. The first two run under the group's lock."""
+    """What the group tells the agent. None of these may block."""
 
-    def on_known(self, member: Member) -> None: ...
+    def on_known(self, member: Member) -> None:
+        """A worker may now be sent messages. Runs under the group's lock."""
 
-    def on_joined(self, member: Member) -> None: ...
+    def on_joined(self, member: Member) -> None:
+        """A worker has connected to a group that is not a ring. Runs under the lock."""
 
     def on_lost(self, worker: int, peer: RemotePeer | None) -> None:
-        """Nothing more of the worker's will arrive. One never met has no peer."""
+        """No more of the worker's messages will come. `peer` is None if never met."""
 
 
 class Group:
+    """Drives the roster, and is the only writer of the directory's remote peers.
+
+    Readers, handshakes, the timer thread and `init_rpc` all call it. One lock guards
+    the roster and the changes to the directory. The loss of a worker is reported before
+    the join of another with the same name or rank, unless its reader hangs.
+    """
+
     def __init__(
         self,
         directory: Directory,
@@ -53,7 +71,7 @@ class Group:
         self.me = directory.me
         self.is_ring = is_ring  # then a live peer is connected only on its first use
         self.timers = timers
-        self.changed = changed
+        self.changed = changed  # notified of each join and loss
         self.deliver: Deliver = router.deliver
         self.live = directory.live
         self.is_leaving = False  # this worker
@@ -66,8 +84,8 @@ class Group:
         self._size = size
         self._io: IoThreads | None = None
         self._starting_io = threading.Lock()
-        self._losses: list[tuple[int, str]] = []  # to act on outside the lock
-        self._peers: list[RemotePeer] = []  # with those whose threads are still ending
+        self._losses: list[tuple[int, str, bool]] = []  # to act on outside the lock
+        self._peers: list[RemotePeer] = []  # and the lost whose threads still run
         for message_type in roster.MESSAGES:
             router.route(message_type, self._on_news)
 
@@ -89,7 +107,7 @@ class Group:
         return [peer for peer in list(self.live.values()) if peer.is_linked]
 
     def shared_io(self) -> IoThreads | None:
-        """Threads of its own answer a peer soonest, so a few peers get those."""
+        """Return the shared threads, or None in a small group: own ones are faster."""
         size = self._size or len(self.live) + 1
         if size <= _MOST_WITH_OWN_THREADS or not io_threads.IS_AVAILABLE:
             return None
@@ -101,8 +119,8 @@ class Group:
     @shielded
     def expect(self, members: list[Member]) -> None:
         """Make this a fixed group."""
-        with self._changing() as changed:
-            changed.expect(members)
+        with self._changing_roster() as current:
+            current.expect(members)
             if self.is_ring:
                 for peer in self._peers:
                     peer.has_joined = True
@@ -110,21 +128,24 @@ class Group:
 
     @shielded
     def update(self, change: Callable[[roster.Roster], None]) -> None:
-        with self._changing() as changed:
-            change(changed)
+        """Call `change` with the roster, under the lock."""
+        with self._changing_roster() as current:
+            change(current)
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[roster.Roster]:
-        """Give the use of the roster, then act on what it decided."""
+    def _changing_roster(self) -> Iterator[roster.Roster]:
+        """Yield the roster under the lock, then end the peers that it has lost."""
         with self._lock:
             yield self._roster
             losses, self._losses = self._losses, []
-        for worker, why in losses:
+        for worker, why, flush in losses:
             peer = self._directory.by_id.get(worker)
             if peer is None:
                 self._listener.on_lost(worker, None)
-            elif isinstance(peer, RemotePeer):
+            elif flush and isinstance(peer, RemotePeer):
                 peer.end_after_flush(why)
+            else:
+                peer.end(why)
         self.changed.notify()
 
     def is_lost(self, worker: int) -> bool:
@@ -139,8 +160,8 @@ class Group:
         """Make a peer for any of these workers whose news has yet to arrive."""
         for member in members:
             if member.incarnation not in self._directory.by_id:
-                with self._changing() as changed:
-                    changed.learn(member)
+                with self._changing_roster() as current:
+                    current.learn(member)
 
     @shielded
     def admit(self, member: Member, seniority: int) -> RemotePeer | None:
@@ -154,13 +175,13 @@ class Group:
         # A joiner has made sure that whoever had its name or rank is gone.
         for rival in rivals:
             rival.end("a new worker has taken its place")
-        # So that its loss is reported before this arrival.
+        # Wait for a predecessor's reader, so its loss is reported before this join.
         for earlier in list(self._peers):
             is_alike = earlier.member.name == member.name or earlier in rivals
             if is_alike and earlier.why_lost is not None:
                 earlier.join(THREAD_END_SECONDS)
-        with self._changing() as changed:
-            if self.is_leaving or not changed.connect(member, seniority):
+        with self._changing_roster() as current:
+            if self.is_leaving or not current.connect(member, seniority):
                 return None
             peer = self._directory.by_id[member.incarnation]
             assert isinstance(peer, RemotePeer)
@@ -172,11 +193,13 @@ class Group:
         return peer
 
     def forget(self, peer: RemotePeer) -> None:
+        """Report an ended peer to the roster and the listener. Once for each peer."""
         worker = peer.member.incarnation
         self._router.finish_delivering()
-        with self._changing() as changed:
-            if not (self.is_ring and self.is_leaving):  # it would seek new neighbours
-                changed.lose(worker, peer.why_lost or "")
+        with self._changing_roster() as current:
+            # A ring would dial new neighbours, even as this worker leaves.
+            if not (self.is_ring and self.is_leaving):
+                current.lose(worker, peer.why_lost or "")
             self.live.pop(worker, None)
         self._listener.on_lost(worker, peer)
         with self._lock:
@@ -197,12 +220,9 @@ class Group:
                 self._io.close(deadline - time.monotonic())
         self._router.myself.credits.close()
 
-    # The roster's effects, under the lock.
+    # `roster.Effects`. Only the roster calls these, under the lock.
 
-    def send(self, worker: int, message: Any) -> None:
-        is_verdict = isinstance(message, roster.Out) and message.worker == worker
-        if is_verdict and (peer := self.live.get(worker)) is not None:
-            peer.verdict = message.why  # it may hang up before we take our leave
+    def send(self, worker: int, message: tuple[Any, ...]) -> None:
         if not (self.is_leaving or self.is_ending):
             self._router.tell(worker, message)
 
@@ -218,23 +238,27 @@ class Group:
         self._directory.add(peer)
         self._listener.on_known(member)
 
-    def let_hear(self, worker: int) -> None:
-        if (peer := self.live.get(worker)) is not None:
-            peer.flush_before_end = True
+    def on_dropping(self, worker: int, why: str) -> None:
+        if isinstance(peer := self._directory.by_id.get(worker), RemotePeer):
+            peer.note_dropped(why)
 
-    def on_lost(self, worker: int, why: str) -> None:
-        self._losses.append((worker, why))
+    def on_lost(self, worker: int, why: str, flush: bool) -> None:
+        self._losses.append((worker, why, flush))
 
-    def _on_news(self, sender: Member, message: Any, payload: Any) -> None:
-        with self._changing() as changed:
-            changed.receive(sender.incarnation, message)
+    def _on_news(self, sender: Member, message: roster.News, payload: object) -> None:
+        with self._changing_roster() as current:
+            current.receive(sender.incarnation, message)
 
 
+# Called with the member, and why it was lost, or None if it has joined.
 Watcher = Callable[[Member, str | None], None]
 
 
 class MembershipWatchers:
-    """Tells subscribers, in order, of the workers that join and are lost."""
+    """Tells the program's callbacks of the workers that join and are lost.
+
+    They run on the executor, one at a time and in the order of the events.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -245,6 +269,7 @@ class MembershipWatchers:
         self._telling = threading.Lock()
 
     def add(self, watcher: Watcher) -> Callable[[], None]:
+        """Subscribe, and return a function that unsubscribes."""
         self._watchers[watcher] = None
         return lambda: self._watchers.pop(watcher, None)
 

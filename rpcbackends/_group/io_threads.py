@@ -1,4 +1,12 @@
-"""A few threads that read and write for any number of peers."""
+"""A few threads that read and write for any number of peers.
+
+Two threads for each peer would be thousands in a large group. Instead two threads wait
+on one epoll, for readable connections and for submitted tasks.
+
+A task may still block, as in the middle of a frozen peer's frame, and must not hold up
+the other peers. So when every thread is busy and no task has started for a moment, a
+timer adds a spare thread. A thread ends when it finds enough others idle.
+"""
 
 import collections
 import contextlib
@@ -8,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends.observe.logs import RuntimeLogger
 
@@ -21,19 +30,19 @@ Task = Callable[[], object]
 
 
 class IoThreads:
-    """A task may block, as on a frozen peer. Then a spare thread stands in for it."""
+    """Runs each task once, on one of its threads. Any thread may add a task."""
 
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
         self._lock = threading.Lock()
         self._epoll = select.epoll()
         flags = os.EFD_SEMAPHORE | os.EFD_NONBLOCK | os.EFD_CLOEXEC
-        self._bell = os.eventfd(0, flags)
-        self._epoll.register(self._bell, select.EPOLLIN)
+        self._wakeup = os.eventfd(0, flags)  # counts the submitted tasks
+        self._epoll.register(self._wakeup, select.EPOLLIN)
         self._tasks: collections.deque[Task] = collections.deque()
         self._watched: dict[int, Task] = {}
         self._threads: set[threading.Thread] = set()
-        self._free = self._taken = 0
+        self._idle = self._tasks_started = 0
         self._is_checking = self._is_closed = False
         with self._lock:
             for _ in range(_THREADS):
@@ -54,13 +63,13 @@ class IoThreads:
         with self._lock:
             if not self._is_closed:
                 self._tasks.append(task)
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._wakeup, 1)
 
     def close(self, patience: float) -> None:
         with self._lock:
             self._is_closed = True
             threads = self._threads - {threading.current_thread()}
-            os.eventfd_write(self._bell, 1)  # nobody reads it now, so it wakes them all
+            os.eventfd_write(self._wakeup, 1)  # never read, so it wakes every thread
         deadline = time.monotonic() + patience
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -69,13 +78,11 @@ class IoThreads:
             self._watched.clear()
             if not self._threads:
                 self._epoll.close()
-                os.close(self._bell)
+                os.close(self._wakeup)
 
     def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._run, name="rpcbackends-io", daemon=True)
-        thread.start()
-        self._threads.add(thread)
-        self._free += 1
+        self._threads.add(start_thread("io", self._run))
+        self._idle += 1
 
     def _run(self) -> None:
         while self._run_next():
@@ -89,40 +96,40 @@ class IoThreads:
                 return False
             if (task := self._take(descriptor)) is None:
                 return True
-            self._taken += 1
-            self._free -= 1
-            if not (self._free or self._is_checking):
+            self._tasks_started += 1
+            self._idle -= 1
+            if not (self._idle or self._is_checking):
                 self._check_later()
         try:
             task()
         except Exception as error:
             logger.failure("reading or writing failed in this worker", error)
         with self._lock:
-            if self._free >= _THREADS:
+            if self._idle >= _THREADS:
                 self._threads.discard(threading.current_thread())
                 return False
-            self._free += 1
+            self._idle += 1
         return True
 
     def _take(self, descriptor: int) -> Task | None:
-        if descriptor != self._bell:
+        if descriptor != self._wakeup:
             return self._watched.pop(descriptor, None)
         with contextlib.suppress(BlockingIOError):  # another thread was first
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._wakeup)
             return self._tasks.popleft()
         return None
 
     def _check_later(self) -> None:
-        self._is_checking, taken = True, self._taken
-        self._timers.call_later(_STALL_SECONDS, lambda: self._check(taken))
+        self._is_checking, taken = True, self._tasks_started
+        self._timers.call_later(_STALL_SECONDS, lambda: self._check_for_stall(taken))
 
-    def _check(self, taken: int) -> None:
+    def _check_for_stall(self, taken: int) -> None:
         with self._lock:
             self._is_checking = False
-            if self._free or self._is_closed:
+            if self._idle or self._is_closed:
                 return
-            if taken == self._taken:
-                with contextlib.suppress(RuntimeError, MemoryError):  # then later
+            if taken == self._tasks_started:
+                with contextlib.suppress(RuntimeError, MemoryError):  # try again
                     self._start_thread()
-            if not self._free:
+            if not self._idle:
                 self._check_later()

@@ -1,7 +1,8 @@
-"""Large messages as a run of bounded chunks.
+"""Large messages as a run of chunks, so that small ones can pass between them.
 
-The first chunk's head is `(body, sizes)`, where `sizes` are those of the message's
-buffers. A body too large for the head travels as one more buffer, at the end.
+A chunk is a head and pieces of the message's buffers. The first chunk's head is `(body,
+sizes)`, where `sizes` are those of all the buffers; later heads are empty. A body too
+large for the head travels as one more buffer, at the end.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import msgpack
 
 from rpcbackends._protocol.frames import Kind, ProtocolError
-from rpcbackends._wire.buffers import Missing, check_room, pool
+from rpcbackends._wire.buffers import Missing, pool, why_no_memory
 
 CHUNK_BYTES = 4 << 20
 MOST_MESSAGE_BYTES = 1 << 40
@@ -60,9 +61,9 @@ class Assembler:
         self._kind: Kind | None = None
         self._body: bytes | None = None
         self._sizes: Sequence[int] = ()
-        self._buffers: list[Any] = []
-        self._why_no_room: str | None = None
-        self._filled = 0  # of the last buffer, if that is incomplete
+        self._buffers: list[Any] = []  # each a memoryview or `Missing`
+        self._why_no_memory: str | None = None
+        self._filled = 0  # bytes in the last buffer, if that is incomplete
 
     def add(
         self, kind: Kind, head: bytes | memoryview, pieces: Sequence[memoryview]
@@ -78,7 +79,7 @@ class Assembler:
                 and len(self._sizes) <= MOST_BUFFERS + 1
             ):
                 raise ProtocolError("a message's sizes are beyond the limits")
-            self._kind, self._why_no_room = kind, check_room(sum(self._sizes))
+            self._kind, self._why_no_memory = kind, why_no_memory(sum(self._sizes))
         for piece in pieces:
             self._place(piece)
         if self._filled or len(self._buffers) < len(self._sizes):
@@ -86,7 +87,7 @@ class Assembler:
         kind, buffers, body = self._kind, self._buffers, self._body
         self._kind, self._buffers, self._body = None, [], None
         if body is None and isinstance(buffers[-1], Missing):
-            raise MemoryError(buffers[-1].why)  # nothing says which call it is
+            raise MemoryError(buffers[-1].why)  # without a body, no call can be named
         return kind, buffers.pop() if body is None else body, buffers
 
     def _place(self, piece: memoryview) -> None:
@@ -106,11 +107,11 @@ class Assembler:
     def _begin_buffer(self, piece: memoryview) -> memoryview | Missing:
         size = self._sizes[len(self._buffers)]
         is_body = self._body is None and len(self._buffers) == len(self._sizes) - 1
-        if self._why_no_room is not None and not is_body:
-            return Missing(size, self._why_no_room)
+        if self._why_no_memory is not None and not is_body:
+            return Missing(size, self._why_no_memory)
         try:
             # Only address space: pages are backed as the data arrives.
             return writable(piece) if len(piece) == size else pool.allocate(size)
         except (OSError, MemoryError) as error:
-            self._why_no_room = f"it has no memory for {size} bytes: {error}"
-            return Missing(size, self._why_no_room)
+            self._why_no_memory = f"it has no memory for {size} bytes: {error}"
+            return Missing(size, self._why_no_memory)

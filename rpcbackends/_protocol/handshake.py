@@ -1,13 +1,20 @@
 """The start of every connection: who is calling whom, and proof of the secret.
 
+Anyone can reach a listening port, and a member's messages are unpickled. So each side
+first proves that it knows the group's secret, without sending it:
+
     dialler                                 listener
     hello: version, identities, nonce  ->
                                        <-   challenge: nonce
     proof                              ->
                                        <-   verdict: its own proof, or a refusal
 
-Each proof is an HMAC of both nonces and the hello, so it is useless anywhere else.
+Each proof is an HMAC of the sender's role, both nonces and the hello, so it can be
+neither replayed nor reflected. Until then, only short, flat msgpack maps are parsed.
 Nothing here is unpickled.
+
+`introduce` and `interview` are the two sides. They block on the connection that they
+are given, on the caller's thread; the `Connector` times them out by closing it.
 """
 
 import contextlib
@@ -22,6 +29,8 @@ from rpcbackends._protocol.frames import PROTOCOL_VERSION, Frame, Kind, Protocol
 from rpcbackends._protocol.members import Member
 from rpcbackends.errors import AuthenticationError
 
+# join: a first connection. resume: a replacement for a broken one. check: does the
+# listener still count the dialler as a member? status: describe yourself.
 Purpose = Literal["join", "resume", "check", "status"]
 
 
@@ -40,9 +49,11 @@ _REFUSALS: dict[str, type[Exception]] = {
 
 
 class Hello(NamedTuple):
+    """What the dialler says of itself."""
+
     purpose: Purpose
     member: Member
-    address: str
+    address: str  # where the dialler listens
     target: int | None  # the incarnation that the dialler expects to reach
     seniority: int = 0  # the dialler's; see the roster
 
@@ -59,11 +70,14 @@ C = TypeVar("C", bound=FrameCarrier)
 
 
 class Conversation(Generic[C]):
-    """Carries a handshake over a connection that has no link yet."""
+    """Carries a handshake's messages over a connection that has no link yet.
+
+    `say` and `hear` also return each message's bytes, which the proofs cover.
+    """
 
     def __init__(self, connection: C) -> None:
         self.connection = connection
-        self.unread: list[Frame] = []
+        self.unread: list[Frame] = []  # after the handshake, the first of the link
         self._has_spoken = False
 
     def say(self, **fields: Any) -> bytes:
@@ -79,14 +93,14 @@ class Conversation(Generic[C]):
         return parse(header, proven=proven), header
 
     def wait_for_hang_up(self) -> None:
-        """Closing first could lose our last words, so let the other side do it."""
+        """Let the other side close first, or it might lose our last message."""
         with contextlib.suppress(OSError):
             if self._has_spoken:
                 self.connection.receive()
 
 
 def parse(header: bytes, *, proven: bool) -> dict[str, Any]:
-    """Return a message, or raise its refusal. A stranger's must be short and flat."""
+    """Return a message's fields, or raise the error that a refusal stands for."""
     fields = None
     with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
         if proven:
@@ -96,7 +110,7 @@ def parse(header: bytes, *, proven: bool) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ProtocolError("what it sent is not a handshake")
     for name, error in _REFUSALS.items():
-        if name in fields:  # it will be logged, and a stranger may have written it
+        if name in fields:  # escaped and cut short: a stranger wrote it for our log
             raise error(repr(_field(fields, name, str))[1:-1][:200])
     return fields
 
@@ -112,7 +126,7 @@ def _proof(secret: bytes, role: bytes, transcript: Sequence[bytes]) -> bytes:
 
 
 def introduce(conversation: Conversation[C], hello: Hello, secret: bytes) -> None:
-    """The dialler's side. A listener that is not the one wanted refuses."""
+    """Be the dialler. Return once the listener has accepted, and proved itself."""
     said = conversation.say(
         version=PROTOCOL_VERSION,
         nonce=secrets.token_bytes(_NONCE_BYTES),
@@ -132,7 +146,10 @@ def introduce(conversation: Conversation[C], hello: Hello, secret: bytes) -> Non
 def interview(
     conversation: Conversation[C], me: Member, secret: bytes
 ) -> tuple[Hello, bytes]:
-    """The listener's side, up to the verdict. Returns the proof to send with a yes."""
+    """Be the listener, up to the verdict, which is the caller's to send.
+
+    Return the dialler's proven hello, and the proof to send if it is accepted.
+    """
     fields, heard = conversation.hear()
     if (version := _field(fields, "version", int)) != PROTOCOL_VERSION:
         problem = f"protocol versions differ: {version} and {PROTOCOL_VERSION}"

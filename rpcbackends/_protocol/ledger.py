@@ -1,12 +1,18 @@
 """Distributed reference counting, as a state machine with no I/O or lock.
 
-Every copy of an RRef outside its owner is a hold. Its id names the worker that made
-it, its parent. A parent tells the owner of a new hold before it releases its own,
-and the link keeps that order, so a value with a live hold always has some hold on
-record. A release that overtakes the news of its hold is kept, and cancels it.
+An owner must keep a value while any worker has an RRef to it. A plain count fails: when
+A passes a copy to B, B's "minus one" can reach the owner before A's "plus one", and the
+count touches zero early. So copies are tracked by name.
 
-A worker can die having passed a copy on, before the owner hears of it. So the owner
-keeps a dead worker's holds until every survivor has listed what it got from there.
+Every copy outside its owner is a hold. A hold's id is `(parent, serial number)`, where
+the parent is the worker that passed the copy on. A parent tells the owner of a new hold
+before it releases its own, and the link keeps that order, so a value in use always has
+some hold on record. A release that overtakes the news of its hold is kept, and cancels
+it.
+
+A parent can die after passing a copy on, before the owner hears of it. So the owner
+keeps a dead worker's holds until it has audited that worker: every survivor lists the
+copies that it got from there.
 """
 
 import enum
@@ -21,30 +27,37 @@ _Holds = tuple[tuple[Id, Id], ...]
 
 
 class Op(enum.IntEnum):
-    HOLD = 0  # (value, hold, holder)
-    RELEASE = 1  # (value, hold)
-    AUDIT = 2  # (dead worker,)
-    LIST = 3  # (dead worker, [(value, hold), ...]), any number of which precede a
-    REPORT = 4  # (dead worker,)
+    """The first item of a message between ledgers. The comments give the rest."""
+
+    HOLD = 0  # (value, hold, holder): a copy has been passed on
+    RELEASE = 1  # (value, hold): a copy has been dropped
+    AUDIT = 2  # (dead worker,): which of my values did you get from this worker?
+    LIST = 3  # (dead worker, [(value, hold), ...]): a part of the answer
+    REPORT = 4  # (dead worker,): the answer is complete
 
 
 class _Account:
+    """What an owner knows of one value. The value is needed while this exists."""
+
     __slots__ = ("holders", "released_early")
 
     def __init__(self) -> None:
-        self.holders: dict[Id, int] = {}
-        # Not a set: the garbage collector would visit even an empty one.
+        self.holders: dict[Id, int] = {}  # the worker that has each hold
+        # Releases that overtook their HOLD. A dict, as the garbage collector visits
+        # even an empty set.
         self.released_early: dict[Id, None] = {}
 
 
 class Ledger:
-    """One worker's books: the values that it owns, and the holds that it has.
+    """One worker's record of the holds on its values, and of the holds that it has.
 
-    `send(worker, message)` must deliver exactly once and in order. `on_needed(value,
-    flag)` is told when a value gains its first hold or loses its last.
+    `References` calls it under one lock. `send(worker, message)` must deliver exactly
+    once and in order. `on_needed(value, is_needed)` is called when a value gains its
+    first hold, and when it loses its last: never while a live worker has a copy.
 
-    An audit asks every survivor. With `lazy_audit`, that is put off until an account
-    here names a dead worker, since only such an account can be wrong.
+    An audit asks every survivor, which is too costly for each loss in a large group.
+    With `lazy_audit` it is put off until an account names the dead worker, since only
+    such an account can be wrong.
     """
 
     def __init__(
@@ -55,7 +68,7 @@ class Ledger:
         lazy_audit: bool = False,
     ) -> None:
         self._lazy_audit = lazy_audit
-        self._unaudited: set[int] = set()
+        self._unaudited: set[int] = set()  # dead workers
         self._me = me
         self._send = send
         self._on_needed = on_needed
@@ -63,9 +76,10 @@ class Ledger:
         self._held: dict[Id, tuple[int, Id]] = {}  # hold: (owner, value)
         self._live: set[int] = set()
         self._dead: set[int] = set()
-        self._awaited: set[tuple[int, int]] = set()  # (survivor, dead worker)
-        self._asked: set[tuple[int, int]] = set()  # (owner, worker not yet dead here)
-        self._listed: dict[tuple[int, int], dict[Id, Id]] = {}  # for those awaited
+        self._reports_awaited: set[tuple[int, int]] = set()  # (survivor, dead)
+        # (owner, dead): more copies may come from a worker that is still live here.
+        self._audits_postponed: set[tuple[int, int]] = set()
+        self._listed: dict[tuple[int, int], dict[Id, Id]] = {}  # reports in progress
 
     @property
     def owned_count(self) -> int:
@@ -91,13 +105,14 @@ class Ledger:
             self._send(owner, (Op.HOLD, value, hold, holder))
 
     def take(self, owner: int, value: Id, hold: Id) -> None:
-        """A copy has arrived, or `remote` has made the first."""
+        """Record a copy that has arrived, or the first one, which `remote` makes."""
         if owner == self._me:
             self._remove_hold(value, hold)  # an owner needs no hold
         elif owner not in self._dead:
             self._held[hold] = owner, value
 
     def release(self, hold: Id) -> None:
+        """Tell the owner that this worker has dropped a copy."""
         if (found := self._held.pop(hold, None)) is not None:
             owner, value = found
             self._send(owner, (Op.RELEASE, value, hold))
@@ -105,10 +120,10 @@ class Ledger:
     def add_hold(self, value: Id, hold: Id, holder: int) -> None:
         if holder in self._unaudited or hold[0] in self._unaudited:
             self._audit()
-        account = self._open(value)
+        account = self._open_account(value)
         if hold in account.released_early:
             del account.released_early[hold]
-        elif holder not in self._dead or self._awaited:
+        elif holder not in self._dead or self._reports_awaited:
             account.holders[hold] = holder
         self._close_if_empty(value)
 
@@ -119,7 +134,7 @@ class Ledger:
             case Op.RELEASE, (int(), int()) as value, (int(), int()) as hold:
                 self._remove_hold(value, hold)
             case Op.AUDIT, int(dead) if dead in self._live:
-                self._asked.add((sender, dead))
+                self._audits_postponed.add((sender, dead))
             case Op.AUDIT, int(dead):
                 self._report(sender, dead)
             case Op.LIST, int(dead), holds:
@@ -127,8 +142,8 @@ class Ledger:
                 listed.update((hold, value) for value, hold in checked(holds, _Holds))
             case Op.REPORT, int(dead):
                 self._reconcile(sender, dead, self._listed.pop((sender, dead), {}))
-                self._awaited.discard((sender, dead))
-                self._settle()
+                self._reports_awaited.discard((sender, dead))
+                self._drop_holds_of_the_dead()
             case _:
                 raise ProtocolError(
                     f"not a part of reference counting: {message!r:.80}"
@@ -136,20 +151,24 @@ class Ledger:
 
     def lost(self, dead: int) -> None:
         """A worker is gone, and none of its messages will be received any more."""
-        was_auditing = bool(self._awaited)
+        was_auditing = bool(self._reports_awaited)
         self._live.discard(dead)
         self._dead.add(dead)
-        self._held = {hold: of for hold, of in self._held.items() if of[0] != dead}
-        self._awaited = {pair for pair in self._awaited if pair[0] != dead}
-        self._listed = {k: of for k, of in self._listed.items() if k[0] != dead}
-        for owner, _ in [pair for pair in self._asked if pair[1] == dead]:
-            self._asked.remove((owner, dead))
+        self._held = {
+            hold: entry for hold, entry in self._held.items() if entry[0] != dead
+        }
+        self._reports_awaited = {
+            pair for pair in self._reports_awaited if pair[0] != dead
+        }
+        self._listed = {k: entry for k, entry in self._listed.items() if k[0] != dead}
+        for owner, _ in [pair for pair in self._audits_postponed if pair[1] == dead]:
+            self._audits_postponed.remove((owner, dead))
             self._report(owner, dead)
         self._unaudited.add(dead)
-        if not self._lazy_audit or was_auditing or self._names(dead):
+        if not self._lazy_audit or was_auditing or self._has_account_naming(dead):
             self._audit()
 
-    def _names(self, worker: int) -> bool:
+    def _has_account_naming(self, worker: int) -> bool:
         return any(
             worker in account.holders.values()
             or any(hold[0] == worker for hold in account.holders)
@@ -158,16 +177,17 @@ class Ledger:
         )
 
     def _audit(self) -> None:
-        # Of all of them: a copy may have passed from one dead worker to another.
+        # Audit every dead worker: a copy may have passed from one to another.
         while self._unaudited:
             dead = self._unaudited.pop()
             for survivor in self._live:
-                self._awaited.add((survivor, dead))
+                self._reports_awaited.add((survivor, dead))
                 self._send(survivor, (Op.AUDIT, dead))
             self._reconcile(self._me, dead, {})
-        self._settle()
+        self._drop_holds_of_the_dead()
 
     def _report(self, owner: int, dead: int) -> None:
+        """Answer an audit: list the copies of `owner`'s values got from `dead`."""
         holds = [
             (value, hold)
             for hold, (its_owner, value) in self._held.items()
@@ -180,15 +200,16 @@ class Ledger:
     def _reconcile(self, holder: int, dead: int, listed: dict[Id, Id]) -> None:
         """Make the holds that `holder` got from `dead` exactly those listed."""
         for hold, value in listed.items():
-            self._open(value).holders[hold] = holder
+            self._open_account(value).holders[hold] = holder
         for value, account in list(self._accounts.items()):
             for hold, its_holder in list(account.holders.items()):
                 if its_holder == holder and hold[0] == dead and hold not in listed:
                     del account.holders[hold]
             self._close_if_empty(value)
 
-    def _settle(self) -> None:
-        if self._awaited:
+    def _drop_holds_of_the_dead(self) -> None:
+        """Finish the audits, unless a survivor has yet to report."""
+        if self._reports_awaited:
             return
         dead = self._dead
         for value, account in list(self._accounts.items()):
@@ -201,14 +222,14 @@ class Ledger:
             self._close_if_empty(value)
 
     def _remove_hold(self, value: Id, hold: Id) -> None:
-        account = self._open(value)
+        account = self._open_account(value)
         if account.holders.pop(hold, None) is None:
             account.released_early[hold] = None
         self._close_if_empty(value)
         if hold[0] in self._unaudited:
             self._audit()
 
-    def _open(self, value: Id) -> _Account:
+    def _open_account(self, value: Id) -> _Account:
         account = self._accounts.get(value)
         if account is None:
             account = self._accounts[value] = _Account()

@@ -1,12 +1,23 @@
 """Exactly-once delivery to one peer, over frames that may be lost or reordered.
 
-This is a state machine with no I/O, clock or lock. There are two lanes, each in
-order: small messages go whole in the first, and large ones in chunks in the second,
-which has a window and always yields to the first.
+A connection can break with frames in flight, and a backend may drop, repeat or reorder
+them. A call must still run once. So the link numbers each frame and keeps it until the
+peer acknowledges it, and the receiver delivers by number. The link outlives its
+connections: a new one simply carries on.
 
-Nothing is resent on a guess, since a slow peer would be sent its chunks twice. A
-sender that hears no acknowledgement sends a probe; the receiver names what it
-lacks, then and whenever it sees a gap.
+One queue would make a small call wait behind a gigabyte of tensors. So there are two
+lanes, each in order and with its own numbers:
+
+- SMALL carries whole messages, and is always sent first.
+- BULK carries large messages in chunks (see `chunks.py`), with a bounded number of
+  bytes in flight. A small message can therefore overtake a large one.
+
+Every frame acknowledges both lanes, so a reply usually makes an ACK frame needless.
+
+Nothing is resent on a guess, since a slow peer would be sent its chunks twice. A sender
+that hears no acknowledgement sends a probe, which says how many frames it has sent. The
+receiver names the frames that it lacks, in answer to a probe and whenever it sees a
+gap, and only those are sent again.
 """
 
 import collections
@@ -24,16 +35,18 @@ SMALL, BULK = 0, 1
 MOST_SMALL_BYTES = 64 << 10
 BULK_WINDOW_BYTES = 3 * CHUNK_BYTES
 _MOST_BATCH_BYTES = 96 << 10
-_MOST_AHEAD = 1 << 16  # frames in flight in a lane
-_MOST_MISSING = 4096  # named in one acknowledgement
-_QUIET_FRAMES = 4
-_MOST_UNREPORTED_BYTES = 96 << 20  # in shared memory; less than holds a sender back
+_MOST_IN_FLIGHT = 1 << 16  # frames, in one lane
+_MOST_MISSING = 4096  # frames named in one acknowledgement
+_QUIET_FRAMES = 4  # with fewer in flight, a new frame does not wait for a batch
+# A small message can refer to much shared memory. Acknowledge before the sender's
+# backlog reaches the limits in `_group/peer.py`.
+_ACKNOWLEDGE_SHARED_BYTES = 96 << 20
 
 # kind, lane, sequence number, then the next number that the sender expects per lane
 _PREFIX = struct.Struct("<BBQQQ")
 _KINDS = {kind.value: kind for kind in Kind}
 _ACK = Kind.ACK
-_new_tuple = tuple.__new__
+_new_tuple = tuple.__new__  # skips a NamedTuple's Python-level constructor
 
 
 class Message(NamedTuple):
@@ -42,50 +55,64 @@ class Message(NamedTuple):
     buffers: Sequence[memoryview]
 
 
-# A message or a chunk, and its size in bytes.
-_Entry = tuple[Kind, bytes, Sequence[memoryview], int]
+# The kind, body and buffers of a message or chunk to send, and its size in bytes.
+_Outgoing = tuple[Kind, bytes, Sequence[memoryview], int]
 
 
 class _Lane:
+    """Both directions of one numbered sequence of frames."""
+
     __slots__ = (
         "acknowledged",
         "bytes_in_flight",
         "early",
         "expected",
         "in_flight",
-        "noticed",
+        "gaps_reported",
         "to_resend",
         "waiting",
         "window",
     )
 
     def __init__(self, window: float) -> None:
+        # Sending.
         self.window = window  # in bytes
         self.bytes_in_flight = 0
-        self.waiting: collections.deque[_Entry] = collections.deque()
-        self.in_flight: collections.deque[_Entry] = collections.deque()
+        self.waiting: collections.deque[_Outgoing] = collections.deque()
+        self.in_flight: collections.deque[_Outgoing] = collections.deque()
         self.acknowledged = 0  # the number of in_flight[0]
         self.to_resend: dict[int, None] = {}  # an ordered set
-        self.expected = 0
-        self.early: dict[int, Message] = {}
-        self.noticed = 0  # gaps below this number have been reported
+        # Receiving.
+        self.expected = 0  # the number of the next frame to deliver
+        self.early: dict[int, Message] = {}  # the frames that came after a gap
+        self.gaps_reported = 0  # up to this number
 
     def has_room(self) -> bool:
-        return self.bytes_in_flight < self.window and len(self.in_flight) < _MOST_AHEAD
+        return (
+            self.bytes_in_flight < self.window and len(self.in_flight) < _MOST_IN_FLIGHT
+        )
 
 
 class Link:
+    """This worker's end of the link to one peer: messages in, frames out, and back.
+
+    It has no I/O, clock or lock. `RemotePeer` calls it under the peer's lock, sends the
+    frames that it returns, and calls `tick` now and then. Each message added is
+    returned exactly once by the other end's `receive`, in the order of its lane.
+    """
+
     def __init__(self) -> None:
         self._small, self._bulk = _Lane(math.inf), _Lane(BULK_WINDOW_BYTES)
         self._lanes = self._small, self._bulk
-        self._unreported_bytes = 0  # of large data, since the last acknowledgement
+        self._unacknowledged_bytes = 0  # received in large messages
         self._assembler = Assembler()
-        self._missing: tuple[list[int], list[int]] = ([], [])
+        self._missing: tuple[list[int], list[int]] = ([], [])  # to report, by lane
         self._must_acknowledge = self._must_probe = False
         self._oldest_at_tick: tuple[int | None, ...] = (None, None)
         self.backlog = 0  # bytes that the peer has not acknowledged
 
     def is_drained(self) -> bool:
+        """Say whether the peer has acknowledged everything that was added."""
         small = self._small
         return not (small.waiting or small.in_flight) and self.is_bulk_drained()
 
@@ -112,7 +139,7 @@ class Link:
         return _new_tuple(Frame, (prefix + body, buffers, kind))
 
     def not_sent(self, small: bool = True) -> None:
-        """The frame that `add_small` or `add_bulk` has just returned was not sent."""
+        """Queue again the frame that `add_small` or `add_bulk` has just returned."""
         lane = self._small if small else self._bulk
         lane.to_resend[lane.acknowledged + len(lane.in_flight) - 1] = None
 
@@ -126,7 +153,7 @@ class Link:
             kind = Kind.CHUNK
         self._bulk.waiting.extend(entries)
         self.backlog += sum(entry[3] for entry in entries)
-        return self._next(BULK) if was_drained and len(entries) == 1 else None
+        return self._next_frame(BULK) if was_drained and len(entries) == 1 else None
 
     def has_frames(self) -> bool:
         small, bulk = self._lanes
@@ -141,16 +168,17 @@ class Link:
     def take_frames(self) -> list[Frame]:
         """Return the next batch to send: small messages, and at most one chunk."""
         frames, size = [], 0
-        while size < _MOST_BATCH_BYTES and (frame := self._next(SMALL)):
+        while size < _MOST_BATCH_BYTES and (frame := self._next_frame(SMALL)):
             frames.append(frame)
             size += len(frame.header) + sum(map(len, frame.buffers))
-        if frame := self._next(BULK):
+        if frame := self._next_frame(BULK):
             frames.append(frame)
         if self._must_acknowledge:
             frames.append(self._acknowledgement())
         return frames
 
-    def _next(self, index: int) -> Frame | None:
+    def _next_frame(self, index: int) -> Frame | None:
+        """Return a lane's next frame: one to resend, or else a new one that fits."""
         lane = self._lanes[index]
         while lane.to_resend:
             number = next(iter(lane.to_resend))
@@ -171,6 +199,7 @@ class Link:
         return _new_tuple(Frame, (prefix + body, buffers, kind))
 
     def _acknowledgement(self) -> Frame:
+        """Return an ACK frame. With the counts of frames sent, it is a probe."""
         sent = None
         if self._must_probe:
             sent = [lane.acknowledged + len(lane.in_flight) for lane in self._lanes]
@@ -203,9 +232,9 @@ class Link:
             for header, buffers, _ in frames:
                 code, index, number, got_small, got_bulk = _PREFIX.unpack_from(header)
                 if got_small > small.acknowledged:
-                    self._release(small, got_small)
+                    self._free_acknowledged(small, got_small)
                 if got_bulk > bulk.acknowledged:
-                    self._release(bulk, got_bulk)
+                    self._free_acknowledged(bulk, got_bulk)
                 kind, body = _KINDS[code], header[_PREFIX.size :]
                 if kind is _ACK:
                     self._on_acknowledgement(body)
@@ -215,14 +244,14 @@ class Link:
                     small.expected += 1
                     messages.append(message)
                     if buffers:
-                        self._count_unreported(message, _MOST_UNREPORTED_BYTES)
+                        self._acknowledge_after(message, _ACKNOWLEDGE_SHARED_BYTES)
                 else:
-                    self._on_any_frame(index, number, message, messages)
+                    self._receive_in_order(index, number, message, messages)
         except (struct.error, LookupError, ValueError, TypeError) as error:
             raise ProtocolError(f"a frame is malformed: {error!r}") from error
         return messages
 
-    def _release(self, lane: _Lane, upto: int) -> None:
+    def _free_acknowledged(self, lane: _Lane, upto: int) -> None:
         if upto > lane.acknowledged + len(lane.in_flight):
             raise ProtocolError("a frame acknowledges what was never sent")
         while lane.acknowledged < upto:
@@ -243,15 +272,16 @@ class Link:
                 self._missing[index].clear()
                 self._report_gaps(index, lane.expected, sent[index])
 
-    def _on_any_frame(
+    def _receive_in_order(
         self, index: int, number: int, message: Message, due: list[Message]
     ) -> None:
+        """Store a frame, and add to `due` each message that no gap now holds back."""
         lane = self._lanes[index]
         if number < lane.expected:
             return
         if number > lane.expected:
-            self._report_gaps(index, max(lane.expected, lane.noticed), number)
-            lane.noticed = max(lane.noticed, number + 1)
+            self._report_gaps(index, max(lane.expected, lane.gaps_reported), number)
+            lane.gaps_reported = max(lane.gaps_reported, number + 1)
         lane.early[number] = message
         while (ready := lane.early.pop(lane.expected, None)) is not None:
             lane.expected += 1
@@ -261,17 +291,18 @@ class Link:
             whole = self._assembler.add(*ready)
             if whole is not None:
                 due.append(Message(*whole))
-            # The window moves on acknowledgements. A few can wait to ride on a reply.
-            self._count_unreported(ready, CHUNK_BYTES)
+            # Acknowledgements move the window, so at most a chunk may await a reply.
+            self._acknowledge_after(ready, CHUNK_BYTES)
 
-    def _count_unreported(self, message: Message, most: int) -> None:
-        self._unreported_bytes += len(message.body) + sum(map(len, message.buffers))
-        if self._unreported_bytes >= most:
-            self._must_acknowledge, self._unreported_bytes = True, 0
+    def _acknowledge_after(self, message: Message, most: int) -> None:
+        """Count a message's bytes, and acknowledge each time they reach `most`."""
+        self._unacknowledged_bytes += len(message.body) + sum(map(len, message.buffers))
+        if self._unacknowledged_bytes >= most:
+            self._must_acknowledge, self._unacknowledged_bytes = True, 0
 
     def _report_gaps(self, index: int, start: int, end: int) -> None:
         lane, missing = self._lanes[index], self._missing[index]
-        if end - lane.expected > _MOST_AHEAD:
+        if end - lane.expected > _MOST_IN_FLIGHT:
             raise ProtocolError("a frame is numbered beyond the window")
         missing += (number for number in range(start, end) if number not in lane.early)
         del missing[_MOST_MISSING:]

@@ -1,4 +1,10 @@
-"""Who a worker is."""
+"""Who a worker is.
+
+A worker can die and start again under the same name and rank, while messages and RRefs
+meant for its earlier life are still about. So each start draws a random id, its
+incarnation. Links, RRefs and the roster refer to workers by incarnation alone: an `int`
+called `worker` is always one.
+"""
 
 import secrets
 from typing import NamedTuple

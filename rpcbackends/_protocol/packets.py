@@ -6,7 +6,6 @@ frame's buffers in order. The table is a msgpack list of `(header, buffer sizes)
 
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import msgpack
 
@@ -18,7 +17,7 @@ MOST_TABLE_BYTES = 8 << 20
 MOST_BUFFER_BYTES = 8 << 20
 MOST_PARTS = 1 << 16  # frames and buffers together
 
-Table = Sequence[tuple[bytes, Sequence[Any]]]
+Table = Sequence[tuple[bytes, Sequence[int]]]
 
 
 def pack_table(table: Table) -> bytes:
@@ -36,7 +35,7 @@ def table_length(start: bytes | bytearray | memoryview, offset: int = 0) -> int:
 
 
 def unpack_table(data: bytes | bytearray | memoryview) -> Table:
-    # Piece by piece: `unpackb` makes room for whatever nested lists claim to hold.
+    # Not `unpackb`, which allocates for whatever length a nested list claims.
     room = len(data) + 1
     reader = msgpack.Unpacker(
         read_size=room, max_buffer_size=room, max_array_len=0, max_map_len=0

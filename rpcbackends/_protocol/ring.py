@@ -1,7 +1,10 @@
 """The roster and the vote of a large fixed group, in which few pairs are connected.
 
-The ranks form a ring. A worker's neighbours are the nearest live ones that are 1, 2,
-4, ... ranks away in each direction, so news reaches everyone in about log n hops.
+Connecting every pair, and telling everyone of everything, costs n² sockets and
+messages. Instead the ranks form a ring. A worker's neighbours are the nearest live ones
+that are 1, 2, 4, ... ranks away in each direction, so it has about 2 log n of them, and
+news that each passes on reaches everyone in about log n hops. Other pairs connect on
+their first call.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +34,11 @@ class Effects(roster.Effects, Protocol):
 
 
 class RingRoster(Roster):
-    """Tells only its neighbours, each of which asks the accused and tells its own."""
+    """A roster that tells only its neighbours, each of which judges and tells its own.
+
+    Every member counts as connected from the start, since any can be dialled on demand.
+    When a neighbour is lost, the next live rank takes its place and is sent a `View`.
+    """
 
     _effects: Effects
 
@@ -48,14 +55,15 @@ class RingRoster(Roster):
         self.neighbours = self._find_neighbours()
 
     def pass_on_ready(self) -> None:
+        """Spread rank 0's word that the whole group has connected, once."""
         if not self.is_ready:
             self.is_ready = True
             for neighbour in self.neighbours:
                 self._effects.send(neighbour, Ready())
 
-    def receive(self, sender: int, message: Any) -> None:
-        # The verdict on the accuser may not have reached the one who asks.
-        if type(message) is Ask and self._is_out.get(message.accuser):
+    def receive(self, sender: int, message: roster.News) -> None:
+        # The sender may not have heard that the accuser is out.
+        if type(message) is Ask and self._lost.get(message.accuser):
             self._effects.send(sender, Out(message.accuser, "the group has dropped it"))
         super().receive(sender, message)
 
@@ -69,8 +77,8 @@ class RingRoster(Roster):
     def _view(self) -> View:
         return super()._view()._replace(connected=())
 
-    def _forget(self, worker: int, why: str) -> None:
-        super()._forget(worker, why)
+    def _forget(self, worker: int, why: str, flush: bool) -> None:
+        super()._forget(worker, why, flush)
         if worker in self.neighbours and self.why_expelled is None:
             before, self.neighbours = self.neighbours, self._find_neighbours()
             for newcomer in self.neighbours - before:
@@ -95,11 +103,15 @@ class Tally(NamedTuple):
 
 
 class RingVote:
-    """Each step of a round doubles how many workers a worker has heard of.
+    """The vote of `vote.py`, in log n messages for each worker and round.
 
-    A tally counts only among those who agree on who is live, so each loss starts the
-    vote again. No message overtakes a tally here, as the workers may have no link in
-    common: a worker may report only once all that it sent has been acknowledged.
+    In step s of a round, a worker tells the one 2**s places ahead whether any worker
+    that it has heard of was active. So each step doubles how many it has heard of.
+
+    A tally counts only among workers that agree on who is live, so each loss starts the
+    vote again. A tally may take another route than the work that was sent before it,
+    and overtake that work. So a worker may `report` only once all that it sent has been
+    acknowledged. The caller holds a lock.
     """
 
     def __init__(self, me: int, send: Callable[[int, Tally], None]) -> None:
@@ -107,15 +119,16 @@ class RingVote:
         self._me = me
         self._send = send
         self._live: Sequence[int] = ()
-        self._view = self._place = self._step = 0
+        self._view = 0  # a checksum of who is live
+        self._position = self._step = 0
         self._activity: int | None = None
         self._was_active = True
         self._tallies: dict[tuple[int, ...], bool] = {}
 
     def follow(self, live: Sequence[int]) -> None:
         """Take the live workers, this one among them, in an order that all share."""
-        if len(live) != len(self._live):  # they only ever become fewer
-            self._live, self._place = live, live.index(self._me)
+        if len(live) != len(self._live):  # workers only ever leave
+            self._live, self._position = live, live.index(self._me)
             self._view = sum(worker + 1 for worker in live) % (1 << 63)
             self.round, self._activity = 0, None
 
@@ -129,11 +142,11 @@ class RingVote:
         self._tallies[tally[:3]] = tally.was_active
 
     def awaited(self) -> list[int]:
-        """Take the steps that can be taken, and return who holds up the next."""
+        """Take every step that can be taken, and return whose tally is needed next."""
         while (distance := 1 << self._step) < len(self._live):
             was_active = self._tallies.pop((self._view, self.round, self._step), None)
             if was_active is None:
-                return [self._live[self._place - distance]]
+                return [self._live[self._position - distance]]
             self._was_active |= was_active
             self._step += 1
             self._pass_on()
@@ -145,4 +158,4 @@ class RingVote:
     def _pass_on(self) -> None:
         if (distance := 1 << self._step) < len(self._live):
             tally = Tally(self._view, self.round, self._step, self._was_active)
-            self._send(self._live[(self._place + distance) % len(self._live)], tally)
+            self._send(self._live[(self._position + distance) % len(self._live)], tally)

@@ -1,29 +1,37 @@
 """Who is in the group, as a state machine with no I/O, clock or lock.
 
-A member is known, then connected, then lost for good. A worker tells all that it knows
-of each connection that it makes and loses, so every view ends the same.
+Workers join, die and lose sight of each other, and there is no leader to ask. They must
+still end up with one view, or some would wait for a worker that others have given up.
 
-A broken link does not show which end is at fault. So whoever hears of one asks the
-accused. If that stays silent, it is out. If it answers, two live workers cannot reach
-each other, and the junior is out: the later to join, or in a fixed group the higher
-rank. A worker spreads such a verdict before it hangs up, so that the break which this
-causes never counts against itself.
+A member is known (somebody has mentioned it), then connected, then lost for good. A
+worker tells every member that it knows of each connection that it makes or loses, and
+starts a new member off with a `View` of the past.
+
+A broken link does not show which end is at fault. So a worker that hears `Broken` from
+an accuser opens a dispute, and sends `Ask` to the accused:
+
+- If no `Answer` comes in time, the accused is out.
+- If one comes, two live workers cannot reach each other, and the junior is out: the
+  later to join, or in a fixed group the higher rank.
+
+The judge sends its verdict, `Out`, to everyone before it hangs up on that worker.
+Otherwise the break that it causes could be counted against the judge itself.
 """
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, get_args
 
 from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import carried_as
 
-ANSWER_SECONDS = 5.0
+ANSWER_SECONDS = 5.0  # for an accused worker to answer, or a known one to connect
 
 
 @carried_as(Kind.MEMBERSHIP)
 class View(NamedTuple):
-    """All that its sender could have told a new member so far."""
+    """All that the sender would have told a new member, had it been there before."""
 
     connected: tuple[Member, ...]
     broken: tuple[int, ...]
@@ -32,23 +40,31 @@ class View(NamedTuple):
 
 @carried_as(Kind.MEMBERSHIP)
 class Connected(NamedTuple):
+    """The sender has connected to this member."""
+
     member: Member
 
 
 @carried_as(Kind.MEMBERSHIP)
 class Broken(NamedTuple):
+    """The sender has lost its link to this worker, and cannot tell who is at fault."""
+
     worker: int
     why: str
 
 
 @carried_as(Kind.MEMBERSHIP)
 class Out(NamedTuple):
+    """A verdict: this worker is no longer a member, even if it is alive."""
+
     worker: int
     why: str
 
 
 @carried_as(Kind.MEMBERSHIP)
 class Ask(NamedTuple):
+    """The accuser has lost its link to the receiver. Is the receiver alive?"""
+
     accuser: int
 
 
@@ -57,47 +73,61 @@ class Answer(NamedTuple):
     accuser: int
 
 
-MESSAGES = View, Connected, Broken, Out, Ask, Answer
+News = View | Connected | Broken | Out | Ask | Answer
+MESSAGES = get_args(News)
 _LONG_AGO = "it was lost before this worker met it"
 
 
 class Effects(Protocol):
-    def send(self, worker: int, message: Any) -> None:
+    """What a roster asks of its driver. None of these may call back into the roster."""
+
+    def send(self, worker: int, message: tuple[Any, ...]) -> None:
         """Deliver exactly once and in order, when the worker has connected."""
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None: ...
 
-    def on_known(self, member: Member) -> None: ...
+    def on_known(self, member: Member) -> None:
+        """From now on, `send` may name this member."""
 
-    def let_hear(self, worker: int) -> None:
-        """It is about to be lost. Deliver what was sent to it before hanging up."""
+    def on_dropping(self, worker: int, why: str) -> None:
+        """Note the reason now: the news that follows may make the worker hang up."""
 
-    def on_lost(self, worker: int, why: str) -> None:
-        """Comes once for each worker that was known, or that may have held RRefs."""
+    def on_lost(self, worker: int, why: str, flush: bool) -> None:
+        """Hang up; with `flush`, after delivering what was sent to the worker.
+
+        Comes once for each worker that was known, or that may have held RRefs.
+        """
 
 
 class Roster:
+    """One worker's view of the group, and the rules that keep all views the same.
+
+    `Group` calls it under the group's lock, from whichever thread has news, and carries
+    out its `Effects`. A lost worker never comes back, and is reported once.
+    """
+
     def __init__(self, me: Member, effects: Effects) -> None:
-        self.seniority = me.rank  # the lower, the earlier
+        self.seniority = me.rank  # lower for a worker that joined earlier
         self.why_expelled: str | None = None
         self._me = me
         self._effects = effects
         self._is_fixed = False
         self._known: dict[int, Member] = {}  # not lost
         self._connected: dict[int, int] = {}  # with their seniority
-        self._is_out: dict[int, bool] = {}  # the lost, and whether a verdict says so
-        self._never_met: set[int] = set()  # lost, and nobody here has had to know
-        # For each worker, our peers that say they are connected to it.
+        self._lost: dict[int, bool] = {}  # whether each is out by a verdict
+        self._never_met: set[int] = set()  # lost, but not yet passed to `on_lost`
+        # A worker's witnesses are our peers that say they are connected to it.
         self._witnesses: dict[int, set[int]] = collections.defaultdict(set)
         self._disputes: set[tuple[int, int]] = set()  # (accuser, accused)
         self._views_awaited: set[int] = set()
-        self._postponed: list[tuple[int, Broken, bool]] | None = []  # while we dial
+        # Broken links heard of while this worker is still dialling; None after that.
+        self._postponed: list[tuple[int, Broken, bool]] | None = []
 
     def is_known(self, worker: int) -> bool:
         return worker in self._known
 
     def is_lost(self, worker: int) -> bool:
-        return worker in self._is_out
+        return worker in self._lost
 
     def is_settled(self) -> bool:
         """Say whether this worker and all its peers agree on who is lost."""
@@ -115,7 +145,11 @@ class Roster:
                 self._known[member.incarnation] = member
                 self._effects.on_known(member)
 
+    def set_seniority(self, seniority: int) -> None:
+        self.seniority = seniority
+
     def finish_dialling(self) -> None:
+        """Act on the broken links that were heard of while this worker joined."""
         postponed, self._postponed = self._postponed or [], None
         for sender, news, is_history in postponed:
             self._on_broken(sender, news, is_history)
@@ -127,7 +161,7 @@ class Roster:
             self._known[worker] = member
             self._effects.on_known(member)
             self._effects.send(worker, self._view())
-            self._expect_witness(worker)
+            self._lose_if_unwitnessed(worker)
 
     def would_connect(self, member: Member) -> bool:
         worker = member.incarnation
@@ -147,14 +181,14 @@ class Roster:
         return True
 
     def lose(self, worker: int, why: str) -> None:
-        """Our own link to a worker has ended, or could not be made."""
+        """Note that our own link to a worker has ended, or could not be made."""
         if worker in self._known:
             self._drop(Broken(worker, why))
         elif not self.is_lost(worker):
-            self._is_out[worker] = False
+            self._lost[worker] = False
             self._never_met.add(worker)
 
-    def receive(self, sender: int, message: Any) -> None:
+    def receive(self, sender: int, message: News) -> None:
         if sender not in self._connected:
             return
         match message:
@@ -165,15 +199,15 @@ class Roster:
             case Broken():
                 self._on_broken(sender, message, is_history=False)
             case Out(worker, why) if worker == self._me.incarnation:
-                self._leave(why, sender)
+                self._on_expelled(why, sender)
             case Out():
-                self._unwitness(sender, message.worker)
+                self._remove_witness(sender, message.worker)
                 self._drop(message)
             case Ask(accuser) if accuser != sender:
                 self._drop(Broken(accuser, "it has lost its link to this worker"))
                 self._effects.send(sender, Answer(accuser))
             case Answer(accuser) if (accuser, sender) in self._disputes:
-                self._expel_the_junior(accuser, sender)
+                self._expel_junior(accuser, sender)
 
     def _is_newcomer(self, member: Member) -> bool:
         worker = member.incarnation
@@ -184,8 +218,8 @@ class Roster:
     def _view(self) -> View:
         return View(
             tuple(self._known[worker] for worker in self._connected),
-            tuple(worker for worker, is_out in self._is_out.items() if not is_out),
-            tuple(worker for worker, is_out in self._is_out.items() if is_out),
+            tuple(worker for worker, is_out in self._lost.items() if not is_out),
+            tuple(worker for worker, is_out in self._lost.items() if is_out),
         )
 
     def _on_view(self, sender: int, view: View) -> None:
@@ -210,13 +244,14 @@ class Roster:
         self.learn(member)
 
     def _on_broken(self, sender: int, news: Broken, is_history: bool) -> None:
+        """Act on a peer's broken link. `is_history`: it came in that peer's view."""
         accused = news.worker
         if accused in (sender, self._me.incarnation) or sender not in self._connected:
             return
-        self._unwitness(sender, accused)
+        self._remove_witness(sender, accused)
         if accused in self._connected:
             self._open_dispute(sender, news)
-        elif self._postponed is not None:  # we may yet reach it ourselves
+        elif self._postponed is not None:  # our own dial may yet succeed
             self._postponed.append((sender, news, is_history))
         else:
             is_lost_twice = self.is_lost(accused)
@@ -224,7 +259,8 @@ class Roster:
                 self.lose(accused, news.why)
             else:
                 self._drop(news)
-            self._is_out[accused] |= is_lost_twice
+            # Two workers have lost it, which is as good as a verdict.
+            self._lost[accused] |= is_lost_twice
 
     def _open_dispute(self, accuser: int, news: Broken) -> None:
         accused = news.worker
@@ -238,52 +274,56 @@ class Roster:
         self._effects.send(accused, Ask(accuser))
         self._effects.call_later(ANSWER_SECONDS, give_up)
 
-    def _expel_the_junior(self, *pair: int) -> None:
+    def _expel_junior(self, *pair: int) -> None:
         senior, junior = sorted(pair, key=lambda w: (self._connected[w], w))
         names = self._known[senior].name, self._known[junior].name
-        self._effects.let_hear(junior)
-        self._drop(Out(junior, "{} and {} cannot reach each other".format(*names)))
+        why = "{} and {} cannot reach each other".format(*names)
+        self._drop(Out(junior, why), flush=True)
 
-    def _drop(self, news: Broken | Out) -> None:
+    def _drop(self, news: Broken | Out, flush: bool = False) -> None:
+        """Lose a worker and spread the news, unless that has been done before."""
         worker, is_out = news.worker, isinstance(news, Out)
         if worker == self._me.incarnation:
             return
         is_news = not self.is_lost(worker) or worker in self._never_met
-        self._is_out[worker] = is_out or self._is_out.get(worker, False)
+        self._lost[worker] = is_out or self._lost.get(worker, False)
         if is_news:
+            self._effects.on_dropping(worker, news.why)
             self._tell_all(news, but=None if is_out else worker)
-            self._forget(worker, news.why)
+            self._forget(worker, news.why, flush)
 
-    def _leave(self, why: str, judge: int) -> None:
-        # Or our hanging up would pass for the cause.
-        self._tell_all(Out(self._me.incarnation, why), but=judge)
+    def _on_expelled(self, why: str, judge: int) -> None:
+        """Lose everyone, since the verdict of `judge` is that this worker is out."""
+        news = Out(self._me.incarnation, why)
         self.why_expelled = why = f"the group has dropped this worker, because {why}"
+        for worker in self._known:
+            self._effects.on_dropping(worker, why)
+        # Pass the verdict on, or peers would report our hanging up as a broken link.
+        self._tell_all(news, but=judge)
         for worker in list(self._known):
-            self._is_out[worker] = False
-            if worker != judge:
-                self._effects.let_hear(worker)
-            self._forget(worker, why)
+            self._lost[worker] = False
+            self._forget(worker, why, flush=worker != judge)
 
-    def _forget(self, worker: int, why: str) -> None:
+    def _forget(self, worker: int, why: str, flush: bool) -> None:
         self._known.pop(worker, None)
         self._connected.pop(worker, None)
         self._never_met.discard(worker)
         self._views_awaited.discard(worker)
         self._disputes = {pair for pair in self._disputes if worker not in pair}
         for seen in list(self._witnesses):
-            self._unwitness(worker, seen)
-        self._effects.on_lost(worker, why)
+            self._remove_witness(worker, seen)
+        self._effects.on_lost(worker, why, flush)
 
-    def _unwitness(self, witness: int, worker: int) -> None:
+    def _remove_witness(self, witness: int, worker: int) -> None:
         witnesses = self._witnesses.get(worker, set())
         if witness in witnesses:
             witnesses.remove(witness)
             if not witnesses:
                 del self._witnesses[worker]
-                self._expect_witness(worker)
+                self._lose_if_unwitnessed(worker)
 
-    def _expect_witness(self, worker: int) -> None:
-        """Nobody would report the death of a worker to which nobody is connected."""
+    def _lose_if_unwitnessed(self, worker: int) -> None:
+        """Time out a worker to which nobody is connected: none would see it die."""
 
         def is_unseen() -> bool:
             is_seen = worker in self._connected or worker in self._witnesses
@@ -296,7 +336,7 @@ class Roster:
         if is_unseen():
             self._effects.call_later(ANSWER_SECONDS, give_up)
 
-    def _tell_all(self, message: Any, but: int | None) -> None:
+    def _tell_all(self, message: Connected | Broken | Out, but: int | None) -> None:
         for worker in self._known:
             if worker != but:
                 self._effects.send(worker, message)

@@ -1,9 +1,12 @@
 """The vote that ends a graceful shutdown, as a state machine with no I/O or lock.
 
-A worker that is shutting down waits until it is idle, then tells everyone whether
-it has sent or received any work since its last report. After a round in which
-nobody has, no work exists anywhere. No worker leads, so any of them may die, and
-one that has seen such a round may tell the others that it is over.
+That every worker is idle does not mean that the work is done: a message may be on its
+way, and wake a worker that has just said it is idle. So the vote goes in rounds.
+
+A worker that is shutting down waits until it is idle, then tells everyone whether it
+has sent or received any work since its last report. After a round in which nobody has,
+no work exists anywhere. No worker leads, so any of them may die, and one that has seen
+such a round may tell the others that the vote is over.
 """
 
 import collections
@@ -11,9 +14,12 @@ from collections.abc import Iterable
 
 
 class ShutdownVote:
+    """One worker's count of the reports. The caller holds a lock."""
+
     def __init__(self) -> None:
         self.round = 0  # the last in which this worker reported
         self._activity: int | None = None
+        # By round, then by sender (None for this worker): whether it was active.
         self._reports: dict[int, dict[int | None, bool]] = collections.defaultdict(dict)
 
     def report(self, activity: int) -> tuple[int, bool]:

@@ -39,7 +39,11 @@ _LISTED_AS_ONE = ("rpcbackends.nn", "rpcbackends.optim")
 
 
 class Allowlist:
-    """Entries are functions, classes with their methods, modules, or their names."""
+    """The functions that peers may call, and the classes that their pickles may name.
+
+    Entries are functions, classes with their methods, modules, or the names of those.
+    It never changes, so any thread may ask. Each refusal is logged, and raised.
+    """
 
     def __init__(self, entries: Collection[Any]) -> None:
         self._names = set(map(_name_of, entries))

@@ -1,4 +1,10 @@
-"""Reusable memory for large messages. Fresh pages cost several times a copy."""
+"""Reusable memory for large messages.
+
+Touching fresh pages costs several times a copy, so blocks are used again. But a
+received buffer becomes a tensor's storage, which the program may keep for as long as it
+likes. So a block is lent through a NumPy array that every view of it keeps alive, and a
+weak reference to that array, a `Lease`, tells when the block is free.
+"""
 
 import collections
 import ctypes
@@ -17,7 +23,7 @@ _SMALLEST_POOLED = 128 << 10
 _HUGE_PAGE = 2 << 20
 _MOST_POOLED_BYTES = 512 << 20  # in use and idle together
 _WORTH_CHECKING = 32 << 20
-_PATIENCE, _PAUSE = 30.0, 0.05  # seconds
+_WAIT_FOR_MEMORY, _PAUSE = 30.0, 0.05  # seconds
 _QUICK_COPY_BYTES = 512 << 10
 
 _ADDRESS = ctypes.c_void_p
@@ -38,7 +44,10 @@ class Missing:
 
 
 class Lease(weakref.ref[numpy.ndarray]):
-    """Ends when nothing refers any more to the part of memory that was lent."""
+    """Ends when no view of the lent memory is left.
+
+    `subject` is the lender's own record of what it lent.
+    """
 
     __slots__ = ("subject",)
     __hash__, __eq__ = object.__hash__, object.__eq__
@@ -52,10 +61,10 @@ def lend(
     on_end: Callable[[Lease], Any],
     subject: Any,
 ) -> tuple[memoryview, Lease]:
-    """View part of `memory`. As long as the lease is kept, `on_end` will be given it.
+    """View part of `memory`. If the lease is kept, it goes to `on_end` when it ends.
 
-    That happens inside any other code, where a lock may be held or a signal land. So
-    it must not be Python: the `append` of a deque serves.
+    The collector calls `on_end` in the middle of any code, where a lock may be held or
+    a signal may land. So it must not be a Python function: a deque's `append` serves.
     """
     # Every slice of the view, and every tensor over one, keeps this array alive.
     anchor = numpy.frombuffer(memory, numpy.uint8, size, start)
@@ -64,7 +73,7 @@ def lend(
     return anchor.data, lease
 
 
-def check_room(size: int) -> str | None:
+def why_no_memory(size: int) -> str | None:
     """Say why this process cannot take that many more bytes, if it cannot.
 
     The kernel would promise them all the same, and kill us as they arrived.
@@ -92,13 +101,16 @@ def address_of(buffer: memoryview) -> int:
 
 
 def copy_memory(target: int, source: int | bytes, size: int) -> None:
-    """A quick copy keeps the GIL, which would take longer to get back."""
+    """Copy bytes. A short copy keeps the GIL, as getting it back would take longer."""
     move = _move_holding_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove
     move(target, source, size)
 
 
 class BufferPool:
-    """Hands out writable buffers, and reuses each when its last user is gone."""
+    """Hands out writable buffers, and reuses each when its last view is gone.
+
+    Any thread may allocate. One that finds the lock taken gets fresh memory instead.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -123,9 +135,9 @@ class BufferPool:
         finally:
             self._lock.release()
 
-    def allocate_patiently(self, size: int) -> memoryview:
-        """For a reader in the middle of a packet, whose failure would cost the link."""
-        deadline = time.monotonic() + _PATIENCE
+    def allocate_or_wait(self, size: int) -> memoryview:
+        """Wait out a shortage: failing inside a packet would lose the peer."""
+        deadline = time.monotonic() + _WAIT_FOR_MEMORY
         while True:
             try:
                 return self.allocate(size)

@@ -1,11 +1,11 @@
 """Captures the large tensors of one value on several cores."""
 
 import contextlib
-import threading
 
 import torch
 
 from rpcbackends._environment import usable_cores
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.buffers import address_of, copy_memory
 
 _PIECE_BYTES = 4 << 20
@@ -14,6 +14,8 @@ _MOST_THREADS = 4  # more only wait for memory
 
 
 class PendingCopies:
+    """The large copies into one message, put off so that threads can share them."""
+
     def __init__(self) -> None:
         self._pieces: list[tuple[memoryview, int]] = []
         self._sources: list[torch.Tensor] = []  # some are temporaries
@@ -24,17 +26,13 @@ class PendingCopies:
             self._pieces.append((target[start : start + _PIECE_BYTES], address + start))
 
     def finish(self) -> None:
-        """Make them all. No signal may end this while a helper is still writing."""
+        """Make the copies. Defer signals: a helper must not outlive the buffers."""
         size = sum(len(target) for target, _ in self._pieces)
         count = min(size // _BYTES_PER_THREAD, usable_cores(), _MOST_THREADS)
         helpers = []
         with contextlib.suppress(RuntimeError):  # with fewer threads, it takes longer
             for _ in range(count - 1):
-                helper = threading.Thread(
-                    target=self._copy, name="rpcbackends-copy", daemon=True
-                )
-                helper.start()
-                helpers.append(helper)
+                helpers.append(start_thread("copy", self._copy))
         self._copy()
         for helper in helpers:
             helper.join()

@@ -1,8 +1,11 @@
 """Functions and classes that cannot be imported, on top of cloudpickle's reducers.
 
-One from a notebook comes with a manifest. A worker whose own `__main__` matches that
-uses its own definition, and ignores the rest. Nothing is ever written to a function
-or class that the receiver defined itself.
+A notebook's definitions go by value. But a worker that was forked from the notebook, or
+that ran the same cells, has its own, and a copy would split their globals and break
+`isinstance`. So each comes with a claim: its name, and a manifest of hashes of all that
+it uses. A worker whose `__main__` matches the claim uses its own definition, and
+ignores the rest. Nothing is ever written to a function or class that the receiver
+defined.
 """
 
 import functools
@@ -32,7 +35,7 @@ _from_before_a_fork: dict[int, Any] = {}
 
 
 class _Unsendable(NamedTuple):
-    """Stands for a value that only a worker with its own definition can do without."""
+    """Stands for a global that cannot be pickled, which only a copy would need."""
 
     problem: str
 
@@ -43,15 +46,19 @@ def _notebook() -> dict[str, Any] | None:
 
 
 def _remember_definitions() -> None:
-    """Keep them alive, so that an address means one object in parent and child."""
-    found = [value for value in (_notebook() or {}).copy().values() if _is_ours(value)]
+    """Keep the notebook's definitions, so an address means one object in both forks."""
+    found = [
+        value
+        for value in (_notebook() or {}).copy().values()
+        if _is_defined_in_main(value)
+    ]
     _from_before_a_fork.update({id(value): value for value in found})
 
 
 on_fork(before=_remember_definitions)
 
 
-def _is_ours(value: Any) -> bool:
+def _is_defined_in_main(value: Any) -> bool:
     wraps = callable(value) and hasattr(type(value), "cache_info")
     return (wraps or isinstance(value, DEFINITIONS)) and value.__module__ == "__main__"
 
@@ -67,7 +74,7 @@ def _find(namespace: dict[str, Any], path: str) -> Any:
 def _claim(definition: Any, manifests: dict[str, Manifest]) -> Claim | None:
     """Return what a worker needs to tell whether it has this definition too."""
     notebook, path = _notebook(), definition.__qualname__
-    if notebook is None or not _is_ours(definition):
+    if notebook is None or not _is_defined_in_main(definition):
         return None
     if _find(notebook, path) is not definition:
         return None
@@ -78,14 +85,14 @@ def _claim(definition: Any, manifests: dict[str, Manifest]) -> Claim | None:
         while waiting:
             name = waiting.pop()
             manifest[name] = None
-            if _is_ours(value := notebook[name]):
+            if _is_defined_in_main(value := notebook[name]):
                 outline = Outline(value, notebook)
                 manifest[name] = outline.code, outline.data(), id(value)
                 waiting |= (outline.names & notebook.keys()) - manifest.keys()
     return path, manifests[top]
 
 
-def _own(claim: Claim | None) -> Any:
+def _matching_definition(claim: Claim | None) -> Any:
     """Return this worker's definition, if it and all that it uses are the same."""
     main = sys.modules.get("__main__")
     if claim is None or main is None:
@@ -122,7 +129,7 @@ def _describe(name: str, value: Any, may_be_missing: bool, reducers: Any) -> Glo
     return Global(value, version, content.requires_grad)
 
 
-def _check(definition: Any, values: dict[str, Global]) -> None:
+def _refuse_unsendable(definition: Any, values: dict[str, Global]) -> None:
     for value, _, _ in values.values():
         if isinstance(value, _Unsendable):
             raise SerializationError(
@@ -193,7 +200,7 @@ def _make_function(
     sender: str | None,
     assigned: frozenset[str],
 ) -> Any:
-    if (own := _own(claim)) is not None:
+    if (own := _matching_definition(claim)) is not None:
         return own
     if sender is not None:
         code, _, *rest = arguments
@@ -206,9 +213,9 @@ def finish_function(function: Any, state: tuple[Any, ...], linked: bool) -> None
     main = vars(sys.modules["__main__"])
     if claim is not None and _find(main, claim[0]) is function:
         return
-    if _own(class_claim) is not None:
-        return  # a property or class method, of a class that needs none of them
-    _check(function, sent)
+    if _matching_definition(class_claim) is not None:
+        return  # a method of a class that this worker has defined itself
+    _refuse_unsendable(function, sent)
     set_state(function, rest)
     if sender is not None:
         namespace_of(sender).fill(function.__globals__, sent, linked)
@@ -219,7 +226,7 @@ def _make_class(
     arguments: tuple[Any, ...],
     claim: Claim | None,
 ) -> type:
-    if (own := _own(claim)) is not None:
+    if (own := _matching_definition(claim)) is not None:
         _originals.add(own)
         return own
     return make(*arguments)
@@ -229,7 +236,7 @@ def _finish_class(kind: type, state: tuple[Any, ...]) -> None:
     set_state, members, slots, from_original = state
     if kind in _originals or (kind in _copies and not from_original):
         return
-    _check(kind, members)
+    _refuse_unsendable(kind, members)
     # A copy follows its original, but keeps what it did to an unchanged attribute.
     versions = _copies.get(kind, {})
     changed = {

@@ -1,7 +1,11 @@
 """Exceptions that cross workers with their type, attributes, causes and traceback.
 
+Pickle rebuilds an exception by calling its class with `args`, which fails for many
+classes. So an exception is taken apart, each part is pickled alone, and the receiver
+builds it through its built-in base class. The remote traceback joins its text.
+
 An exception's class may do anything when it is read, pickled, built or annotated, so
-nothing here raises: what cannot be had is left out.
+nothing here raises: a part that cannot be had is left out.
 """
 
 import contextlib
@@ -81,17 +85,17 @@ def unpack_error(packed: Sequence[Any]) -> Exception:
 
 
 def copy_error(error: BaseException) -> BaseException:
-    """Return an equal exception with no traceback, which so pins no frame."""
+    """Return an equal exception without the traceback, which keeps frames alive."""
     return _copy(error, [])
 
 
-def _pack(error: BaseException, remote: str, within: list[int]) -> _Packed:
-    within = [*within, id(error)]
+def _pack(error: BaseException, remote: str, ancestors: list[int]) -> _Packed:
+    ancestors = [*ancestors, id(error)]
 
     def inner(other: BaseException | None) -> _Packed | None:
-        if other is None or not _may_follow(other, within):
+        if other is None or not _may_follow(other, ancestors):
             return None
-        return _pack(other, "", within)
+        return _pack(other, "", ancestors)
 
     bare = _Packed(summarize(error).replace(_remote_text(error), "").strip(), remote)
     cause, context = _CAUSE.__get__(error), _CONTEXT.__get__(error)
@@ -142,23 +146,25 @@ def _rebuild(packed: _Packed) -> BaseException:
 def _with_members(parts: _Parts, message: str, members: Any, old: Any) -> _Parts:
     """Put `members` in a group's parts, in place of the `old` ones."""
     args = parts.args
-    if len(args) == 2 and (args[1] is None if old is None else _are(args[1], old)):
+    if len(args) == 2 and (
+        args[1] is None if old is None else _is_list_of(args[1], old)
+    ):
         args = args[0], members
     return parts._replace(builtin_arguments=(message, members), args=args)
 
 
-def _are(listed: Any, members: Sequence[BaseException]) -> bool:
+def _is_list_of(listed: Any, members: Sequence[BaseException]) -> bool:
     is_list = isinstance(listed, list | tuple)
     return is_list and list(map(id, listed)) == list(map(id, members))
 
 
-def _copy(error: BaseException, within: list[int]) -> BaseException:
-    within = [*within, id(error)]
+def _copy(error: BaseException, ancestors: list[int]) -> BaseException:
+    ancestors = [*ancestors, id(error)]
 
     def inner(other: BaseException | None) -> BaseException | None:
-        if other is None or not _may_follow(other, within):
+        if other is None or not _may_follow(other, ancestors):
             return None
-        return _copy(other, within)
+        return _copy(other, ancestors)
 
     def build() -> BaseException:
         parts = _take_apart(error)
@@ -174,8 +180,8 @@ def _copy(error: BaseException, within: list[int]) -> BaseException:
     return copy
 
 
-def _may_follow(other: BaseException, within: list[int]) -> bool:
-    return id(other) not in within and len(within) < _DEEPEST_NESTING
+def _may_follow(other: BaseException, ancestors: list[int]) -> bool:
+    return id(other) not in ancestors and len(ancestors) < _DEEPEST_NESTING
 
 
 def _link(error: BaseException, cause: Any, context: Any, is_suppressed: bool) -> None:
@@ -258,7 +264,7 @@ def _with_remote_text(parts: _Parts, remote: str) -> BaseException:
 
 @functools.lru_cache(maxsize=256)
 def _annotating_subclass(kind: Any) -> type[BaseException]:
-    """For classes whose text does not come from one string argument."""
+    """Return a subclass that prints the remote traceback, if `args` cannot carry it."""
 
     class Annotating(kind):
         _original_class = kind

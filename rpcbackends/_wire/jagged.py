@@ -1,7 +1,7 @@
-"""Jagged tensors. Two fit each other only if they have the same offsets object.
+"""Jagged tensors, which torch combines only if they have the very same offsets object.
 
-So each such object gets a name that travels with it, and a worker that already has
-an equal tensor of that name uses it again: in one call, a later one, or a result.
+So each offsets tensor gets a name that travels with it. A worker that already has an
+equal tensor of that name uses it again: in one call, a later one, or a result.
 """
 
 import threading
@@ -30,7 +30,7 @@ def name_of(rows: torch.Tensor) -> bytes:
 
 
 @shielded
-def known_as(name: bytes, rows: torch.Tensor) -> torch.Tensor:
+def intern(name: bytes, rows: torch.Tensor) -> torch.Tensor:
     """Return the tensor to use for offsets or lengths that have just arrived."""
     with _lock:
         known = _named.get(name)

@@ -74,9 +74,10 @@ class NamingPickler(cloudpickle.Pickler):
 
 
 class MessagePickler(NamingPickler):
-    """Collects the tensors and references that it meets, each one once."""
+    """Leaves tensors and RRefs out of the pickle, and lists each of them once."""
 
-    opened: torch.Tensor | None = None  # the listed tensor whose own pickle this is
+    # A subclass's instance that this pickle is of, and so must not be left out.
+    root_tensor: torch.Tensor | None = None
 
     def __init__(
         self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
@@ -95,7 +96,7 @@ class MessagePickler(NamingPickler):
             and 0 < obj.nbytes <= _SMALL_ARRAY_BYTES
             and obj.dtype.kind in "biufc"
             and obj.flags.c_contiguous
-        ):  # NumPy's own way runs Python for each, on both sides
+        ):  # NumPy's own reducer runs Python code, on both sides
             return kind, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
         if isinstance(obj, torch.Tensor):
             return self._reduce_subclass(obj)
@@ -106,7 +107,7 @@ class MessagePickler(NamingPickler):
 
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
         kind, index = type(tensor), len(self.tensors)
-        if tensor is self.opened or torch.nn.parameter.is_lazy(tensor):
+        if tensor is self.root_tensor or torch.nn.parameter.is_lazy(tensor):
             return NotImplemented
         state = (tensor.__dict__ or None, None, None, _update)
         reduction: tuple[Any, ...]
@@ -114,7 +115,7 @@ class MessagePickler(NamingPickler):
             reduction = _parameter_at, (index,), *state
         elif holds_plain_data(kind):
             reduction = _subclass_at, (index, kind), *state
-        # Even one that pickles itself is listed if it has a gradient to get.
+        # Autograd must see a tensor that requires grad, even if it pickles itself.
         elif tensor.requires_grad or not pickles_itself(tensor):
             reduction = _tensor_at, (index,)
         else:

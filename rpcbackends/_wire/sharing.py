@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
     start: int
     end: int
-    place: int  # among the message's tensors
+    place: int  # its index among the message's tensors
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -33,7 +33,7 @@ def extent(tensor: torch.Tensor) -> int:
 def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
     """Return the groups of dense tensors in which some show the same bytes."""
     spans = []
-    for place, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if (
             type(tensor) is torch.Tensor
             and tensor.layout is torch.strided
@@ -42,7 +42,7 @@ def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
             and (start := tensor.data_ptr())
         ):
             end = start + (size if tensor.is_contiguous() else extent(tensor))
-            spans.append((start, end, place))
+            spans.append((start, end, index))
     spans.sort()
     groups: dict[int, list[Span]] = {}  # by the position of their first span
     first = reach = 0
@@ -56,7 +56,7 @@ def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
 
 
 def twins_in(group: list[Span], tensors: Sequence[torch.Tensor]) -> dict[int, int]:
-    """Map the place of each tensor that repeats a view to that of the first."""
+    """Map the index of each tensor that repeats a view to that of the first."""
     firsts: dict[tuple[object, ...], int] = {}
     twins = {}
     for span in sorted(group, key=lambda span: span.place):

@@ -1,7 +1,7 @@
 """Small tensors of one dtype and shape travel as one stack, which is far cheaper.
 
 The first is described as `(STACK, None, False, dense part)`, and the others have
-the first one's place for that part. Each arrives with a storage of its own.
+the first one's index for that part. Each arrives with a storage of its own.
 """
 
 import collections
@@ -28,24 +28,24 @@ _DTYPES = {
 def find_stacks(
     tensors: Sequence[torch.Tensor], taken: Collection[int], most_bytes: int
 ) -> list[list[int]]:
-    """Return the places of each stack's tensors, leaving out those that are taken."""
+    """Return the indexes of each stack's tensors, leaving out those that are taken."""
     alike = collections.defaultdict(list)
-    for place, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if (
             type(tensor) is _Tensor
             and _traits(tensor) == _ORDINARY
-            and place not in taken
+            and index not in taken
             and tensor.is_contiguous()
             and not tensor.is_neg()
             and tensor.data_ptr()
         ):
-            alike[tensor.dtype, tensor.shape].append(place)
+            alike[tensor.dtype, tensor.shape].append(index)
     return [
-        places
-        for (dtype, _), places in alike.items()
-        if len(places) >= FEWEST
+        indexes
+        for (dtype, _), indexes in alike.items()
+        if len(indexes) >= FEWEST
         and dtype in _DTYPES
-        and 0 < tensors[places[0]].nbytes <= most_bytes
+        and 0 < tensors[indexes[0]].nbytes <= most_bytes
     ]
 
 

@@ -51,7 +51,7 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-_AWAY = (
+_FOREIGN_GROUP = (
     ": this DTensor came in a call and is one worker's shard, so it cannot "
     "communicate here. Send its full_tensor() or to_local(). Its process is "
 )
@@ -68,13 +68,15 @@ def reduce_mesh(mesh: Any) -> tuple[Any, ...]:
     state = dict(mesh.__getstate__())
     if not isinstance(_torch.mesh_owner(state), str):
         _torch.relabel_mesh(
-            state, names.process_token, lambda name: name + _AWAY + names.process_token
+            state,
+            names.process_token,
+            lambda name: name + _FOREIGN_GROUP + names.process_token,
         )
-    return copyreg.__newobj__, (type(mesh),), state, None, None, _arrive  # type: ignore[attr-defined]
+    return copyreg.__newobj__, (type(mesh),), state, None, None, _restore_mesh  # type: ignore[attr-defined]
 
 
-def _arrive(mesh: Any, state: dict[str, Any]) -> None:
+def _restore_mesh(mesh: Any, state: dict[str, Any]) -> None:
     at_home = _torch.mesh_owner(state) == names.process_token
     if at_home:
-        _torch.relabel_mesh(state, None, lambda name: name.partition(_AWAY)[0])
+        _torch.relabel_mesh(state, None, lambda name: name.partition(_FOREIGN_GROUP)[0])
     _torch.restore_mesh(mesh, state, find_groups=at_home)

@@ -57,7 +57,7 @@ def read_tensor(
 def read_stack(
     part: Sequence[Any], buffers: Sequence[memoryview], device_map: DeviceMap | None
 ) -> Iterator[torch.Tensor]:
-    stack = _whole(part, buffers)
+    stack = _read_unexpanded(part, buffers)
     if not stack.numel():
         raise SerializationError("a stack of tensors has no data")
     if device_map:
@@ -124,7 +124,8 @@ def _read_jagged(
 ) -> torch.Tensor:
     values, rows, shape = parts
     offsets, lengths = (
-        named and jagged.known_as(named[0], _whole(named[1], buffers).to(device))
+        named
+        and jagged.intern(named[0], _read_unexpanded(named[1], buffers).to(device))
         for named in rows
     )
     return _torch.jagged_view(
@@ -132,8 +133,10 @@ def _read_jagged(
     ).detach()
 
 
-def _whole(part: Sequence[Any], buffers: Sequence[memoryview]) -> torch.Tensor:
-    """Read a part that gets copied, so may not stand for more than its bytes."""
+def _read_unexpanded(
+    part: Sequence[Any], buffers: Sequence[memoryview]
+) -> torch.Tensor:
+    """Read a part that will be copied, so may not be expanded beyond its bytes."""
     tensor = _read_dense(part, buffers)
     if tensor.nbytes > tensor.untyped_storage().nbytes():
         raise SerializationError("a part of a tensor claims more than its data")
@@ -169,8 +172,8 @@ def _read_composite(
     def dense(part: Sequence[Any]) -> torch.Tensor:
         return _read_dense(part, buffers)
 
-    def whole(part: Sequence[Any]) -> torch.Tensor:
-        return _whole(part, buffers)
+    def unexpanded(part: Sequence[Any]) -> torch.Tensor:
+        return _read_unexpanded(part, buffers)
 
     described: Any = (layout, *parts)
     match described:
@@ -200,19 +203,21 @@ def _read_composite(
                 shape, strides, dtype=DTYPES[dtype], device="meta"
             )
         case "packed", dtype, shape, data, scheme:
-            scheme = [p if isinstance(p, int | float) else whole(p) for p in scheme]
-            return _read_packed(DTYPES[dtype], shape, whole(data), scheme)
+            scheme = [
+                p if isinstance(p, int | float) else unexpanded(p) for p in scheme
+            ]
+            return _read_packed(DTYPES[dtype], shape, unexpanded(data), scheme)
         case "nested", dtype, pieces:
             return torch.nested.nested_tensor(
-                [whole(piece) for piece in pieces],
+                [unexpanded(piece) for piece in pieces],
                 dtype=DTYPES[dtype],
             )
         case "quantized", values, scale, zero:
-            return per_tensor_quantized(whole(values), scale, zero)
+            return per_tensor_quantized(unexpanded(values), scale, zero)
         case "per_channel", values, scales, zeros, axis:
             return per_channel_quantized(
-                whole(values), dense(scales), dense(zeros), axis
+                unexpanded(values), dense(scales), dense(zeros), axis
             )
         case "mkldnn", values:
-            return whole(values).to_mkldnn()
+            return unexpanded(values).to_mkldnn()
     raise SerializationError(f"a tensor of layout {layout!r} cannot be read")

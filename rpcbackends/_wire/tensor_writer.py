@@ -1,4 +1,9 @@
-"""Writes tensors as descriptions and raw bytes."""
+"""Writes tensors as descriptions and raw bytes; `descriptions.py` gives the format.
+
+Pickling a tensor sends its whole storage, with bytes that the tensor does not show.
+Here only what it shows travels, and its layout is kept: the order of its strides, its
+expanded dimensions, and the memory that it shares with the message's other tensors.
+"""
 
 import ctypes
 import math
@@ -43,24 +48,24 @@ _COMPRESSED_NAMES = {layout: name for name, layout in COMPRESSED.items()}
 class TensorWriter:
     """Describes tensors, and copies their data so that later changes do not travel."""
 
-    __slots__ = ("_allocate", "_device_map", "_later", "_room", "buffers")
+    __slots__ = ("_allocate", "_device_map", "_pending", "_inline_room", "buffers")
 
     def __init__(
         self,
         allocate: Allocate,
         device_map: DeviceMap | None,
-        later: PendingCopies | None = None,
+        pending: PendingCopies | None = None,
     ) -> None:
         self._allocate = allocate
         self._device_map = device_map
-        self._later = later
-        self._room = _INLINE_ROOM
+        self._pending = pending
+        self._inline_room = _INLINE_ROOM
         self.buffers: list[memoryview] = []
 
     def describe_all(
         self, tensors: list[torch.Tensor], pickle: Callable[..., tuple[Any, ...]]
     ) -> list[tuple[Any, ...]]:
-        """`pickle(tensor, writer)` gives the parts of one that pickles itself."""
+        """Describe each tensor. `pickle` gives the parts of one that pickles itself."""
         if len(tensors) == 1 and type(tensors[0]) is _Tensor:
             return [self._describe(tensors[0], _gradient_of(tensors[0]))]
         plain = [t if type(t) is _Tensor else as_plain(t) for t in tensors]
@@ -69,13 +74,13 @@ class TensorWriter:
             shared |= self._share(group, plain)
         stacked = self._stack(tensors, shared)
         descriptions = []
-        for place, tensor in enumerate(plain):
-            if place in stacked:
-                descriptions.append(stacked[place])
+        for index, tensor in enumerate(plain):
+            if index in stacked:
+                descriptions.append(stacked[index])
                 continue
-            gradient = _gradient_of(tensors[place])
-            if place in shared:
-                layout, *parts = shared[place]
+            gradient = _gradient_of(tensors[index])
+            if index in shared:
+                layout, *parts = shared[index]
                 description = layout, self._device_of(tensor), gradient, *parts
             elif type(tensor) is not _Tensor and pickles_itself(tensor):
                 description = PICKLED, None, gradient, *pickle(tensor, self)
@@ -87,16 +92,16 @@ class TensorWriter:
     def _stack(
         self, tensors: list[torch.Tensor], shared: Collection[int]
     ) -> dict[int, tuple[Any, ...]]:
-        """Return the descriptions of those that travel in stacks, by place."""
+        """Return the descriptions of those that travel in stacks, by index."""
         found: dict[int, tuple[Any, ...]] = {}
         if len(tensors) < stacks.FEWEST or self._device_map:
             return found
-        for places in stacks.find_stacks(tensors, shared, INLINE_BYTES):
-            first = tensors[places[0]]
-            data = self.keep(stacks.stacked_bytes([tensors[at] for at in places]))
-            part = _DTYPE_NAMES[first.dtype], (len(places), *first.shape), None, data
-            found |= dict.fromkeys(places, (stacks.STACK, None, False, places[0]))
-            found[places[0]] = stacks.STACK, None, False, part
+        for indexes in stacks.find_stacks(tensors, shared, INLINE_BYTES):
+            first = tensors[indexes[0]]
+            data = self.add_bytes(stacks.stacked_bytes([tensors[at] for at in indexes]))
+            part = _DTYPE_NAMES[first.dtype], (len(indexes), *first.shape), None, data
+            found |= dict.fromkeys(indexes, (stacks.STACK, None, False, indexes[0]))
+            found[indexes[0]] = stacks.STACK, None, False, part
         return found
 
     def _describe(self, tensor: torch.Tensor, gradient: int) -> tuple[Any, ...]:
@@ -128,10 +133,10 @@ class TensorWriter:
     def _share(
         self, group: list[sharing.Span], tensors: list[torch.Tensor]
     ) -> dict[int, tuple[Any, ...]]:
-        """Return the layouts and parts of tensors that share memory, by place."""
+        """Return the layouts and parts of tensors that share memory, by index."""
         twins = sharing.twins_in(group, tensors)
         found: dict[int, Any] = {
-            place: ("twin", first) for place, first in twins.items()
+            index: ("twin", first) for index, first in twins.items()
         }
         views = [span for span in group if span.place not in twins]
         if len(views) == 1 and twins:
@@ -150,8 +155,8 @@ class TensorWriter:
             )
         return found
 
-    def keep(self, data: bytes | memoryview) -> bytes | int:
-        """Copy bytes into the message, and return what stands for them."""
+    def add_bytes(self, data: bytes | memoryview) -> bytes | int:
+        """Copy bytes into the message. Return them if inline, or a buffer's index."""
         if len(data) <= INLINE_BYTES:
             return bytes(data)
         self._new_buffer(len(data))[:] = data
@@ -172,16 +177,16 @@ class TensorWriter:
             and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
             and (arrangement is None or tensor.is_contiguous())
         )
-        if size <= INLINE_BYTES or size <= self._room:
-            self._room -= size
+        if size <= INLINE_BYTES or size <= self._inline_room:
+            self._inline_room -= size
             if not as_stored:
                 like = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
                 tensor = like.copy_(tensor.detach())
             data = ctypes.string_at(_address(tensor), size) if size else b""
             return dtype, shape, arrangement, data
         buffer = self._new_buffer(size)
-        if as_stored and self._later is not None:
-            self._later.add(buffer, _address(tensor), tensor)
+        if as_stored and self._pending is not None:
+            self._pending.add(buffer, _address(tensor), tensor)
         elif as_stored:
             copy_memory(address_of(buffer), _address(tensor), size)
         else:
@@ -216,10 +221,10 @@ class TensorWriter:
             return "coo", shape, indices, values, tensor.is_coalesced()
         name = _COMPRESSED_NAMES[layout]
         if name in ROW_COMPRESSED:
-            indexes = tensor.crow_indices(), tensor.col_indices()
+            indices = tensor.crow_indices(), tensor.col_indices()
         else:
-            indexes = tensor.ccol_indices(), tensor.row_indices()
-        return name, shape, *map(dense, indexes), dense(tensor.values())
+            indices = tensor.ccol_indices(), tensor.row_indices()
+        return name, shape, *map(dense, indices), dense(tensor.values())
 
     def _jagged(self, tensor: Any) -> tuple[Any, ...]:
         rows = [

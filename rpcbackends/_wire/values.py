@@ -31,7 +31,12 @@ _Tensor = torch.Tensor
 
 
 class Encoded:
-    """A value, captured. `tensors` and `references` are the sender's own objects."""
+    """A value as it was at the call, ready to send: later changes to it do not travel.
+
+    `content` is plain data for the message's header, and refers to `buffers` by index.
+    `tensors` and `references` are the sender's own objects, for autograd and the
+    ledger.
+    """
 
     __slots__ = ("buffers", "content", "references", "tensors")
 
@@ -40,7 +45,7 @@ class Encoded:
         value: Any,
         allocate: Allocate,
         device_map: DeviceMap | None = None,
-        later: PendingCopies | None = None,
+        pending: PendingCopies | None = None,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.references: list[Reference] = []
@@ -50,7 +55,7 @@ class Encoded:
         if body is not None and not self.tensors:
             self.content: tuple[Any, ...] = (form, body, ())
             return
-        writer = TensorWriter(allocate, device_map, later)
+        writer = TensorWriter(allocate, device_map, pending)
         try:
             if body is None:
                 self.references = []
@@ -97,7 +102,7 @@ class Encoded:
         return body, writer.describe_all(inner, self._pickle_tensor)
 
     def _pickle(
-        self, value: Any, writer: TensorWriter, opened: torch.Tensor | None = None
+        self, value: Any, writer: TensorWriter, root_tensor: torch.Tensor | None = None
     ) -> tuple[Any, list[torch.Tensor]]:
         out_of_band = []
 
@@ -105,19 +110,19 @@ class Encoded:
             with buffer.raw() as data:
                 if len(data) <= INLINE_BYTES:
                     return True
-                out_of_band.append(writer.keep(data))
+                out_of_band.append(writer.add_bytes(data))
             return False
 
         file = io.BytesIO()
         pickler = pickling.MessagePickler(file, stays_in_band)
-        pickler.references, pickler.opened = self.references, opened
+        pickler.references, pickler.root_tensor = self.references, root_tensor
         pickler.dump(value)
         with file.getbuffer() as data:
-            return (writer.keep(data), out_of_band), pickler.tensors
+            return (writer.add_bytes(data), out_of_band), pickler.tensors
 
 
 def _refuse_transformed(tensors: list[torch.Tensor]) -> None:
-    """What a transform attaches to a tensor would not travel with it."""
+    """Raise for a tensor of torch.func or forward AD, whose extras cannot travel."""
     for tensor in tensors:
         if _torch.is_transformed(tensor):
             raise SerializationError(
@@ -141,7 +146,11 @@ def _index_in(table: list[Any], item: Any) -> int:
 
 
 class Payload:
-    """A value as it arrived. Loading it can run user code, so readers never do."""
+    """A value as it arrived, yet to be built.
+
+    Building it can run user code, so a connection's reader never does: the thread that
+    runs the call, or that takes the result, calls `load`.
+    """
 
     __slots__ = ("_buffers", "_content", "_references", "_sender", "_trusted", "size")
 
@@ -152,7 +161,7 @@ class Payload:
         references: Sequence[Reference],
         size: int,
         trusted: bool,
-        sender: Any = None,  # its `reject` hears of a tensor that no worker would send
+        sender: Any = None,  # the peer, to `reject` if a tensor is malformed
     ) -> None:
         self._content = content
         self._buffers = buffers
@@ -165,14 +174,14 @@ class Payload:
         return self._read(self._content[2], device_map)
 
     def scalar(self) -> Sequence[Any]:
-        """Return the value as one item if it needs no loading, and else none."""
+        """Return `[value]` if the value is one scalar, and otherwise nothing."""
         form, body, descriptions = self._content
         return () if form != _ITEM or descriptions or self._references else body
 
     def load_result(
         self, function: str, worker: str, tensors: Sequence[torch.Tensor] | None = None
     ) -> Any:
-        """Like `load`. A backward will warn at a tensor that the call cut off."""
+        """Like `load`, but warn if a backward pass ends at an unrecorded result."""
         descriptions = self._content[2]
         if not descriptions:
             return self.load(())
@@ -217,7 +226,7 @@ class Payload:
         return self._unpickle(data, out_of_band, self._read(inner, device_map))
 
     def load(self, tensors: Sequence[torch.Tensor] | None = None) -> Any:
-        """Build the value, around `tensors` if those were taken out first."""
+        """Build the value. Pass `tensors` if they have been read already."""
         form, body, descriptions = self._content
         if tensors is None:
             tensors = self.tensors() if descriptions else ()
@@ -272,7 +281,7 @@ def _warn_of_cut_graph(
         warn_once(
             f"This backward pass ends at a result of {function} on {worker}, and that "
             "call was not recorded, so nothing before it gets a gradient. Make it "
-            "inside autograd.context(), on the thread that opened it, and use "
+            "inside autograd.context(), on the thread that root_tensor it, and use "
             "autograd.backward. If this is meant, use the result's "
             "detach().requires_grad_()"
         )

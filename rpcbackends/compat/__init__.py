@@ -14,4 +14,4 @@ def install(backend: str | None = None) -> None:
     from rpcbackends.compat import lifecycle, names
 
     lifecycle.prepare(backend)
-    names.take_over()
+    names.replace_torch_names()

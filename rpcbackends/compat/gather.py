@@ -105,12 +105,12 @@ def _lead(
     except RpcError as error:
         for name in names[1:]:
             with contextlib.suppress(RpcError):  # the first error is on its way up
-                rpc.rpc_async(name, _conclude, (round, error))
+                rpc.rpc_async(name, _receive_outcome, (round, error))
         raise
     finally:
         values = gathers.values.pop(round)
     sent = {
-        name: rpc.rpc_async(name, _conclude, (round, values), timeout=timeout)
+        name: rpc.rpc_async(name, _receive_outcome, (round, values), timeout=timeout)
         for name in names[1:]
     }
     late = []
@@ -130,7 +130,7 @@ def _contribute(round: Round, name: str, value: Any) -> None:
     gathers.changed.notify()
 
 
-def _conclude(round: Round, outcome: dict[str, Any] | Exception) -> None:
+def _receive_outcome(round: Round, outcome: dict[str, Any] | Exception) -> None:
     gathers = _current()
     gathers.outcomes[round] = outcome
     gathers.changed.notify()

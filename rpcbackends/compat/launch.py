@@ -12,7 +12,7 @@ _LOOPBACK = "127.0.0.1"
 _SIGNALLED = 128  # shells report a death by signal N as this plus N
 
 
-def reach_children(backend: str | None) -> None:
+def install_in_children(backend: str | None) -> None:
     """Set the environment so that every Python started from here installs the layer."""
     paths = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
@@ -20,7 +20,7 @@ def reach_children(backend: str | None) -> None:
     os.environ.setdefault("RPCBACKENDS_USE_LOCAL_SECRET", "1")
 
 
-def become_script(command: Sequence[str], is_module: bool = False) -> NoReturn:
+def exec_script(command: Sequence[str], is_module: bool = False) -> NoReturn:
     """Replace this process, so that signals and the exit status are the script's."""
     os.execv(sys.executable, [sys.executable, "-m" if is_module else "--", *command])
 

@@ -1,4 +1,4 @@
-"""Which of torch's names becomes what."""
+"""The table of torch's RPC names, and of what replaces each."""
 
 import functools
 import importlib.util
@@ -156,11 +156,11 @@ _ON_DEMAND: dict[str, dict[str, dict[str, Any]]] = {
 
 
 @functools.cache  # once
-def take_over() -> None:
+def replace_torch_names() -> None:
     patching.replace(_RPC)
     for package, modules in _ON_DEMAND.items():
         patching.when_loaded(package, functools.partial(patching.replace, modules))
-    torchscript.introduce_replacements()
+    torchscript.register_with_compiler()
     pickler.apply_reducers_to_messages()
     autograd.label_nodes()
     register_extension(serving.TorchServing)

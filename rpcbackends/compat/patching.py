@@ -1,4 +1,8 @@
-"""Puts replacements into torch's modules, and into those that imported from them."""
+"""Puts replacements into torch's modules, and into those that imported from them.
+
+A library may have run `from torch.distributed.rpc import RRef` before `install`. So
+every loaded module is searched for the objects that were replaced, by identity.
+"""
 
 import importlib
 import importlib.util
@@ -64,7 +68,7 @@ def _exists(name: str) -> bool:
 
 
 def _is_torchs_own(value: Any) -> bool:
-    """Say whether a value has an identity worth tracing, as a number has not."""
+    """Say whether torch defined the value. A number's identity would match others."""
     return str(getattr(value, "__module__", "")).startswith("torch")
 
 

@@ -19,7 +19,7 @@ def builtin_name(function: Any) -> str | None:
     return None if builtins is None else builtins._find_builtin(function)
 
 
-def introduce_replacements() -> None:
+def register_with_compiler() -> None:
     """Let scripted code that mentions `RRef` or `torch.jit.wait` still compile."""
     if (builtins := sys.modules.get("torch.jit._builtins")) is not None:
         builtins._register_builtin(jit_wait, "aten::wait")

@@ -1,4 +1,8 @@
-"""Backends: the interface that they implement, and how they are found."""
+"""Backends: the interface that they implement, and how they are found.
+
+`base.py` is the interface. The built-in ones are `hybrid.py` (which joins `local/` and
+`tcp/`), `tcp/`, `grpc.py` and `gloo.py`. `faults.py` wraps any of them, for tests.
+"""
 
 from rpcbackends._protocol.frames import Kind
 from rpcbackends._tls import Tls

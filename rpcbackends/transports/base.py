@@ -36,7 +36,7 @@ class Connection(abc.ABC):
     resumable = False
     # Whether it breaks by itself after `Endpoint.silence_timeout` without an answer.
     detects_silence = False
-    # Whether it loses frames only by breaking, so that no answer is no cause for haste.
+    # Whether it loses frames only by breaking, so that probes for lost ones can wait.
     is_reliable = False
 
     @abc.abstractmethod

@@ -19,9 +19,9 @@ from rpcbackends._protocol.frames import Kind
 from rpcbackends.transports.base import Connection
 from rpcbackends.transports.faulty_connection import (
     Action,
+    Decision,
     FaultyConnection,
-    Judge,
-    Verdict,
+    Rules,
 )
 
 Peers = str | Collection[str] | None
@@ -37,7 +37,7 @@ class Fault:
     def __init__(
         self,
         owner: "Faults",
-        decide: Callable[[Kind | None, str], Verdict | None],
+        decide: Callable[[Kind | None, str], Decision | None],
         cut_off: Collection[str] = (),
     ) -> None:
         self.hits = 0  # how many frames it has acted on
@@ -83,8 +83,10 @@ class Faults:
 
     def wrap(self, connection: Connection, peer: str) -> Connection:
         """Return `connection`, which leads to the worker `peer`, under these faults."""
-        judge = Judge(self._is_idle, self._is_cut_off, self._judge, self._is_in_force)
-        wrapped = FaultyConnection(connection, peer, judge)
+        rules = Rules(
+            self._is_idle, self._is_cut_off, self._decide_frame, self._is_in_force
+        )
+        wrapped = FaultyConnection(connection, peer, rules)
         with self._changed:
             self._connections = [c for c in self._connections if not c.is_closed]
             self._connections.append(wrapped)
@@ -94,7 +96,7 @@ class Faults:
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
         """Lose frames."""
-        return self._add(Verdict(Action.DROP), kinds, to, count, skip)
+        return self._add(Decision(Action.DROP), kinds, to, count, skip)
 
     def delay(
         self,
@@ -107,32 +109,32 @@ class Faults:
         """Send frames late. Other frames overtake them."""
         if not 0 < seconds <= threading.TIMEOUT_MAX:
             raise ValueError(f"seconds must be positive and finite, not {seconds!r}")
-        return self._add(Verdict(Action.DELAY, seconds), kinds, to, count, skip)
+        return self._add(Decision(Action.DELAY, seconds), kinds, to, count, skip)
 
     def duplicate(
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
         """Send frames twice."""
-        return self._add(Verdict(Action.DUPLICATE), kinds, to, count, skip)
+        return self._add(Decision(Action.DUPLICATE), kinds, to, count, skip)
 
     def reorder(
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
         """Send each frame after the one that follows it, if one follows soon."""
-        return self._add(Verdict(Action.REORDER), kinds, to, count, skip)
+        return self._add(Decision(Action.REORDER), kinds, to, count, skip)
 
     def hold(
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
         """Keep frames back until the rule ends, then send them in order."""
-        return self._add(Verdict(Action.HOLD), kinds, to, count, skip)
+        return self._add(Decision(Action.HOLD), kinds, to, count, skip)
 
     def partition(self, *peers: str) -> Fault:
         """Lose everything to and from `peers`, until the rule ends and heals it."""
         if not peers:
             raise ValueError("name at least one worker to be cut off from")
         cut_off = _names(peers)
-        lost = Verdict(Action.DROP)
+        lost = Decision(Action.DROP)
         fault = Fault(self, lambda _, peer: lost if peer in cut_off else None, cut_off)
         with self._changed:
             self._rules.insert(0, fault)
@@ -166,15 +168,15 @@ class Faults:
     def _is_cut_off(self, peer: str) -> bool:
         return any(peer in fault._cut_off for fault in list(self._rules))
 
-    def _judge(self, kind: Kind | None, peer: str) -> Verdict | None:
+    def _decide_frame(self, kind: Kind | None, peer: str) -> Decision | None:
         with self._changed:
             self._counts["frames"] += 1
             for fault in self._rules + self._chaos:
-                if verdict := fault._decide(kind, peer):
+                if decision := fault._decide(kind, peer):
                     fault.hits += 1
-                    self._counts[verdict.action.value] += 1
+                    self._counts[decision.action.value] += 1
                     self._changed.notify_all()
-                    return verdict._replace(rule=fault)
+                    return decision._replace(rule=fault)
         return None
 
     def _is_in_force(self, rule: object) -> bool:
@@ -182,7 +184,7 @@ class Faults:
 
     def _add(
         self,
-        verdict: Verdict,
+        decision: Decision,
         kinds: Collection[Kind],
         to: Peers,
         count: int | None,
@@ -196,7 +198,7 @@ class Faults:
         peers = None if to is None else _names(to)
         matched = 0
 
-        def decide(kind: Kind | None, peer: str) -> Verdict | None:
+        def decide(kind: Kind | None, peer: str) -> Decision | None:
             nonlocal matched
             if (kinds and kind not in kinds) or (
                 peers is not None and peer not in peers
@@ -204,7 +206,7 @@ class Faults:
                 return None
             matched += 1
             spent = count is not None and matched > skip + count
-            return None if matched <= skip or spent else verdict
+            return None if matched <= skip or spent else decision
 
         fault = Fault(self, decide)
         with self._changed:
@@ -237,16 +239,16 @@ class _ChaosSchedule:
         self._seen = 0
         self._hit = 0
 
-    def __call__(self, kind: Kind | None, peer: str) -> Verdict | None:
+    def __call__(self, kind: Kind | None, peer: str) -> Decision | None:
         if peer not in self._streams:
             self._streams[peer] = random.Random(f"{self._seed} {peer}")
         stream = self._streams[peer]
         chosen = stream.random() < self._rate
-        verdict = Verdict(
+        decision = Decision(
             stream.choice(_CHAOS_ACTIONS), stream.uniform(0, _CHAOS_LONGEST_DELAY)
         )
         self._seen += 1
         if not chosen and self._hit >= _CHAOS_FLOOR * self._seen:
             return None
         self._hit += 1
-        return verdict
+        return decision

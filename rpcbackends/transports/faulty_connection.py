@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rpcbackends._protocol.frames import Kind
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.transports.base import Connection, Frame
 
 # How long a reordered frame waits for another to overtake it.
@@ -24,48 +25,51 @@ class Action(enum.Enum):
     HOLD = "held"
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     action: Action
     seconds: float = 0
     rule: object = None
 
 
-class Judge(NamedTuple):
+class Rules(NamedTuple):
     """What a connection asks of the rules."""
 
     is_idle: Callable[[], bool]
     is_cut_off: Callable[[str], bool]
-    verdict: Callable[[Kind | None, str], Verdict | None]
+    decision: Callable[[Kind | None, str], Decision | None]
     is_in_force: Callable[[object], bool]
 
 
-class _Late(NamedTuple):
+class _LateFrame(NamedTuple):
     due: float
     order: int
     frame: Frame
 
 
 class FaultyConnection(Connection):
-    """Passes frames through untouched while no rule is in force."""
+    """Applies the rules to each frame sent, and changes nothing while none is in force.
 
-    def __init__(self, inner: Connection, peer: str, judge: Judge) -> None:
+    Delayed, held and reordered frames are copied, and a thread sends them when due.
+    """
+
+    def __init__(self, inner: Connection, peer: str, rules: Rules) -> None:
         self.is_closed = False
         self.resumable = inner.resumable
         self.detects_silence = inner.detects_silence
         self._inner = inner
         self._peer = peer
-        self._judge = judge
-        # The inner connection takes one sender at a time, and the courier is a second.
+        self._rules = rules
+        # The inner connection takes one sender at a time, and we may have two.
         self._sending = threading.Lock()
         self._changed = threading.Condition()
-        self._late: list[_Late] = []
+        self._late: list[_LateFrame] = []
         self._order = itertools.count()
         self._held: list[tuple[object, Frame]] = []
-        self._overtakable: _Late | None = None
-        self._courier: threading.Thread | None = None
+        self._overtakable: _LateFrame | None = None
+        self._late_sender: threading.Thread | None = None
 
     def send(self, frames: Sequence[Frame]) -> None:
-        if not self._judge.is_idle():
+        if not self._rules.is_idle():
             with self._changed:
                 frames = [sent for frame in frames for sent in self._apply(frame)]
         if frames:
@@ -73,7 +77,7 @@ class FaultyConnection(Connection):
                 self._inner.send(frames)
 
     def try_send(self, frame: Frame) -> bool:
-        if not (self._judge.is_idle() and self._sending.acquire(blocking=False)):
+        if not (self._rules.is_idle() and self._sending.acquire(blocking=False)):
             return False
         try:
             return self._inner.try_send(frame)
@@ -83,7 +87,7 @@ class FaultyConnection(Connection):
     def receive(self) -> Sequence[Frame]:
         while True:
             frames = self._inner.receive()
-            if not self._judge.is_cut_off(self._peer):
+            if not self._rules.is_cut_off(self._peer):
                 return frames
 
     def descriptor(self) -> int | None:
@@ -115,23 +119,23 @@ class FaultyConnection(Connection):
         with self._changed:
             held, self._held = self._held, []
             for rule, frame in held:
-                if self._judge.is_in_force(rule):
+                if self._rules.is_in_force(rule):
                     self._held.append((rule, frame))
                 else:
                     self._send_later(frame, 0)
 
     def _apply(self, frame: Frame) -> list[Frame]:
         """Return what to send now in place of `frame`."""
-        verdict = self._judge.verdict(frame.kind, self._peer)
-        if verdict is None:
+        decision = self._rules.decision(frame.kind, self._peer)
+        if decision is None:
             return [frame, *self._take_overtaken()]
-        match verdict.action:
+        match decision.action:
             case Action.DUPLICATE:
                 return [frame, frame, *self._take_overtaken()]
             case Action.DELAY:
-                self._send_later(self._copy(frame), verdict.seconds)
+                self._send_later(self._copy(frame), decision.seconds)
             case Action.HOLD:
-                self._held.append((verdict.rule, self._copy(frame)))
+                self._held.append((decision.rule, self._copy(frame)))
             case Action.REORDER:
                 if overtaken := self._take_overtaken():
                     return [frame, *overtaken]
@@ -148,22 +152,19 @@ class FaultyConnection(Connection):
         heapq.heapify(self._late)
         return [late.frame]
 
-    def _send_later(self, frame: Frame, seconds: float) -> _Late:
-        late = _Late(time.monotonic() + seconds, next(self._order), frame)
+    def _send_later(self, frame: Frame, seconds: float) -> _LateFrame:
+        late = _LateFrame(time.monotonic() + seconds, next(self._order), frame)
         heapq.heappush(self._late, late)
         self._changed.notify()
-        if self._courier is None:
-            self._courier = threading.Thread(
-                target=self._deliver, name="rpcbackends-faults", daemon=True
-            )
-            self._courier.start()
+        if self._late_sender is None:
+            self._late_sender = start_thread("faults", self._deliver)
         return late
 
     def _deliver(self) -> None:
         # The runtime learns of a broken connection from its own send or receive.
         with contextlib.suppress(OSError):
             while frame := self._next_due():
-                if not self._judge.is_cut_off(self._peer):
+                if not self._rules.is_cut_off(self._peer):
                     with self._sending:
                         self._inner.send([frame])
 
@@ -177,7 +178,7 @@ class FaultyConnection(Connection):
         return None
 
     def _copy(self, frame: Frame) -> Frame:
-        """The sender may reuse its own buffers once a resent frame has arrived."""
+        """Copy a frame, whose buffers the sender may reuse once a resend arrives."""
         return frame._replace(
             buffers=[
                 buffer if self.is_shared(buffer) else memoryview(bytearray(buffer))

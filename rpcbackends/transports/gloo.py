@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 from rpcbackends import _torch
 from rpcbackends._protocol import packets
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.buffers import pool, size_class
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Frame, Transport
@@ -54,17 +55,17 @@ _GREETING = b"rpcbackends-gloo"
 _NUMBER = struct.Struct("<H")
 
 
-def _read_exactly(link: socket.socket, size: int) -> bytes:
+def _read_exactly(control: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (piece := link.recv(size - len(data))):
+        if not (piece := control.recv(size - len(data))):
             raise ConnectionError("the peer hung up while pairing")
         data += piece
     return data
 
 
-def _read_number(link: socket.socket) -> int:
-    return _NUMBER.unpack(_read_exactly(link, _NUMBER.size))[0]
+def _read_number(control: socket.socket) -> int:
+    return _NUMBER.unpack(_read_exactly(control, _NUMBER.size))[0]
 
 
 def _listening_ports(host: str) -> set[int]:
@@ -78,10 +79,10 @@ def _listening_ports(host: str) -> set[int]:
     return ports
 
 
-def _stop_preempting(threads: Iterable[Path]) -> None:
+def _lower_priority(threads: Iterable[Path]) -> None:
     """Keep gloo's I/O thread from taking the core of a thread that holds its lock.
 
-    It spins on that lock, so each such turn would waste a whole time slice.
+    It spins on that lock, so each time would waste a whole time slice.
     """
     for thread in threads:
         with contextlib.suppress(OSError):  # only a hint, which a sandbox may refuse
@@ -93,15 +94,15 @@ def _stop_preempting(threads: Iterable[Path]) -> None:
 class _SocketStore(dist.Store):
     """Lets a pair swap gloo's addresses over a plain socket."""
 
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, control: socket.socket) -> None:
         super().__init__()
-        self._link = link
+        self._control = control
         self._values: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
         self._values[key] = value
         for field in (key.encode(), value):
-            self._link.sendall(_NUMBER.pack(len(field)) + field)
+            self._control.sendall(_NUMBER.pack(len(field)) + field)
 
     def get(self, key: str) -> bytes:
         while key not in self._values:
@@ -116,7 +117,7 @@ class _SocketStore(dist.Store):
             self.get(key)
 
     def _read_field(self) -> bytes:
-        return _read_exactly(self._link, _read_number(self._link))
+        return _read_exactly(self._control, _read_number(self._control))
 
 
 def _as_tensor(buffer: memoryview | bytearray) -> torch.Tensor:
@@ -131,7 +132,12 @@ def _spare_size(table: packets.Table) -> int:
     return 0
 
 
-class _Pair(Connection):
+class _GlooConnection(Connection):
+    """Packets over a gloo group of two ranks, for one sending and one receiving thread.
+
+    A packet is a head with the table of its frames, then one gloo message per buffer.
+    """
+
     label = "gloo"
 
     def __init__(self, group: dist.ProcessGroupGloo) -> None:
@@ -205,7 +211,7 @@ class _Pair(Connection):
         head = self._head
         arriving = self._post(self._head_tensors)
         if self._spare_size and self._spare is None:
-            spare = pool.allocate_patiently(self._spare_size)
+            spare = pool.allocate_or_wait(self._spare_size)
             self._spare = spare, self._post([_as_tensor(spare)], _SPARE_TAG)
             del spare
         arriving.wait(_FOREVER)
@@ -232,7 +238,7 @@ class _Pair(Connection):
             buffers = []
             for size in sizes:
                 if spare is None:
-                    buffers.append(pool.allocate_patiently(size))
+                    buffers.append(pool.allocate_or_wait(size))
                     works.append(self._post([_as_tensor(buffers[-1])]))
                 else:
                     buffers.append(spare[:size])
@@ -261,6 +267,8 @@ def _broken(error: RuntimeError) -> ConnectionError:
 
 
 class GlooTransport(Transport):
+    """Listens on a plain socket, over which each pair sets up its gloo group."""
+
     features = frozenset({Feature.FAILURE_DETECTION, Feature.DYNAMIC_MEMBERSHIP})
 
     def __init__(self) -> None:
@@ -273,26 +281,15 @@ class GlooTransport(Transport):
         self._pairing: dict[socket.socket, threading.Thread] = {}
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
-        def pair_and_accept(link: socket.socket) -> None:
+        def pair_and_accept(control: socket.socket) -> None:
             try:
-                accept(self._pair(link, rank=0))
+                accept(self._pair(control, rank=0))
             except OSError as error:
                 logger.warning("refused a connection: %s", error)
-            finally:
-                del self._pairing[link]
 
-        def on_socket(link: socket.socket) -> None:
-            thread = self._pairing[link] = threading.Thread(
-                target=pair_and_accept,
-                args=(link,),
-                name="rpcbackends-pairing",
-                daemon=True,
-            )
-            try:
-                thread.start()
-            except RuntimeError:
-                del self._pairing[link]
-                raise
+        def on_socket(control: socket.socket) -> None:
+            self._pairing = {s: t for s, t in self._pairing.items() if t.is_alive()}
+            self._pairing[control] = start_thread("pairing", pair_and_accept, control)
 
         if ipaddress.ip_address(endpoint.bind_host).is_unspecified:
             raise ValueError(
@@ -312,24 +309,24 @@ class GlooTransport(Transport):
         return join_address(endpoint.advertised_host, listener.getsockname()[1])
 
     def connect(self, address: str, timeout: float) -> Connection:
-        link = socket.create_connection(split_address(address), timeout)
-        return self._pair(link, rank=1)
+        control = socket.create_connection(split_address(address), timeout)
+        return self._pair(control, rank=1)
 
-    def _pair(self, link: socket.socket, rank: int) -> Connection:
-        with link:
-            link.settimeout(_PAIRING_TIMEOUT.total_seconds())
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.sendall(_GREETING + _NUMBER.pack(self._gloo_port))
-            if _read_exactly(link, len(_GREETING)) != _GREETING:
+    def _pair(self, control: socket.socket, rank: int) -> Connection:
+        with control:
+            control.settimeout(_PAIRING_TIMEOUT.total_seconds())
+            control.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            control.sendall(_GREETING + _NUMBER.pack(self._gloo_port))
+            if _read_exactly(control, len(_GREETING)) != _GREETING:
                 raise packets.ProtocolError("that is no process_group worker")
-            self._remote.add((link.getpeername()[0], _read_number(link)))
-            store = _SocketStore(link)
+            self._remote.add((control.getpeername()[0], _read_number(control)))
+            store = _SocketStore(control)
             try:
                 group = _torch.gloo_pair(store, rank, self._device, _PAIRING_TIMEOUT)
             except RuntimeError as error:
                 raise _broken(error) from None
-        _stop_preempting(self._new_threads)
-        return _Pair(group)
+        _lower_priority(self._new_threads)
+        return _GlooConnection(group)
 
     def disown(self) -> None:
         disown_sockets(self._local, self._remote)
@@ -337,7 +334,7 @@ class GlooTransport(Transport):
     def close(self) -> None:
         if self._acceptor is not None:
             self._acceptor.close()
-        for link, thread in list(self._pairing.items()):
-            hang_up(link)
+        for control, thread in list(self._pairing.items()):
+            hang_up(control)
             thread.join(timeout=1)
         self._device = self._acceptor = None

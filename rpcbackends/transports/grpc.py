@@ -1,4 +1,9 @@
-"""The `grpc` backend: each connection is one two-way stream of proto/link.proto."""
+"""The `grpc` backend: each connection is one two-way stream of proto/link.proto.
+
+gRPC pulls messages from an iterator, where a connection is told to send. So `send`
+queues frames, and blocks while an earlier batch is still queued. gRPC's own pings
+detect a silent peer.
+"""
 
 import concurrent.futures
 import errno
@@ -12,6 +17,7 @@ from typing import Any
 import grpc
 
 from rpcbackends._protocol import packets
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._tls import Tls, read_pem, tls_context
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends._wire.generated import link_pb2
@@ -68,7 +74,7 @@ _CHANNEL_OPTIONS = [
 _started_in: int | None = None  # the process that first made a gRPC object
 
 
-class _Stream(Connection):
+class _GrpcConnection(Connection):
     """Either end of an Exchange call. A thread of gRPC's drains `outgoing`."""
 
     label = "grpc"
@@ -78,7 +84,7 @@ class _Stream(Connection):
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Frame | list[Frame] | None] = queue.SimpleQueue()
-        self._room = threading.Lock()  # held while a batch from `send` is in the queue
+        self._batch_slot = threading.Lock()  # held while a batch is in the queue
         self._closed = False
         self._incoming: Iterator[bytes] = iter(())
         self._cancel: Callable[[], Any] = lambda: None
@@ -105,13 +111,13 @@ class _Stream(Connection):
                 frames.append(queued)
                 size += len(queued.header) + sum(map(len, queued.buffers))
             else:
-                self._make_room()
+                self._free_batch_slot()
                 return frames + queued
         return frames
 
-    def _make_room(self) -> None:
+    def _free_batch_slot(self) -> None:
         try:
-            self._room.release()
+            self._batch_slot.release()
         except RuntimeError:
             return  # `close` came first
 
@@ -119,7 +125,7 @@ class _Stream(Connection):
         if not frames:
             return
         if not self._closed:
-            self._room.acquire()
+            self._batch_slot.acquire()
         if self._closed:
             raise ConnectionError("the gRPC stream is closed")
         self._queue.put(list(frames))
@@ -141,7 +147,7 @@ class _Stream(Connection):
     def close(self) -> None:
         self._closed = True
         self._queue.put(None)
-        self._make_room()
+        self._free_batch_slot()
         self._cancel()
 
 
@@ -153,7 +159,7 @@ def _connection_error(error: grpc.RpcError) -> ConnectionError:
 
 
 class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
-    """The standard pool's threads would hold up exit, and refuse work during it."""
+    """Runs each stream on a daemon thread: a pool's threads would hold up exit."""
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -162,7 +168,7 @@ class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
             future.set_result(fn(*args, **kwargs))
 
         try:
-            threading.Thread(target=run, name="rpcbackends-grpc", daemon=True).start()
+            start_thread("grpc", run)
         except (RuntimeError, MemoryError) as error:  # it would end the server's thread
             logger.warning("cannot take a connection: %s", error)
             future.set_exception(error)
@@ -207,13 +213,13 @@ class GrpcTransport(Transport):
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         keep_freed_memory_warm()
         self._server: grpc.Server | None = None
-        self._places: set[tuple[str, int]] = set()  # ours, and those that we dialled
+        self._addresses: set[tuple[str, int]] = set()  # ours, and those that we dialled
         self._channel_options: list[tuple[str, Any]] = []
         self._channel_credentials: grpc.ChannelCredentials | None = None
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
         def exchange(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
-            stream = _Stream()
+            stream = _GrpcConnection()
             stream.attach(requests, context.cancel)
             accept(stream)
             return stream.outgoing()
@@ -247,27 +253,27 @@ class GrpcTransport(Transport):
                 continue
             server.start()
             self._server = server
-            self._places.add((endpoint.bind_host, port))
+            self._addresses.add((endpoint.bind_host, port))
             return join_address(endpoint.advertised_host, port)
         raise no_free_port(endpoint)
 
     def connect(self, address: str, timeout: float) -> Connection:
         # A failure to connect shows at the first `receive`, in the handshake.
         host, port = split_address(address)
-        for *_, place in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-            self._places.add((str(place[0]), port))
+        for *_, target in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            self._addresses.add((str(target[0]), port))
         options, credentials = self._channel_options, self._channel_credentials
         if credentials is None:
             channel = grpc.insecure_channel(address, options)
         else:
             channel = grpc.secure_channel(address, credentials, options)
-        stream = _Stream()
+        stream = _GrpcConnection()
         method: Any = channel.stream_stream(f"/{_SERVICE.full_name}/{_METHOD.name}")
         stream.attach(method(stream.outgoing()), channel.close)
         return stream
 
     def disown(self) -> None:
-        disown_sockets(self._places, self._places)
+        disown_sockets(self._addresses, self._addresses)
 
     def close(self) -> None:
         server, self._server = self._server, None

@@ -28,21 +28,26 @@ logger = RuntimeLogger(__name__)
 
 
 class HybridTransport(Transport):
+    """A Unix listener, and a transport for other hosts that starts on first need.
+
+    Its address is `NAME@HOST:PORT`, and either half may be empty.
+    """
+
     features = frozenset(Feature)
 
     def __init__(self) -> None:
         self._memory = SharedMemory()
         self._acceptor: Acceptor | None = None
-        self._far: Transport | None = None
-        self._starting_far = threading.Lock()
-        self._far_address = ""
+        self._network: Transport | None = None
+        self._starting_network = threading.Lock()
+        self._network_address = ""
         self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
         self._names: set[bytes] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
         def on_socket(connected: socket.socket) -> None:
             if is_same_user(connected):
-                accept(self._near(connected, server_side=True))
+                accept(self._local_connection(connected, server_side=True))
             else:
                 logger.warning("refused a connection: it is another user's")
                 connected.close()
@@ -50,7 +55,7 @@ class HybridTransport(Transport):
         self._endpoint, self._accept = endpoint, accept
         if (tls := endpoint.tls) is not None:
             self._tls = {s: tls_context(tls, server_side=s) for s in (True, False)}
-        name = far_address = ""
+        name = network_address = ""
         if sys.platform == "linux":
             name = f"rpcbackends-{secrets.token_hex(12)}"
             listener = socket.socket(socket.AF_UNIX)
@@ -60,12 +65,12 @@ class HybridTransport(Transport):
             self._memory.start()
             self._acceptor = Acceptor(listener, on_socket)
         # A group on one host opens no port, which other users could dial.
-        if not name or _expects_far_peers(endpoint):
-            far_address = self._far_transport()[1]
-        return f"{name}@{far_address}"
+        if not name or _expects_other_hosts(endpoint):
+            network_address = self._network_transport()[1]
+        return f"{name}@{network_address}"
 
     def connect(self, address: str, timeout: float) -> Connection:
-        name, _, far_address = address.rpartition("@")
+        name, _, network_address = address.rpartition("@")
         problem = "it is not on this host, or has ended"
         if name and self._acceptor is not None:
             connected = socket.socket(socket.AF_UNIX)
@@ -73,39 +78,43 @@ class HybridTransport(Transport):
             if connected.connect_ex(f"\0{name}") == 0:
                 if is_same_user(connected):
                     self._names.add(connected.getpeername())
-                    return self._near(connected, server_side=False)
+                    return self._local_connection(connected, server_side=False)
                 problem = "another user runs it, so use the tcp backend"
             connected.close()
-        if not far_address:
+        if not network_address:
             raise ConnectionRefusedError(f"cannot reach {address}: {problem}")
-        return self._far_transport()[0].connect(far_address, timeout)
+        return self._network_transport()[0].connect(network_address, timeout)
 
-    def _near(self, connected: socket.socket, *, server_side: bool) -> Connection:
+    def _local_connection(
+        self, connected: socket.socket, *, server_side: bool
+    ) -> Connection:
         if self._tls:
             return CertifiedConnection(connected, self._memory, self._tls[server_side])
         return UnixConnection(connected, self._memory)
 
-    def _far_transport(self) -> tuple[Transport, str]:
-        with self._starting_far:
-            if self._far is None:
-                self._far = built_in_transport(self._endpoint.between_hosts)()
-                self._far_address = self._far.listen(self._endpoint, self._accept)
-            return self._far, self._far_address
+    def _network_transport(self) -> tuple[Transport, str]:
+        with self._starting_network:
+            if self._network is None:
+                self._network = built_in_transport(self._endpoint.between_hosts)()
+                self._network_address = self._network.listen(
+                    self._endpoint, self._accept
+                )
+            return self._network, self._network_address
 
     def close(self) -> None:
-        for part in self._acceptor, self._far:
+        for part in self._acceptor, self._network:
             if part is not None:
                 part.close()
-        self._acceptor = self._far = None
+        self._acceptor = self._network = None
         self._memory.close()
 
     def disown(self) -> None:
         disown_sockets(self._names, self._names)
-        if self._far is not None:
-            self._far.disown()
+        if self._network is not None:
+            self._network.disown()
 
 
-def _expects_far_peers(endpoint: Endpoint) -> bool:
+def _expects_other_hosts(endpoint: Endpoint) -> bool:
     return (
         not ipaddress.ip_address(endpoint.bind_host).is_loopback
         or endpoint.advertised_host != endpoint.bind_host

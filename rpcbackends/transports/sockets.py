@@ -4,11 +4,11 @@ import contextlib
 import errno
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Endpoint
 
@@ -74,10 +74,10 @@ def open_sockets() -> Iterator[socket.SocketType]:
 
 
 def disown_sockets(local: Collection[Any], remote: Collection[Any]) -> None:
-    """In a forked child, let go of the sockets bound or connected to these places.
+    """In a forked child, let go of the sockets bound or connected to these addresses.
 
-    A place is a Unix socket's name or a TCP socket's `(host, port)`: gRPC and gloo do
-    not say which descriptors are theirs. Each is replaced, not closed, so that no
+    An address is a Unix socket's name or a TCP socket's `(host, port)`: gRPC and gloo
+    do not say which descriptors are theirs. Each is replaced, not closed, so that no
     stale owner can touch a file that reuses its number.
     """
     with open(os.devnull) as nothing:
@@ -89,11 +89,11 @@ def disown_sockets(local: Collection[Any], remote: Collection[Any]) -> None:
                     os.dup2(nothing.fileno(), found.fileno(), inheritable=False)
 
 
-def _is_at(address: Any, places: Collection[Any]) -> bool:
+def _is_at(address: Any, addresses: Collection[Any]) -> bool:
     if not isinstance(address, tuple):
-        return address in places
+        return address in addresses
     host, port = str(address[0]).removeprefix("::ffff:"), address[1]
-    return any((name, port) in places for name in (host, "0.0.0.0", "::"))
+    return any((name, port) in addresses for name in (host, "0.0.0.0", "::"))
 
 
 class Acceptor:
@@ -106,10 +106,7 @@ class Acceptor:
         self._listener = listener
         self._on_socket = on_socket
         self._closed = False
-        self._thread = threading.Thread(
-            target=self._run, name="rpcbackends-accept", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("accept", self._run)
 
     def close(self) -> None:
         self._closed = True

@@ -78,7 +78,7 @@ VARIANTS = [
     Variant(
         "repeated_frame_is_delivered_again",
         "faults",
-        "_protocol/link.py:Link._on_any_frame",
+        "_protocol/link.py:Link._receive_in_order",
         old="number < lane.expected",
         new="number < lane.expected and (index == BULK or not due.append(message))",
     ),
@@ -99,7 +99,7 @@ VARIANTS = [
     Variant(
         "gloo_sends_blank_buffers",
         "values",
-        "transports/gloo.py:_Pair._start_sending",
+        "transports/gloo.py:_GlooConnection._start_sending",
         old="bytearray(b) if b.readonly else b",
         new="bytearray(len(b))",
         backend="process_group",
@@ -301,7 +301,7 @@ VARIANTS = [
     Variant(
         "dead_holder_keeps_its_rrefs",
         "node_failure",
-        "_protocol/ledger.py:Ledger._settle",
+        "_protocol/ledger.py:Ledger._drop_holds_of_the_dead",
         old="w not in dead",
         new="True",
     ),

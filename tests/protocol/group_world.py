@@ -44,10 +44,11 @@ class Worker:
     def on_known(self, member):
         self.ledger.joined(member.incarnation)
 
-    def let_hear(self, worker):
-        pass  # a hang-up must be safe even if it loses the verdict
+    def on_dropping(self, worker, why):
+        pass
 
-    def on_lost(self, worker, why):
+    def on_lost(self, worker, why, flush):
+        # No flush: a hang-up must be safe even if it loses the verdict.
         self.world.network.hang_up(self.id, worker)
         self.world.unnoticed.append((worker, self.id))
         self.to_forget.append(worker)

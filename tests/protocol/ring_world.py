@@ -44,10 +44,11 @@ class Worker:
         self.live[member.incarnation] = None
         self.ledger.joined(member.incarnation)
 
-    def let_hear(self, worker):
-        pass  # a hang-up must be safe even if it loses the verdict
+    def on_dropping(self, worker, why):
+        pass
 
-    def on_lost(self, worker, why):
+    def on_lost(self, worker, why, flush):
+        # No flush: a hang-up must be safe even if it loses the verdict.
         self.world.hang_up(self, self.world.workers[worker])
         self.world.later(self, lambda: self.forget(worker))
 

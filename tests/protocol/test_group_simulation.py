@@ -44,10 +44,12 @@ def test_the_simulation_catches_a_roster_that_ignores_news(ignored):
 def test_a_worker_that_is_out_passes_the_verdict_on_before_it_hangs_up():
     judge, junior, third = World(0, dynamic=False, cuts=False).workers[:3]
     losses = []
-    third.on_lost = lambda worker, why: losses.append((worker, why))
+    third.on_lost = lambda worker, why, flush: losses.append((worker, why))
     junior.send = lambda to, news: to == third.id and third.roster.receive(
         junior.id, news
     )
-    junior.on_lost = lambda worker, why: third.roster.lose(junior.id, "it hung up")
+    junior.on_lost = lambda worker, why, flush: third.roster.lose(
+        junior.id, "it hung up"
+    )
     junior.roster.receive(judge.id, Out(junior.id, "the verdict"))
     assert losses == [(junior.id, "the verdict")]

@@ -145,9 +145,9 @@ def test_a_value_is_kept_exactly_while_someone_holds_it(batch, deaths):
 class LedgerThatTrustsADeath(Ledger):
     """Releases a dead worker's holds without asking what it had passed on."""
 
-    def _settle(self):
-        self._awaited.clear()
-        super()._settle()
+    def _drop_holds_of_the_dead(self):
+        self._reports_awaited.clear()
+        super()._drop_holds_of_the_dead()
 
 
 def test_the_simulation_catches_a_ledger_that_skips_the_audit():

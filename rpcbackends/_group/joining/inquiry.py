@@ -33,7 +33,7 @@ def local_addresses() -> list[str]:
     return sorted({f"{name}@" for name in re.findall(r"@(rpcbackends-\w+)", text)})
 
 
-class Inquirer:
+class StatusClient:
     """Asks workers for their status, with the credentials that a peer would need."""
 
     def __init__(

@@ -32,7 +32,9 @@ _MIXED_GROUP = (
 )
 
 
-class Record(NamedTuple):
+class WorkerRecord(NamedTuple):
+    """What a worker writes of itself in the store."""
+
     name: str
     rank: int
     id: int
@@ -51,14 +53,14 @@ class Record(NamedTuple):
         return json.dumps(self._asdict())
 
     @classmethod
-    def decode(cls, data: bytes) -> "Record":
+    def decode(cls, data: bytes) -> "WorkerRecord":
         try:
             fields = json.loads(data)
             return cls(*(fields[name] for name in cls._fields))
         except (ValueError, KeyError, TypeError) as error:
             raise RpcError("the store holds a record that is no worker's") from error
 
-    def check_compatible(self, other: "Record") -> None:
+    def check_compatible(self, other: "WorkerRecord") -> None:
         for setting in ("backend", "version"):
             if (ours := getattr(self, setting)) != (theirs := getattr(other, setting)):
                 raise RpcError(
@@ -107,11 +109,17 @@ def name_ranks(ranks: Any) -> str:
 
 
 class Rendezvous:
-    def __init__(self, point: StoreAddress, deadline: StartupDeadline) -> None:
-        self._point = point
+    """One worker's use of the store, on the thread in `init_rpc`.
+
+    A fixed group calls `gather` and then `exchange`; a dynamic one calls `register`. It
+    polls, as torch's own waits ignore Ctrl-C, and every wait ends at the deadline.
+    """
+
+    def __init__(self, location: StoreAddress, deadline: StartupDeadline) -> None:
+        self._location = location
         self._deadline = deadline
         self._store: Any = None
-        self._missing = set(range(point.world_size or 0)) - {point.rank}
+        self._missing = set(range(location.world_size or 0)) - {location.rank}
         self._digest = ""
 
     def close(self) -> None:
@@ -119,17 +127,17 @@ class Rendezvous:
 
     def _awaited(self) -> str:
         if self._store is not None:
-            return f"{name_ranks(self._missing)} to join at {self._point}"
+            return f"{name_ranks(self._missing)} to join at {self._location}"
         absent = f" ({name_ranks(self._missing)} did not join)" if self._missing else ""
-        return f"rank 0 to serve the rendezvous at {self._point}{absent}"
+        return f"rank 0 to serve the rendezvous at {self._location}{absent}"
 
-    def gather(self, mine: Record) -> list[Record]:
+    def gather(self, mine: WorkerRecord) -> list[WorkerRecord]:
         """Return the record of every rank of a fixed group."""
-        records: dict[int, Record] = {}
+        records: dict[int, WorkerRecord] = {}
         for _ in self._deadline.attempts(self._awaited):
             try:
                 if self._store is None:
-                    if (store := self._point.open()) is None:
+                    if (store := self._location.open()) is None:
                         continue
                     self._store, records, self._digest = store, {}, ""
                     del store
@@ -141,16 +149,17 @@ class Rendezvous:
                 self._store = None
         return [records[rank] for rank in sorted(records)]
 
-    def _agree(self, mine: Record, records: dict[int, Record]) -> bool:
+    def _agree(self, mine: WorkerRecord, records: dict[int, WorkerRecord]) -> bool:
+        """Read the records once, and say whether every rank has seen the same ones."""
         store, ranks = self._store, range(mine.world_size or 0)
         present = [r for r in ranks if r in records or store.check([f"rank/{r}"])]
         found = store.multi_get([f"rank/{rank}" for rank in present])
-        for rank, record in zip(present, map(Record.decode, found), strict=True):
+        for rank, record in zip(present, map(WorkerRecord.decode, found), strict=True):
             if record.world_size != mine.world_size and record != records.get(rank):
                 # It may be stale, so the conflict counts only if it answers.
                 store.set(f"conflict/{record.id}", mine.encode())
             records[rank] = record
-        self._check_own_place(mine, records[mine.rank])
+        self._check_own_record(mine, records[mine.rank])
         self._missing = set(ranks) - records.keys()
         if self._missing:
             return False
@@ -162,24 +171,24 @@ class Rendezvous:
         self._missing = {rank for rank in ranks if views.get(rank) != digest}
         return not self._missing
 
-    def _check_own_place(self, mine: Record, stored: Record) -> None:
+    def _check_own_record(self, mine: WorkerRecord, stored: WorkerRecord) -> None:
         if stored != mine:
             raise RpcError(
                 f"rank {mine.rank} is not unique: {stored.name!r} also claims it"
             )
         if self._store.check([key := f"conflict/{mine.id}"]):
-            self._raise_conflict(mine, Record.decode(self._store.get(key)))
+            self._raise_conflict(mine, WorkerRecord.decode(self._store.get(key)))
 
     def _read_each(self, prefix: str) -> dict[int, str]:
-        keys = {r: f"{prefix}/{r}" for r in range(self._point.world_size or 0)}
+        keys = {r: f"{prefix}/{r}" for r in range(self._location.world_size or 0)}
         if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
         values = self._store.multi_get(list(keys.values())) if keys else []
         return {rank: value.decode() for rank, value in zip(keys, values, strict=True)}
 
-    def _raise_conflict(self, mine: Record, other: Record) -> None:
+    def _raise_conflict(self, mine: WorkerRecord, other: WorkerRecord) -> None:
         self._store.set(f"conflict/{other.id}", mine.encode())
-        if self._point.is_host:
+        if self._location.is_host:
             time.sleep(0.5)  # the store ends with us, and the other must read that
         mixed = None in (mine.world_size, other.world_size)
         raise RpcError(
@@ -188,7 +197,7 @@ class Rendezvous:
             f"{other.name} has {other.world_size}"
         )
 
-    def exchange(self, mine: Record, listen: Callable[[], str]) -> list[str]:
+    def exchange(self, mine: WorkerRecord, listen: Callable[[], str]) -> list[str]:
         """Return what `listen` gives on each rank. If it fails on one, all raise."""
         ranks = range(mine.world_size or 0)
         with self._reaching_the_store():
@@ -196,13 +205,13 @@ class Rendezvous:
                 self._announce({"address": listen()})
             except Exception as error:
                 self._announce({"error": f"{mine.name}: {error}"})
-                self._linger()
+                self._wait_until_all_are_told()
                 raise
             for _ in self._deadline.attempts(self._awaited):
                 answers = self._read_answers()
                 for answer in answers.values():
                     if "error" in answer:
-                        self._linger()
+                        self._wait_until_all_are_told()
                         raise RpcError(f"the group cannot start. {answer['error']}")
                 self._missing = set(ranks) - answers.keys()
                 if not self._missing:
@@ -210,7 +219,7 @@ class Rendezvous:
         return [answers[rank]["address"] for rank in ranks]
 
     def _announce(self, answer: dict[str, str]) -> None:
-        self._store.set(f"{self._digest}/{self._point.rank}", json.dumps(answer))
+        self._store.set(f"{self._digest}/{self._location.rank}", json.dumps(answer))
 
     def _read_answers(self) -> dict[int, dict[str, str]]:
         return {r: json.loads(a) for r, a in self._read_each(self._digest).items()}
@@ -232,24 +241,26 @@ class Rendezvous:
         try:
             yield
         except dist.DistError as error:
-            raise RpcError(f"lost the rendezvous at {self._point}: {error}") from None
+            raise RpcError(
+                f"lost the rendezvous at {self._location}: {error}"
+            ) from None
 
-    def _linger(self) -> None:
+    def _wait_until_all_are_told(self) -> None:
         """Keep our store up until the others have read why the start failed."""
         key, deadline = f"{self._digest}/told", time.monotonic() + _LINGER_SECONDS
         told = self._store.add(key, 1)
-        while self._point.is_host and told < (self._point.world_size or 0):
+        while self._location.is_host and told < (self._location.world_size or 0):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.01)
             told = self._store.add(key, 0)
 
-    def enlist(
+    def register(
         self,
-        mine: Record,
-        vet: Callable[[Record], None],
-        claim: Callable[[list[Record]], None],
-    ) -> list[Record]:
+        mine: WorkerRecord,
+        vet: Callable[[WorkerRecord], None],
+        claim: Callable[[list[WorkerRecord]], None],
+    ) -> list[WorkerRecord]:
         """Add our record to a dynamic group's, and return all earlier ones.
 
         `vet` sees each of those, and `claim` all, before ours is written. Either may
@@ -257,27 +268,29 @@ class Rendezvous:
         """
         for _ in self._deadline.attempts(self._awaited):
             try:
-                self._store = self._store or self._point.open()
+                self._store = self._store or self._location.open()
                 if self._store is not None:
                     break
             except dist.DistError as error:
                 logger.info("lost the rendezvous, and will try again: %s", error)
-        earlier: list[Record] = []
+        earlier: list[WorkerRecord] = []
         with self._reaching_the_store():
             if self._store.check(["rank/0"]):  # or we would form a second group
-                self._raise_conflict(mine, Record.decode(self._store.get("rank/0")))
+                self._raise_conflict(
+                    mine, WorkerRecord.decode(self._store.get("rank/0"))
+                )
             for slot in itertools.count():
                 if not self._store.check([key := f"member/{slot}"]):
                     claim(earlier)
                 found = self._store.compare_set(key, "", mine.encode())
-                if (record := Record.decode(found)) == mine:
+                if (record := WorkerRecord.decode(found)) == mine:
                     break
                 vet(record)
                 earlier.append(record)
         return earlier
 
 
-def check_records(mine: Record, records: list[Record]) -> None:
+def check_records(mine: WorkerRecord, records: list[WorkerRecord]) -> None:
     ranks_by_name = collections.defaultdict(list)
     for record in records:
         mine.check_compatible(record)

@@ -1,4 +1,13 @@
-"""Joining a group: meet at the store, listen, then connect to every member."""
+"""Joining a group: meet at the store, listen, then connect to every member.
+
+In a fixed group all must start, or none. The ranks swap records, so that each can tell
+which address the others can reach, then listen and swap addresses. Each dials the lower
+ranks (in a ring, its neighbours), and `Ready` says that it has connected to all.
+
+In a dynamic group, a worker listens first, adds its record, and dials every earlier
+one. The store also lists workers that have left. Only a refused connection proves that,
+so a joiner that reaches nobody fails rather than start a second group.
+"""
 
 import contextlib
 import dataclasses
@@ -14,9 +23,9 @@ from rpcbackends._group.group import Group
 from rpcbackends._group.joining import addresses
 from rpcbackends._group.joining.relayed import RelayedRendezvous
 from rpcbackends._group.joining.rendezvous import (
-    Record,
     Rendezvous,
     StartupDeadline,
+    WorkerRecord,
     check_records,
     name_ranks,
 )
@@ -43,18 +52,18 @@ _TLS_FAILURE = re.compile(
     r"ssl|tls|certificate|verification|socket closed|end of tcp|reset|broken pipe", re.I
 )
 _LEAVING_SECONDS = 3.0  # from a worker's last handshake until it stops listening
-_HIDDEN = (
+_ONLY_ON_LOOPBACK = (
     "it is on another host and listens only on loopback: start it with "
     "RPCBACKENDS_INTERFACE or the option bind_host"
 )
 
 
-def _to_do(ranks: list[int], what: str) -> str:
+def _describe_wait(ranks: list[int], what: str) -> str:
     return f"{name_ranks(ranks)} to {what}" if ranks else ""
 
 
 @contextlib.contextmanager
-def _naming(record: Record) -> Iterator[None]:
+def _naming_refusal(record: WorkerRecord) -> Iterator[None]:
     try:
         yield
     except AuthenticationError as error:
@@ -62,13 +71,15 @@ def _naming(record: Record) -> Iterator[None]:
 
 
 class Startup:
+    """Joins one worker to its group, on the thread in `init_rpc`, or raises."""
+
     def __init__(
         self,
         directory: Directory,
         group: Group,
         router: Router,
         connector: Connector,
-        point: StoreAddress,
+        location: StoreAddress,
         backend: str,
         options: RpcBackendOptions,
     ) -> None:
@@ -78,26 +89,30 @@ class Startup:
         self._connector = connector
         self._options = options
         self._ready: set[int] = set()  # the peers that have connected to everyone
-        self._unreached: dict[Record, OSError] = {}
+        self._unreached: dict[WorkerRecord, OSError] = {}
         router.route(Ready, self._on_ready)
         if not may_listen_anywhere(options):
-            point = dataclasses.replace(point, has_far_side=False)
-        self._point = point
-        self._deadline = StartupDeadline(options.init_timeout, point.world_size)
+            location = dataclasses.replace(location, has_far_side=False)
+        self._location = location
+        self._deadline = StartupDeadline(options.init_timeout, location.world_size)
         kind = RelayedRendezvous if group.is_ring else Rendezvous
-        self._rendezvous = kind(point, self._deadline)
+        self._rendezvous = kind(location, self._deadline)
         self._configured_host = addresses.configured_host(options)
-        route = addresses.route_to(point.host or addresses.LOOPBACK)
+        route = addresses.route_to(location.host or addresses.LOOPBACK)
         # Checked now, so that a mistake does not first wait for the others.
         if not addresses.is_loopback(host := self._configured_host or route):
             choose_secret(options, host)
         if backend == "hybrid" and options.between_hosts != "tcp":
             # In the backend's name, on which all must agree.
             backend += f" (with between_hosts={options.between_hosts})"
-        if options.tls is not None and point.world_size is not None:
+        if options.tls is not None and location.world_size is not None:
             backend += " (with TLS)"  # a dynamic group's records may be stale
-        self._record = Record(
-            *group.me, point.world_size, backend, addresses.loopback_identity(), route
+        self._record = WorkerRecord(
+            *group.me,
+            location.world_size,
+            backend,
+            addresses.loopback_identity(),
+            route,
         )
 
     def close(self) -> None:
@@ -105,7 +120,7 @@ class Startup:
 
     def join(self) -> None:
         """Return when this worker can call every other, and has begun to serve."""
-        if self._point.world_size is None:
+        if self._location.world_size is None:
             self._join_dynamic_group()
         else:
             self._join_fixed_group()
@@ -138,15 +153,19 @@ class Startup:
             peers = list(group.live.items())
             return [peer.member.rank for id, peer in peers if id not in self._ready]
 
-        self._wait_for(lambda: _to_do(absent(), "connect"), self._hear_of_failures)
+        self._wait_for(
+            lambda: _describe_wait(absent(), "connect"), self._raise_reported_failure
+        )
         # Nobody is ready until the store is closed, so its address is free for reuse
         # by the time that any `init_rpc` returns.
         self._rendezvous.close()
         for worker in list(group.live):
             self._router.tell(worker, Ready())
-        self._wait_for(lambda: _to_do(unready(), "finish connecting"))
+        self._wait_for(lambda: _describe_wait(unready(), "finish connecting"))
 
-    def _join_ring(self, records: list[Record], rendezvous: RelayedRendezvous) -> None:
+    def _join_ring(
+        self, records: list[WorkerRecord], rendezvous: RelayedRendezvous
+    ) -> None:
         group, rank = self._group, self._record.rank
         self._connector.dial_on_demand({r.id: r.address for r in records})
         for record in records[:rank]:
@@ -169,24 +188,26 @@ class Startup:
 
         self._wait_for(awaited)
 
-    def _await_the_ring(self, last: Record, rendezvous: RelayedRendezvous) -> None:
+    def _await_the_ring(
+        self, last: WorkerRecord, rendezvous: RelayedRendezvous
+    ) -> None:
         # Every other rank is dialled by the next, and any may be called later.
         with self._dialling(last) as timeout:
             place = last.member, last.address
             self._connector.dial(*place, "check", timeout).connection.close()
         rendezvous.report_connected()
         for _ in self._deadline.attempts(
-            lambda: _to_do(rendezvous.unconnected(), "connect")
+            lambda: _describe_wait(rendezvous.unconnected(), "connect")
         ):
             self._raise_if_any_is_lost()
-            self._hear_of_failures()
+            self._raise_reported_failure()
             if not rendezvous.count_unconnected():
                 break
         rendezvous.close()
         self._on_ready(self._group.me, Ready(), None)
 
-    def _hear_of_failures(self) -> None:
-        """Rank 0 keeps the store until all are connected, and its failure spreads."""
+    def _raise_reported_failure(self) -> None:
+        """On rank 0, which keeps the store open, raise if a rank could not connect."""
         if self._record.rank == 0:
             self._rendezvous.raise_if_any_failed()
 
@@ -206,7 +227,7 @@ class Startup:
         mine = self._record._replace(address=address, route=self._reachable_host([]))
         is_admissible = False
 
-        def vet(record: Record) -> None:
+        def vet(record: WorkerRecord) -> None:
             # All before our own record is written, so that a refusal leaves no trace.
             nonlocal is_admissible
             mine.check_compatible(record)
@@ -216,28 +237,30 @@ class Startup:
                 taken = f"name {mine.name!r}" if record.name == mine.name else "rank"
                 raise RpcError(f"the {taken} is not unique: {record.member} has it")
 
-        def claim(earlier: list[Record]) -> None:
+        def claim(earlier: list[WorkerRecord]) -> None:
             if not is_admissible:
                 self._raise_if_any_may_be_alive()
-            group.update(lambda roster: setattr(roster, "seniority", len(earlier)))
+            group.update(lambda roster: roster.set_seniority(len(earlier)))
 
-        earlier = self._rendezvous.enlist(mine, vet, claim)
-        if not self._point.is_host:
+        earlier = self._rendezvous.register(mine, vet, claim)
+        if not self._location.is_host:
             self._rendezvous.close()
         self._connect_to_survivors(earlier)
         self._wait_for(lambda: "" if group.is_settled() else "the others' views")
         if group.why_expelled is not None:
-            problems = [str(self._unreachable(*item)) for item in self._doubtful()]
+            problems = [
+                str(self._unreachable(*item)) for item in self._possibly_alive()
+            ]
             raise WorkerLostError("; ".join([group.why_expelled, *problems]))
 
-    def _connect_to_survivors(self, records: list[Record]) -> None:
-        """The store also lists those who have left, and only a refusal proves that."""
+    def _connect_to_survivors(self, records: list[WorkerRecord]) -> None:
+        """Dial every earlier worker, and tell the roster which did not answer."""
         group = self._group
         for seniority, record in enumerate(records):
             if record in self._unreached or group.is_lost(record.id):
                 continue
             try:
-                with _naming(record):
+                with _naming_refusal(record):
                     self._connector.join(
                         record.member, seniority, record.address, self._dial_timeout()
                     )
@@ -245,7 +268,7 @@ class Startup:
                 self._note_unreached(record, error)
         if not group.live:
             self._raise_if_any_may_be_alive()
-        for record, problem in self._doubtful():
+        for record, problem in self._possibly_alive():
             logger.warning("joining without %s: %s", record.name, problem)
 
         def conclude(roster: Roster) -> None:
@@ -255,13 +278,13 @@ class Startup:
 
         group.update(conclude)
 
-    def _note_unreached(self, record: Record, error: OSError) -> None:
-        """One that breaks a handshake off may be leaving, and then soon refuses."""
+    def _note_unreached(self, record: WorkerRecord, error: OSError) -> None:
+        """Record a failed dial. If it broke off, the worker may be leaving: redial."""
         is_answer = isinstance(error, ConnectionRefusedError | ProtocolError)
-        # The latter is how a socket that was reset refuses to name its peer.
+        # ENOTCONN is how a socket that was reset refuses to name its peer.
         is_broken = isinstance(error, ConnectionError) or error.errno == errno.ENOTCONN
         # A wrong certificate can look the same, and must not cost a wait for each.
-        is_first = not any(self._doubtful())
+        is_first = not any(self._possibly_alive())
         self._unreached[record] = error
         if is_broken and is_first and not is_answer:
             seconds = min(self._deadline.remaining, _LEAVING_SECONDS)
@@ -269,7 +292,7 @@ class Startup:
             if refusal := self._connector.await_refusal(*place, seconds):
                 self._unreached[record] = refusal
 
-    def _doubtful(self) -> Iterator[tuple[Record, OSError]]:
+    def _possibly_alive(self) -> Iterator[tuple[WorkerRecord, OSError]]:
         """Yield the workers that we cannot reach, nor prove to be gone."""
         mine = self._record
         for record, error in self._unreached.items():
@@ -280,18 +303,18 @@ class Startup:
             elif record.loopback != mine.loopback and addresses.is_loopback(
                 record.route
             ):
-                yield record, OSError(_HIDDEN)
+                yield record, OSError(_ONLY_ON_LOOPBACK)
 
     def _raise_if_any_may_be_alive(self) -> None:
-        for record, problem in self._doubtful():  # we would form a second group
+        for record, problem in self._possibly_alive():  # we would form a second group
             raise self._unreachable(record, problem)
 
     def _dial_timeout(self) -> float:
         return min(self._deadline.remaining, HANDSHAKE_SECONDS)
 
-    def _answers(self, record: Record) -> bool:
+    def _answers(self, record: WorkerRecord) -> bool:
         try:
-            with _naming(record):
+            with _naming_refusal(record):
                 dialled = self._connector.dial(
                     record.member, record.address, "check", self._dial_timeout()
                 )
@@ -302,7 +325,7 @@ class Startup:
         dialled.connection.close()
         return True
 
-    def _connect_or_fail(self, record: Record) -> None:
+    def _connect_or_fail(self, record: WorkerRecord) -> None:
         try:
             with self._dialling(record) as timeout:
                 self._connector.join(
@@ -315,16 +338,16 @@ class Startup:
             raise
 
     @contextlib.contextmanager
-    def _dialling(self, record: Record) -> Iterator[float]:
-        """Give the time that is left, and explain a failure."""
+    def _dialling(self, record: WorkerRecord) -> Iterator[float]:
+        """Yield the seconds left for a dial, and explain its failure."""
         try:
-            with _naming(record):
+            with _naming_refusal(record):
                 yield self._deadline.remaining
         except OSError as error:
             self._deadline.check(lambda: f"rank {record.rank} to answer")
             raise self._unreachable(record, error) from None
 
-    def _unreachable(self, record: Record, error: OSError) -> RpcError:
+    def _unreachable(self, record: WorkerRecord, error: OSError) -> RpcError:
         problem = f"cannot connect to {record.name} at {record.address}: {error}"
         if self._options.tls is not None and _TLS_FAILURE.search(str(error)):
             return AuthenticationError(f"{problem}. Check the certificates of both")
@@ -344,7 +367,7 @@ class Startup:
             each_second()
             deadline.check(awaited)
 
-    def _listen(self, records: list[Record]) -> str:
+    def _listen(self, records: list[WorkerRecord]) -> str:
         options = self._options
         reachable = self._reachable_host(records)
         host = self._configured_host or reachable
@@ -359,7 +382,7 @@ class Startup:
         )
         return self._connector.listen(endpoint, choose_secret(options, host))
 
-    def _reachable_host(self, records: list[Record]) -> str:
+    def _reachable_host(self, records: list[WorkerRecord]) -> str:
         """The way to the store, unless that is loopback and some peers are far."""
         mine = self._record
         far = [record for record in records if record.loopback != mine.loopback]

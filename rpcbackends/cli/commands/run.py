@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     if problem := _find_problem(arguments, command):
         print(f"rpcbackends run: {problem}", file=sys.stderr)
         return _USAGE_ERROR
-    launch.reach_children(arguments.backend)
+    launch.install_in_children(arguments.backend)
     if arguments.nproc is None:
-        launch.become_script(command, is_module)
+        launch.exec_script(command, is_module)
     return launch.run_ranks(arguments.nproc, command, is_module)
 
 

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
     from rpcbackends._arguments import check_seconds
-    from rpcbackends._group.joining.inquiry import Inquirer, local_addresses
+    from rpcbackends._group.joining.inquiry import StatusClient, local_addresses
     from rpcbackends._options import RpcBackendOptions
     from rpcbackends.errors import AuthenticationError
 
@@ -57,14 +57,14 @@ def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
     ]
     found: dict[Any, dict[str, Any]] = {}
     problems = []
-    inquirer = Inquirer(backend, place, RpcBackendOptions(), timeout)
+    client = StatusClient(backend, place, RpcBackendOptions(), timeout)
     try:
         while pending:
             known = pending.pop(0)
             if known.get("id") in found:
                 continue
             try:
-                worker = inquirer.ask(known["address"])
+                worker = client.ask(known["address"])
             except (OSError, AuthenticationError) as error:
                 problems.append(str(error))
                 if "id" in known:
@@ -73,7 +73,7 @@ def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
             pending += worker.pop("peers")
             found[worker["id"]] = worker
     finally:
-        inquirer.close()
+        client.close()
     if not found:
         raise RuntimeError(
             problems[0] if problems else "no hybrid worker runs here: give an address"

@@ -34,7 +34,7 @@ def _install_with_torch() -> None:
     hooks.after_import("rpcbackends", lambda: importlib.import_module("torch"))
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize")) is not None:
         _load(spec)
@@ -44,4 +44,4 @@ if __name__ == "sitecustomize":
     # A child may be another environment's Python, which is left as it is.
     if importlib.util.find_spec("rpcbackends") is not None:
         _install_with_torch()
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

@@ -23,7 +23,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def segment_of(offset: int) -> int:
-    """Return the offset at which its segment starts, which is also that one's size."""
+    """Return where the offset's segment starts, which is also the segment's size."""
     return 1 << offset.bit_length() - 1
 
 
@@ -46,7 +46,10 @@ def free_pages(descriptor: int, start: int, end: int) -> None:
 
 
 class Arena:
-    """The writing side. Its owner keeps all but `offset_of` to one thread at a time."""
+    """The sender's side: allocates blocks by first fit, and frees their pages.
+
+    `SharedMemory` calls it under its lock. Any thread may call `offset_of`.
+    """
 
     def __init__(self) -> None:
         self.descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
@@ -73,7 +76,7 @@ class Arena:
         for segment, gaps in self._gaps.items():
             for index, (start, end) in enumerate(gaps):
                 if end - start >= size:
-                    self._back(segment, start, size)
+                    self._allocate_pages(segment, start, size)
                     rest = [(start + size, end)] if start + size < end else []
                     gaps[index : index + 1] = rest
                     return start
@@ -99,7 +102,7 @@ class Arena:
             self._addresses, self.segments = {}, {}
             os.close(self.descriptor)
 
-    def _back(self, segment: int, start: int, size: int) -> None:
+    def _allocate_pages(self, segment: int, start: int, size: int) -> None:
         memory = self.segments.get(segment) or map_segment(self.descriptor, segment)
         # Or a full /dev/shm would show itself later, as SIGBUS.
         os.posix_fallocate(self.descriptor, start, size)

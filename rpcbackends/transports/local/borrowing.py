@@ -8,7 +8,7 @@ import weakref
 
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._scheduling.signals import finalize
-from rpcbackends._wire.buffers import Lease, Missing, check_room, pool
+from rpcbackends._wire.buffers import Lease, Missing, pool, why_no_memory
 from rpcbackends.transports.local.arenas import (
     ARENA_BYTES,
     FIRST_SEGMENT,
@@ -21,6 +21,12 @@ from rpcbackends.transports.local.shared_memory import WARM_SECONDS
 
 
 class PeerArena:
+    """Maps a peer's arena, and notes in `returned` the blocks that the peer may reuse.
+
+    The connection's reader borrows, the cleanup thread unmaps, and any thread may
+    close. A tensor over a block stays valid after `close`, and after the peer's death.
+    """
+
     def __init__(self, descriptor: int) -> None:
         if os.fstat(descriptor).st_size != ARENA_BYTES:
             raise OSError("the peer's arena has the wrong size")
@@ -52,7 +58,7 @@ class PeerArena:
         self.returned.append(offset)
         return copy
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         """Unmap what has long been unused, and say whether more is left to do."""
         if time.monotonic() - self._last_used > WARM_SECONDS:
             self._warm = {}
@@ -60,9 +66,10 @@ class PeerArena:
         return bool(self._warm or loans.count)
 
     def close(self) -> None:
-        """Free all but the blocks in use here, and each of those as it goes.
+        """Free the pages of all blocks now, or as soon as their tensors are gone.
 
-        The peer cannot: it may be dead, and does not know what we still read.
+        The peer cannot do so: it may be dead, and does not know what is still in use
+        here.
         """
         with loans.lock:
             if self._is_closed:
@@ -71,11 +78,11 @@ class PeerArena:
             kept = loans.returning_to(self.returned)
         for lease in kept:
             if (anchor := lease()) is not None:
-                finalize(anchor, self._keep_only, kept).atexit = False
+                finalize(anchor, self._free_all_but, kept).atexit = False
         anchor = None
-        self._keep_only(kept)
+        self._free_all_but(kept)
 
-    def _keep_only(self, leases: list[Lease]) -> None:
+    def _free_all_but(self, leases: list[Lease]) -> None:
         if os.getpid() != self._pid:
             return
         start = 0
@@ -99,7 +106,7 @@ class PeerArena:
         return loans.lend(memory, Loan(offset, size, mapped, self.returned))
 
     def _copy(self, offset: int, size: int) -> memoryview | Missing:
-        if (why := check_room(size)) is not None:
+        if (why := why_no_memory(size)) is not None:
             return Missing(size, why)
         try:
             copy = pool.allocate(size)

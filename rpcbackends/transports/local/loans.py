@@ -30,11 +30,14 @@ class Loan(NamedTuple):
 
 
 class Loans:
-    def __init__(self) -> None:
-        self._start_afresh()
-        self._moved: list[object] = []  # closing these would unmap where they once were
+    """The process's loans, bounded in number and bytes so that a fork can copy them."""
 
-    def _start_afresh(self) -> None:
+    def __init__(self) -> None:
+        self._reset()
+        # Copies that a child has moved. Closing one would unmap its old address.
+        self._moved: list[object] = []
+
+    def _reset(self) -> None:
         self.lock = threading.Lock()
         self.ended: collections.deque[Lease] = collections.deque()
         self._leases: set[Lease] = set()
@@ -90,7 +93,7 @@ class Loans:
             block = memoryview(memory)[start : start + size]
             try:
                 copy = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            except OSError:  # then the two share it, but the peer never reuses it
+            except OSError:  # then parent and child share it, and it is never reused
                 self._never_returned.append(anchor)
                 continue
             copy[:] = block
@@ -103,7 +106,7 @@ class Loans:
     def after_fork_in_child(self) -> None:
         copies = self._forks[threading.get_ident()]
         self._moved += copies
-        self._start_afresh()
+        self._reset()
         for block, copy in copies:
             source, target = address_of(memoryview(copy)), address_of(block)
             size, flags = ctypes.c_size_t(len(block)), _MOVE_TO_FIXED_ADDRESS

@@ -1,4 +1,8 @@
-"""Hands out blocks of a worker's arenas, and keeps those used lately warm."""
+"""Hands out blocks of a worker's arenas.
+
+Fresh pages cost several copies, so a freed block stays warm, with its pages, for a few
+seconds. A thread then frees it, so that an idle worker holds no shared memory.
+"""
 
 import collections
 import functools
@@ -10,15 +14,16 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.buffers import Lease, lend, size_class
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
-from rpcbackends.transports.local.slabs import Filler, Slabs
+from rpcbackends.transports.local.slabs import SlabAllocator, Slabs
 
 logger = RuntimeLogger(__name__)
 
 WARM_SECONDS = 3.0
-_TIDY_SECONDS = 0.5
+_CLEANUP_SECONDS = 0.5
 
 
 @functools.cache
@@ -34,30 +39,34 @@ class _Block(NamedTuple):
 
 
 class SharedMemory:
+    """The shared memory that one worker sends from, over all its local connections.
+
+    Any thread may allocate. A shortage is no error: `allocate` returns None, and the
+    buffer goes through the socket. The cleanup thread sleeps while nothing is lent.
+    """
+
     def __init__(self) -> None:
-        # What connections need done now and then. Each says whether more will follow.
-        self.chores: set[Callable[[], bool]] = set()
+        # The cleanup thread calls these. Each says whether it must be called again.
+        self.cleanups: set[Callable[[], bool]] = set()
         self._slabs = Slabs(WARM_SECONDS)
-        self.chores.add(self._slabs.tidy)
+        self.cleanups.add(self._slabs.clean_up)
         self._lock = threading.Lock()
         self._lent: set[Lease] = set()
         self._ended: collections.deque[Lease] = collections.deque()
         self._idle: dict[_Block, float] = {}  # since when; the oldest first
         self._warm: dict[tuple[Arena, int], list[_Block]] = {}  # the same, by size
         self._idle_bytes = 0
-        self._has_warned = self._is_tidying = False
-        self._cues: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends it
-        self._thread = threading.Thread(
-            target=self._keep_tidy, name="rpcbackends-memory", daemon=True
-        )
+        self._has_warned = self._is_cleanup_due = False
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends it
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        self._thread.start()
+        self._thread = start_thread("memory", self._run_cleanups)
 
     def close(self) -> None:
-        self._cues.put(False)
+        self._wakeups.put(False)
         self._slabs.close()
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(timeout=1)
 
     def new_arena(self) -> Arena | None:
@@ -82,7 +91,7 @@ class SharedMemory:
         try:
             with self._lock:
                 if self._ended:
-                    self._take_back()
+                    self._collect_freed()
                 if arena.is_closed:
                     return None
                 if warm := self._warm.get((arena, rounded)):
@@ -98,58 +107,58 @@ class SharedMemory:
         except OSError as error:
             self.warn(error)
             return None
-        self.tidy_soon()
+        self.schedule_cleanup()
         return buffer
 
     def common_allocator(self) -> Callable[[int], memoryview | None]:
-        filler = Filler(self._slabs)
+        allocator = SlabAllocator(self._slabs)
 
         def allocate(size: int) -> memoryview | None:
             try:
-                return filler.allocate(size)
+                return allocator.allocate(size)
             except OSError as error:
                 self.warn(error)
                 return None
             finally:
-                self.tidy_soon()
+                self.schedule_cleanup()
 
         return allocate
 
     def close_arena(self, arena: Arena) -> None:
         """Free its idle blocks. The rest are the peer's, which may be reading them."""
         with self._lock:
-            self._take_back()
+            self._collect_freed()
             for block in [block for block in self._idle if block.arena is arena]:
                 self._evict(block)
             self._warm = {key: of for key, of in self._warm.items() if of}
             self._lent = {it for it in self._lent if it.subject.arena is not arena}
             arena.close()
 
-    def tidy_soon(self) -> None:
-        if not self._is_tidying:
-            self._is_tidying = True
-            self._cues.put(True)
+    def schedule_cleanup(self) -> None:
+        if not self._is_cleanup_due:
+            self._is_cleanup_due = True
+            self._wakeups.put(True)
 
-    def _keep_tidy(self) -> None:
+    def _run_cleanups(self) -> None:
         timeout = None
         while True:
             try:
-                if not self._cues.get(timeout=timeout):
+                if not self._wakeups.get(timeout=timeout):
                     return
-                timeout = _TIDY_SECONDS
+                timeout = _CLEANUP_SECONDS
             except queue.Empty:
-                self._is_tidying = False  # first, so that no new use goes unseen
-                if self._tidy():
-                    self._is_tidying = True
+                self._is_cleanup_due = False  # first, so that no new use goes unseen
+                if self._clean_up():
+                    self._is_cleanup_due = True
                 else:
                     timeout = None
 
-    def _tidy(self) -> bool:
+    def _clean_up(self) -> bool:
         """Give back what has long been idle, and say whether more is left."""
         try:
-            are_unfinished = [chore() for chore in list(self.chores)]
+            are_unfinished = [cleanup() for cleanup in list(self.cleanups)]
             with self._lock:
-                self._take_back()
+                self._collect_freed()
                 cold = time.monotonic() - WARM_SECONDS
                 for block in [b for b, since in self._idle.items() if since < cold]:
                     self._evict(block)
@@ -166,7 +175,7 @@ class SharedMemory:
                 self._evict(block)
             return arena.reserve(size)
 
-    def _take_back(self) -> None:
+    def _collect_freed(self) -> None:
         now = time.monotonic()
         while self._ended:
             lease = self._ended.popleft()

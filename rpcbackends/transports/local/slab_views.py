@@ -1,4 +1,9 @@
-"""The reading side of a peer's slabs: private mappings, which are copied on writing."""
+"""The reading side of a peer's slabs: private mappings, which are copied on writing.
+
+Mapping a slab's pages anew makes a repeated broadcast much slower, so an idle mapping
+is kept. It can be used again only if the program wrote to none of its pages, as those
+no longer follow the slab. Only /proc/self/pagemap tells that.
+"""
 
 import collections
 import ctypes
@@ -22,7 +27,7 @@ _MOST_IDLE = 4
 # The top three bits of an entry in /proc/self/pagemap: present, swapped, from a file.
 _PAGE_STATE_SHIFT, _PRESENT_AND_SHARED = 61, 0b101
 
-_Place = tuple[int, int, int]  # a file's inode, and a range in it
+_Range = tuple[int, int, int]  # a file's inode, and a range in it
 
 
 class _Forks:
@@ -38,19 +43,20 @@ on_fork(before=_Forks.note, in_parent=_Forks.note)
 
 class _View(NamedTuple):
     loan: int
-    place: _Place
+    range_: _Range
     memory: mmap.mmap
     forks: int
 
 
 class SlabViews:
+    """One connection's mappings. Its reader borrows, and any thread may collect."""
+
     def __init__(self, returned: collections.deque[int]) -> None:
         self._returned = returned
         self._lock = threading.Lock()
         self._leases: set[Lease] = set()
         self.ended: collections.deque[Lease] = collections.deque()
-        # Mapping pages again costs about as much as copying them.
-        self._idle: dict[_Place, tuple[mmap.mmap, float]] = {}
+        self._idle: dict[_Range, tuple[mmap.mmap, float]] = {}
 
     def borrow(
         self, loan: int, descriptor: int | None, start: int, end: int
@@ -73,14 +79,14 @@ class SlabViews:
         self._returned.append(loan)
         return found
 
-    def _in_place(self, loan: int, descriptor: int, place: _Place) -> memoryview:
-        _, start, end = place
+    def _in_place(self, loan: int, descriptor: int, range_: _Range) -> memoryview:
+        _, start, end = range_
         forks = _Forks.count
         with self._lock:
-            memory, _ = self._idle.pop(place, (None, 0))
+            memory, _ = self._idle.pop(range_, (None, 0))
         if memory is None or not _is_unwritten(memory):
             memory = _map_privately(descriptor, start, end - start)
-        view = _View(loan, place, memory, forks)
+        view = _View(loan, range_, memory, forks)
         buffer, lease = lend(memory, 0, end - start, self.ended.append, view)
         self._leases.add(lease)
         return buffer
@@ -93,11 +99,11 @@ class SlabViews:
                 # A forked child may read it for ever, so it must never be rewritten.
                 if view.forks == _Forks.count:
                     self._returned.append(view.loan)
-                    self._idle[view.place] = view.memory, time.monotonic()
+                    self._idle[view.range_] = view.memory, time.monotonic()
                     if len(self._idle) > _MOST_IDLE:
                         del self._idle[next(iter(self._idle))]
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         """Unmap what has long been unused, and say whether more is left to do."""
         self.collect()
         cold = time.monotonic() - WARM_SECONDS

@@ -24,6 +24,8 @@ _CLOSE_ON_EXEC = 1
 
 
 class Slab:
+    """One file in memory. It is free once no buffer here, and no peer, refers to it."""
+
     def __init__(self, size: int) -> None:
         # Not through `os`: conda's Pythons are built without it.
         self.descriptor = libc.memfd_create(b"rpcbackends-broadcast", _CLOSE_ON_EXEC)
@@ -87,7 +89,7 @@ class Slabs:
                 self._kept = [*self._kept[1 - _MOST_KEPT :], slab]
             return slab, slab.begin()
 
-    def tidy(self) -> bool:
+    def clean_up(self) -> bool:
         """Let go of those that were not needed lately, and say whether any is left."""
         cold = time.monotonic() - self._warm_seconds
         with self._lock:
@@ -98,7 +100,7 @@ class Slabs:
         self._kept = []
 
 
-class Filler:
+class SlabAllocator:
     """Lays the buffers of one message out in slabs, one after another."""
 
     def __init__(self, slabs: Slabs) -> None:

@@ -59,6 +59,12 @@ def is_same_user(connected: socket.socket) -> bool:
 
 
 class UnixConnection(Connection):
+    """Packets over a Unix socket. The two ends exchange arenas on its first use.
+
+    One thread sends and one receives. The cleanup thread also sends, without waiting,
+    to return blocks when no packet goes that way.
+    """
+
     label = "unix"
     is_reliable = True
 
@@ -78,7 +84,7 @@ class UnixConnection(Connection):
         self._descriptors: collections.deque[int | None] = collections.deque()
         self._sending = threading.Lock()
         self._loans_lock = threading.Lock()
-        self._allowance = 0  # bytes that the packet being read may yet claim
+        self._bytes_allowed = 0  # bytes that the packet being read may yet claim
         self._unsent = b""
         self._unread = b""
 
@@ -98,7 +104,7 @@ class UnixConnection(Connection):
 
     def send(self, frames: Sequence[Frame]) -> None:
         if not self._has_greeted:
-            self._swap_arenas()
+            self._exchange_arenas()
         with self._sending:
             unsent, self._unsent = self._unsent, b""
             table, *buffers = self._pieces(frames)
@@ -109,12 +115,12 @@ class UnixConnection(Connection):
                 self._socket.sendall(piece, socket.MSG_NOSIGNAL)
 
     def _send_descriptors(self, table: bytes) -> bytes:
-        """Send each with one byte of the table, and return the rest of that."""
+        """Send each slab's descriptor with a byte of the table; return the rest."""
         slabs, self._lending = self._lending, {}
-        for place, slab in enumerate(slabs):
+        for index, slab in enumerate(slabs):
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS
             attached = [(*rights, _DESCRIPTOR.pack(slab.descriptor))]
-            byte = table[place : place + 1]
+            byte = table[index : index + 1]
             self._socket.sendmsg([byte], attached, socket.MSG_NOSIGNAL)
         return table[len(slabs) :]
 
@@ -138,13 +144,13 @@ class UnixConnection(Connection):
             self._unsent = data
         return not self._unsent
 
-    def _tidy(self) -> bool:
+    def _clean_up(self) -> bool:
         """Return the blocks that no packet has carried back, without waiting."""
         if (peer_arena := self._peer_arena) is None:
             return False
-        is_unfinished = peer_arena.tidy()
+        is_unfinished = peer_arena.clean_up()
         if self._slab_views is not None:
-            is_unfinished |= self._slab_views.tidy()
+            is_unfinished |= self._slab_views.clean_up()
         if (peer_arena.returned or self._unsent) and self._sending.acquire(False):
             try:
                 self._send_what_fits(self._unsent or self._packed(()))
@@ -200,7 +206,7 @@ class UnixConnection(Connection):
 
     def receive(self) -> Sequence[Frame]:
         if not self._has_greeted:
-            self._swap_arenas()
+            self._exchange_arenas()
         data = self._unread or self._read()
         end = _TABLE_START + int.from_bytes(data[:_TABLE_START], "little")
         if len(data) < end:
@@ -215,7 +221,7 @@ class UnixConnection(Connection):
             )
             for offset in returned:
                 self._end_loan(offset)
-            self._allowance = packets.MOST_BUFFER_BYTES
+            self._bytes_allowed = packets.MOST_BUFFER_BYTES
             if self._descriptors:
                 self._borrow_slabs(table)
             frames = []
@@ -273,7 +279,7 @@ class UnixConnection(Connection):
                 if descriptor is not None:
                     os.close(descriptor)
             self._borrowed[loan] = start, whole
-        self._memory.tidy_soon()
+        self._memory.schedule_cleanup()
 
     def _in_slab(self, loan: int, offset: int, size: int) -> memoryview | Missing:
         start, whole = self._borrowed[loan]
@@ -298,12 +304,12 @@ class UnixConnection(Connection):
             if len(part) == 3:
                 return self._in_slab(*part)
             borrowed = self._peer_arena.borrow(*part)
-            self._memory.tidy_soon()
+            self._memory.schedule_cleanup()
             return borrowed
-        if type(part) is not int or not 0 < part <= self._allowance:
+        if type(part) is not int or not 0 < part <= self._bytes_allowed:
             raise ProtocolError(f"a packet claims a buffer of {part!r} bytes")
-        self._allowance -= part
-        buffer = pool.allocate_patiently(part)
+        self._bytes_allowed -= part
+        buffer = pool.allocate_or_wait(part)
         filled = min(part, len(self._unread))
         buffer[:filled] = self._unread[:filled]
         self._unread = self._unread[filled:]
@@ -313,7 +319,7 @@ class UnixConnection(Connection):
             filled += count
         return buffer
 
-    def _swap_arenas(self) -> None:
+    def _exchange_arenas(self) -> None:
         """Offer our arena and map the peer's. An arena is used only if that worked."""
         self._has_greeted = True
         arena, accepted = self._memory.new_arena(), False
@@ -334,7 +340,7 @@ class UnixConnection(Connection):
                     os.close(descriptor)
             self._socket.sendall(_NO if self._peer_arena is None else _YES)
             accepted = self._socket.recv(1) == _YES
-            self._memory.chores.add(self._tidy)
+            self._memory.cleanups.add(self._clean_up)
         finally:
             if accepted:
                 self._arena = arena
@@ -355,7 +361,7 @@ class UnixConnection(Connection):
         arena, self._arena = self._arena, None
         if arena is not None:
             self._memory.close_arena(arena)
-        self._memory.chores.discard(self._tidy)
+        self._memory.cleanups.discard(self._clean_up)
         if self._peer_arena is not None:
             self._peer_arena.close()
         if self._slab_views is not None:
@@ -372,7 +378,7 @@ _ACCEPTED = b"y"
 
 
 class CertifiedConnection(UnixConnection):
-    """Swaps no memory until each end has checked the other's certificate."""
+    """Shares no memory until each end has checked the other's certificate."""
 
     def __init__(
         self, connected: socket.socket, memory: SharedMemory, context: ssl.SSLContext
@@ -380,7 +386,7 @@ class CertifiedConnection(UnixConnection):
         super().__init__(connected, memory)
         self._context = context
 
-    def _swap_arenas(self) -> None:
+    def _exchange_arenas(self) -> None:
         server_side = self._context.protocol == ssl.PROTOCOL_TLS_SERVER
         try:
             with self._context.wrap_socket(self._socket.dup(), server_side) as secured:
@@ -393,4 +399,4 @@ class CertifiedConnection(UnixConnection):
         except ssl.SSLError as error:
             self.close()
             raise AuthenticationError(f"mutual TLS failed: {error}") from None
-        super()._swap_arenas()
+        super()._exchange_arenas()

@@ -13,7 +13,7 @@ from rpcbackends._protocol import packets
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._wire.buffers import pool
 from rpcbackends.transports.base import Connection, Frame
-from rpcbackends.transports.tcp.lines import Line
+from rpcbackends.transports.tcp.lines import PairedSockets
 from rpcbackends.transports.tcp.streams import Pieces, Stream, without_first
 
 _COUNTS = struct.Struct("<II")
@@ -22,7 +22,11 @@ _new_tuple = tuple.__new__
 
 
 class TcpConnection(Connection):
-    """It is opened on first use, so that `close` can cut the dialling short."""
+    """Frames over a pair of sockets, dialled on first use so `close` can stop that.
+
+    One thread sends and one receives. `try_send` may write part of a frame, and the
+    next `send` finishes it.
+    """
 
     label = "tcp"
     resumable = True
@@ -31,8 +35,10 @@ class TcpConnection(Connection):
 
     _stream: Stream
 
-    def __init__(self, line: Line, open_stream: Callable[[], Stream]) -> None:
-        self._line = line
+    def __init__(
+        self, sockets: PairedSockets, open_stream: Callable[[], Stream]
+    ) -> None:
+        self._sockets = sockets
         self._open_stream: Callable[[], Stream] | None = open_stream
         self._opening = threading.Lock()
         self._sending = threading.Lock()
@@ -47,7 +53,7 @@ class TcpConnection(Connection):
                     self._stream = self._open_stream()
                     self._stream.shake_hands()
                 except OSError:
-                    self._line.close()
+                    self._sockets.close()
                     raise
                 self._open_stream = None
 
@@ -55,10 +61,10 @@ class TcpConnection(Connection):
         if self._open_stream is not None:
             self._open()
         with self._sending:
-            # The link offers again what `try_send` began.
+            # The link offers again the frame that `try_send` began: skip it.
             begun, self._half_sent = self._half_sent, None
             pieces = _pieces([frame for frame in frames if frame.buffers is not begun])
-            rest, self._unsent = self._unsent + self._stream.seal(pieces), []
+            rest, self._unsent = self._unsent + self._stream.encrypt(pieces), []
             while rest:
                 rest = self._stream.write(rest)
 
@@ -68,7 +74,7 @@ class TcpConnection(Connection):
         try:
             if self._unsent:
                 return False
-            self._unsent = self._stream.seal(_pieces((frame,)))
+            self._unsent = self._stream.encrypt(_pieces((frame,)))
             self._unsent = self._stream.write(self._unsent, _WITHOUT_WAITING)
             if self._unsent and frame.buffers:
                 self._half_sent = frame.buffers
@@ -83,10 +89,10 @@ class TcpConnection(Connection):
             while not (frames := self._take_frames()):
                 self._unread += self._stream.read()
         except OSError:
-            if self._line.why_broken is None:
+            if self._sockets.why_broken is None:
                 raise
-            raise ConnectionError(self._line.why_broken) from None
-        self._line.has_heard = True
+            raise ConnectionError(self._sockets.why_broken) from None
+        self._sockets.has_heard = True
         return frames
 
     def _take_frames(self) -> list[Frame]:
@@ -117,7 +123,7 @@ class TcpConnection(Connection):
         return frames
 
     def _read_buffers(self, sizes: Sequence[int], arrived: memoryview) -> Pieces:
-        buffers = [pool.allocate_patiently(size) for size in sizes]
+        buffers = [pool.allocate_or_wait(size) for size in sizes]
         empty = without_first(buffers, len(arrived))
         for buffer in buffers:
             part, arrived = arrived[: len(buffer)], arrived[len(buffer) :]
@@ -132,7 +138,7 @@ class TcpConnection(Connection):
         return bool(self._unread) or self._stream.has_unread()
 
     def close(self) -> None:
-        self._line.close()
+        self._sockets.close()
 
 
 def _pieces(frames: Sequence[Frame]) -> Pieces:

@@ -1,4 +1,4 @@
-"""The two sockets of a connection: one for frames, and one for a pulse.
+"""The two sockets of a connection: one for frames, and one for a pulse (`silence.py`).
 
 Each begins with a greeting from the dialler: the magic, its role, and a random token
 that is the same on both.
@@ -14,18 +14,20 @@ from rpcbackends._scheduling.signals import finalizer
 from rpcbackends.transports.sockets import hang_up
 
 MAGIC = b"rpcbackends-tcp"
-CLEAR, SECURED, PULSE = b"c", b"s", b"p"
+CLEAR, TLS, PULSE = b"c", b"s", b"p"
 _TOKEN_BYTES = 16
 GREETING_BYTES = len(MAGIC) + 1 + _TOKEN_BYTES
 # Small segments keep a pulse's small window moving. The dialler sets them for both.
 _PULSE_SEGMENT_BYTES = 536
 
 
-class Line:
+class PairedSockets:
+    """A connection's sockets. Any thread may `close` them, even during `dial`."""
+
     frames: socket.socket
     pulse: socket.socket
 
-    def __init__(self, on_close: Callable[["Line"], None]) -> None:
+    def __init__(self, on_close: Callable[["PairedSockets"], None]) -> None:
         self.is_closed = False
         self.has_heard = False  # a frame, since the last check for silence
         self.why_broken: str | None = None
@@ -39,13 +41,13 @@ class Line:
             connected.setblocking(True)
         frames.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def dial(self, places: list[Any], role: bytes, timeout: float) -> None:
-        """Try each of `getaddrinfo`'s places. A refusal counts only if all refuse."""
+    def dial(self, addresses: list[Any], role: bytes, timeout: float) -> None:
+        """Try each result of `getaddrinfo`. A refusal counts only if all refuse."""
         errors = []
-        for family, *_, place in places:
+        for family, *_, target in addresses:
             try:
-                frames = self._connect(family, place, timeout / len(places))
-                pulse = self._connect(family, place, timeout, _PULSE_SEGMENT_BYTES)
+                frames = self._connect(family, target, timeout / len(addresses))
+                pulse = self._connect(family, target, timeout, _PULSE_SEGMENT_BYTES)
             except OSError as error:
                 errors.append(error)
                 continue
@@ -60,7 +62,7 @@ class Line:
         raise max(errors, key=lambda error: isinstance(error, TimeoutError))
 
     def _connect(
-        self, family: int, place: Any, timeout: float, segment: int = 0
+        self, family: int, target: Any, timeout: float, segment: int = 0
     ) -> socket.socket:
         with self._lock:
             if self.is_closed:
@@ -69,10 +71,10 @@ class Line:
         if segment:
             dialling.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment)
         dialling.settimeout(timeout)
-        dialling.connect(place)
+        dialling.connect(target)
         # A free port can be given to the very socket that dials it.
         if dialling.getsockname() == dialling.getpeername():
-            raise ConnectionRefusedError(f"nobody listens at {place[0]}:{place[1]}")
+            raise ConnectionRefusedError(f"nobody listens at {target[0]}:{target[1]}")
         return dialling
 
     def close(self, why: str | None = None) -> None:

@@ -1,33 +1,38 @@
-"""One thread that accepts sockets, pairs them by their greetings, and keeps time."""
+"""Accepts the `tcp` backend's sockets, and pairs them by their greetings."""
 
 import contextlib
 import selectors
 import socket
-import threading
 import time
 from collections.abc import Callable
 
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.tcp.lines import (
     CLEAR,
     GREETING_BYTES,
     MAGIC,
     PULSE,
-    SECURED,
+    TLS,
 )
 
 logger = RuntimeLogger(__name__)
 
 _MOST_WAITING = 2048
-_PATIENCE = 60.0  # seconds, for a greeting and for its other half
+_GREETING_SECONDS = 60.0  # seconds, for a greeting and for its other half
 _LONGEST_WAIT = 3600.0
 _WRONG_ROLE = {
     CLEAR: "it does not use TLS, and this worker does",
-    SECURED: "it uses TLS, and this worker does not",
+    TLS: "it uses TLS, and this worker does not",
 }
 
 
 class Listener:
+    """One thread that polls all unpaired sockets, so that a stranger costs no thread.
+
+    It calls `on_pair(frames, pulse)` for each pair, and `on_tick` every `tick_seconds`.
+    """
+
     def __init__(
         self,
         listening: socket.socket,
@@ -49,10 +54,7 @@ class Listener:
         for source in listening, self._stopped:
             self._selector.register(source, selectors.EVENT_READ)
         self._is_closed = False
-        self._thread = threading.Thread(
-            target=self._run, name="rpcbackends-accept", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("accept", self._run)
 
     def close(self) -> None:
         self._is_closed = True
@@ -83,7 +85,7 @@ class Listener:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
             accepted = self._listening.accept()[0]
             accepted.setblocking(False)
-            self._waiting[accepted] = time.monotonic() + _PATIENCE, bytearray()
+            self._waiting[accepted] = time.monotonic() + _GREETING_SECONDS, bytearray()
             self._selector.register(accepted, selectors.EVENT_READ, True)
 
     def _drop_stale(self, now: float) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 Pieces = list[Any]  # of bytes or views, none of them empty
 
 _READ_BYTES = 64 << 10
-_SEALED_READ_BYTES = 256 << 10
+_ENCRYPTED_READ_BYTES = 256 << 10
 _MOST_VECTORS = 1024  # the kernel's limit for one call
 _WAIT_FOR_ALL = int(socket.MSG_WAITALL)
 _CLOSED = "the socket closed at the other end"
@@ -25,23 +25,25 @@ def without_first(pieces: Pieces, count: int) -> Pieces:
 
 
 class Stream:
+    """A socket in the clear, for one writing and one reading thread."""
+
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
 
     def shake_hands(self) -> None:
         return
 
-    def seal(self, pieces: Pieces) -> Pieces:
+    def encrypt(self, pieces: Pieces) -> Pieces:
         """Return the pieces as they must be written, in the order of these calls."""
         return pieces
 
-    def write(self, sealed: Pieces, flags: int = 0) -> Pieces:
-        """Make one attempt, and return the rest."""
+    def write(self, encrypted: Pieces, flags: int = 0) -> Pieces:
+        """Make one attempt to send, and return the pieces that are left."""
         try:
-            count = self.socket.sendmsg(sealed[:_MOST_VECTORS], (), flags)
+            count = self.socket.sendmsg(encrypted[:_MOST_VECTORS], (), flags)
         except BlockingIOError:
-            return sealed
-        return without_first(sealed, count)
+            return encrypted
+        return without_first(encrypted, count)
 
     def read(self) -> bytes:
         if not (data := self.socket.recv(_READ_BYTES)):
@@ -59,7 +61,7 @@ class Stream:
         return False
 
 
-class SecuredStream(Stream):
+class TlsStream(Stream):
     """TLS in memory, since an `SSLSocket` cannot be read and written at once."""
 
     def __init__(
@@ -79,7 +81,7 @@ class SecuredStream(Stream):
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
                 self.socket.sendall(self._outgoing.read())
-                self._take_in()
+                self._receive_encrypted()
             except ssl.SSLError:
                 with contextlib.suppress(OSError):  # the alert says what was wrong
                     self.socket.sendall(self._outgoing.read())
@@ -88,43 +90,43 @@ class SecuredStream(Stream):
                 self.socket.sendall(self._outgoing.read())
                 return
 
-    def seal(self, pieces: Pieces) -> Pieces:
-        sealed = []
+    def encrypt(self, pieces: Pieces) -> Pieces:
+        encrypted = []
         for piece in pieces:
             with self._lock:
                 self._tls.write(piece)
-                sealed.append(self._outgoing.read())
-        return sealed
+                encrypted.append(self._outgoing.read())
+        return encrypted
 
     def read(self) -> bytes:
         data = None
         while data is None:
-            data = self._open(_READ_BYTES)
+            data = self._decrypt(_READ_BYTES)
         return data
 
     def fill(self, views: Pieces) -> None:
         for view in views:
             while view:
-                view = view[self._open(len(view), view) or 0 :]
+                view = view[self._decrypt(len(view), view) or 0 :]
 
     def has_unread(self) -> bool:
         with self._lock:
             return bool(self._incoming.pending or self._tls.pending())
 
-    def _open(self, *where: Any) -> Any:
+    def _decrypt(self, *where: Any) -> Any:
         """Decrypt a record. If none is whole, wait for more and return None."""
         try:
             with self._lock:
-                opened = self._tls.read(*where)
+                decrypted = self._tls.read(*where)
         except ssl.SSLWantReadError:
-            self._take_in()
+            self._receive_encrypted()
             return None
-        if not opened:
+        if not decrypted:
             raise ConnectionError(_CLOSED)
-        return opened
+        return decrypted
 
-    def _take_in(self) -> None:
-        if not (data := self.socket.recv(_SEALED_READ_BYTES)):
+    def _receive_encrypted(self) -> None:
+        if not (data := self.socket.recv(_ENCRYPTED_READ_BYTES)):
             raise ConnectionError(_CLOSED)
         with self._lock:
             self._incoming.write(data)

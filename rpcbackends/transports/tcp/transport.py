@@ -15,67 +15,67 @@ from rpcbackends.transports.sockets import (
     split_address,
 )
 from rpcbackends.transports.tcp.connection import TcpConnection
-from rpcbackends.transports.tcp.lines import CLEAR, SECURED, Line
+from rpcbackends.transports.tcp.lines import CLEAR, TLS, PairedSockets
 from rpcbackends.transports.tcp.listener import Listener
-from rpcbackends.transports.tcp.silence import CHECKS, SilenceWatch
-from rpcbackends.transports.tcp.streams import SecuredStream, Stream
+from rpcbackends.transports.tcp.silence import CHECKS, SilenceDetector
+from rpcbackends.transports.tcp.streams import Stream, TlsStream
 
 
 class TcpTransport(Transport):
     features = frozenset(Feature)
 
-    _watch: SilenceWatch
+    _silence: SilenceDetector
 
     def __init__(self) -> None:
         self._listener: Listener | None = None
         self._role = CLEAR
         self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
         self._server_name: str | None = None
-        self._places: set[tuple[str, int]] = set()  # ours, and those that we dialled
+        self._addresses: set[tuple[str, int]] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
         def on_pair(frames: socket.socket, pulse: socket.socket) -> None:
-            line = Line(self._watch.discard)
-            line.take(frames, pulse)
-            accept(TcpConnection(line, functools.partial(self._open, line, None)))
+            sockets = PairedSockets(self._silence.discard)
+            sockets.take(frames, pulse)
+            accept(TcpConnection(sockets, functools.partial(self._open, sockets, None)))
 
         if (tls := endpoint.tls) is not None:
             self._tls = {s: tls_context(tls, server_side=s) for s in (True, False)}
             self._tls[False].check_hostname = True
-            self._role, self._server_name = SECURED, tls.server_name
+            self._role, self._server_name = TLS, tls.server_name
         timeout = endpoint.silence_timeout or SILENCE_TIMEOUT
-        self._watch = SilenceWatch(timeout)
+        self._silence = SilenceDetector(timeout)
         listening = listen_tcp(endpoint)
         port = listening.getsockname()[1]
-        self._places.add((endpoint.bind_host, port))
+        self._addresses.add((endpoint.bind_host, port))
         self._listener = Listener(
-            listening, self._role, on_pair, timeout / CHECKS, self._watch.check
+            listening, self._role, on_pair, timeout / CHECKS, self._silence.check
         )
         return join_address(endpoint.advertised_host, port)
 
     def connect(self, address: str, timeout: float) -> Connection:
         host, port = split_address(address)
-        places = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        self._places.update((str(place[0]), port) for *_, place in places)
-        line = Line(self._watch.discard)
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        self._addresses.update((str(target[0]), port) for *_, target in addresses)
+        sockets = PairedSockets(self._silence.discard)
 
         def dial() -> Stream:
-            line.dial(places, self._role, timeout)
-            return self._open(line, self._server_name or host)
+            sockets.dial(addresses, self._role, timeout)
+            return self._open(sockets, self._server_name or host)
 
-        return TcpConnection(line, dial)
+        return TcpConnection(sockets, dial)
 
-    def _open(self, line: Line, peer_name: str | None) -> Stream:
-        self._watch.add(line)
+    def _open(self, sockets: PairedSockets, peer_name: str | None) -> Stream:
+        self._silence.add(sockets)
         if not self._tls:
-            return Stream(line.frames)
-        return SecuredStream(line.frames, self._tls[peer_name is None], peer_name)
+            return Stream(sockets.frames)
+        return TlsStream(sockets.frames, self._tls[peer_name is None], peer_name)
 
     def close(self) -> None:
         listener, self._listener = self._listener, None
         if listener is not None:
             listener.close()
-            self._watch.close()
+            self._silence.close()
 
     def disown(self) -> None:
-        disown_sockets(self._places, self._places)
+        disown_sockets(self._addresses, self._addresses)
