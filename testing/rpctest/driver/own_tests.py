@@ -11,7 +11,7 @@ from rpctest.class_style import pinned_backends
 from rpctest.cluster import UNSUPPORTED, NotInRankError
 from rpctest.driver import report
 from rpctest.driver.run import Run
-from rpctest.driver.runs import Runs
+from rpctest.driver.pool import Runs
 from rpctest.messages import Job
 from rpctest.modes import ExecMode
 from rpctest.runtimes import SIMULATED, Feature, runtime_for

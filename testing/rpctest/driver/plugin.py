@@ -8,7 +8,7 @@ import pytest
 
 from rpctest import torch_classes
 from rpctest.driver.own_tests import Driver
-from rpctest.driver.runs import Runs
+from rpctest.driver.pool import Runs
 from rpctest.driver.torch_tests import TorchDriver
 from rpctest.runtimes import default_backend
 from rpctest.settings import selected_backends

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rpctest import messages
 from rpctest.collectives import calls, tables
 from rpctest.collectives.ledger import Ledger
-from rpctest.driver.meetings import Meetings
+from rpctest.driver.barriers import Meetings
 from rpctest.driver.ranks import Rank, Ranks
 from rpctest.driver.report import (
     SOFT_VERDICTS,
@@ -16,7 +16,7 @@ from rpctest.driver.report import (
     Hang,
     crash_problem,
 )
-from rpctest.driver.stalls import PROBE_SECONDS, Stalls
+from rpctest.driver.deadlocks import PROBE_SECONDS, Stalls
 from rpctest.messages import Reply, Stage
 from rpctest.server import ABORT_SIGNAL, DUMP_SIGNAL
 from rpctest.stacks import without_launchers

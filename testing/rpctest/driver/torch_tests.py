@@ -18,7 +18,7 @@ import pytest
 
 from rpctest import torch_classes
 from rpctest.driver.ranks import Rank
-from rpctest.driver.runs import Runs
+from rpctest.driver.pool import Runs
 from rpctest.driver.torch_run import TorchRun
 from rpctest.messages import TorchTest
 from rpctest.torch_classes import Kind, harness

@@ -13,7 +13,7 @@ import pytest
 from rpctest import messages
 from rpctest.collectives.ledger import Ledger
 from rpctest.driver import report
-from rpctest.driver.runs import Runs
+from rpctest.driver.pool import Runs
 from rpctest.driver.terminal import converse
 from rpctest.messages import Verdict
 from rpctest.runtimes import SIMULATED

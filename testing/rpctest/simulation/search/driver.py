@@ -24,7 +24,7 @@ def register_driver(config: pytest.Config, items: Sequence[pytest.Function]) -> 
     files = dict.fromkeys(item.path for item in items)
     new_runs = functools.partial(SimulatedRuns, config, files, need_torch(items))
     driver = SimulatedDriver(config, new_runs, items)
-    config.pluginmanager.register(WarmUp(config, driver.runs, items))
+    config.pluginmanager.register(WarmUp(config, driver.pool, items))
     config.pluginmanager.register(driver)
 
 

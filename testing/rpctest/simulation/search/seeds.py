@@ -12,7 +12,7 @@ import pytest
 
 from rpctest import messages
 from rpctest.driver import chaos
-from rpctest.driver.runs import relay
+from rpctest.driver.pool import relay
 from rpctest.runtimes import SIMULATED
 from rpctest.simulation import tally
 from rpctest.simulation.choices import Plan
