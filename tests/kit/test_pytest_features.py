@@ -233,6 +233,13 @@ def test_a_run_without_such_tests_loads_and_starts_nothing(run_tests):
     result.assert_outcomes(passed=1)
 
 
+def test_a_property_of_an_unrelated_test_may_have_any_name(run_tests):
+    source = "def test_it(record_property): record_property(1, 'x')"
+    result = run_tests(source, "--rpc-chaos=1")
+    result.assert_outcomes(passed=1)
+    assert result.ret == pytest.ExitCode.OK
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from rpctest.counts import attach_counts, attached_counts
+
 SEED = pytest.StashKey[int]()
 _PROPERTY_PREFIX = "chaos_"
 
@@ -26,10 +28,7 @@ class ChaosReporter:
         return f"chaos seed: {self._seed}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "teardown":
-            for name, value in report.user_properties:
-                if name.startswith(_PROPERTY_PREFIX) and isinstance(value, int):
-                    self._counts[name.removeprefix(_PROPERTY_PREFIX)] += value
+        self._counts += attached_counts(report, _PROPERTY_PREFIX)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.write_line(describe(self._seed, self._counts))
@@ -52,7 +51,7 @@ def _choose_seed(config: pytest.Config) -> int:
 def record(item: pytest.Item, seed: int, counts: Iterable[Mapping[str, int]]) -> str:
     """Attach the ranks' counts to the test, and describe them."""
     total = sum(map(Counter, counts), Counter[str]())
-    item.user_properties += [(_PROPERTY_PREFIX + name, n) for name, n in total.items()]
+    attach_counts(item, _PROPERTY_PREFIX, total)
     return describe(seed, total)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from rpctest.counts import attach_counts, attached_counts
 from rpctest.simulation.choices import Choice, Fault, FaultKind
 
 _PROPERTY_PREFIX = "simulated_"
@@ -16,8 +17,7 @@ def of_seed(choices: Iterable[Choice]) -> Counter[str]:
 
 
 def record(item: pytest.Item, counts: Counter[str]) -> None:
-    """Attach the counts to the test, so that they reach xdist's controller too."""
-    item.user_properties += [(_PROPERTY_PREFIX + name, n) for name, n in counts.items()]
+    attach_counts(item, _PROPERTY_PREFIX, counts)
 
 
 class Summary:
@@ -27,10 +27,7 @@ class Summary:
         self._counts: Counter[str] = Counter()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "teardown":
-            for name, value in report.user_properties:
-                if name.startswith(_PROPERTY_PREFIX) and isinstance(value, int):
-                    self._counts[name.removeprefix(_PROPERTY_PREFIX)] += value
+        self._counts += attached_counts(report, _PROPERTY_PREFIX)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         counts = self._counts
