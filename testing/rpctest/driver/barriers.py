@@ -28,8 +28,12 @@ class Waiter(NamedTuple):
     since: float
 
 
-class Meetings:
-    """The requests that have no reply yet."""
+class Barriers:
+    """The ranks' requests that wait for other ranks, and so have no reply yet.
+
+    Each gets exactly one reply: a release, or a refusal once the test is being ended.
+    A dead rank is not waited for.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks

@@ -11,7 +11,13 @@ PROBE_SECONDS = 0.25
 _ROUNDS = 3
 
 
-class Stalls:
+class DeadlockDetector:
+    """Asks the ranks where they wait, whenever no message has come for a moment.
+
+    It reports a deadlock only after several rounds in which no rank could have gone
+    on by itself. Any doubt leaves the verdict to the test's timeout.
+    """
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._asked: set[int | None] = set()  # by pid, as a rank may be restarted

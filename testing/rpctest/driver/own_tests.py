@@ -10,8 +10,8 @@ from rpctest import sharing
 from rpctest.class_style import pinned_backends
 from rpctest.cluster import UNSUPPORTED, NotInRankError
 from rpctest.driver import report
-from rpctest.driver.run import Run
-from rpctest.driver.pool import Runs
+from rpctest.driver.pool import RankPool
+from rpctest.driver.run import TestRun
 from rpctest.messages import Job
 from rpctest.modes import ExecMode
 from rpctest.runtimes import SIMULATED, Feature, runtime_for
@@ -23,7 +23,7 @@ TIMEOUT = pytest.StashKey[float]()
 _DELIBERATE_SECONDS = 10
 
 
-class _Turn(NamedTuple):
+class _RunPlan(NamedTuple):
     """One of the runs that make up a test."""
 
     backend: str
@@ -38,12 +38,12 @@ class Driver:
     def __init__(
         self,
         config: pytest.Config,
-        runs: Runs,
+        pool: RankPool,
         items: Sequence[pytest.Function],
         backends: Sequence[str],
     ) -> None:
         self._config = config
-        self._runs = runs
+        self._pool = pool
         self._backends = backends
         self._items = set(items)
         for item in items:
@@ -69,34 +69,34 @@ class Driver:
         yield
         spec = spec_of(item) if item in self._items else None
         if spec and not self._config.getoption("setuponly", False):
-            self._spec, self._turns = spec, self._turns_of(item, spec)
-            self._run = self._set_up(item, self._turns[0], "setup")
+            self._spec, self._plans = spec, self._plans_of(item, spec)
+            self._run = self._set_up(item, self._plans[0], "setup")
 
     def _call(self, item: pytest.Function) -> None:
-        first, *later = self._turns
+        first, *later = self._plans
         self._complete(item, first, self._run)
-        for turn in later:
-            self._complete(item, turn, self._set_up(item, turn, "call"))
+        for plan in later:
+            self._complete(item, plan, self._set_up(item, plan, "call"))
 
-    def _turns_of(self, item: pytest.Function, spec: Spec) -> list[_Turn]:
+    def _plans_of(self, item: pytest.Function, spec: Spec) -> list[_RunPlan]:
         backends = backends_of(item, self._backends)
         sizes = _world_sizes(item, spec)
-        turns = []
+        plans = []
         for backend in filter(self.takes, backends):
             for number, size in enumerate(sizes):
                 title = [f"stage {number}"] if spec.stages else []
                 title += [f"world size {size}"] if len(sizes) > 1 else []
                 title += [f"backend {backend}"] if len(backends) > 1 else []
                 stage = number if spec.stages else 0
-                turns.append(_Turn(backend, size, stage, ", ".join(title)))
-        return turns
+                plans.append(_RunPlan(backend, size, stage, ", ".join(title)))
+        return plans
 
-    def _job(self, item: pytest.Function, turn: _Turn) -> Job:
-        return self._runs.job(
+    def _job(self, item: pytest.Function, plan: _RunPlan) -> Job:
+        return self._pool.job(
             item,
-            turn.world_size,
-            backend=turn.backend,
-            stage=turn.stage,
+            plan.world_size,
+            backend=plan.backend,
+            stage=plan.stage,
             shared_fixtures=sharing.pack_shared(item),
             check_collectives=self._spec.check_collectives,
         )
@@ -105,30 +105,32 @@ class Driver:
         timeout = self._spec.timeout or float(self._config.getini("rpctest_timeout"))
         return item.stash.get(TIMEOUT, timeout)
 
-    def _set_up(self, item: pytest.Function, turn: _Turn, when: str) -> Run:
-        self._check_support(item, turn.backend)
-        job, timeout = self._job(item, turn), self._timeout(item)
-        run = self._runs.start(Run, item, job, timeout, _DELIBERATE_SECONDS)
-        with self._runs.guarding(run):
+    def _set_up(self, item: pytest.Function, plan: _RunPlan, when: str) -> TestRun:
+        self._check_support(item, plan.backend)
+        job, timeout = self._job(item, plan), self._timeout(item)
+        run = self._pool.start(TestRun, item, job, timeout, _DELIBERATE_SECONDS)
+        with self._pool.guarding(run):
             run.set_up()
         if run.is_over:
-            self._conclude(item, turn, run, when)
+            self._conclude(item, plan, run, when)
         return run
 
-    def _complete(self, item: pytest.Function, turn: _Turn, run: Run) -> None:
-        with self._runs.guarding(run):
+    def _complete(self, item: pytest.Function, plan: _RunPlan, run: TestRun) -> None:
+        with self._pool.guarding(run):
             run.complete()
-        self._conclude(item, turn, run, "call")
+        self._conclude(item, plan, run, "call")
 
-    def _conclude(self, item: pytest.Item, turn: _Turn, run: Run, when: str) -> None:
-        if outcome := self._runs.conclude(item, run, when, turn.title):
+    def _conclude(
+        self, item: pytest.Item, plan: _RunPlan, run: TestRun, when: str
+    ) -> None:
+        if outcome := self._pool.conclude(item, run, when, plan.title):
             raise outcome
 
     def _check_support(self, item: pytest.Function, backend: str) -> None:
         runtime = runtime_for(backend)
         if reason := runtime.why_unavailable():
             raise report.skip(f"{UNSUPPORTED}: {reason}")
-        if self._runs.chaos_seed is not None and Feature.FAULTS not in runtime.features:
+        if self._pool.chaos_seed is not None and Feature.FAULTS not in runtime.features:
             raise report.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
         required = list(self._spec.requires)
         if _parameters(item).get("exec_mode") is ExecMode.REMOTE:

@@ -8,7 +8,7 @@ import pytest
 
 from rpctest import torch_classes
 from rpctest.driver.own_tests import Driver
-from rpctest.driver.pool import Runs
+from rpctest.driver.pool import RankPool
 from rpctest.driver.torch_tests import TorchDriver
 from rpctest.runtimes import default_backend
 from rpctest.settings import selected_backends
@@ -24,12 +24,14 @@ def register_drivers(
     backends = list(filter(Driver.takes, selected_backends(config)))
     items = [*own, *(item for item in torchs if not torch_classes.why_stock(item))]
     files = dict.fromkeys(item.path for item in items)
-    runs = Runs(config, files, backends if need_torch(own) else []) if items else None
+    pool = (
+        RankPool(config, files, backends if need_torch(own) else []) if items else None
+    )
     plugins = config.pluginmanager
-    if runs:
-        plugins.register(WarmUp(config, runs, items))
-        plugins.register(Driver(config, runs, own, backends))
-    plugins.register(TorchDriver(runs, torchs, [*backends, default_backend()][0]))
+    if pool:
+        plugins.register(WarmUp(config, pool, items))
+        plugins.register(Driver(config, pool, own, backends))
+    plugins.register(TorchDriver(pool, torchs, [*backends, default_backend()][0]))
 
 
 def need_torch(items: Sequence[pytest.Item]) -> bool:
@@ -41,10 +43,10 @@ def need_torch(items: Sequence[pytest.Item]) -> bool:
 
 class WarmUp:
     def __init__(
-        self, config: pytest.Config, runs: Runs, items: Sequence[pytest.Item]
+        self, config: pytest.Config, pool: RankPool, items: Sequence[pytest.Item]
     ) -> None:
         self._plugins = config.pluginmanager
-        self._runs = runs
+        self._pool = pool
         self._items = set(items)
 
     # The outermost wrapper, so that no timeout has begun to count.
@@ -52,7 +54,7 @@ class WarmUp:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         if item not in self._items:
             return (yield)
-        self._runs.warm_up()
+        self._pool.warm_up()
         # With --pdb the rank opens the debugger; this process has nothing to show.
         post_mortem = self._plugins.unregister(name="pdbinvoke")
         try:

@@ -20,15 +20,19 @@ from rpctest.collectives.ledger import Ledger
 from rpctest.driver import chaos, report
 from rpctest.driver.launcher import Launcher, rank_environment
 from rpctest.driver.ranks import LOOPBACK, Ranks
-from rpctest.driver.run import Run
+from rpctest.driver.run import TestRun
 from rpctest.driver.terminal import converse
 from rpctest.spec import key_of
 
-AnyRun = TypeVar("AnyRun", bound=Run)
+AnyRun = TypeVar("AnyRun", bound=TestRun)
 
 
-class Runs:
-    """Shared by the drivers of `dist_init` tests and of torch's."""
+class RankPool:
+    """Gives each test fresh ranks, forked from a server that has imported the tests.
+
+    The drivers of `dist_init` tests and of torch's share one, on pytest's main thread.
+    A server that dies is replaced before the next test.
+    """
 
     runner = "rpctest.rank.runner:RankRunner"
     server_environment: Mapping[str, str] = {}
@@ -135,7 +139,7 @@ class Runs:
             )
 
     @contextlib.contextmanager
-    def guarding(self, run: Run) -> Iterator[None]:
+    def guarding(self, run: TestRun) -> Iterator[None]:
         """End `run` if a signal handler raises: for Ctrl-C, or a plugin's timeout."""
         try:
             yield
@@ -160,7 +164,7 @@ class Runs:
                 raise
 
     def conclude(
-        self, item: pytest.Item, run: Run, when: str, title: str = ""
+        self, item: pytest.Item, run: TestRun, when: str, title: str = ""
     ) -> BaseException | None:
         """Give pytest the ranks' output, and return the outcome unless it is a pass."""
         for rank in run.ranks.all:
@@ -179,7 +183,7 @@ class Runs:
             notes.append(chaos.record(item, self.chaos_seed, counts))
             notes.append(chaos.advice(self.chaos_seed))
         footer = "\n".join(filter(None, notes))
-        return report.outcome(run.findings, run.hang, run.collectives, footer)
+        return report.outcome(run.problems, run.hang, run.collectives, footer)
 
 
 def _choose_seed(config: pytest.Config) -> int:

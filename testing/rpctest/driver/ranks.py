@@ -23,6 +23,8 @@ _REAP_SECONDS = 30
 
 @dataclass
 class Rank:
+    """One process of a run, and the driver's end of its channel."""
+
     number: int
     channel: Connection
     pid: int | None = None

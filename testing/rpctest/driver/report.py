@@ -12,7 +12,9 @@ from rpctest.messages import Problem, Snapshot, Verdict
 SOFT_VERDICTS = (Verdict.SKIPPED, Verdict.XFAILED)
 
 
-class Finding(NamedTuple):
+class RankProblem(NamedTuple):
+    """A rank's problem, with what tells a cause from a consequence."""
+
     rank: int
     problem: Problem
     after_the_end: bool  # the harness had begun to end the test
@@ -48,14 +50,14 @@ def crash_problem(exit_code: int, phase: str, stack: str) -> Problem:
 
 
 def outcome(
-    findings: Sequence[Finding],
+    problems: Sequence[RankProblem],
     hang: Hang | None,
     collectives: Collectives,
     footer: str,
 ) -> BaseException | None:
     """Return the exception that tells pytest the outcome, or None for a pass."""
-    causes, consequences = _separate(findings, bool(collectives.mistake), bool(hang))
-    verdicts = {finding.problem.verdict: finding.problem for finding in causes[::-1]}
+    causes, consequences = _separate(problems, bool(collectives.mistake), bool(hang))
+    verdicts = {found.problem.verdict: found.problem for found in causes[::-1]}
     failures = list(filter(_is_failure, causes))
     if hang or failures or collectives.mistake:
         parts = [collectives.mistake]
@@ -69,8 +71,8 @@ def outcome(
         return pytest.xfail.Exception(verdicts[Verdict.XFAILED].summary)
     if Verdict.SKIPPED in verdicts:
         return skip(verdicts[Verdict.SKIPPED].summary)
-    if findings:
-        return pytest.fail.Exception(_format_consequences(findings), pytrace=False)
+    if problems:
+        return pytest.fail.Exception(_format_consequences(problems), pytrace=False)
     return None
 
 
@@ -79,44 +81,42 @@ def skip(reason: str) -> BaseException:
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
-def _is_failure(finding: Finding) -> bool:
-    return finding.problem.verdict in (Verdict.FAILED, Verdict.CRASHED)
+def _is_failure(found: RankProblem) -> bool:
+    return found.problem.verdict in (Verdict.FAILED, Verdict.CRASHED)
 
 
 def _separate(
-    findings: Sequence[Finding], mistaken: bool, hung: bool
-) -> tuple[list[Finding], list[Finding]]:
-    """Split the findings into causes, and what merely follows from those."""
-    early = [finding for finding in findings if not finding.after_the_end]
+    problems: Sequence[RankProblem], mistaken: bool, hung: bool
+) -> tuple[list[RankProblem], list[RankProblem]]:
+    """Split the problems into causes, and what merely follows from those."""
+    early = [found for found in problems if not found.after_the_end]
     # Peers can notice a crash before the driver does, so their order says nothing.
-    crashed = any(finding.problem.verdict is Verdict.CRASHED for finding in early)
+    crashed = any(found.problem.verdict is Verdict.CRASHED for found in early)
     failed_alone = any(_is_failure(f) and not f.in_a_collective for f in early)
-    skipped = any(finding.problem.verdict in SOFT_VERDICTS for finding in early)
+    skipped = any(found.problem.verdict in SOFT_VERDICTS for found in early)
     only_skipped = skipped and not (mistaken or hung or any(map(_is_failure, early)))
 
-    def follows(finding: Finding) -> bool:
-        problem = finding.problem
+    def follows(found: RankProblem) -> bool:
+        problem = found.problem
         if problem.verdict is Verdict.ABORTED:
             return True
-        if finding.after_the_end:
+        if found.after_the_end:
             return problem.may_follow_a_crash or not only_skipped
         if mistaken and problem.verdict is Verdict.CRASHED:
             return True
         return problem.may_follow_a_crash and (
-            crashed
-            or mistaken
-            or (finding.in_a_collective and (failed_alone or skipped))
+            crashed or mistaken or (found.in_a_collective and (failed_alone or skipped))
         )
 
-    return [f for f in findings if not follows(f)], list(filter(follows, findings))
+    return [f for f in problems if not follows(f)], list(filter(follows, problems))
 
 
-def _merge(findings: Iterable[Finding]) -> list[list[Finding]]:
-    groups: dict[tuple[str, ...], list[Finding]] = {}
-    for finding in findings:
-        problem = finding.problem
+def _merge(problems: Iterable[RankProblem]) -> list[list[RankProblem]]:
+    groups: dict[tuple[str, ...], list[RankProblem]] = {}
+    for found in problems:
+        problem = found.problem
         key = problem.phase, problem.summary, problem.location
-        groups.setdefault(key, []).append(finding)
+        groups.setdefault(key, []).append(found)
     return list(groups.values())
 
 
@@ -125,22 +125,22 @@ def _name(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
-def _headline(group: list[Finding]) -> str:
+def _headline(group: list[RankProblem]) -> str:
     problem = group[0].problem
     verb = {Verdict.CRASHED: "crashed", Verdict.ABORTED: "stopped"}.get(
         problem.verdict, problem.verdict.name.lower()
     )
     phase = "" if problem.phase == "call" else f" in {problem.phase}"
     first_line = problem.summary.strip().partition("\n")[0]
-    return f"{_name(finding.rank for finding in group)} {verb}{phase}: {first_line}"
+    return f"{_name(found.rank for found in group)} {verb}{phase}: {first_line}"
 
 
-def _format_failure(group: list[Finding]) -> str:
+def _format_failure(group: list[RankProblem]) -> str:
     return f"{_headline(group)}\n\n{group[0].problem.detail}".rstrip()
 
 
-def _format_consequences(findings: Sequence[Finding]) -> str:
-    lines = [f"  {_headline(group)}" for group in _merge(findings)]
+def _format_consequences(problems: Sequence[RankProblem]) -> str:
+    lines = [f"  {_headline(group)}" for group in _merge(problems)]
     return "\n".join(["As a result:", *lines]) if lines else ""
 
 

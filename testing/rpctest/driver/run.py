@@ -7,16 +7,16 @@ from collections.abc import Callable
 from rpctest import messages
 from rpctest.collectives import calls, tables
 from rpctest.collectives.ledger import Ledger
-from rpctest.driver.barriers import Meetings
+from rpctest.driver.barriers import Barriers
+from rpctest.driver.deadlocks import PROBE_SECONDS, DeadlockDetector
 from rpctest.driver.ranks import Rank, Ranks
 from rpctest.driver.report import (
     SOFT_VERDICTS,
     Collectives,
-    Finding,
     Hang,
+    RankProblem,
     crash_problem,
 )
-from rpctest.driver.deadlocks import PROBE_SECONDS, Stalls
 from rpctest.messages import Reply, Stage
 from rpctest.server import ABORT_SIGNAL, DUMP_SIGNAL
 from rpctest.stacks import without_launchers
@@ -30,9 +30,14 @@ _CLEANUP_SECONDS = 10
 _SNAPSHOT_SECONDS = 3
 
 
-class Run:
-    """One test on one backend."""
+class TestRun:
+    """One run of one test: its ranks, and all that went wrong in them.
 
+    Only pytest's main thread uses it. Every wait goes through `_wait`, which handles
+    the ranks' messages meanwhile and has a limit, so a run ends whatever its ranks do.
+    """
+
+    __test__ = False  # for pytest, which collects classes by such names
     is_seeded = True
 
     def __init__(
@@ -43,27 +48,27 @@ class Run:
         converse: Callable[[messages.Prompt], str],
     ) -> None:
         self.ranks = ranks
-        self.findings: list[Finding] = []
+        self.problems: list[RankProblem] = []
         self.hang: Hang | None = None
         self.finished: dict[int, messages.Finished] = {}
         self._timeout = timeout
         self._converse = converse
-        self._meetings = Meetings(ranks)
+        self._barriers = Barriers(ranks)
         self._snapshots: dict[int, messages.Snapshot] = {}
         self._ledger = ledger
-        self._stalls = Stalls(ranks)
+        self._deadlocks = DeadlockDetector(ranks)
         self._left_unmatched = ""
         self._unmatched_at_hang = ""
         self._phase = "setup"
         self._debugged = False
         self._ending = False
-        self._is_stalled = False
+        self._is_deadlocked = False
         self._expects_departures = False
 
     @property
     def is_over(self) -> bool:
         """Whether the test has an outcome other than a pass."""
-        return bool(self.findings) or self._is_troubled
+        return bool(self.problems) or self._must_stop
 
     @property
     def collectives(self) -> Collectives:
@@ -75,12 +80,12 @@ class Run:
         )
 
     @property
-    def _is_troubled(self) -> bool:
+    def _must_stop(self) -> bool:
         """Whether there is no point in letting the ranks go on."""
-        problems = (finding.problem for finding in self.findings)
+        problems = (found.problem for found in self.problems)
         return bool(
             self.hang
-            or self._is_stalled
+            or self._is_deadlocked
             or self._ledger.mismatch
             or self._left_unmatched
             or any(p.is_final or p.verdict not in SOFT_VERDICTS for p in problems)
@@ -89,30 +94,30 @@ class Run:
     def set_up(self) -> None:
         """Return when every rank is about to run the body, or the run is over."""
         self._advance(
-            lambda: len(self._meetings.at(Stage.BODY_STARTS))
+            lambda: len(self._barriers.at(Stage.BODY_STARTS))
             == len(self._still_in_body())
         )
 
     def complete(self) -> None:
         """Run the body and the teardown."""
         self._phase = "call"
-        self._meetings.release(self._meetings.at(Stage.BODY_STARTS))
+        self._barriers.release(self._barriers.at(Stage.BODY_STARTS))
         if self._advance(lambda: not self._still_in_body()):
             self._phase = "teardown"
-            self._meetings.release(self._meetings.at(Stage.BODY_ENDED), True)
+            self._barriers.release(self._barriers.at(Stage.BODY_ENDED), True)
             self._advance(lambda: not self.ranks.alive)
 
     def _advance(self, arrived: Callable[[], bool]) -> bool:
         limit = self._timeout
         if self._phase != "call":
             limit = max(limit, _PHASE_SECONDS)
-        while not self._wait(lambda: self._is_troubled or arrived(), limit, watch=True):
+        while not self._wait(lambda: self._must_stop or arrived(), limit, watch=True):
             if not self._debugged:
                 self.record_hang(f"it timed out after {limit:g} s")
-        if self._is_stalled and not self.findings:
+        if self._is_deadlocked and not self.problems:
             self.record_hang("every rank waits for another", is_deadlock=True)
         if self.is_over:
-            is_stuck = self.hang or self._is_stalled or not self._is_troubled
+            is_stuck = self.hang or self._is_deadlocked or not self._must_stop
             self.wind_down(grace=0 if is_stuck else _GRACE_SECONDS)
         return not self.is_over
 
@@ -140,24 +145,24 @@ class Run:
             rank.kill()
             reason = "it was stuck, and had to be killed"
             problem = messages.Problem(messages.Verdict.ABORTED, self._phase, reason)
-            self.findings.append(Finding(rank.number, problem, after_the_end=True))
+            self.problems.append(RankProblem(rank.number, problem, after_the_end=True))
 
     def _still_in_body(self) -> list[Rank]:
         return [rank for rank in self.ranks.alive if not rank.left_body]
 
     def _answer_waiters(self) -> None:
-        meetings = self._meetings
-        meetings.release_those_ready()
-        meetings.release_barrier(lenient=not self._is_troubled)
-        meetings.release_example_parties()
-        if ended := meetings.all_at(Stage.ALL_ENDED) and meetings.at(Stage.ALL_ENDED):
+        barriers = self._barriers
+        barriers.release_those_ready()
+        barriers.release_barrier(lenient=not self._must_stop)
+        barriers.release_example_parties()
+        if ended := barriers.all_at(Stage.ALL_ENDED) and barriers.at(Stage.ALL_ENDED):
             self._check_all_matched()
-            if not self._is_troubled:
-                meetings.release(ended)
-        if self._is_troubled or self._ending:
-            meetings.refuse("it was waiting for the other ranks")
+            if not self._must_stop:
+                barriers.release(ended)
+        if self._must_stop or self._ending:
+            barriers.refuse("it was waiting for the other ranks")
         if self._ending or self._expects_departures:
-            meetings.release(meetings.at(Stage.BODY_ENDED), False)
+            barriers.release(barriers.at(Stage.BODY_ENDED), False)
 
     def _check_all_matched(self) -> None:
         if not self.is_over and (groups := self._ledger.unexcused_groups()):
@@ -175,27 +180,27 @@ class Run:
             for rank, event in self.ranks.events(min(remaining, PROBE_SECONDS)):
                 self._handle(rank, event)
             self._answer_waiters()
-            if watch and self._stalls.is_due and not done():
-                self._look_for_a_stall()
+            if watch and self._deadlocks.is_due and not done():
+                self._look_for_a_deadlock()
         return True
 
-    def _look_for_a_stall(self) -> None:
+    def _look_for_a_deadlock(self) -> None:
         for rank in self.ranks.alive:
             self._ledger.settle(rank.number)
-        unmatched, deserted = self._ledger.waiting_ranks(), bool(self.findings)
-        if unmatched or deserted or self._meetings.is_everyone_parked():
-            self._is_stalled = self._stalls.is_certain(unmatched, deserted)
+        unmatched, deserted = self._ledger.waiting_ranks(), bool(self.problems)
+        if unmatched or deserted or self._barriers.is_everyone_parked():
+            self._is_deadlocked = self._deadlocks.is_certain(unmatched, deserted)
 
     def _handle(self, rank: Rank, event: object) -> None:
         if isinstance(event, messages.Activity):
-            self._stalls.note_answer(rank, event)
+            self._deadlocks.note_answer(rank, event)
             return
-        self._stalls.note_progress()
+        self._deadlocks.note_progress()
         match event:
             case messages.Request():
                 self._handle_request(rank, event)
             case messages.Problem():
-                self._add_finding(rank, event)
+                self._add_problem(rank, event)
             case messages.Finished():
                 self.finished[rank.number] = event
             case messages.Snapshot():
@@ -205,17 +210,17 @@ class Run:
             case _ if isinstance(event, calls.Event) and not self._ending:
                 self._ledger.add(rank.number, event)
 
-    def _add_finding(self, rank: Rank, problem: messages.Problem) -> None:
+    def _add_problem(self, rank: Rank, problem: messages.Problem) -> None:
         in_a_collective = rank.number in self._ledger.saw_errors
-        self.findings.append(
-            Finding(rank.number, problem, self._ending, in_a_collective)
+        self.problems.append(
+            RankProblem(rank.number, problem, self._ending, in_a_collective)
         )
 
     def _handle_exit(self, rank: Rank, code: int) -> None:
         on_purpose = rank.killed and code == -signal.SIGKILL
         if not on_purpose and rank.number not in self.finished:
             self._ledger.settle(rank.number)
-            self._add_finding(rank, self._crash_of(rank, code))
+            self._add_problem(rank, self._crash_of(rank, code))
         elif not self.is_over:
             self._ledger.lose(rank.number)
 
@@ -225,7 +230,7 @@ class Run:
     def _handle_request(self, rank: Rank, request: messages.Request) -> None:
         match request.action:
             case messages.Post(flag, value):
-                self._meetings.flags[flag] = value
+                self._barriers.flags[flag] = value
                 rank.send(Reply(request.id))
                 return
             case messages.ExpectDepartures():
@@ -254,7 +259,7 @@ class Run:
                 self.ranks.all[target].kill()
             case messages.Freeze(target):
                 self.ranks.all[target].signal(signal.SIGSTOP)
-        self._meetings.add(rank, request)
+        self._barriers.add(rank, request)
 
     def record_hang(self, ending: str, is_deadlock: bool = False) -> None:
         """Find out where each rank is."""
@@ -281,9 +286,9 @@ class Run:
             return ["was killed" if rank.killed else "has exited"]
         if rank.frozen:
             return ["is frozen"]
-        verdicts = [f.problem for f in self.findings if f.rank == rank.number]
+        verdicts = [f.problem for f in self.problems if f.rank == rank.number]
         if verdicts:
             return [f"has {p.verdict.name.lower()}: {p.summary}" for p in verdicts]
         is_unmatched = rank.number in self._ledger.waiting_ranks()
         unmatched = ["has a collective that is unmatched"] * is_unmatched
-        return self._meetings.describe(rank) or unmatched
+        return self._barriers.describe(rank) or unmatched

@@ -7,7 +7,7 @@ from typing import Any
 from rpctest import messages
 from rpctest.collectives import calls
 from rpctest.driver.ranks import Rank
-from rpctest.driver.run import Run
+from rpctest.driver.run import TestRun
 from rpctest.messages import Problem, Stage, Verdict
 
 _FAULT_SIGNALS = (
@@ -20,7 +20,7 @@ _FAULT_SIGNALS = (
 _EXIT_SECONDS = 2
 
 
-class TorchRun(Run):
+class TorchRun(TestRun):
     is_seeded = False  # the harness seeds each test itself
 
     def __init__(self, *args: Any) -> None:
@@ -53,7 +53,7 @@ class TorchRun(Run):
     def blame(self, rank: Rank, expected: int = 0) -> None:
         """Report how `rank` exited."""
         assert rank.exit_code is not None
-        if any(finding.rank == rank.number for finding in self.findings):
+        if any(found.rank == rank.number for found in self.problems):
             return
         exit = self.exits.get(rank.number)
         problem = self._crash_of(rank, rank.exit_code)
@@ -65,7 +65,7 @@ class TorchRun(Run):
         if expected:
             summary = f"{problem.summary}; the test expects exit code {expected}"
             problem = problem._replace(summary=summary)
-        self._add_finding(rank, problem)
+        self._add_problem(rank, problem)
 
     def _handle(self, rank: Rank, event: object) -> None:
         if isinstance(event, messages.Exiting):
@@ -86,7 +86,7 @@ class TorchRun(Run):
     def _answer_waiters(self) -> None:
         super()._answer_waiters()
         if not self._still_in_body():
-            self._meetings.release(self._meetings.at(Stage.BODY_ENDED))
+            self._barriers.release(self._barriers.at(Stage.BODY_ENDED))
 
     def _end_bodies(self, grace: float) -> None:
         # No signal first: the harness has no teardown in a rank, and takes the signal.
@@ -95,7 +95,7 @@ class TorchRun(Run):
         reason = "it was still running when the test was ended"
         for rank in self._still_in_body():
             rank.kill()
-            self._add_finding(rank, Problem(Verdict.ABORTED, "call", reason))
+            self._add_problem(rank, Problem(Verdict.ABORTED, "call", reason))
         self._answer_waiters()
         self._wait(lambda: not self.ranks.alive, _EXIT_SECONDS)
         for rank in self.ranks.alive:

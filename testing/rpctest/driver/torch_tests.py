@@ -17,8 +17,8 @@ from typing import Any
 import pytest
 
 from rpctest import torch_classes
+from rpctest.driver.pool import RankPool
 from rpctest.driver.ranks import Rank
-from rpctest.driver.pool import Runs
 from rpctest.driver.torch_run import TorchRun
 from rpctest.messages import TorchTest
 from rpctest.torch_classes import Kind, harness
@@ -30,9 +30,9 @@ class TorchDriver:
     """The pytest plugin of a run that has `--rpc-torch-tests`."""
 
     def __init__(
-        self, runs: Runs | None, items: Sequence[pytest.Function], backend: str
+        self, pool: RankPool | None, items: Sequence[pytest.Function], backend: str
     ) -> None:
-        self._runs = runs
+        self._pool = pool
         self._items = set(items)
         self._backend = backend
 
@@ -43,8 +43,8 @@ class TorchDriver:
         if reason := torch_classes.why_stock(item):
             item.stash[_STOCK_REASON] = reason
             return (yield)
-        assert self._runs is not None
-        test = _Test(self._runs, item, self._backend)
+        assert self._pool is not None
+        test = _Test(self._pool, item, self._backend)
         with pytest.MonkeyPatch.context() as patch:
             if torch_classes.kind_of(item) is Kind.CONTINUOUS:
                 test.replace_workers(patch)
@@ -63,8 +63,8 @@ class TorchDriver:
 
 
 class _Test:
-    def __init__(self, runs: Runs, item: pytest.Function, backend: str) -> None:
-        self._runs = runs
+    def __init__(self, pool: RankPool, item: pytest.Function, backend: str) -> None:
+        self._pool = pool
         self._item = item
         self._case: Any = item.instance
         self._backend = backend
@@ -94,7 +94,7 @@ class _Test:
 
     def _start(self, test: TorchTest, world_size: int) -> TorchRun:
         self._item.stash[_STOCK_REASON] = ""
-        job = self._runs.job(
+        job = self._pool.job(
             self._item,
             int(world_size),
             backend=self._backend,
@@ -104,7 +104,7 @@ class _Test:
         )
         timeout = harness().get_timeout(self._case.id())
         # Whatever would time out before the test does, torch lets the test catch.
-        return self._runs.start(TorchRun, self._item, job, timeout, patience=timeout)
+        return self._pool.start(TorchRun, self._item, job, timeout, patience=timeout)
 
     def _start_processes(self, process_type: type) -> None:
         case = self._case
@@ -132,7 +132,7 @@ class _Test:
         expected = case.special_return_code_checks.get(test, 0)
         expects_exits = bool(expected) or test in case.skip_return_code_checks
         with self._concluding(run):
-            with self._runs.guarding(run):
+            with self._pool.guarding(run):
                 run.join(expects_exits)
             if not run.is_over and not expects_exits:
                 run.blame_unplanned_exits()
@@ -154,7 +154,7 @@ class _Test:
     def _join_workers(self, run: TorchRun) -> None:
         __tracebackhide__ = True
         with self._concluding(run):
-            with self._runs.guarding(run):
+            with self._pool.guarding(run):
                 run.join(expects_exits=False)
             if run.is_over:
                 return
@@ -171,9 +171,9 @@ class _Test:
         try:
             yield
         except unittest.SkipTest:
-            self._runs.conclude(self._item, run, "call")
+            self._pool.conclude(self._item, run, "call")
             raise
-        if outcome := self._runs.conclude(self._item, run, "call"):
+        if outcome := self._pool.conclude(self._item, run, "call"):
             raise outcome
 
 

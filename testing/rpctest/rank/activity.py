@@ -28,8 +28,8 @@ _GRPC_THREADS = ("(_serve)", "(_run)")
 _IDLE_SHARE_OF_A_CORE = 0.1
 
 
-class Observer:
-    """Used by the control thread alone."""
+class ActivityProbe:
+    """Answers the driver's probes. Only the control thread uses it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

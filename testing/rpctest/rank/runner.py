@@ -23,7 +23,7 @@ from rpctest.control import Aborted, Control
 from rpctest.imports import when_imported
 from rpctest.messages import Gather, Problem, Stage, Verdict
 from rpctest.rank import setup
-from rpctest.rank.activity import Observer
+from rpctest.rank.activity import ActivityProbe
 from rpctest.rank.debugger import Debugger
 from rpctest.rank.examples import Lockstep
 from rpctest.rank.problems import problem_of
@@ -54,7 +54,7 @@ class RankRunner:
         prepare_process(self._config, self._job, self._files, request)
         self._interruptible = False
         signal.signal(ABORT_SIGNAL, self._on_abort_signal)
-        self._observer = Observer(runtime_for(self._job.backend))
+        self._probe = ActivityProbe(runtime_for(self._job.backend))
         self._control = self._connect(channel)
         self._debugger = Debugger(self._rank, self._control)
         self._finished = messages.Finished()
@@ -67,8 +67,8 @@ class RankRunner:
 
     def _answer(self, question: object) -> object:
         if isinstance(question, messages.Probe):
-            return self._observer.activity()
-        return self._observer.snapshot()
+            return self._probe.activity()
+        return self._probe.snapshot()
 
     def run(self, items: Mapping[str, pytest.Item], errors: Sequence[str]) -> NoReturn:
         item = items.get(self._job.key)

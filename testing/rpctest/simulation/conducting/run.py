@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rpctest import messages
 from rpctest.collectives.ledger import Ledger
 from rpctest.driver.ranks import Rank
-from rpctest.driver.run import Run
+from rpctest.driver.run import TestRun
 from rpctest.messages import Problem, Stage, Verdict
 from rpctest.simulation import turns
 from rpctest.simulation.conducting.conductor import Conductor
@@ -25,7 +25,7 @@ _ELSEWHERE = (
 )
 
 
-class SimulatedRun(Run):
+class SimulatedRun(TestRun):
     """The test's timeout counts real seconds, since virtual ones cost nothing."""
 
     def __init__(
@@ -65,25 +65,25 @@ class SimulatedRun(Run):
                 self.ran_out_of_time = True
                 return False
             if watch and conductor.next_event == math.inf:
-                self._is_stalled = has_settled
+                self._is_deadlocked = has_settled
                 has_settled, remaining = True, _SETTLING_SECONDS * (not has_settled)
             else:
                 has_settled = False
-            if watch and self._is_stalled:
+            if watch and self._is_deadlocked:
                 continue  # the report must show the ranks as they wait now
             news = list(conductor.events(remaining))
             for rank, event in news:
                 self._handle(rank, event)
-            if (news or has_settled) and not (watch and self._is_stalled):
+            if (news or has_settled) and not (watch and self._is_deadlocked):
                 self._answer_waiters()
         return True
 
     def _answer_waiters(self) -> None:
         restarting = self._saboteur.restarting
-        for waiter in self._meetings.at(Stage.BODY_STARTS) if restarting else ():
+        for waiter in self._barriers.at(Stage.BODY_STARTS) if restarting else ():
             if waiter.rank.number in restarting:
                 restarting.remove(waiter.rank.number)
-                self._meetings.release([waiter])
+                self._barriers.release([waiter])
         super()._answer_waiters()
 
     def _handle(self, rank: Rank, event: object) -> None:
@@ -98,11 +98,11 @@ class SimulatedRun(Run):
                     target.signal(number)
             case turns.LockCycle():
                 self._with_lock_cycle = rank
-                self._is_stalled = True
+                self._is_deadlocked = True
             case Stuck(_, stack):
                 self.ran_out_of_time = True
                 summary = f"it computed for {self._timeout:g} s without a pause"
-                self._add_finding(
+                self._add_problem(
                     rank, Problem(Verdict.FAILED, self._phase, summary, stack)
                 )
             case _:
@@ -116,7 +116,7 @@ class SimulatedRun(Run):
             self.uncontrolled = summary
         detail = f"{stack}\n\n{_ELSEWHERE}".lstrip()
         problem = Problem(Verdict.FAILED, self._phase, summary, detail, is_final=True)
-        self._add_finding(rank, problem)
+        self._add_problem(rank, problem)
 
     def _record_request(self, rank: Rank, action: object) -> None:
         match action:
@@ -132,11 +132,11 @@ class SimulatedRun(Run):
                 return
         self.conductor.record(rank.number, Topic.CODE, text)
 
-    def _add_finding(self, rank: Rank, problem: Problem) -> None:
+    def _add_problem(self, rank: Rank, problem: Problem) -> None:
         if problem.verdict in (Verdict.FAILED, Verdict.CRASHED):
             summary = problem.summary.strip().partition("\n")[0]
             self.conductor.record(rank.number, Topic.FAILURE, f"fails: {summary}")
-        super()._add_finding(rank, problem)
+        super()._add_problem(rank, problem)
 
     def record_hang(self, ending: str, is_deadlock: bool = False) -> None:
         stuck = (self._still_in_body() or self.ranks.alive or self.ranks.all)[0]

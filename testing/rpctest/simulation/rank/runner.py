@@ -87,7 +87,7 @@ class SimulatedRunner(RankRunner):
         return control
 
     def _answer(self, question: object) -> object:
-        calls, stacks = self._observer.snapshot()
+        calls, stacks = self._probe.snapshot()
         return messages.Snapshot(threads.describe_waits() + calls, stacks)
 
     def _trace_a_phase(self) -> Generator[None, None, None]:

@@ -13,7 +13,7 @@ import pytest
 from rpctest import messages
 from rpctest.collectives.ledger import Ledger
 from rpctest.driver import report
-from rpctest.driver.pool import Runs
+from rpctest.driver.pool import RankPool
 from rpctest.driver.terminal import converse
 from rpctest.messages import Verdict
 from rpctest.runtimes import SIMULATED
@@ -52,7 +52,7 @@ class Attempt:
         ]
 
 
-class SimulatedRuns(Runs):
+class SimulatedRankPool(RankPool):
     """Its server is apart from the real backends', as it replaces Python's locks."""
 
     runner = "rpctest.simulation.rank.runner:SimulatedRunner"
@@ -106,7 +106,7 @@ def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
     ends = (n + 1 for n, event in enumerate(events) if event.topic is Topic.FAILURE)
     attempt.stages.append(events[: next(ends, None)])
     footer = f"This was {title}." if title else ""
-    attempt.outcome = report.outcome(run.findings, run.hang, run.collectives, footer)
+    attempt.outcome = report.outcome(run.problems, run.hang, run.collectives, footer)
     if type(attempt.outcome) is pytest.fail.Exception:
         attempt.symptom = len(attempt.stages), _symptom(run)
     attempt.uncontrolled = run.uncontrolled
@@ -122,7 +122,7 @@ def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
 def _symptom(run: SimulatedRun) -> object:
     if run.hang:
         return run.hang.phase, run.hang.is_deadlock
-    problems = (finding.problem for finding in run.findings)
+    problems = (found.problem for found in run.problems)
     failures = (p for p in problems if p.verdict in (Verdict.FAILED, Verdict.CRASHED))
     return next(((p.verdict, p.phase, p.location) for p in failures), "other")
 

@@ -12,7 +12,7 @@ from rpctest.driver.own_tests import Driver
 from rpctest.driver.plugin import WarmUp, need_torch
 from rpctest.runtimes import SIMULATED
 from rpctest.settings import selected_backends
-from rpctest.simulation.search.attempts import SimulatedRuns
+from rpctest.simulation.search.attempts import SimulatedRankPool
 from rpctest.simulation.search.seeds import Search, UncontrolledError
 from rpctest.spec import spec_of
 
@@ -22,25 +22,25 @@ MAY_BE_UNSUPPORTED = pytest.StashKey[bool]()
 
 def register_driver(config: pytest.Config, items: Sequence[pytest.Function]) -> None:
     files = dict.fromkeys(item.path for item in items)
-    new_runs = functools.partial(SimulatedRuns, config, files, need_torch(items))
-    driver = SimulatedDriver(config, new_runs, items)
+    new_pool = functools.partial(SimulatedRankPool, config, files, need_torch(items))
+    driver = SimulatedDriver(config, new_pool, items)
     config.pluginmanager.register(WarmUp(config, driver.pool, items))
     config.pluginmanager.register(driver)
 
 
 class SimulatedDriver(Driver):
     def __init__(
-        self, config: pytest.Config, new_runs: Any, items: Sequence[pytest.Function]
+        self, config: pytest.Config, new_pool: Any, items: Sequence[pytest.Function]
     ) -> None:
-        self.runs: SimulatedRuns = new_runs()
-        self._other_runs = functools.cache(new_runs)
+        self.pool: SimulatedRankPool = new_pool()
+        self._other_pool = functools.cache(new_pool)
         if config.getoption("rpc_check_replay"):
-            self._other_runs()  # it warms up meanwhile
+            self._other_pool()  # it warms up meanwhile
         # A unittest class is one test for all backends, so another driver may have it.
         self._on_real_backends = {
             item: vars(item)["runtest"] for item in items if "runtest" in vars(item)
         }
-        super().__init__(config, self.runs, items, selected_backends(config))
+        super().__init__(config, self.pool, items, selected_backends(config))
 
     @staticmethod
     def takes(backend: str) -> bool:
@@ -59,8 +59,8 @@ class SimulatedDriver(Driver):
         assert spec is not None
         self._spec = spec
         self._check_support(item, SIMULATED)
-        jobs = [(t.title, self._job(item, t)) for t in self._turns_of(item, spec)]
-        search = Search(item, jobs, self._timeout(item), self.runs, self._other_runs)
+        jobs = [(p.title, self._job(item, p)) for p in self._plans_of(item, spec)]
+        search = Search(item, jobs, self._timeout(item), self.pool, self._other_pool)
         try:
             search.run()
         except UncontrolledError as error:

@@ -20,7 +20,11 @@ from rpctest.simulation.conducting.run import BODY_STARTS
 from rpctest.simulation.conducting.trace import first_difference
 from rpctest.simulation.options import Settings
 from rpctest.simulation.search import diagram, story
-from rpctest.simulation.search.attempts import Attempt, FolderSnapshot, SimulatedRuns
+from rpctest.simulation.search.attempts import (
+    Attempt,
+    FolderSnapshot,
+    SimulatedRankPool,
+)
 from rpctest.simulation.search.shrinking import Shrinker
 from rpctest.simulation.strategies import strategy_of
 
@@ -47,14 +51,14 @@ class Search:
         item: pytest.Function,
         jobs: Sequence[tuple[str, messages.Job]],
         timeout: float,
-        runs: SimulatedRuns,
-        other_runs: Callable[[], SimulatedRuns],
+        pool: SimulatedRankPool,
+        other_pool: Callable[[], SimulatedRankPool],
     ) -> None:
         self._item = item
         self._jobs = jobs
         self._timeout = timeout
-        self._runs = runs
-        self._other_runs = other_runs
+        self._pool = pool
+        self._other_pool = other_pool
         self._settings = Settings.of(item)
         self._folder = FolderSnapshot(item)
 
@@ -85,24 +89,24 @@ class Search:
             raise attempt.outcome
 
     def _attempt(
-        self, plan: Plan, is_shown: bool = False, runs: SimulatedRuns | None = None
+        self, plan: Plan, is_shown: bool = False, pool: SimulatedRankPool | None = None
     ) -> Attempt:
         self._folder.restore()
-        runs = runs or self._runs
-        return runs.attempt(self._item, self._jobs, plan, self._timeout, is_shown)
+        pool = pool or self._pool
+        return pool.attempt(self._item, self._jobs, plan, self._timeout, is_shown)
 
     def _report(self, attempt: Attempt) -> list[str]:
         for section in attempt.sections:
             self._item.add_report_section(*section)
         relay(self._item, attempt.results)
-        if (seed := self._runs.chaos_seed) is None:
+        if (seed := self._pool.chaos_seed) is None:
             return []
         counts = (result.faults for result in attempt.results)
         return [chaos.record(self._item, seed, counts)]
 
     def _check_replay(self, attempt: Attempt) -> None:
         # From another server, whose objects are at other addresses.
-        again = self._attempt(attempt.plan, runs=self._other_runs())
+        again = self._attempt(attempt.plan, pool=self._other_pool())
         if where := first_difference(attempt.trace, again.trace):
             seed = attempt.plan.seed
             pytest.fail(
@@ -148,8 +152,8 @@ class Search:
         words += [f"--rpc-backend {SIMULATED}", f"--rpc-seed {seed}"]
         if kinds := self._settings.fault_kinds:
             words.append(f"--rpc-faults {','.join(kinds)}")
-        if self._runs.chaos_seed is not None:
-            words.append(f"--rpc-chaos {self._runs.chaos_seed}")
+        if self._pool.chaos_seed is not None:
+            words.append(f"--rpc-chaos {self._pool.chaos_seed}")
         return " ".join(words)
 
     def _draw(self, folder: Path, attempt: Attempt, summary: str) -> Path:
