@@ -19,18 +19,18 @@ from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol.members import Member, new_incarnation
 from rpcbackends._protocol.ring import LARGEST_MESH
 from rpcbackends._runtime import futures, status
-from rpcbackends._runtime.actors import Actors
-from rpcbackends._runtime.calls import Calls
+from rpcbackends._runtime.calling.calls import Calls
+from rpcbackends._runtime.calling.streams import Streams
 from rpcbackends._runtime.devices import parse_device_maps
 from rpcbackends._runtime.extensions import Extension
 from rpcbackends._runtime.loops import LazyLoop
 from rpcbackends._runtime.modes import tidy_thread
 from rpcbackends._runtime.observers import Observers
-from rpcbackends._runtime.producers import Producers
 from rpcbackends._runtime.references import Handle, References
-from rpcbackends._runtime.replies import Replies
-from rpcbackends._runtime.serving import Server
-from rpcbackends._runtime.streams import Streams
+from rpcbackends._runtime.serving.actors import Actors
+from rpcbackends._runtime.serving.producers import Producers
+from rpcbackends._runtime.serving.replies import Replies
+from rpcbackends._runtime.serving.server import Server
 from rpcbackends._runtime.unread import UnreadErrors
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.signals import shielded

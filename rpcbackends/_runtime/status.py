@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from rpcbackends._group.directory import Directory
-from rpcbackends._runtime.calls import Call
+from rpcbackends._runtime.calling.calls import Call
 from rpcbackends._runtime.jobs import Job
 from rpcbackends.observe.metrics import ActorMetrics
 

@@ -6,9 +6,9 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol import messages
 from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.calling.streams import END, Entry, Inbox
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.requests import Request
-from rpcbackends._runtime.streams import END, Entry, Inbox
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends.errors import SerializationError
 from rpcbackends.rpc.calls import Worker, make_request

@@ -29,7 +29,7 @@ RACES = [
     Variant(
         "call_is_sent_before_it_is_listed",
         "calls",
-        "_runtime/calls.py:Calls.send",
+        "_runtime/calling/calls.py:Calls.send",
         old="self.table[call.id] = call\n    if self._why_closed is not None:",
         new="try:\n"
         "        call.peer.send(call.kind, *packed)\n"
@@ -54,7 +54,7 @@ RACES = [
     Variant(
         "caller_is_woken_before_its_answer_is_stored",
         "calls",
-        "_runtime/calls.py:Calls._on_result",
+        "_runtime/calling/calls.py:Calls._on_result",
         old="call.payload, call.notes, call.items = "
         "(value, result.notes, result.items)\n"
         "        call.bytes_received = value.size\n"

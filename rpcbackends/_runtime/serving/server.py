@@ -29,18 +29,18 @@ from rpcbackends._protocol.messages import (
     checked,
     kind_of,
 )
-from rpcbackends._runtime.coroutines import run_as_task
 from rpcbackends._runtime.extensions import CallSite, Extension
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.jobs import RETURNS_FUTURE, Deferred, Job, Suspended, served
 from rpcbackends._runtime.loops import LazyLoop
 from rpcbackends._runtime.modes import OwnModes
 from rpcbackends._runtime.observers import Observers
-from rpcbackends._runtime.operators import recording
-from rpcbackends._runtime.producers import Producers
 from rpcbackends._runtime.references import References
-from rpcbackends._runtime.replies import RemoteFailure, Replies
 from rpcbackends._runtime.requests import take_apart
+from rpcbackends._runtime.serving.operators import recording
+from rpcbackends._runtime.serving.producers import Producers
+from rpcbackends._runtime.serving.replies import RemoteFailure, Replies
+from rpcbackends._runtime.serving.tasks import run_as_task
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.outcome import MakeError
 from rpcbackends._scheduling.signals import shielded

@@ -12,10 +12,10 @@ from rpcbackends._group.router import Router
 from rpcbackends._protocol.messages import Id, Retired, Terms
 from rpcbackends._runtime.futures import Guard
 from rpcbackends._runtime.jobs import Job
-from rpcbackends._runtime.mailboxes import Mailbox
 from rpcbackends._runtime.references import References
-from rpcbackends._runtime.replies import Replies
-from rpcbackends._runtime.serving import Server
+from rpcbackends._runtime.serving.actor_runner import Mailbox
+from rpcbackends._runtime.serving.replies import Replies
+from rpcbackends._runtime.serving.server import Server
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.outcome import MakeError, Outcome
 from rpcbackends.errors import RpcError

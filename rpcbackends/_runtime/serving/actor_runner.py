@@ -14,9 +14,9 @@ from rpcbackends._group.peer import TO_START, Peer
 from rpcbackends._protocol.messages import Blueprint, Terms
 from rpcbackends._runtime.jobs import Job, served
 from rpcbackends._runtime.loops import LazyLoop, Loop, OwnThread
-from rpcbackends._runtime.replies import Replies
 from rpcbackends._runtime.requests import arguments_of, method_of, take_apart
-from rpcbackends._runtime.serving import Server
+from rpcbackends._runtime.serving.replies import Replies
+from rpcbackends._runtime.serving.server import Server
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.outcome import MakeError
 from rpcbackends._scheduling.waiting import this_thread

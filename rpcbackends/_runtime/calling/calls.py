@@ -25,11 +25,11 @@ from rpcbackends._protocol.messages import (
     Terms,
     kind_of,
 )
-from rpcbackends._runtime.broadcasts import encode_for_each, private_copy_for
+from rpcbackends._runtime.calling.broadcasts import encode_for_each, private_copy_for
+from rpcbackends._runtime.calling.handoff import Handovers
 from rpcbackends._runtime.devices import DeviceMaps
 from rpcbackends._runtime.extensions import CallHook, CallSite, Extension
 from rpcbackends._runtime.futures import Future, remember
-from rpcbackends._runtime.handovers import Handovers
 from rpcbackends._runtime.jobs import Job, served
 from rpcbackends._runtime.observers import Observers
 from rpcbackends._runtime.references import Handle, References

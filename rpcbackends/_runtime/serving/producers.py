@@ -11,10 +11,10 @@ from rpcbackends._group.peer import TO_START, Peer
 from rpcbackends._group.router import Router
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import WINDOW_BYTES, WINDOW_ITEMS, Item, Taken
-from rpcbackends._runtime.coroutines import run_as_task
 from rpcbackends._runtime.jobs import Job, Suspended
 from rpcbackends._runtime.loops import Loop, until_done
-from rpcbackends._runtime.replies import Replies
+from rpcbackends._runtime.serving.replies import Replies
+from rpcbackends._runtime.serving.tasks import run_as_task
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.waiting import OpenWork

@@ -17,7 +17,7 @@ from rpcbackends._protocol.messages import (
     Notes,
     Taken,
 )
-from rpcbackends._runtime.calls import Call, Calls
+from rpcbackends._runtime.calling.calls import Call, Calls
 from rpcbackends._runtime.futures import Guard
 from rpcbackends._runtime.loops import until_done
 from rpcbackends._runtime.requests import Request

@@ -1,0 +1,1 @@
+"""The caller's side: sending calls, and waiting for what comes back."""

@@ -1,0 +1,1 @@
+"""The callee's side: queueing, running and answering calls."""
