@@ -15,6 +15,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.manifest import (
     MAX_RANK,
+    MAX_TENSORS,
     Modality,
     known_dtype,
     known_modality,
@@ -72,7 +73,10 @@ class Schema:
         object.__setattr__(self, "inputs", inputs)
         object.__setattr__(self, "keywords", dict(self.keywords))
         object.__setattr__(self, "max_sizes", dict(self.max_sizes))
-        _check_specs([self.inputs, self.keywords, self.outputs])
+        for leaf in _leaves([self.inputs, self.keywords, self.outputs]):
+            if not isinstance(leaf, TensorSpec | None):
+                kind = type(leaf).__name__
+                raise TypeError(f"a schema holds TensorSpec or None, not {kind}")
         if self.max_sizes:
             _require_named(_flatten(self)[1], self.max_sizes)
         for name, size in self.max_sizes.items():
@@ -107,12 +111,11 @@ def _check_max_sizes(schema: Schema, sizes: Sizes) -> None:
             raise Mismatch(f"{name} is {sizes[name]}, and may be at most {most}")
 
 
-def _check_specs(tree: Any) -> None:
-    if isinstance(tree, dict | list | tuple):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            _check_specs(item)
-    elif tree is not None and not isinstance(tree, TensorSpec):
-        raise TypeError(f"a schema holds TensorSpec or None, not {type(tree).__name__}")
+def _leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, dict | list | tuple):
+        return [tree]
+    items = tree.values() if isinstance(tree, dict) else tree
+    return [leaf for item in items for leaf in _leaves(item)]
 
 
 def _flatten(schema: Schema) -> tuple[bytes, list[TensorSpec]]:
@@ -146,6 +149,21 @@ def check_inputs(schema: Schema, args: Sequence, kwargs: Mapping[str, Any]) -> S
         _match(schema.keywords[name], value, sizes, name)
     _check_max_sizes(schema, sizes)
     return sizes
+
+
+def check_structure_size(schema: Schema, size: int) -> None:
+    """Refuse, unread, more plain data than any request that fits could have.
+
+    A megabyte of msgpack can stand for a million objects, which take seconds to build.
+    A schema with a None in it admits that much, so there a refusal would save nothing.
+    """
+    # The widest msgpack takes 6 bytes for a gradient's place, and 11 for one byte of
+    # the schema's own structure.
+    spare, inputs = size - 8 * MAX_TENSORS, [schema.inputs, schema.keywords]
+    if spare <= 0 or None in _leaves(inputs):
+        return
+    if spare > 11 * len(flatten(inputs, TensorSpec)[0]):
+        raise Mismatch(f"the schema has no place for {size} bytes of plain data")
 
 
 def check_outputs(schema: Schema, value: Any, sizes: Sizes) -> None:

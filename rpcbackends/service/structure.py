@@ -156,7 +156,9 @@ def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) 
     try:
         if len(structure) > _SHORT_BYTES:
             # `unpackb` makes room for all that nested lists claim to hold: gigabytes.
-            reader_of(structure).skip()
+            reader = msgpack.Unpacker(max_buffer_size=len(structure))
+            reader.feed(structure)
+            reader.skip()
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise SerializationError(f"the structure is not msgpack: {error!r}") from error
@@ -165,13 +167,6 @@ def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) 
     if next(filler.leaves, LEAF) is not LEAF:
         raise SerializationError("the structure has no place for some tensors")
     return value
-
-
-def reader_of(structure: bytes) -> msgpack.Unpacker:
-    size = max(len(structure), 1)
-    reader = msgpack.Unpacker(read_size=size, max_buffer_size=size)
-    reader.feed(structure)
-    return reader
 
 
 class _Filler:

@@ -10,8 +10,6 @@ import msgpack
 import numpy
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from rpcbackends._wire.generated import service_pb2 as pb
@@ -28,7 +26,7 @@ from rpcbackends.service import (
 )
 from rpcbackends.service.serving import work
 from rpcbackends.service.serving.request import Request
-from tests.service.support import Apply, X, code_of, echo, leaf
+from tests.service.support import Apply, X, code_of, echo, fail_with, leaf
 
 LEAF, TUPLE = msgpack.ExtType(1, b""), msgpack.ExtType(2, b"")
 
@@ -121,74 +119,54 @@ def nested(depth):
 
 
 MANY = [[]] * 200_000
-OPEN = Schema([None, TensorSpec([9])])
 
 
 @pytest.mark.parametrize(
-    "value, schema, code",
-    [
-        ([[MANY], {}], TENSOR, "REQUEST_SHAPE"),
-        ([MANY, {}], TENSOR, "REQUEST_SHAPE"),
-        ([[LEAF], {"a": MANY}], TENSOR, "REQUEST_SHAPE"),
-        ([[MANY, LEAF], {}], OPEN, "REQUEST_SHAPE"),
-        (MANY, None, "INVALID_REQUEST"),
-        ([[MANY, LEAF], {1: 2}], None, "INVALID_REQUEST"),
-        ([[LEAF], {}, MANY], None, "INVALID_REQUEST"),
-        ([[MANY], {}], None, "REQUEST_DESERIALIZATION"),
-        ([[MANY, LEAF, LEAF], {}], None, "REQUEST_DESERIALIZATION"),
-        ([[MANY, LEAF, TUPLE], {}], None, "REQUEST_DESERIALIZATION"),
-        ([[MANY, LEAF, nested(40)], {}], None, "REQUEST_DESERIALIZATION"),
-        ([[MANY, LEAF, {(): 1}], {}], None, "REQUEST_DESERIALIZATION"),
-        ([[MANY, LEAF, msgpack.Timestamp(1)], {}], None, "REQUEST_DESERIALIZATION"),
-    ],
-    ids=range(13),
+    "value", [[[MANY], {}], [MANY, {}], [[LEAF], {"a": MANY}]], ids=range(3)
 )
-def test_a_refusal_builds_none_of_the_payloads_objects(value, schema, code):
+def test_a_refusal_builds_none_of_the_payloads_objects(value):
     data = payload(msgpack.packb(value))
     tracemalloc.start()
     try:
-        assert read(data, schema).name == code
+        assert read(data, TENSOR) is ReturnCode.REQUEST_SHAPE
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < 20 * len(MANY)  # An empty list takes 56 bytes.
 
 
-SPEC = TensorSpec([1], torch.bfloat16)
+def test_bulky_plain_data_passes_where_the_schema_has_a_place_for_it():
+    bulk, most = "x" * 100_000, [X] * 4095
+    spec = TensorSpec(X.shape)
+    for schema, value in [
+        (None, [[bulk], {}]),
+        (Schema([spec], keywords={"a": [None]}), [[X], {"a": [bulk]}]),
+        (Schema([], keywords={bulk: spec}), [[], {bulk: X}]),
+        (Schema([spec]), [[X], {}, most]),
+    ]:
+        method = "backward" if len(value) == 3 else "forward"
+        assert read(serialize(value), schema, method) is ReturnCode.SUCCESS
 
 
-def trees(leaves):
-    return st.recursive(
-        leaves,
-        lambda items: st.lists(items, max_size=3)
-        | st.lists(items, max_size=2).map(tuple)
-        | st.dictionaries(st.sampled_from("ab"), items, max_size=2),
-        max_leaves=5,
-    )
+@pytest.mark.parametrize(
+    "value, code",
+    [
+        ([[LEAF], {1: 2}], "INVALID_REQUEST"),
+        ([[LEAF], {}, []], "INVALID_REQUEST"),
+        ([[0], {}], "REQUEST_DESERIALIZATION"),
+        ([[LEAF, LEAF], {}], "REQUEST_DESERIALIZATION"),
+        ([[LEAF, TUPLE], {}], "REQUEST_DESERIALIZATION"),
+        ([[LEAF, nested(40)], {}], "REQUEST_DESERIALIZATION"),
+        ([[LEAF, {(): 1}], {}], "REQUEST_DESERIALIZATION"),
+        ([[LEAF, msgpack.Timestamp(1)], {}], "REQUEST_DESERIALIZATION"),
+    ],
+)
+def test_a_malformed_structure_is_refused(value, code):
+    assert read(payload(msgpack.packb(value))).name == code
 
 
-def instance(guide, other):
-    if isinstance(guide, dict):
-        return {key: instance(guide[key], other) for key in reversed(guide)}
-    if isinstance(guide, list | tuple):
-        return tuple(instance(item, other) for item in guide)
-    return other if guide is None else torch.ones(1, dtype=torch.bfloat16)
-
-
-VALUES = trees(st.sampled_from([None, 1, "a", X, torch.ones(1, dtype=torch.bfloat16)]))
-GUIDES = trees(st.sampled_from([None, SPEC]))
-
-
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(GUIDES, GUIDES, VALUES, st.integers(0, 3), st.booleans(), st.integers(28, 32))
-def test_the_outline_agrees_with_the_whole(first, second, other, flaw, back, depth):
-    schema = Schema([first], keywords={"k": second}) if flaw != 3 else None
-    args = [other if flaw == 1 else instance(first, other)]
-    kwargs = {"k": other if flaw == 2 else instance(second, nested(depth - 8))}
-    data = serialize([args, kwargs, *[[X, None]] * back])
-    deep = payload(msgpack.packb([[LEAF, nested(depth)], {}]))
-    method = "backward" if back else "forward"
-    whole = read(data, schema, method), read(deep)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(work, "is_quick_to_read", lambda _: False)
-        assert (read(data, schema, method), read(deep)) == whole
+def test_a_misfit_is_refused_before_it_is_decompressed(monkeypatch):
+    data = serialize([[X], {}], compression="float16")
+    assert read(data, Schema([TensorSpec(X.shape)])) is ReturnCode.SUCCESS
+    monkeypatch.setattr(work, "decode_as", fail_with(AssertionError("decompressed")))
+    assert read(data, Schema([TensorSpec([9])])) is ReturnCode.REQUEST_SHAPE

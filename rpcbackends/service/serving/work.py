@@ -17,10 +17,11 @@ from rpcbackends.service.schema import (
     Sizes,
     check_inputs,
     check_not_empty,
+    check_structure_size,
 )
 from rpcbackends.service.serializer import Packed, decode_as, pack
-from rpcbackends.service.serving.outline import Outline
 from rpcbackends.service.serving.request import Request
+from rpcbackends.service.structure import unflatten
 
 # A manifest up to this long takes a few milliseconds to read, whatever it holds.
 _QUICK_MANIFEST_BYTES = 8 << 10
@@ -74,15 +75,22 @@ def read_work(
     try:
         manifest = read_manifest(payload)
         _check_manifest(manifest, schema, max_bytes)
-        is_compressed = any(slot.stored is not slot.dtype for slot in manifest.slots)
-        if is_compressed or not is_quick_to_read(payload):
-            outline = Outline(manifest, schema)
-            _check_value(outline.value, outline.tensors, schema, is_backward)
+        if any(slot.stored is not slot.dtype for slot in manifest.slots):
+            # Decompressing multiplies the memory, so the shapes are checked first.
+            empty = [
+                torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+                for slot in manifest.slots
+            ]
+            _check_value(
+                unflatten(manifest.structure, empty), empty, schema, is_backward
+            )
         packed = decode_as(manifest, payload, keep_requires_grad=is_backward)
         value = packed.value()
+        sizes = _check_value(value, packed.tensors, schema, is_backward)
     except SerializationError as error:
         raise ServiceError(ReturnCode.REQUEST_DESERIALIZATION, str(error)) from error
-    sizes = _check_value(value, packed.tensors, schema, is_backward)
+    except Mismatch as error:
+        raise ServiceError(ReturnCode.REQUEST_SHAPE, str(error)) from error
     inputs, gradients = (pack(value[:2]), value[2]) if is_backward else (packed, ())
     for gradient in gradients:
         if gradient is not None:
@@ -105,6 +113,8 @@ def _check_manifest(manifest: Manifest, schema: Schema | None, max_bytes: int) -
             ReturnCode.NOT_IMPLEMENTED,
             f"the handler takes {expected.name}, not {manifest.modality.name}",
         )
+    if schema is not None:
+        check_structure_size(schema, len(manifest.structure))
 
 
 def _check_value(
@@ -127,7 +137,4 @@ def _check_value(
         raise ServiceError(ReturnCode.INVALID_REQUEST, "a gradient is not a tensor")
     sent_back = sum(gradient is not None for gradient in gradients)
     check_not_empty(args, kwargs, tensors[: len(tensors) - sent_back])
-    try:
-        return {} if schema is None else check_inputs(schema, args, kwargs)
-    except Mismatch as error:
-        raise ServiceError(ReturnCode.REQUEST_SHAPE, str(error)) from error
+    return {} if schema is None else check_inputs(schema, args, kwargs)
