@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from rpcbackends._bench.calls_measure import measure
+from rpcbackends._bench.calls import measure
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.transports.grpc import _CHANNEL_OPTIONS, _COMMON_OPTIONS
 

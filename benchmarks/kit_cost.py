@@ -5,13 +5,11 @@ teardown as pytest times them. rpctest's one-off warm-up is shown apart.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from xml.etree import ElementTree
+
+from pytest_runs import run_pytest
 
 from rpcbackends.transports import backend_names
 
@@ -49,20 +47,13 @@ for repeat in range({count}):
 
 
 def seconds_per_test(source: str, count: int, *options: str) -> list[float]:
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_trivial.py").write_text(source.format(count=count))
-        session = subprocess.run(
-            [sys.executable, "-m", "pytest", "--junitxml=times.xml", *options],
-            cwd=folder,
-            env=loopback | dict(os.environ),
-            capture_output=True,
-            text=True,
-        )
-        if session.returncode or f"{count} passed" not in session.stdout:
-            sys.exit(f"the tests did not pass:\n{session.stdout}{session.stderr}")
-        cases = ElementTree.parse(Path(folder, "times.xml")).iter("testcase")
-        return [float(case.attrib["time"]) for case in cases]
+    with run_pytest(
+        {"test_trivial.py": source.format(count=count)}, *options
+    ) as folder:
+        cases = list(ElementTree.parse(folder / "report.xml").iter("testcase"))
+    if len(cases) != count or any(case.find("skipped") is not None for case in cases):
+        sys.exit("some of the tests did not run")
+    return [float(case.attrib["time"]) for case in cases]
 
 
 def main() -> None:

@@ -5,16 +5,14 @@ status is 1 if the verdict of any case differs.
 """
 
 import argparse
-import os
 import resource
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
+
+from pytest_runs import run_pytest
 
 SUITE = """
 from torch.testing._internal.distributed import distributed_test as suite
@@ -28,7 +26,6 @@ ENVIRONMENT = {
     "BACKEND": "gloo",
     "WORLD_SIZE": "3",
     "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
 }
 
@@ -50,22 +47,12 @@ def cpu_of_children() -> float:
 
 
 def run_suite(*options: str) -> Session:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_wheel.py").write_text(SUITE)
-        start, cpu = time.monotonic(), cpu_of_children()
-        process = subprocess.run(
-            [sys.executable, "-m", "pytest", "--junitxml=report.xml", *options],
-            cwd=folder,
-            env=os.environ | ENVIRONMENT,
-            capture_output=True,
-            text=True,
-        )
+    start, cpu, files = time.monotonic(), cpu_of_children(), {"test_wheel.py": SUITE}
+    with run_pytest(files, *options, variables=ENVIRONMENT, statuses=(0, 1)) as folder:
         seconds = time.monotonic() - start
-        if process.returncode not in (0, 1):
-            sys.exit(f"the tests did not run:\n{process.stdout}{process.stderr}")
         verdicts = {
             case.attrib["name"]: case[0].tag if len(case) else "passed"
-            for case in ElementTree.parse(Path(folder, "report.xml")).iter("testcase")
+            for case in ElementTree.parse(folder / "report.xml").iter("testcase")
         }
         return Session(verdicts, seconds, cpu_of_children() - cpu)
 

@@ -7,7 +7,7 @@ import statistics
 import time
 
 from rpcbackends._bench import workers
-from rpcbackends._bench.workloads import PEER, nothing
+from rpcbackends._bench.workloads import PEER, Runtime, nothing
 from rpcbackends._runtime.current import current_agent
 
 PAIRS, BLOCKS, CALLS = 5, 60, 128
@@ -17,8 +17,8 @@ def switch_metrics(on: bool) -> None:
     current_agent().observers.has_metrics = on
 
 
-def measure(rank: int, init_method: str) -> list[float]:
-    rpc = workers.join("hybrid", ("caller", PEER)[rank], rank, 2, init_method).rpc
+def measure(runtime: Runtime) -> list[float]:
+    rpc = runtime.rpc
 
     def mean_of_a_block(on: bool) -> float:
         switch_metrics(on)
@@ -30,12 +30,9 @@ def measure(rank: int, init_method: str) -> list[float]:
             samples.append(time.perf_counter() - start)
         return statistics.mean(samples)  # so that the counting of a batch is included
 
-    blocks = range(0 if rank else BLOCKS)
-    ratios = [mean_of_a_block(True) / mean_of_a_block(False) for _ in blocks]
-    rpc.shutdown()
-    return ratios
+    return [mean_of_a_block(True) / mean_of_a_block(False) for _ in range(BLOCKS)]
 
 
 if __name__ == "__main__":
-    found = [ratio for _ in range(PAIRS) for ratio in workers.run_ranks(measure, 2)[0]]
+    found = [r for _ in range(PAIRS) for r in workers.run_caller("hybrid", 2, measure)]
     print(f"metrics add {statistics.median(found) - 1:.1%}, over {len(found)} blocks")

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections import defaultdict
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from rpcbackends._bench.tables import format_table
 from rpcbackends._bench.workloads import (
     PEER,
     Operation,
+    Runtime,
     make_stage,
     parameters_of,
     require,
@@ -65,36 +65,33 @@ def by_schedule(rank: int, init_method: str, name: str) -> float:
     return seconds
 
 
-def by_calls(rank: int, init_method: str, backend: str) -> Any:
-    name = ("caller", PEER)[rank]
-    rpc, autograd, optim = workers.join(backend, name, rank, 2, init_method)
-    seconds = None
-    if rank == 0:
-        first, second = make_stage(0), rpc.remote(PEER, make_stage, (1,))
-        rrefs = [*map(rpc.RRef, first.parameters())]
-        rrefs += rpc.rpc_sync(PEER, parameters_of, (second,))
-        optimizer = optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
+def by_calls(runtime: Runtime) -> float:
+    rpc, autograd, optim = runtime
+    first, second = make_stage(0), rpc.remote(PEER, make_stage, (1,))
+    rrefs = [*map(rpc.RRef, first.parameters())]
+    rrefs += rpc.rpc_sync(PEER, parameters_of, (second,))
+    optimizer = optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
 
-        def step() -> None:
-            with autograd.context() as context:
-                parts = map(first, BATCH.chunk(MICROBATCHES))
-                calls = [rpc.rpc_async(PEER, run_stage, (second, x)) for x in parts]
-                loss = torch.cat([call.wait() for call in calls]).square().mean()
-                autograd.backward(context, [loss])
-                optimizer.step(context)
+    def step() -> None:
+        with autograd.context() as context:
+            parts = map(first, BATCH.chunk(MICROBATCHES))
+            calls = [rpc.rpc_async(PEER, run_stage, (second, x)) for x in parts]
+            loss = torch.cat([call.wait() for call in calls]).square().mean()
+            autograd.backward(context, [loss])
+            optimizer.step(context)
 
-        seconds = median_seconds(step)
-        check(first)
-    rpc.shutdown()
+    seconds = median_seconds(step)
+    check(first)
     return seconds
 
 
 if __name__ == "__main__":
     found = defaultdict(list)
     for _ in range(ROUNDS):
-        for name in *SCHEDULES, "hybrid-compat", "tcp-compat", workers.TENSORPIPE:
-            body = by_schedule if name in SCHEDULES else by_calls
-            found[name].append(workers.run_ranks(body, 2, name)[0])
+        for name in SCHEDULES:
+            found[name].append(workers.run_ranks(by_schedule, 2, name)[0])
+        for name in "hybrid-compat", "tcp-compat", workers.TENSORPIPE:
+            found[name].append(workers.run_caller(name, 2, by_calls))
     ms = {name: statistics.median(each) * 1e3 for name, each in found.items()}
     rows = [{"way": n, "ms": t, "over_1F1B": t / ms["1F1B"]} for n, t in ms.items()]
     print(format_table(rows))

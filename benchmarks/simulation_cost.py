@@ -6,10 +6,8 @@ hour's timeout if it is simulated, and shuts down gracefully. Warm-up is left ou
 
 import argparse
 import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+
+from pytest_runs import run_pytest
 
 TESTS = """
 import time, pytest, torch
@@ -77,14 +75,9 @@ def pytest_terminal_summary():
 
 def cost(test: str, count: int) -> list[float]:
     """Return the seconds of one run, on the wall clock and of CPU in all processes."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_cost.py").write_text(TESTS.format(count=count))
-        Path(folder, "conftest.py").write_text(CONFTEST)
-        command = [sys.executable, "-m", "pytest", f"test_cost.py::{test}"]
-        session = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if session.returncode:
-            sys.exit(f"the tests did not pass:\n{session.stdout}{session.stderr}")
-        totals = json.loads(Path(folder, "cost.json").read_text())
+    files = {"test_cost.py": TESTS.format(count=count), "conftest.py": CONFTEST}
+    with run_pytest(files, f"test_cost.py::{test}") as folder:
+        totals = json.loads((folder / "cost.json").read_text())
         return [total / count for total in totals]
 
 

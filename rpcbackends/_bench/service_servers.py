@@ -1,14 +1,10 @@
-"""The servers of the service's benchmark, each for a process of its own."""
+"""The servers of the service's benchmark. Each function starts one, for good."""
 
 import hashlib
 import os
-import resource
-import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -23,6 +19,8 @@ BARE_METHOD, SIGNED_METHOD = "/bench.Bare/Echo", "/bench.Bare/Signed"
 BATCH_ROWS, BATCH_WAIT = 16, 0.02
 OVERLOAD_QUEUE = 8
 OVERLOAD_HANDLER_SECONDS = 0.01
+
+_running: list[grpc.Server] = []  # One that is collected stops.
 
 
 class Signatures:
@@ -41,7 +39,7 @@ class Signatures:
         self._public_key.verify(self._signature, self._header)
 
 
-def serve_bare(pipe: Connection) -> None:
+def serve_bare() -> str:
     def echo(request: bytes, _context: Any) -> bytes:
         hashlib.sha256(request).digest()
         reply = request
@@ -67,11 +65,11 @@ def serve_bare(pipe: Connection) -> None:
     )
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
-    _answer_until_closed(pipe, f"127.0.0.1:{port}")
-    server.stop(None).wait()
+    _running.append(server)
+    return f"127.0.0.1:{port}"
 
 
-def serve_models(pipe: Connection, widths: Sequence[int]) -> None:
+def serve_models(widths: Sequence[int]) -> str:
     torch.set_num_threads(1)
     handlers: dict[str, Any] = {"echo": lambda x: x}
     for width in widths:
@@ -81,36 +79,17 @@ def serve_models(pipe: Connection, widths: Sequence[int]) -> None:
         handlers[f"batched{width}"] = ModuleHandler(
             mlp, max_batch_size=BATCH_ROWS, batch_wait=BATCH_WAIT
         )
-    with TensorServer(handlers) as server:
-        _answer_until_closed(pipe, str(server.endpoint))
+    return str(TensorServer(handlers).start().endpoint)
 
 
-def serve_slowly(pipe: Connection, favoured: Sequence[str]) -> None:
+def serve_slowly(favoured: Sequence[str]) -> str:
     def slow(x: torch.Tensor) -> torch.Tensor:
         time.sleep(OVERLOAD_HANDLER_SECONDS)
         return x[:1]
 
-    with TensorServer(
+    server = TensorServer(
         {"slow": slow},
         limits=Limits(max_queue=OVERLOAD_QUEUE),
         priority=lambda request: request.caller in favoured,
-    ) as server:
-        _answer_until_closed(pipe, str(server.endpoint))
-
-
-def _answer_until_closed(pipe: Connection, address: str) -> None:
-    """Send the address, then the CPU seconds and peak bytes whenever asked."""
-    try:
-        pipe.send(address)
-        while pipe.recv():
-            pipe.send((time.process_time(), _peak_bytes()))
-    except (EOFError, ConnectionError):
-        return
-
-
-def _peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, getrusage would start from the parent's peak.
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    )
+    return str(server.start().endpoint)

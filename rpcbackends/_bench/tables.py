@@ -1,9 +1,13 @@
 """Rows of figures as aligned text."""
 
+from collections.abc import Iterator
 from typing import Any
 
+Rows = list[dict[str, Any]]
+Tables = Iterator[tuple[str, Rows]]  # each with its title
 
-def format_table(rows: list[dict[str, Any]]) -> str:
+
+def format_table(rows: Rows) -> str:
     """The first row's keys are the titles. Text is set left, and numbers right."""
     if not rows:
         return ""

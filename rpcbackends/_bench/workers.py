@@ -1,5 +1,6 @@
 """Fresh worker processes for a measurement, on our runtime or on torch's."""
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -9,14 +10,14 @@ import resource
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rpcbackends import compat
-from rpcbackends._bench.workloads import Runtime
+from rpcbackends._bench.workloads import HELPERS, Runtime
 
 TENSORPIPE, TENSORPIPE_TCP = "tensorpipe", "tensorpipe-tcp"
 # Suffixes for one of our backends.
@@ -31,7 +32,13 @@ _PRELOADED = [
 
 
 class MeasurementError(RuntimeError):
-    """A worker failed, or gave a wrong result."""
+    """A name is unknown, or a worker failed or gave a wrong result."""
+
+
+def require_known(chosen: Sequence[str], known: Collection[str]) -> None:
+    for name in chosen:
+        if name not in known:
+            raise MeasurementError(f"{name!r} is not one of {', '.join(known)}")
 
 
 def has_tensorpipe() -> bool:
@@ -62,6 +69,26 @@ def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Run
         chosen = without_suffix(backend)
     runtime.rpc.init_rpc(name, chosen, rank, size, options)
     return runtime
+
+
+def run_caller(backend: str, size: int, body: Callable[..., Any], *args: Any) -> Any:
+    """Return `body(runtime, *args)` from rank 0 of a group whose other ranks serve."""
+    return run_ranks(_call_or_serve, size, backend, size, body, args, first_only=True)[
+        0
+    ]
+
+
+def _call_or_serve(
+    rank: int, init_method: str, backend: str, size: int, body: Any, args: Any
+) -> Any:
+    name = ("caller", *HELPERS, "fourth")[rank]
+    runtime = join(backend, name, rank, size, init_method)
+    gc.freeze()  # or a full collection would walk all of torch, on every backend
+    result = None if rank else body(runtime, *args)
+    # TensorPipe's shutdown can hang after the backward passes of three stages.
+    if rank or not backend.startswith(TENSORPIPE):
+        runtime.rpc.shutdown()
+    return result
 
 
 def run_ranks(

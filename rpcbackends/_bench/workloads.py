@@ -65,31 +65,21 @@ def require(found: Any, expected: Any) -> None:
 
 
 def _round_trip(runtime: Runtime, value: Any) -> Iterator[Operation]:
-    return checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
+    yield from checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
 
 
 def _empty_call(runtime: Runtime) -> Iterator[Operation]:
     return checked(lambda: runtime.rpc.rpc_sync(PEER, nothing), None)
 
 
-@workload("empty")
-def _empty(runtime: Runtime) -> Iterator[Operation]:
-    yield from _empty_call(runtime)
+def _tensor_of(nbytes: int) -> Callable[[Runtime], Iterator[Operation]]:
+    return lambda runtime: _round_trip(runtime, torch.rand(nbytes // 4))
 
 
-@workload("4KiB")
-def _small(runtime: Runtime) -> Iterator[Operation]:
-    yield from _round_trip(runtime, torch.rand(4 * _KIB // 4))
-
-
-@workload("1MiB")
-def _medium(runtime: Runtime) -> Iterator[Operation]:
-    yield from _round_trip(runtime, torch.rand(_MIB // 4))
-
-
-@workload("64MiB")
-def _large(runtime: Runtime) -> Iterator[Operation]:
-    yield from _round_trip(runtime, torch.rand(64 * _MIB // 4))
+workload("empty")(_empty_call)
+workload("4KiB")(_tensor_of(4 * _KIB))
+workload("1MiB")(_tensor_of(_MIB))
+workload("64MiB")(_tensor_of(64 * _MIB))
 
 
 @workload("2000-async")

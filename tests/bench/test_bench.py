@@ -34,7 +34,7 @@ def test_every_workload_runs_beside_tensorpipe(tmp_path):
 
 def test_every_part_of_the_scale_benchmark_runs(tmp_path):
     _, report = bench(tmp_path, "scale", "--backend=hybrid", "--size=0.05")
-    parts = {name: len(rows) for name, rows in report.items() if name != "version"}
+    parts = {name: len(rows) for name, rows in report.items() if type(rows) is list}
     assert parts == {
         "workers": 1,
         "hundreds": 4,
@@ -62,7 +62,6 @@ def test_an_unknown_name_is_refused_with_the_known_ones(option):
         main(["bench", option, "absent"])
 
 
-def test_options_ahead_of_the_part_are_refused_not_dropped(capsys):
-    with pytest.raises(SystemExit):
-        main(["bench", "--backend", "grpc", "scale"])
-    assert "name the part first" in capsys.readouterr().err
+def test_an_option_of_another_part_is_refused_not_dropped():
+    with pytest.raises(SystemExit, match="--mib does not apply to `bench scale`"):
+        main(["bench", "--mib", "8", "scale"])

@@ -1,6 +1,5 @@
 """The commands, the example, the benchmark and the page's code, as users run them."""
 
-import argparse
 import json
 import re
 import subprocess
@@ -10,9 +9,9 @@ from pathlib import Path
 import pytest
 from grpc_tools import protoc
 
-from rpcbackends._bench import service as bench
 from rpcbackends.cli import main
 from rpcbackends.service import Endpoint, Identity, ReturnCode
+from tests.launching import run_python
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/service.md").read_text()
@@ -88,21 +87,11 @@ def test_the_mixture_keeps_learning_through_a_death_and_nan():
     assert float(after[-1][0]) < 0.7 * min(float(loss) for loss, _ in before)
 
 
-def test_the_benchmark_reports_every_part(tmp_path, capsys):
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    options = [
-        "--rounds",
-        "1",
-        "--seconds",
-        "0.1",
-        "--clients",
-        "2",
-        "--width",
-        "8",
-        "--json",
-    ]
-    assert bench.run(parser.parse_args([*options, str(tmp_path / "out.json")])) == 0
+def test_the_benchmark_reports_every_part(tmp_path):
+    options = "service", "--rounds=1", "--seconds=0.1", "--clients=2", "--width=8"
+    output = run_python(
+        "-m", "rpcbackends", "bench", *options, f"--json={tmp_path}/out.json"
+    )
     report = json.loads((tmp_path / "out.json").read_text())
     assert all(row["ratio"] > 0 for row in report["latency"] + report["throughput"])
-    assert len(report["overload"]) == 4 and "1 MiB" in capsys.readouterr().out
+    assert len(report["overload"]) == 4 and "1 MiB" in output

@@ -1,36 +1,99 @@
-"""Measure speed beside a peer in the same run. With no part named, runs `calls`."""
+"""Measure speed beside a peer in the same run.
+
+`calls` times calls, RRefs and backward passes beside TensorPipe, torch's own transport.
+`actors` times an actor's call, a stream and a broadcast, each beside what it replaces.
+`scale` shows how costs grow with workers, with work in flight and with tensor size.
+`service` times the tensor service beside a bare grpcio echo server.
+"""
 
 import argparse
+import importlib
+import inspect
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from rpcbackends._bench import actors, calls, scale, service
+from rpcbackends._bench.tables import format_table
 
-_PARTS = {"calls": calls, "actors": actors, "scale": scale, "service": service}
-
-
-class _Part(argparse._SubParsersAction):
-    """Refuses options ahead of the part's name, which its own would overwrite."""
-
-    def __call__(self, parser: Any, given: Any, *arguments: Any) -> None:
-        if any(
-            value != parser.get_default(name) for name, value in vars(given).items()
-        ):
-            parser.error("name the part first, and then its options")
-        super().__call__(parser, given, *arguments)
+# Each is a module of `_bench`, whose `run` takes options and yields titled tables.
+_PARTS = "calls", "actors", "scale", "service"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    calls.add_arguments(parser)
-    parser.set_defaults(run_part=calls.run)
-    parts = parser.add_subparsers(metavar="[PART]", action=_Part)
-    for name, module in _PARTS.items():
-        description = module.__doc__ or ""
-        part = parts.add_parser(
-            name, help=description.partition("\n")[0], description=description
-        )
-        module.add_arguments(part)
-        part.set_defaults(run_part=module.run)
+    parser.add_argument(
+        "part", nargs="?", choices=_PARTS, default="calls", help="default: calls"
+    )
+    add = parser.add_argument_group(
+        "measuring", argument_default=argparse.SUPPRESS
+    ).add_argument
+    names: dict[str, Any] = {"action": "append", "metavar": "NAME"}
+    add(
+        "--backend",
+        **names,
+        help="repeatable (default: all, or hybrid for actors); calls also takes "
+        "tensorpipe, tensorpipe-tcp, NAME-compat and NAME-no-metrics",
+    )
+    add("--workload", **names, help="calls: repeatable (default: all)")
+    add("--only", **names, help="the others: just this table or row; repeatable")
+    add("--rounds", type=_positive(int), help="calls: 5, actors: 15, service: 7")
+    add("--seconds", type=_positive(float), help="of a round; calls: 0.4, service: 1")
+    add("--mib", type=_positive(int), help="actors: MiB to broadcast (default: 256)")
+    add("--size", type=_positive(float), help="scale: 1 needs 256 workers and 11 GiB")
+    add("--clients", type=_positive(int), help="service (default: 32)")
+    add(
+        "--width",
+        type=_positive(int),
+        action="append",
+        help="service: the width of a four-layer MLP (default: 256, 1024, 2048)",
+    )
+    add("--plot", type=_output_file, metavar="FILE", help="calls: also draw a chart")
+    add("--json", type=_output_file, metavar="FILE", help="also write the figures")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return arguments.run_part(arguments)
+    import torch
+
+    from rpcbackends._bench.workers import MeasurementError
+
+    options = dict(vars(arguments))
+    del options["run_command"]
+    name, destination = options.pop("part"), options.pop("json", None)
+    measure = importlib.import_module(f"rpcbackends._bench.{name}").run
+    if foreign := options.keys() - inspect.signature(measure).parameters:
+        sys.exit(f"--{min(foreign)} does not apply to `bench {name}`")
+    machine = {
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }
+    report: dict[str, object] = {"version": 1, "machine": machine}
+    try:
+        for title, rows in measure(**options):
+            report[title] = rows
+            print(f"{title}\n{format_table(rows)}\n", flush=True)
+    except MeasurementError as error:
+        sys.exit(str(error))
+    if destination is not None:
+        destination.write_text(json.dumps(report, indent=2) + "\n")
+    return 0
+
+
+def _positive(kind: type) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not (number := kind(text)) > 0:
+            raise ValueError(text)
+        return number
+
+    return positive_number
+
+
+def _output_file(text: str) -> Path:
+    """Checked at the start, so that a typing mistake does not waste a long run."""
+    path = Path(text)
+    if not path.parent.is_dir() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
