@@ -290,20 +290,29 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
-def wrap_checkpoint(wrapper: Callable[..., Any]) -> None:
-    """Run the generator behind `use_reentrant=False` as `wrapper(original, ...)`."""
-    module, name = "torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"
-    original = require(f"{module}:{name}", _CHECKPOINTS)
-    setattr(sys.modules[module], name, functools.partial(wrapper, original))
+def checkpoint_generators() -> list[tuple[Any, str]]:
+    """Return each module and name by which `use_reentrant=False` is implemented."""
+    name = "_checkpoint_without_reentrant_generator"
+    require(f"torch.utils.checkpoint:{name}", _CHECKPOINTS)
+    users = "utils.checkpoint", "distributed._composable.checkpoint_activation"
+    modules = (sys.modules.get(f"torch.{user}") for user in users)
+    return [(module, name) for module in modules if hasattr(module, name)]
 
 
-def wrap_compiled_draws(save: Callable[..., Any], repeat: Callable[..., Any]) -> None:
-    """Wrap, likewise, how compiled checkpoints run and repeat a random operation."""
+def rng_state_kernels() -> Iterator[tuple[Any, Any, Callable[[Any], None]]]:
+    """Yield how compiled checkpoints run a random operator, then how they repeat it.
+
+    Each is a table of kernels, a key in it, and a function that sets that entry.
+    """
     key = require("torch:_C.DispatchKey.BackendSelect", _CHECKPOINTS)
-    for name, wrapper in ("run_and_save", save), ("run_with", repeat):
-        found = require(f"torch._prims.rng_prims:{name}_rng_state", _CHECKPOINTS)
-        found.py_kernels[key] = functools.partial(wrapper, found.py_kernels[key])
-        found._dispatch_cache.clear()
+
+    def store(operator: Any, kernel: Any) -> None:
+        operator.py_kernels[key] = kernel
+        operator._dispatch_cache.clear()
+
+    for name in "run_and_save_rng_state", "run_with_rng_state":
+        found = require(f"torch._prims.rng_prims:{name}", _CHECKPOINTS)
+        yield found.py_kernels, key, functools.partial(store, found)
 
 
 # Autograd
@@ -341,6 +350,11 @@ def storage_use_count(tensor: torch.Tensor) -> int:
 def node_class(function: type[torch.autograd.Function]) -> type:
     """Return the class of the nodes that a custom function makes."""
     return function._backward_cls
+
+
+def function_of(node: Node) -> Any:
+    """Return the custom function that made a node, or `object` for a built-in node."""
+    return getattr(node, "_forward_cls", object)
 
 
 # Of the nodes that are ready, the engine runs the one with the highest number.

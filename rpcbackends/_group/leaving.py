@@ -40,6 +40,7 @@ class Departure:
         self._lock = threading.Lock()  # for the vote
         self._vote = ShutdownVote()
         self._left: set[int] = set()
+        self.startup_failure: str | None = None  # ours, or the first that we heard of
         router.route(Goodbye, self._on_goodbye)
         router.route(Ballot, self._on_ballot)
 
@@ -51,7 +52,7 @@ class Departure:
         group = self._group
         group.is_leaving = True
         group.changed.notify()
-        self._tell_all(Goodbye(why, group.is_ending))
+        self._tell_all(Goodbye(why, group.is_ending, self.startup_failure))
         group.changed.wait_for(lambda: not group.linked(), _GOODBYE_SECONDS)
 
     def wait_until_finished(self, timeout: float | None) -> None:
@@ -121,6 +122,7 @@ class Departure:
 
     def _on_goodbye(self, sender: Member, goodbye: Goodbye, payload: Payload) -> None:
         self._left.add(sender.incarnation)
+        self.startup_failure = self.startup_failure or goodbye.startup_failure
         if goodbye.is_group_ending:
             self._group.is_ending = True
         self._directory.peer(sender.incarnation).end(goodbye.why)

@@ -192,6 +192,7 @@ class Ready(NamedTuple):
 class Goodbye(NamedTuple):
     why: str
     is_group_ending: bool
+    startup_failure: str | None  # the first error that kept a worker from starting
 
 
 @carried_as(Kind.SHUTDOWN)

@@ -34,7 +34,6 @@ from rpcbackends._runtime.serving.server import Server
 from rpcbackends._runtime.unread import UnreadErrors
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.signals import shielded
-from rpcbackends._scheduling.switching import ShortTurns
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends._scheduling.waiting import Notifier, OpenWork
 from rpcbackends._wire import pickling
@@ -78,7 +77,6 @@ class Agent:
         self._startup: Startup | None = None
         self._executors: list[Executor] = []
         self._stopping = threading.Lock()
-        self._short_turns = ShortTurns()
 
         self.timers = timers = Timers()
         self.work = work = OpenWork(Notifier())
@@ -157,16 +155,7 @@ class Agent:
             self.options,
         )
         self._startup.join()
-        self._shorten_turns()
         logger.info("%s is at %s", self.me.name, self.address)
-
-    @shielded
-    def _shorten_turns(self) -> None:
-        # Not during start-up: a thread that awaits the GIL wakes once a turn, and on
-        # a crowded host those waits are long.
-        with self._stopping:
-            if not self.stopped:
-                self._short_turns.begin(self.options.switch_interval)
 
     @shielded
     def wait_until_finished(self, timeout: float | None) -> None:
@@ -187,7 +176,6 @@ class Agent:
         self.references.why_closed = self.shutdown_error
         futures.binders.clear()
         futures.unread_errors.clear()
-        self._short_turns.restore()
         try:
             self.calls.close(self.shutdown_error)
             self.streams.fail_all(self.shutdown_error)
@@ -224,7 +212,6 @@ class Agent:
         )
         futures.binders.clear()
         futures.unread_errors.clear()
-        self._short_turns.restore()
         self.connector.disown()
 
     def new_executor(self, name: str, size: int) -> Executor:

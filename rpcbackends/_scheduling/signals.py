@@ -1,18 +1,19 @@
 """Makes signal handlers wait while the main thread is changing the runtime's state.
 
-Python runs a handler between any two steps of the main thread. One that raises there
-would leave a change half made, and one that makes a call would need a lock that its
-own thread holds. So each entry to the runtime is `shielded`, and a signal that lands
-in one is handled when it returns, or at the next `interruptible` part: a wait, or the
-program's own code. No lock of the runtime may be held across such a part.
+Python runs a handler between any two steps of the main thread. A handler that raises
+there would leave a change half made, and one that makes a call would need a lock that
+its own thread holds. Blocking signals with `pthread_sigmask` does not help: another
+thread then takes the signal, and Python still runs the handler on the main thread. A
+flag set at each entry would leave a gap before it is set.
 
-Python has no way to hold its handlers back, so each is called through `_Handler`.
-`signal.signal` and `signal.getsignal` hide that, and go on giving the program's own.
+So while RPC runs, every handler is called through `call_when_safe`, which reads the
+main thread's stack. Each entry to the runtime is `shielded`. A signal that lands under
+such a frame is deferred until the frame returns, or until it reaches an `interruptible`
+part: a wait, or the program's own code. No lock of the runtime may be held across an
+interruptible part.
 """
 
-import _signal  # type: ignore[import-not-found]
 import _thread
-import ctypes
 import functools
 import signal
 import sys
@@ -23,23 +24,22 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
-from rpcbackends._process import on_fork
+from rpcbackends._process import SignalHandler, is_handler_wrapped, on_fork
 from rpcbackends.observe.tracebacks import traceback_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-_SIGACTION_BYTES = 512  # more than the struct takes on any system
-
 # What the main thread must run as soon as it may, given the frame that it is in.
 _pending: dict[object, Callable[[FrameType | None], Any]] = {}
-# By signal, what its handler raised inside a finalizer.
+# By signal, the exception that its handler raised inside a finalizer, to raise again.
 _rescued: dict[int, BaseException] = {}
 _finalizers: set[CodeType] = set()
-_set_handler, _get_handler = _signal.signal, _signal.getsignal
 
 
 def shielded(function: F) -> F:
+    """Defer signal handlers while the main thread is in `function`."""
+
     @functools.wraps(function)
     def shield(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -59,7 +59,7 @@ def finalizer(function: F) -> F:
 
 
 class finalize(weakref.finalize):
-    """`weakref.finalize`, marked likewise."""
+    """A `weakref.finalize` that is marked as a `finalizer`."""
 
     @finalizer
     def __call__(self, _: Any = None) -> Any:
@@ -77,7 +77,7 @@ def interruptible(function: Callable[..., T], *args: Any) -> T:
         if raised is None or raised is error:
             raise
     try:
-        raise raised  # not as the fault of whatever it interrupted
+        raise raised  # unwrapped, or the interrupted code would seem to have failed
     finally:
         del raised
 
@@ -101,25 +101,18 @@ def raise_later(error: BaseException) -> None:
     _pending[raise_it] = raise_it
 
 
-def take_over_handlers() -> None:
-    """Start to shield. Only the main thread can, so it may be at its next entry."""
-    if _signal.signal is _set_handler:
-        _pending[_wrap_handlers] = _wrap_handlers
-        _run_pending(None)
-
-
-class _Handler:
-    def __init__(self, own: Callable[[int, FrameType | None], Any]) -> None:
-        self.own = own
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        own = _raise_rescued if number in _rescued else self.own
-        if _is_shielded(frame):
-            _pending[number] = functools.partial(_handle, own, number)
-        elif _is_finalizing(frame):
-            _handle_and_rescue(own, number, frame)
-        else:
-            _handle(own, number, frame)
+def call_when_safe(
+    handler: SignalHandler, number: int, frame: FrameType | None
+) -> None:
+    """Run one of the program's handlers now, or defer it if `frame` is shielded."""
+    if number in _rescued:
+        handler = _raise_rescued
+    if _is_shielded(frame):
+        _pending[number] = functools.partial(_handle, handler, number)
+    elif _is_finalizing(frame):
+        _handle_and_rescue(handler, number, frame)
+    else:
+        _handle(handler, number, frame)
 
 
 def _is_finalizing(frame: FrameType | None) -> bool:
@@ -129,12 +122,12 @@ def _is_finalizing(frame: FrameType | None) -> bool:
 
 
 def _handle_and_rescue(
-    own: Callable[..., Any], number: int, frame: FrameType | None
+    handler: SignalHandler, number: int, frame: FrameType | None
 ) -> None:
     try:
-        _handle(own, number, frame)
+        _handle(handler, number, frame)
     except BaseException as error:
-        if type(_get_handler(number)) is not _Handler:  # the handler has reset it
+        if not is_handler_wrapped(number):  # the handler has reset it
             raise_later(error)
             return
         # Nothing of ours runs after a finalizer, so a thread sends the signal again.
@@ -147,18 +140,19 @@ def _raise_rescued(number: int, frame: FrameType | None) -> None:
         raise _rescued.pop(number)
 
 
-def _handle(own: Callable[..., Any], number: int, frame: FrameType | None) -> None:
-    own(number, frame)
+def _handle(handler: SignalHandler, number: int, frame: FrameType | None) -> None:
+    """This frame marks a handler's code, in the stack and in tracebacks."""
+    handler(number, frame)
 
 
 _SHIELD, _HANDLING = shielded(id).__code__, _handle.__code__
-_OPEN = interruptible.__code__, _HANDLING
-_cause_of = vars(BaseException)["__cause__"].__get__  # whatever a class says
+_INTERRUPTIBLE = interruptible.__code__, _HANDLING
+_cause_of = vars(BaseException)["__cause__"].__get__  # a subclass cannot override it
 
 
 def _is_shielded(frame: FrameType | None) -> bool:
     # Asking the stack costs nothing until a signal comes, and has no gap at entry.
-    while frame is not None and frame.f_code not in _OPEN:
+    while frame is not None and frame.f_code not in _INTERRUPTIBLE:
         if frame.f_code is _SHIELD and "leaving" not in frame.f_locals:
             return True
         frame = frame.f_back
@@ -175,30 +169,6 @@ def _run_pending(frame: FrameType | None) -> None:
     finally:
         if _pending:
             _run_pending(frame)
-
-
-def _wrap_handlers(frame: FrameType | None) -> None:
-    _signal.signal, _signal.getsignal = _set_wrapped, _get_unwrapped
-    sigaction = ctypes.CDLL(None).sigaction
-    for number in signal.valid_signals():
-        if callable(own := _get_unwrapped(number)):
-            # Setting a handler also resets its flags, and any that C code put first.
-            action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-            sigaction(number, None, action)
-            _set_wrapped(number, own)
-            sigaction(number, action, None)
-
-
-def _set_wrapped(number: int, own: Any, /) -> Any:
-    return _unwrapped(_set_handler(number, _Handler(own) if callable(own) else own))
-
-
-def _get_unwrapped(number: int, /) -> Any:
-    return _unwrapped(_get_handler(number))
-
-
-def _unwrapped(handler: Any) -> Any:
-    return handler.own if type(handler) is _Handler else handler
 
 
 on_fork(in_child=_pending.clear)

@@ -6,7 +6,6 @@ to leave the generator alone, and the function runs on a tape.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -55,7 +54,6 @@ class _Taped:
 def _needs_tape(preserve_rng_state: bool, inputs: Any) -> bool:
     return (
         preserve_rng_state
-        and torch.is_grad_enabled()
         and (this_thread.watcher is not None or _is_distributed())
         # Only torch itself can reach this device's generator.
         and not any(isinstance(item, torch.Tensor) and item.is_mps for item in inputs)
@@ -71,16 +69,7 @@ def _is_distributed() -> bool:
     )
 
 
-@functools.cache
-def watch_checkpoints() -> None:
-    """Wrap torch's checkpoints. Local training stays as it was."""
-    _torch.wrap_checkpoint(_plain)
-    _torch.wrap_compiled_draws(_save_compiled, _repeat_compiled)
-    reentrant = functools.partial(_reentrant, CheckpointFunction.apply)
-    CheckpointFunction.apply = staticmethod(reentrant)  # type: ignore[method-assign]
-
-
-def _plain(
+def _non_reentrant(
     original: Any,
     function: Any,
     preserve_rng_state: bool = True,
@@ -89,7 +78,7 @@ def _plain(
     **kwargs: Any,
 ) -> Iterator[None]:
     """A generator, like torch's: the forward runs while it is suspended."""
-    if not _needs_tape(preserve_rng_state, rest):
+    if not (torch.is_grad_enabled() and _needs_tape(preserve_rng_state, rest)):
         return original(function, preserve_rng_state, *rest, **kwargs)
     taped = _Taped(function, rest)
     return _around_forward(original(taped, False, *rest, **kwargs), taped)
@@ -101,18 +90,20 @@ def _around_forward(steps: Any, taped: _Taped) -> Iterator[None]:
 
 
 def _reentrant(
-    original: Any, function: Any, preserve_rng_state: bool, *inputs: Any
+    original: Any, ctx: Any, function: Any, preserve_rng_state: bool, *inputs: Any
 ) -> Any:
-    if not _needs_tape(preserve_rng_state, inputs):
-        return original(function, preserve_rng_state, *inputs)
-    taped, is_forward = _Taped(function, inputs), True
-
-    def either(*args: Any) -> Any:
-        return function(*args) if is_forward else taped(*args)
-
+    """Wraps `CheckpointFunction.forward`, which subclasses inherit or call."""
+    if not (
+        _needs_tape(preserve_rng_state, inputs)
+        and ctx.next_functions  # it has none if autograd is not recording
+        # A subclass's own backward expects to find what torch's forward saves.
+        and _torch.function_of(ctx).backward is CheckpointFunction.backward
+    ):
+        return original(ctx, function, preserve_rng_state, *inputs)
+    taped = _Taped(function, inputs)
     with taped.forward():
-        outputs = original(either, False, *inputs)
-    is_forward = False
+        outputs = original(ctx, function, False, *inputs)
+    ctx.run_function = taped
     return outputs
 
 
@@ -136,3 +127,7 @@ def _repeat_compiled(
         if operation.takes_generator and operation.shared is torch.default_generator:
             return operation.repeat(draws.Draw(state, state))
     return original(state, operator, *args, **kwargs)
+
+
+# For `_process.wrap_checkpoints`.
+WRAPPERS = _non_reentrant, _reentrant, _save_compiled, _repeat_compiled

@@ -5,10 +5,9 @@ context's gradients are swapped into the `.grad` of the module's parameters.
 """
 
 import contextlib
-import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,24 +23,23 @@ _lock = threading.Lock()
 _seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-@functools.cache
-def watch_modules() -> None:
-    """Wrap DDP's forward: nothing in a graph tells that a reducer is listening."""
-    forward = DistributedDataParallel.forward
-
-    @functools.wraps(forward)
-    def watched(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            _note(self)
-            if (context := current_context()) is not None:
-                context.replicas.add(self)
-        return forward(self, *args, **kwargs)
-
-    DistributedDataParallel.forward = watched  # type: ignore[method-assign]
+def watch_forward(
+    forward: Callable[..., Any],
+    module: DistributedDataParallel,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Wraps DDP's forward, as nothing in a graph tells that a reducer is listening."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        _remember(module)
+        if (context := current_context()) is not None:
+            context.ddp_modules.add(module)
+    return forward(module, *args, **kwargs)
 
 
 @shielded
-def _note(module: DistributedDataParallel) -> None:
+def _remember(module: DistributedDataParallel) -> None:
     with _lock:
         if module not in _seen:
             _seen.add(module)
@@ -70,7 +68,8 @@ def modules_in(context: Context) -> list[DistributedDataParallel]:
     return [
         module
         for module in modules
-        if module in context.replicas or any(p in leaves for p in module.parameters())
+        if module in context.ddp_modules
+        or any(p in leaves for p in module.parameters())
     ]
 
 

@@ -5,6 +5,7 @@ on a private copy, whose state is kept, and the shared one is moved on afterward
 no other thread draws meanwhile, the numbers are exactly those of a plain run.
 """
 
+import contextlib
 import functools
 import secrets
 import threading
@@ -30,7 +31,7 @@ _TAGGED_LIBRARIES = ("aten", "prim", "c10d", "_c10d", "_dtensor", "fsdp", "profi
 _FILLS = {"aten::rand_like": "uniform_", "aten::randn_like": "normal_"}
 
 _lock = threading.RLock()  # makes our own changes to a shared generator single steps
-_seen_not_to_draw: set[tuple[Operator, str]] = set()
+_unlikely_to_draw: set[tuple[Operator, str]] = set()
 
 
 class Draw(NamedTuple):
@@ -103,7 +104,7 @@ class Operation:
     def repeat(self, draw: Draw) -> Any:
         if self.takes_generator:
             return self._run_from(draw.before)[1]
-        if draw.is_empty or self._is_known_not_to_draw():
+        if draw.is_empty:
             return self.run()
         with _lock:
             current = generator_state(self.shared)
@@ -135,25 +136,25 @@ class Operation:
         return Draw(state, generator.get_state()), result
 
     def _record_opaque(self) -> tuple[Draw, Any]:
-        if self._is_known_not_to_draw():
-            state = generator_state(self.shared)
-            return Draw(state, state), self.run()
-        with _lock:
+        """Run an operator that takes no generator, and see whether it draws.
+
+        Any argument may decide that, so every call is watched. What earlier calls did
+        decides only whether other threads' checkpoints must wait for this one.
+        """
+        signature = self._signature()
+        with contextlib.nullcontext() if signature in _unlikely_to_draw else _lock:
             before = generator_state(self.shared)
             result = self.run()
             after = generator_state(self.shared)
-        draw = Draw(
-            before, after, None if same_state(before, after) else _sample(result)
-        )
-        if draw.is_empty and not self.is_tagged:
-            _seen_not_to_draw.add(self._signature())
-        return draw, result
-
-    def _is_known_not_to_draw(self) -> bool:
-        return self._signature() in _seen_not_to_draw
+        if not same_state(before, after):
+            _unlikely_to_draw.discard(signature)
+            return Draw(before, after, _sample(result)), result
+        if not self.is_tagged:
+            _unlikely_to_draw.add(signature)
+        return Draw(before, before), result
 
     def _signature(self) -> tuple[Operator, str]:
-        """What decides whether an operator draws is a flag, a rate or a function."""
+        """Return the operator with the arguments that most often turn draws on."""
         values = *self._args, *self._kwargs.values()
         deciding = [
             id(value) if callable(value) else value

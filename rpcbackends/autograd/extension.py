@@ -17,7 +17,7 @@ from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.extensions import CallHook, CallSite, Extension
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.failures import unpack_error
-from rpcbackends.autograd import ancestors, checkpoints, ddp, tapes
+from rpcbackends.autograd import ancestors, tapes
 from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients
 from rpcbackends.autograd.graph import Links, edges_of
@@ -39,7 +39,9 @@ from rpcbackends.autograd.passes import (
     shutdown_error,
 )
 from rpcbackends.autograd.scope import Within, current_context
-from rpcbackends.autograd.state import Context
+from rpcbackends.autograd.state import Context, RunningPass
+
+_FAILING_RANK = "_failing_rank"
 
 
 class _Linker(CallHook):
@@ -89,8 +91,6 @@ class Autograd(Extension):
         agent.router.route(Gradient, self._on_gradient)
         for report in Finished, Failed, Abort:
             agent.router.route(report, self._on_report)
-        ddp.watch_modules()
-        checkpoints.watch_checkpoints()
 
     def start_call(self, site: CallSite) -> CallHook | None:
         context = current_context()
@@ -203,7 +203,18 @@ class Autograd(Extension):
             running.fail(Aborted())
         else:
             # Rebuilding an exception can run user code, which a reader must not.
-            self._submit(lambda: running.fail(unpack_error(report.error)))
+            self._submit(_fail_with, running, report, sender)
+
+
+def _fail_with(running: RunningPass, report: Failed, sender: Member) -> None:
+    error = unpack_error(report.error)
+    object.__setattr__(error, _FAILING_RANK, sender.rank)  # its class may be frozen
+    running.fail(error)
+
+
+def failing_rank(error: BaseException, default: int) -> int:
+    """Return the rank of the worker on which a pass raised this, if it was another."""
+    return vars(error).get(_FAILING_RANK, default)
 
 
 def _call_within(

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from rpcbackends._torch import (
     LEAF_NODE,
     Node,
+    function_of,
     is_dtensor,
     node_class,
     sequence_number,
@@ -36,7 +37,6 @@ Edge = tuple[Node, int]
 
 _PLAIN_LEAVES = torch.Tensor, torch.nn.Parameter
 _RECV_NODE = node_class(Recv)
-_CHECKPOINT_NODE = node_class(CheckpointFunction)
 
 
 class Component:
@@ -157,7 +157,7 @@ class Graph:
                         height = known[2]
                 else:
                     _rank_above_gates(child)
-                    if kind is _CHECKPOINT_NODE:
+                    if issubclass(function_of(child), CheckpointFunction):
                         _Recomputation.install(child)
                         self.hides_leaves = True
                     stack.append((node, edges, found, height))
@@ -218,8 +218,12 @@ class _Recomputation:
 
     @classmethod
     def install(cls, node: Node) -> None:
-        if not isinstance(node.run_function, cls):
-            node.run_function = cls(node.run_function)
+        function = getattr(node, "run_function", None)  # a subclass may have none
+        if function is not None and not isinstance(function, cls):
+            node.run_function = cls(function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)  # a subclass may treat it as its module
 
     def __call__(self, *inputs: Any) -> Any:
         run = active_run.get()

@@ -28,7 +28,7 @@ class Context:
         self.caller = caller  # who brought it here, and so owes us the release
         self.graph = Graph(context_id)
         self.gradients = GradientStore()
-        self.replicas: set[Any] = set()  # DistributedDataParallel modules that ran
+        self.ddp_modules: set[Any] = set()  # those whose forward ran in the context
         self.sharded_calls: set[Any] = set()  # those made here that have not ended
         self.lock = threading.Lock()  # for what follows; never held for long
         self.released = False

@@ -1,7 +1,6 @@
 """`torch.distributed.autograd`: its errors, its labels and its view of a context."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +10,9 @@ from rpcbackends import autograd
 from rpcbackends._runtime.current import current_agent
 from rpcbackends.autograd import nodes, scope
 from rpcbackends.autograd.contexts import RANK_SHIFT, Context
-from rpcbackends.autograd.extension import current_autograd
+from rpcbackends.autograd.extension import current_autograd, failing_rank
 
 _NAMESPACE = "torch::distributed::autograd::"
-_FAILING_RANK = re.compile(r"^On WorkerInfo\(id=(\d+),", re.MULTILINE)
 
 
 class SendFunction(NamedTuple):
@@ -83,8 +81,7 @@ def backward(
     except RuntimeError:
         raise
     except Exception as error:
-        remote = _FAILING_RANK.search(str(error))
-        rank = remote[1] if remote else current_agent().me.rank
+        rank = failing_rank(error, current_agent().me.rank)
         raise RuntimeError(f"Error on Node {rank}: {error}") from error
 
 

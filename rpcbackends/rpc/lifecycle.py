@@ -8,10 +8,10 @@ import re
 import threading
 from collections.abc import Callable
 
+from rpcbackends import _process
 from rpcbackends._arguments import check_seconds
 from rpcbackends._group.joining import store
 from rpcbackends._options import RpcBackendOptions
-from rpcbackends._process import on_fork
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import (
     clear_agent,
@@ -19,9 +19,9 @@ from rpcbackends._runtime.current import (
     find_agent,
     set_agent,
 )
-from rpcbackends._scheduling import signals
 from rpcbackends._scheduling.executor import in_pool_thread
-from rpcbackends._scheduling.signals import interruptible, shielded
+from rpcbackends._scheduling.signals import call_when_safe, interruptible, shielded
+from rpcbackends.autograd import checkpoints, ddp
 from rpcbackends.errors import RpcError, WorkerLostError
 from rpcbackends.observe.report import report_failure
 from rpcbackends.observe.tracebacks import attempt
@@ -30,7 +30,6 @@ from rpcbackends.rpc.rref import wrap_handle
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, Transport, load_transport
 
 _WORKER_NAME = re.compile(r"[A-Za-z0-9_:.\-]{1,127}")
-_QUOTED = re.compile(r"it could not start \(WorkerLostError: (.*)\)$")
 _EXIT_PATIENCE = 0.5
 
 _starting = threading.Lock()
@@ -82,8 +81,12 @@ def init_rpc(
         raise ValueError(f"the {backend} backend needs a world_size")
     if options.tls is not None and Feature.TLS not in transport.features:
         raise ValueError(f"the {backend} backend has no TLS")
-    signals.take_over_handlers()
-    _start(name, point, backend, transport, options)
+    while_starting = _process.Patches()  # `_start` itself needs the shield
+    try:
+        while_starting.add(_process.wrap_signal_handlers, call_when_safe)
+        _start(name, point, backend, transport, options)
+    finally:
+        while_starting.undo()
 
 
 @shielded
@@ -102,19 +105,26 @@ def _start(
         agent = Agent(
             name, point, backend, transport(), options, wrap_handle, extensions
         )
+        patches = _process.Patches()
+        agent.on_stop.append(patches.undo)
         set_agent(agent)
     try:
+        patches.add(_process.wrap_signal_handlers, call_when_safe)
+        # Before joining, since a peer may call as soon as it is connected.
+        patches.add(_process.wrap_checkpoints, *checkpoints.WRAPPERS)
+        patches.add(_process.wrap_ddp_forward, ddp.watch_forward)
         interruptible(agent.start)
+        # After joining: a thread that awaits the GIL wakes once an interval, and on a
+        # crowded host those waits are long.
+        if options.switch_interval:
+            patches.add(_process.shorten_switch_interval, options.switch_interval)
     except BaseException as error:
-        _stop(agent, f"it could not start ({_summary(_first_failure(error))})")
+        # A failure spreads from worker to worker. Each passes on the first cause.
+        departure = agent.departure
+        if not (isinstance(error, WorkerLostError) and departure.startup_failure):
+            departure.startup_failure = _summary(error)
+        _stop(agent, f"it could not start ({departure.startup_failure})")
         raise
-
-
-def _first_failure(error: BaseException) -> BaseException:
-    """A failure passes from worker to worker, and each would quote the last."""
-    if isinstance(error, WorkerLostError) and (quoted := _QUOTED.search(str(error))):
-        return WorkerLostError(quoted[1])
-    return error
 
 
 @shielded
@@ -220,4 +230,4 @@ def _unlock_after_fork() -> None:
     _starting = threading.Lock()
 
 
-on_fork(in_child=_unlock_after_fork)
+_process.on_fork(in_child=_unlock_after_fork)

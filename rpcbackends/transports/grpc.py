@@ -16,6 +16,7 @@ from typing import Any
 
 import grpc
 
+from rpcbackends import _process
 from rpcbackends._protocol import packets
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._tls import Tls, read_pem, tls_context
@@ -208,9 +209,8 @@ class GrpcTransport(Transport):
                 "used it: start this process with the 'spawn' method instead"
             )
         _started_in = os.getpid()
-        # Read when gRPC first starts. Its fork handlers can crash a child, such as a
-        # DataLoader's, that would never have touched it.
-        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        self._patches = _process.Patches()
+        self._patches.add(_process.disable_grpc_fork_support)
         keep_freed_memory_warm()
         self._server: grpc.Server | None = None
         self._addresses: set[tuple[str, int]] = set()  # ours, and those that we dialled
@@ -276,6 +276,7 @@ class GrpcTransport(Transport):
         disown_sockets(self._addresses, self._addresses)
 
     def close(self) -> None:
+        self._patches.undo()
         server, self._server = self._server, None
         if server is None:
             return

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import (
+    CheckpointFunction,
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
@@ -138,7 +139,7 @@ def train_locally():
 
 
 @on_rank_zero()
-def test_so_do_concurrent_calls_that_run_their_own_backward():
+def test_concurrent_calls_that_run_their_own_backward_get_their_own_numbers():
     torch.futures.wait_all([rpc.rpc_async(1, train_locally) for _ in range(24)])
 
 
@@ -169,6 +170,49 @@ def test_the_microbatches_of_one_pass_take_turns_with_the_generator():
         autograd.backward(context_id, [sum(y.sum() for y in outputs)])
         gradients = autograd.get_gradients(context_id)
     assert all(map(torch.equal, map(gradients.get, inputs), outputs))
+
+
+@torch.library.custom_op("rpcbackends_tests::mask", mutates_args=())
+def mask(like: torch.Tensor, percent: int, is_on: torch.Tensor) -> torch.Tensor:
+    if not (percent and is_on):
+        return torch.ones_like(like)
+    return (torch.rand_like(like) * 100 >= percent).float()
+
+
+@on_rank_zero(world_size=1)
+def test_any_argument_may_turn_on_the_draws_of_a_custom_operator():
+    def drop(x, percent, is_on):
+        return x * mask(x.detach(), percent, torch.tensor(is_on))
+
+    for arguments in (0, True), (50, True), (50, False), (50, True):
+        x = torch.ones(1000, requires_grad=True)
+        with autograd.context() as context_id:
+            y = plain(drop, x, *arguments)
+            autograd.backward(context_id, [y.sum()])
+            assert torch.equal(autograd.get_gradients(context_id)[x], y)
+
+
+class Evaluating(CheckpointFunction):
+    @staticmethod
+    def backward(ctx, *gradients):
+        ctx.run_function.eval()
+        return CheckpointFunction.backward(ctx, *gradients)
+
+
+@on_rank_zero(world_size=1)
+def test_the_parameters_in_a_subclass_of_checkpoint_get_gradients_in_the_context():
+    layer, x = torch.nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [Evaluating.apply(layer, True, x).sum()])
+        assert autograd.get_gradients(context_id)[layer.weight].tolist() == [[1, 1]]
+    assert layer.weight.grad is None and not layer.training
+
+
+@on_rank_zero()
+def test_a_checkpoint_that_is_not_recorded_may_make_a_call_that_draws():
+    with autograd.context(), torch.no_grad():
+        x = torch.ones(4, requires_grad=True)
+        assert reentrant(lambda x: call(1, F.dropout, x), x).shape == (4,)
 
 
 def reseeding(x):

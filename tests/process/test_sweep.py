@@ -3,6 +3,7 @@
 The harness checks each test's RRefs, contexts and threads, and its graceful shutdown.
 """
 
+import _signal
 import asyncio
 import contextlib
 import functools
@@ -317,3 +318,23 @@ def test_a_program_sees_only_its_own_handlers(cluster):
     assert signal.getsignal(signal.SIGUSR1) is raise_preempted
     assert signal.signal(signal.SIGUSR1, signal.SIG_IGN) is raise_preempted
     assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
+
+
+@dist_init(world_size=1, setup_rpc=False, timeout=LONG)
+def test_ctrl_c_in_grow_waits_for_a_safe_moment(cluster):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with rpc.spawn(0) as pool:
+        # Growing by none has no wait, and so only one place where a handler may run.
+        places = count_lines(functools.partial(pool.grow, 0), distinct=True)
+        assert places < count_lines(functools.partial(pool.grow, 0)) / 4
+        hit(functools.partial(pool.grow, 0), 12, KeyboardInterrupt)
+        assert pool.grow(0) == pool.workers == []
+
+
+@dist_init(world_size=1, setup_rpc=False)
+def test_a_start_that_times_out_restores_the_signal_handlers(cluster):
+    before = _signal.signal, _signal.getsignal(signal.SIGINT)
+    options = rpc.RpcBackendOptions(init_method=cluster.init_method, init_timeout=0.2)
+    with pytest.raises(TimeoutError):
+        rpc.init_rpc("worker0", "tcp", 0, 2, options)
+    assert (_signal.signal, _signal.getsignal(signal.SIGINT)) == before

@@ -8,11 +8,11 @@ import multiprocessing
 import os
 import secrets
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+from rpcbackends import _process
 from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._environment import usable_cores
 from rpcbackends._group.joining.addresses import LOOPBACK
@@ -20,7 +20,7 @@ from rpcbackends._group.joining.secret import configured_secret
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.current import current_agent, find_agent
-from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.signals import call_when_safe, shielded
 from rpcbackends._wire.names import display_name
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
 from rpcbackends.rpc.actors import ActorHandle, build
@@ -64,7 +64,6 @@ def spawn(
         raise ValueError(
             f"rpc.spawn needs a backend that workers can join and leave, not {backend}"
         )
-    _forget_standard_input()
     pool = Pool(restarts, backend, options or RpcBackendOptions(), start_timeout)
     try:
         pool.grow(count)
@@ -72,13 +71,6 @@ def spawn(
         pool.close(graceful=False)
         raise
     return pool
-
-
-def _forget_standard_input() -> None:
-    """No worker can import a program that was piped in, so it counts as a prompt."""
-    main = sys.modules["__main__"]
-    if getattr(main, "__file__", None) == "<stdin>":
-        del main.__file__
 
 
 def _private(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
@@ -119,6 +111,10 @@ class Pool:
             shutil.rmtree(self._folder)
             raise
         self._agent = current_agent()
+        self._patches = _process.Patches()
+        self._patches.add(_process.hide_piped_script)
+        # `close` goes on after the group has been left, and still needs its shield.
+        self._patches.add(_process.wrap_signal_handlers, call_when_safe)
         self._supervisor = Supervisor()
         self._agent.watchers.add(self._on_membership)
         self._agent.on_stop.append(self._supervisor.end)
@@ -168,10 +164,10 @@ class Pool:
         while not self._call_the_roll(seats):
             self._wait_until_serving(seats)
 
-    @shielded
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool stays on its driver: send its `workers`, or handles")
 
+    @shielded
     def grow(self, count: int = 1) -> list[str]:
         """Start more workers, and return their names once they serve."""
         check_count("count", count)
@@ -229,6 +225,7 @@ class Pool:
                 shutdown(graceful=False)
             self._supervisor.close()
             shutil.rmtree(self._folder, ignore_errors=True)
+            self._patches.undo()
 
     def __enter__(self) -> Self:
         return self
