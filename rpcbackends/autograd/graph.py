@@ -27,7 +27,7 @@ from rpcbackends._torch import (
 )
 from rpcbackends.autograd import ancestors
 from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
-from rpcbackends.autograd.deep import LONGEST_PATH, break_path_at
+from rpcbackends.autograd.deep_graphs import LONGEST_PATH, break_path_at
 from rpcbackends.autograd.gradients import divert_to_context, exempt_from_contexts
 from rpcbackends.autograd.nodes import ANCHOR, Recv, Send, record
 from rpcbackends.autograd.running import Origin, active_run

@@ -27,7 +27,7 @@ from rpcbackends.rpc.actors import ActorHandle, build
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 from rpcbackends.rpc.rref import RRef
 from rpcbackends.rpc.spawning.child import Order, Plan, RollCall
-from rpcbackends.rpc.spawning.successors import Successors
+from rpcbackends.rpc.spawning.restarting import Successors
 from rpcbackends.rpc.spawning.supervisor import Seat, Supervisor
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
 
