@@ -19,17 +19,17 @@ from rpcbackends._torch import generator_state
 from rpcbackends.autograd import draws
 from rpcbackends.autograd.running import active_run
 from rpcbackends.autograd.scope import current_context
-from rpcbackends.autograd.tapes import Forbidder, Player, Recorder, this_thread
+from rpcbackends.autograd.tapes import DrawRefuser, Player, Recorder, this_thread
 
 
 class _Taped:
-    """A checkpointed function. Each call of it repeats the draws of `forward`."""
+    """A checkpointed function. Each call repeats the draws made within `forward()`."""
 
     def __init__(self, function: Callable[..., Any], inputs: Any) -> None:
         self._function = function
-        self._outer = this_thread.watcher
-        self._watcher = self._outer or Recorder()
-        self._start = self._watcher.position()
+        self._outer = this_thread.mode
+        self._mode = self._outer or Recorder()
+        self._start = self._mode.position()
         # An accelerator's extensions draw where no mode can see, so its generator is
         # still rewound.
         devices = {item.device for item in inputs if isinstance(item, torch.Tensor)}
@@ -38,23 +38,23 @@ class _Taped:
         self._device_states = {found: generator_state(found) for found in generators}
 
     def forward(self) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._outer else self._watcher.watching()
+        return contextlib.nullcontext() if self._outer else self._mode.active()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self._watcher, Forbidder):
+        if isinstance(self._mode, DrawRefuser):
             return self._function(*args, **kwargs)
         with contextlib.ExitStack() as undo:
             for generator, state in self._device_states.items():
                 undo.callback(draws.restore, generator, generator_state(generator))
                 draws.restore(generator, state)
-            with Player(self._start).watching():
+            with Player(self._start).active():
                 return self._function(*args, **kwargs)
 
 
 def _needs_tape(preserve_rng_state: bool, inputs: Any) -> bool:
     return (
         preserve_rng_state
-        and (this_thread.watcher is not None or _is_distributed())
+        and (this_thread.mode is not None or _is_distributed())
         # Only torch itself can reach this device's generator.
         and not any(isinstance(item, torch.Tensor) and item.is_mps for item in inputs)
     )

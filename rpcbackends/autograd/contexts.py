@@ -14,7 +14,7 @@ from typing import Any
 from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._scheduling.signals import shielded
-from rpcbackends.autograd.messages import Adopt, Closed, Release
+from rpcbackends.autograd.messages import AskForRelease, ClosedContexts, Release
 from rpcbackends.autograd.scope import active_context, current_context
 from rpcbackends.autograd.state import Context
 from rpcbackends.errors import ShutdownError, WorkerLostError
@@ -26,14 +26,14 @@ _RELEASE_INTERVAL = 0.01
 
 
 class ContextTable:
-    """The contexts that are alive on this worker."""
+    """The contexts that are alive on this worker. Any thread may use it."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._lock = threading.Lock()
         self._contexts: dict[int, Context] = {}
         self._opened_here: set[int] = set()
-        self._closed: dict[int, Closed] = {}  # by opener
+        self._closed: dict[int, ClosedContexts] = {}  # by opener
         self._unsent: dict[tuple[int, int], list[int]] = {}  # by worker and opener
         self._next_sending = 0.0
         # A worker that takes over a rank must not reuse its predecessor's ids.
@@ -88,7 +88,7 @@ class ContextTable:
         # Looking after the entry is made leaves no moment at which a loss is missed.
         for worker in {opener, caller}:
             if not self._agent.directory.is_alive(worker):
-                self._outlive(context, worker)
+                self._on_loss(context, worker)
         return None if context.released else context
 
     @shielded
@@ -109,15 +109,21 @@ class ContextTable:
         callees = context.callees - {self._agent.me.incarnation, context.opener}
         self._send_releases(callees, context.id, context.opener)
 
-    def on_adopt(self, sender: Member, adopt: Adopt, payload: Any) -> None:
-        context = self.get(adopt.context_id)
+    def on_ask_for_release(
+        self, sender: Member, request: AskForRelease, payload: Any
+    ) -> None:
+        context = self.get(request.context_id)
         if context is None or not context.add_callee(sender.incarnation):
-            self._send_releases({sender.incarnation}, adopt.context_id, adopt.opener)
+            self._send_releases(
+                {sender.incarnation}, request.context_id, request.opener
+            )
 
     def on_release(self, sender: Member, release: Release, payload: Any) -> None:
         with self._lock:
             known = self._closed_by(release.opener)
-            self._closed[release.opener] = max(known, release.closed, key=Closed.age)
+            self._closed[release.opener] = max(
+                known, release.closed, key=ClosedContexts.age
+            )
         for context in filter(None, map(self.get, release.context_ids)):
             self.release(context)
 
@@ -125,18 +131,21 @@ class ContextTable:
         with self._lock:
             self._closed.pop(worker, None)
         for context in self.all():
-            self._outlive(context, worker)
+            self._on_loss(context, worker)
 
-    def _outlive(self, context: Context, lost: int) -> None:
+    def _on_loss(self, context: Context, lost: int) -> None:
+        """Make sure that a context is still released, though a worker is gone."""
         if lost == context.opener:
             self.release(context, self._agent.directory.lost_error(lost))
         elif lost == context.caller:
-            notify(self._agent, context.opener, Adopt(context.opener, context.id))
+            notify(
+                self._agent, context.opener, AskForRelease(context.opener, context.id)
+            )
 
-    def _closed_by(self, opener: int) -> Closed:
+    def _closed_by(self, opener: int) -> ClosedContexts:
         if opener == self._agent.me.incarnation:
-            return Closed(self._next_id, tuple(self._opened_here))
-        return self._closed.get(opener, Closed())
+            return ClosedContexts(self._next_id, tuple(self._opened_here))
+        return self._closed.get(opener, ClosedContexts())
 
     def _send_releases(self, workers: set[int], context_id: int, opener: int) -> None:
         with self._lock:
@@ -167,6 +176,6 @@ def released_error(context_id: int) -> RuntimeError:
 
 
 def notify(agent: Agent, worker: int, message: Any) -> None:
-    """Post news that has no point once the worker, or this one, is gone."""
+    """Post a message, or drop it if its receiver is lost or RPC has shut down."""
     with contextlib.suppress(WorkerLostError, ShutdownError):
         agent.router.post(worker, message)

@@ -14,8 +14,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rpcbackends._scheduling.signals import finalize, shielded
-from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
-from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.gradients import (
+    GradientStore,
+    one_pass_at_a_time,
+    swapped_into_grad,
+)
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.autograd.state import Context
 
@@ -85,5 +88,5 @@ def reducing(
             for parameter in set(module.parameters()) - parameters:
                 parameters.add(parameter)
                 in_bucket = module.gradient_as_bucket_view
-                undo.enter_context(in_grad(parameter, store, in_bucket))
+                undo.enter_context(swapped_into_grad(parameter, store, in_bucket))
         yield parameters

@@ -24,7 +24,7 @@ Kwargs = dict[str, Any]
 
 _SAMPLE_SIZE = 1024
 _CPU = torch.device("cpu")
-# Their operators draw only if they are tagged so. Any other library's might.
+# Operators of these libraries draw only if tagged as random. Any other might draw.
 _TAGGED_LIBRARIES = ("aten", "prim", "c10d", "_c10d", "_dtensor", "fsdp", "profiler")
 
 # In older versions of torch, these have no overload with a generator.
@@ -61,7 +61,7 @@ class Operation:
         return str(self._operator)
 
     def is_random(self) -> bool:
-        """Whether it draws. Only for one that is tagged does that hold for sure."""
+        """Whether this call may draw. Only a tagged operator's arguments can tell."""
         if self.shared is None:
             return False
         if not self.is_tagged:
@@ -93,9 +93,9 @@ class Operation:
         # count operations, and rrelu_ has already changed its input.
         if _torch.count_dispatch_modes() or "rrelu" in str(self._operator):
             return draw, result, True
-        return *self.record_apart(), True
+        return *self.record_independent(), True
 
-    def record_apart(self) -> tuple[Draw, Any]:
+    def record_independent(self) -> tuple[Draw, Any]:
         """Run it on numbers that have nothing to do with the shared generator's."""
         fresh = torch.Generator(self.shared.device).manual_seed(secrets.randbits(63))
         return self._run_from(fresh.get_state())
@@ -116,7 +116,7 @@ class Operation:
                 self.shared.set_state(current)
         # Equal states prove nothing, as another thread may have drawn both times.
         sample = _sample(result)
-        if sample is None or draw.sample is None:  # it works in place
+        if sample is None or draw.sample is None:  # the operator works in place
             is_repeated = same_state(reached, draw.after)
         else:
             is_repeated = same_state(sample.cpu(), draw.sample.cpu())

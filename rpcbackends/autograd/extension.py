@@ -23,11 +23,11 @@ from rpcbackends.autograd.gradients import measure_unshared_gradients
 from rpcbackends.autograd.graph import Links, edges_of
 from rpcbackends.autograd.messages import (
     Abort,
-    Adopt,
+    AskForRelease,
     Failed,
     Finished,
     Gradient,
-    Header,
+    PassHeader,
     Release,
 )
 from rpcbackends.autograd.passes import (
@@ -44,7 +44,7 @@ from rpcbackends.autograd.state import Context, RunningPass
 _FAILING_RANK = "_failing_rank"
 
 
-class _Linker(CallHook):
+class _CallLinker(CallHook):
     """Links the tensors of one call into a context. Both sides work alike."""
 
     def __init__(
@@ -72,22 +72,28 @@ class _Linker(CallHook):
 
 @contextlib.contextmanager
 def _without_draws(within: Within) -> Iterator[None]:
-    with within, tapes.Forbidder().watching():
+    with within, tapes.DrawRefuser().active():
         yield
 
 
 class Autograd(Extension):
+    """One worker's autograd: its contexts, and its part in every backward pass.
+
+    Callers' and callees' threads link tensors into contexts. Reader threads deliver
+    gradients and reports, and hand whatever can block or run user code to a pool.
+    """
+
     key = "autograd"
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self.contexts = ContextTable(agent)
         self._pass_numbers = itertools.count()
-        # Its own pool, since the calls that wait for a pass can fill the agent's.
+        # A separate pool, since the calls that wait for a pass can fill the agent's.
         pool = agent.new_executor("autograd", agent.options.num_worker_threads)
         self._submit = pool.submit
         agent.router.route(Release, self.contexts.on_release)
-        agent.router.route(Adopt, self.contexts.on_adopt)
+        agent.router.route(AskForRelease, self.contexts.on_ask_for_release)
         agent.router.route(Gradient, self._on_gradient)
         for report in Finished, Failed, Abort:
             agent.router.route(report, self._on_report)
@@ -96,8 +102,8 @@ class Autograd(Extension):
         context = current_context()
         if context is None or not context.add_callee(site.peer.incarnation):
             return None
-        repeated = tapes.this_thread.watcher is not None
-        return _Linker(
+        repeated = tapes.this_thread.mode is not None
+        return _CallLinker(
             context, site.peer.incarnation, torch.is_grad_enabled(), repeated
         )
 
@@ -106,7 +112,7 @@ class Autograd(Extension):
         context = self.contexts.join(context_id, opener, site.peer.incarnation)
         if context is None:
             return CallHook()
-        return _Linker(context, site.peer.incarnation, grad_mode, repeated)
+        return _CallLinker(context, site.peer.incarnation, grad_mode, repeated)
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_call_within, current_context(), callback)
@@ -144,7 +150,7 @@ class Autograd(Extension):
         pass_id = self.agent.me.incarnation, next(self._pass_numbers)
         with context.graph.lock:
             component, live = context.graph.walk(edges_of(roots))
-            header = Header(context.id, pass_id, retain_graph, ancestors.pack(live))
+            header = PassHeader(context.id, pass_id, retain_graph, ancestors.pack(live))
             own = RootPass(self.agent, self._submit, context, header, component)
         own.run(roots)
         # The gradients were made both on this thread and on the pool's.
@@ -165,9 +171,9 @@ class Autograd(Extension):
             if last and isinstance(running, RootPass):
                 running.on_finished(sender.incarnation)
         elif header.pass_id[0] != self.agent.me.incarnation:
-            self._submit(self._take_part, header, message, payload)
+            self._submit(self._join_pass, header, message, payload)
 
-    def _take_part(self, header: Header, message: int, payload: Payload) -> None:
+    def _join_pass(self, header: PassHeader, message: int, payload: Payload) -> None:
         """Plan this worker's part in a pass, unless an earlier message just has."""
         try:
             measure_unshared_gradients()

@@ -12,8 +12,11 @@ from typing import Any
 import torch
 
 from rpcbackends import _torch
-from rpcbackends.autograd.borrowing import in_grad, one_pass_at_a_time
-from rpcbackends.autograd.gradients import GradientStore
+from rpcbackends.autograd.gradients import (
+    GradientStore,
+    one_pass_at_a_time,
+    swapped_into_grad,
+)
 from rpcbackends.autograd.graph import Graph
 
 Group = Any  # the parameters that one `fully_shard` call manages
@@ -38,7 +41,7 @@ def reducing(groups: list[Group], store: GradientStore) -> Iterator[set[torch.Te
     sharded = {p for g in groups for p in _torch.sharded_parameters(g)}
     with one_pass_at_a_time(groups, "An FSDP module"), contextlib.ExitStack() as undo:
         for parameter in sharded:
-            undo.enter_context(in_grad(parameter, store))
+            undo.enter_context(swapped_into_grad(parameter, store))
         try:
             yield gathered | sharded
             _check_reduced(groups)

@@ -1,9 +1,19 @@
-"""Takes the gradients of a pass from the leaves, and keeps them for the context."""
+"""Takes the gradients of a pass from the leaves, and keeps them for the context.
 
+Several contexts may share a parameter, so its `.grad` cannot hold their gradients. A
+hook on each leaf's node moves the gradient into the context's `GradientStore`.
+
+Later gradients are added in place, so the first must not be a buffer that anything else
+holds. Copying it always would make a step of wide linear layers about 1.6 times as
+slow. So, like torch's own accumulation, the hook keeps a gradient that only the engine
+refers to. It tells that by reference counts, which it calibrates on a tiny backward.
+"""
+
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +29,7 @@ Gradients = tuple[torch.Tensor | None, ...]
 
 
 class GradientStore:
-    """The gradients of one context on one worker."""
+    """The gradients of one context on one worker, by leaf. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -57,6 +67,44 @@ class GradientStore:
             return dict(self._sums)
 
 
+_wrappers_lock = threading.Lock()
+_wrappers_in_a_pass: set[Any] = set()
+
+
+@contextlib.contextmanager
+def one_pass_at_a_time(wrappers: list[Any], what: str) -> Iterator[None]:
+    """Reserve DDP or FSDP wrappers, which have only one `.grad` to work on."""
+    with _wrappers_lock:
+        if not _wrappers_in_a_pass.isdisjoint(wrappers):
+            raise RuntimeError(
+                f"{what} cannot take part in two backward passes at once"
+            )
+        _wrappers_in_a_pass.update(wrappers)
+    try:
+        yield
+    finally:
+        _wrappers_in_a_pass.difference_update(wrappers)
+
+
+@contextlib.contextmanager
+def swapped_into_grad(
+    parameter: torch.Tensor, store: GradientStore, in_bucket: bool = False
+) -> Iterator[None]:
+    """Swap a parameter's gradient in the store with its `.grad`, and back again."""
+    earlier = parameter.grad
+    # The reducer writes over a bucket, and over any `.grad` that is a view of it.
+    backup = earlier.clone() if in_bucket and earlier is not None else None
+    parameter.grad = store.take(parameter)
+    try:
+        yield
+    finally:
+        if parameter.grad is not None:
+            store.add(parameter, parameter.grad, keep=not in_bucket)
+        if earlier is not None and backup is not None:
+            earlier.copy_(backup)
+        parameter.grad = earlier
+
+
 def divert_to_context(node: Any, leaf: torch.Tensor) -> None:
     """Make a leaf's AccumulateGrad node serve whichever pass is running it.
 
@@ -81,7 +129,7 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     if run is None:
         return None
     if hooks := _torch.post_accumulate_hooks(leaf):
-        _OutsidePasses.guard(hooks)
+        _SkippedInPasses.guard(hooks)
     if leaf in run.reduced:
         return None
     if gradients[0] is not None:
@@ -90,8 +138,8 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     return (None,)
 
 
-class _OutsidePasses:
-    """A post-accumulate hook reads `.grad`, where a pass leaves nothing."""
+class _SkippedInPasses:
+    """Wraps a post-accumulate hook, which reads `.grad`: a pass puts nothing there."""
 
     def __init__(self, hook: Callable[[torch.Tensor], None]) -> None:
         self._hook = hook
@@ -157,7 +205,7 @@ _unshared: set[tuple[int, ...]] = set()
 
 
 def measure_unshared_gradients() -> None:
-    """Learn those counts, which differ between versions of torch and of Python."""
+    """Fill `_unshared`. The counts differ between versions of torch and Python."""
     if _unshared:
         return
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):

@@ -40,7 +40,7 @@ _RECV_NODE = node_class(Recv)
 
 
 class Component:
-    """A member of a union-find forest."""
+    """Sends whose gradients meet in a node, as a member of a union-find forest."""
 
     __slots__ = ("_parent",)
 
@@ -79,6 +79,11 @@ class Links(NamedTuple):
 
 
 class Graph:
+    """The sends and receives of one context on one worker, and the nodes between them.
+
+    Every thread that makes or serves a call of the context adds to it, under `lock`.
+    """
+
     def __init__(self, context_id: int) -> None:
         self.lock = threading.RLock()
         self.sent: list[Sent] = []
@@ -86,7 +91,7 @@ class Graph:
         self.leaves: dict[torch.Tensor, list[Component]] = {}
         self.meets_other_workers = False
         self.hides_leaves = False  # a reentrant checkpoint's are known only in backward
-        self.has_collectives = False  # so other workers need its nodes in one order
+        self.has_collectives = False  # then every rank must run the nodes in one order
         self._context_id = context_id
         self._clock = 0
         # The number is the length of the longest unbroken path from the node down.

@@ -9,7 +9,7 @@ from rpcbackends.autograd.ancestors import PackedAncestors
 PassId = tuple[int, int]  # the root, and a number of its choosing
 
 
-class Closed(NamedTuple):
+class ClosedContexts(NamedTuple):
     """An opener has closed its contexts below `end`, apart from those `still_open`."""
 
     end: int = 0
@@ -26,29 +26,29 @@ class Closed(NamedTuple):
 class Release(NamedTuple):
     opener: int
     context_ids: list[int]
-    closed: Closed
+    closed: ClosedContexts
 
 
 @carried_as(Kind.CONTEXT)
-class Adopt(NamedTuple):
+class AskForRelease(NamedTuple):
     """The sender lost the worker that would have told it of the release."""
 
     opener: int
     context_id: int
 
 
-class Header(NamedTuple):
+class PassHeader(NamedTuple):
     """Travels with every gradient, so that any of them can start a worker's part."""
 
     context_id: int
     pass_id: PassId
     retain_graph: bool
-    live: PackedAncestors
+    live: PackedAncestors  # the sends that take part
 
 
 @carried_as(Kind.GRADIENT)
 class Gradient(NamedTuple):
-    header: Header
+    header: PassHeader
     message: int  # whose tensors the gradients in the value belong to
     is_last: bool  # then it also says that the sender has finished
 

@@ -26,7 +26,7 @@ from rpcbackends._wire.failures import pack_error
 from rpcbackends.autograd import ancestors, ddp, fsdp
 from rpcbackends.autograd.contexts import notify, released_error
 from rpcbackends.autograd.graph import Component
-from rpcbackends.autograd.messages import Abort, Failed, Finished, Gradient, Header
+from rpcbackends.autograd.messages import Abort, Failed, Finished, Gradient, PassHeader
 from rpcbackends.autograd.nodes import TOKEN_GRADIENT, make_gate
 from rpcbackends.autograd.plan import make_plan
 from rpcbackends.autograd.running import Origin, active_run
@@ -42,7 +42,7 @@ class Aborted(Exception):
     """Unwinds a run of a pass that has failed elsewhere."""
 
 
-class Run:
+class EngineRun:
     """One backward of torch's engine: what its nodes and hooks need to find."""
 
     def __init__(self, owner: Pass) -> None:
@@ -82,14 +82,18 @@ class Run:
 
 
 class Pass(abc.ABC):
-    """One worker's part in a pass. Make it with the lock of the graph held."""
+    """One worker's part in a pass. Make it with the lock of the graph held.
+
+    Any thread may deliver gradients or fail it. It is in `context.passes` while it
+    runs, and whoever removes it from there decides how it ends, exactly once.
+    """
 
     def __init__(
         self,
         agent: Agent,
         submit: Callable[..., None],
         context: Context,
-        header: Header,
+        header: PassHeader,
         roots: Component | None = None,
     ) -> None:
         if context.sharded_calls:
@@ -105,10 +109,10 @@ class Pass(abc.ABC):
         self._header = header
         self._root = header.pass_id[0]
         self._live = ancestors.unpack(header.live)
-        self._replicas = ddp.modules_in(context)
-        self._shards = fsdp.groups_in(context.graph)
+        self._ddp_modules = ddp.modules_in(context)
+        self._fsdp_groups = fsdp.groups_in(context.graph)
         single_run = bool(
-            self._replicas or self._shards or context.graph.has_collectives
+            self._ddp_modules or self._fsdp_groups or context.graph.has_collectives
         )
         mine = ancestors.sends_of(self._live, agent.me.incarnation)
         self._plan = make_plan(context.graph, mine, roots, single_run)
@@ -119,7 +123,7 @@ class Pass(abc.ABC):
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._early: dict[int, Payload] = {}
         # A local backward has one thread, and nodes count on that: those that rewind
-        # the generator, for one. Direct runs wait for nobody, so they can take turns.
+        # the generator, for one. Direct runs never wait, so they can share a lock.
         self._one_at_a_time = threading.Lock()
 
     def register(self) -> bool:
@@ -141,7 +145,7 @@ class Pass(abc.ABC):
         if message in self._plan.gated:
             self._events.put((message, payload))
         else:
-            self._submit(self._attempt, self._run_direct, message, payload)
+            self._submit(self._run_or_fail, self._run_direct, message, payload)
 
     def on_member_lost(self, worker: int) -> None:
         if worker == self._root or worker in self._live:
@@ -155,7 +159,7 @@ class Pass(abc.ABC):
                 return
             context.aborted.add(self._header.pass_id)
             self.failed = True
-        self._announce(error)
+        self._spread_failure(error)
 
     @shielded
     def send_back(self, origin: Origin, gradients: Gradients) -> None:
@@ -173,7 +177,7 @@ class Pass(abc.ABC):
         self._dispatch(origin, gradients)
 
     @abc.abstractmethod
-    def _announce(self, error: BaseException) -> None:
+    def _spread_failure(self, error: BaseException) -> None:
         """Wake the waiting thread, and pass the failure on."""
 
     @abc.abstractmethod
@@ -199,13 +203,13 @@ class Pass(abc.ABC):
             post()
         else:  # so that the passes which a frozen peer makes fail leave nothing behind
             peer.park(
-                self._submit, functools.partial(self._attempt, post), self._is_over
+                self._submit, functools.partial(self._run_or_fail, post), self._is_over
             )
 
     def _is_over(self) -> bool:
         return self.context.released or self._header.pass_id in self.context.aborted
 
-    def _attempt(self, step: Callable[..., None], *arguments: Any) -> None:
+    def _run_or_fail(self, step: Callable[..., None], *arguments: Any) -> None:
         try:
             if not self.failed:
                 step(*arguments)
@@ -213,7 +217,7 @@ class Pass(abc.ABC):
             self.fail(error)
 
     def _run_direct(self, message: int, payload: Payload) -> None:
-        run = Run(self)
+        run = EngineRun(self)
         run.load(message, payload)
         tokens = list(self._plan.direct[message].values())
         with self._one_at_a_time:
@@ -223,23 +227,23 @@ class Pass(abc.ABC):
         self._finish_run()
 
     def _run_gated(self, roots: list[torch.Tensor]) -> None:
-        run = Run(self)
+        run = EngineRun(self)
         chain: list[torch.Tensor] = []
         for message, tokens in reversed(self._plan.gated.items()):
             wait = functools.partial(self._wait_at_gate, run, message)
             chain = [make_gate(wait, [*chain, *tokens.values()])]
         with contextlib.ExitStack() as stack:
-            if self._replicas:
-                reducing = ddp.reducing(self._replicas, self.context.gradients)
+            if self._ddp_modules:
+                reducing = ddp.reducing(self._ddp_modules, self.context.gradients)
                 run.reduced |= stack.enter_context(reducing)
-            if self._shards:
-                reducing = fsdp.reducing(self._shards, self.context.gradients)
+            if self._fsdp_groups:
+                reducing = fsdp.reducing(self._fsdp_groups, self.context.gradients)
                 run.reduced |= stack.enter_context(reducing)
             run.execute(roots, chain, self._header.retain_graph)
         self._finish_run()
 
     @shielded
-    def _wait_at_gate(self, run: Run, message: int) -> None:
+    def _wait_at_gate(self, run: EngineRun, message: int) -> None:
         while message not in self._early:
             if (event := self._next_event()) is not None:
                 self._early[event[0]] = event[1]
@@ -251,7 +255,7 @@ class Pass(abc.ABC):
             self._runs_left -= 1
             return not self._runs_left
 
-    def _retire(self) -> bool:
+    def _unregister(self) -> bool:
         """End the pass here. Return False if a failure came first."""
         with self.context.lock:
             return self.context.passes.pop(self._header.pass_id, None) is not None
@@ -260,17 +264,17 @@ class Pass(abc.ABC):
 class WorkerPass(Pass):
     """The part of a worker other than the root. It runs on the autograd pool."""
 
-    _held: tuple[Origin, Gradients] | None = None
+    _held_back: tuple[Origin, Gradients] | None = None
 
     def start(self, message: int, payload: Payload) -> None:
         """Begin with the first message to arrive, on the thread that planned."""
         if message in self._plan.gated:
             self.deliver(message, payload)
-            self._attempt(self._run_gated, [])
+            self._run_or_fail(self._run_gated, [])
             return
         if self._has_gated_run:
-            self._submit(self._attempt, self._run_gated, [])
-        self._attempt(self._run_direct, message, payload)
+            self._submit(self._run_or_fail, self._run_gated, [])
+        self._run_or_fail(self._run_direct, message, payload)
 
     def _dispatch(
         self, origin: Origin, gradients: Gradients, last: bool = False
@@ -281,20 +285,20 @@ class WorkerPass(Pass):
         if not final or origin.sender != self._root:
             super()._dispatch(origin, gradients)
             return
-        earlier, self._held = self._held, (origin, gradients)
+        earlier, self._held_back = self._held_back, (origin, gradients)
         if earlier is not None:
             super()._dispatch(*earlier)
 
     def _finish_run(self) -> None:
         if not self._count_run():
             return
-        if self._held is not None:
-            super()._dispatch(*self._held, last=True)
-            self._retire()
-        elif self._retire():
+        if self._held_back is not None:
+            super()._dispatch(*self._held_back, last=True)
+            self._unregister()
+        elif self._unregister():
             notify(self._agent, self._root, Finished(*self._header[:2]))
 
-    def _announce(self, error: BaseException) -> None:
+    def _spread_failure(self, error: BaseException) -> None:
         self._events.put(None)
         if not isinstance(error, Aborted):
             report_failure(self._agent, self._header, error)
@@ -325,7 +329,7 @@ class RootPass(Pass):
             self.fail(error)
             if raised_by_handler(error) is not None:
                 raise  # even if the pass had failed already
-        if not self._retire():
+        if not self._unregister():
             # Another thread may be between marking the failure and handing it over.
             while self._error is None:
                 self._events.get()
@@ -346,7 +350,7 @@ class RootPass(Pass):
 
     def _drive(self, roots: list[torch.Tensor]) -> None:
         if not self._plan.roots_are_gated:
-            Run(self).execute(roots, [], self._header.retain_graph)
+            EngineRun(self).execute(roots, [], self._header.retain_graph)
             roots = []
         if self._has_gated_run:
             self._run_gated(roots)
@@ -358,7 +362,7 @@ class RootPass(Pass):
         if self._count_run():
             self._events.put(None)
 
-    def _announce(self, error: BaseException) -> None:
+    def _spread_failure(self, error: BaseException) -> None:
         if self._agent.stopped:
             # What the peers make of our goodbye can get here before our own reason.
             error = shutdown_error(self._agent)
@@ -389,6 +393,6 @@ def shutdown_error(agent: Agent) -> ShutdownError:
     return ShutdownError(f"{agent.me.name} shut down in a backward pass")
 
 
-def report_failure(agent: Agent, header: Header, error: BaseException) -> None:
+def report_failure(agent: Agent, header: PassHeader, error: BaseException) -> None:
     failed = Failed(header.context_id, header.pass_id, pack_error(error, str(agent.me)))
     notify(agent, header.pass_id[0], failed)

@@ -18,7 +18,9 @@ ROOTS = -1  # stands for the roots, as if they were a message
 Feeds = dict[int, dict[int, torch.Tensor]]  # message -> number of a send -> its token
 
 
-class Plan(NamedTuple):
+class PassPlan(NamedTuple):
+    """Which messages get a run of their own, and which share the gated run."""
+
     direct: Feeds
     gated: Feeds  # in the order of the gates
     roots_are_gated: bool
@@ -26,7 +28,7 @@ class Plan(NamedTuple):
 
 def make_plan(
     graph: Graph, live: list[int], roots: Component | None, single_run: bool
-) -> Plan:
+) -> PassPlan:
     """Plan for the `live` sends, and for the roots if they are here. Hold the lock."""
     sends = [(number, graph.sent[number]) for number in live]
     feeders: dict[Component, set[int]] = {}
@@ -40,7 +42,7 @@ def make_plan(
         together += _feeders_of_hooked_leaves(graph, feeders)
     gated = set().union(*(group for group in together if single_run or len(group) > 1))
 
-    plan = Plan({}, {}, ROOTS in gated)
+    plan = PassPlan({}, {}, ROOTS in gated)
     for number, sent in sorted(sends, key=_latest_first):
         feeds = plan.gated if sent.message in gated else plan.direct
         feeds.setdefault(sent.message, {})[number] = sent.token

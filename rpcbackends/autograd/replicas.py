@@ -2,7 +2,7 @@
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-# Of each set with equal gradients, all but the first, so that a norm counts just one.
+# All but the first of each set of replicated parameters, so that a norm counts one.
 copies = WeakIdKeyDictionary()
-# Those whose copy has taken their place in a model, with the name of their submodule.
+# Parameters that `place` has moved to another worker, with their submodule's name.
 replaced = WeakIdKeyDictionary()

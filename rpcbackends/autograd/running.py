@@ -19,6 +19,8 @@ class Origin(NamedTuple):
 
 
 class ActiveRun(Protocol):
+    """What nodes and hooks need of `passes.EngineRun`, which imports them."""
+
     context_id: int
     arrived: dict[int, torch.Tensor | None]  # by the number of the send
     reduced: set[torch.Tensor]  # leaves that DDP looks after

@@ -10,7 +10,7 @@ from rpcbackends.autograd.messages import PassId
 
 
 class RunningPass(Protocol):
-    """A worker's part in a backward pass, as those who bring it news see it."""
+    """A worker's part in a backward pass, as messages and failures reach it."""
 
     def deliver(self, message: int, payload: Any) -> None: ...
 
@@ -20,12 +20,12 @@ class RunningPass(Protocol):
 
 
 class Context:
-    """One context's state on one worker."""
+    """One context's state on one worker, shared by the threads of its calls."""
 
     def __init__(self, context_id: int, opener: int, caller: int) -> None:
         self.id = context_id
         self.opener = opener
-        self.caller = caller  # who brought it here, and so owes us the release
+        self.caller = caller  # whose call brought it here, and who sends the release
         self.graph = Graph(context_id)
         self.gradients = GradientStore()
         self.ddp_modules: set[Any] = set()  # those whose forward ran in the context
@@ -46,7 +46,7 @@ class Context:
         callback()
 
     def add_callee(self, worker: int) -> bool:
-        """Promise a worker the release. Return False if it has already been sent."""
+        """Note a worker to send the release to. Return False if it is too late."""
         with self.lock:
             if not self.released:
                 self.callees.add(worker)

@@ -1,4 +1,8 @@
-"""Dispatch modes that record a function's random numbers, replay or forbid them."""
+"""Dispatch modes that record a function's random numbers, replay or refuse them.
+
+A tape is the list of the draws that a checkpoint's forward made, in order. The
+recomputation runs the same operators, and gives each the next draw.
+"""
 
 import contextlib
 import threading
@@ -26,7 +30,9 @@ class Position(NamedTuple):
     offset: int
 
 
-class Watcher(_torch.DispatchMode):
+class RandomMode(_torch.DispatchMode):
+    """Passes one thread's random operators to `run`. Only the innermost mode acts."""
+
     supports_higher_order_operators = True
 
     @classmethod
@@ -37,7 +43,7 @@ class Watcher(_torch.DispatchMode):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if this_thread.watcher is not self or not may_draw(operator):
+        if this_thread.mode is not self or not may_draw(operator):
             return operator(*args, **kwargs)
         if is_tagged(operator) and any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # the subclass goes first, and we see what it runs
@@ -51,43 +57,47 @@ class Watcher(_torch.DispatchMode):
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        outer = this_thread.watcher
+    def active(self) -> Iterator[None]:
+        outer = this_thread.mode
         with _torch.on_this_thread(self):
             try:
-                this_thread.watcher = self
+                this_thread.mode = self
                 yield
             finally:
-                this_thread.watcher = outer
+                this_thread.mode = outer
 
 
 class _ThisThread(threading.local):
-    watcher: Watcher | None = None
+    mode: RandomMode | None = None
 
 
 this_thread = _ThisThread()
 
 
-class Recorder(Watcher):
+class Recorder(RandomMode):
+    """For a checkpoint's forward. Once another thread draws, it uses fresh seeds."""
+
     def __init__(self) -> None:
         super().__init__()
         self._tape: list[Draw] = []
-        self._has_company = False
+        self._is_contended = False
 
     def position(self) -> Position:
         return Position(self._tape, len(self._tape))
 
     def run(self, operation: Operation) -> Any:
-        if self._has_company and operation.takes_generator:
-            draw, result = operation.record_apart()
+        if self._is_contended and operation.takes_generator:
+            draw, result = operation.record_independent()
         else:
-            draw, result, has_company = operation.record()
-            self._has_company |= has_company
+            draw, result, is_contended = operation.record()
+            self._is_contended |= is_contended
         self._tape.append(draw)
         return result
 
 
-class Player(Watcher):
+class Player(RandomMode):
+    """For a recomputation: repeats the draws of a tape from a position on."""
+
     def __init__(self, start: Position) -> None:
         super().__init__()
         self._tape, self._offset = start
@@ -113,18 +123,18 @@ class Player(Watcher):
         return result
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         state = generator_state(torch.default_generator)
         try:
-            with super().watching():
+            with super().active():
                 yield
         finally:
             if self._was_seeded:  # by the function, which must leave no trace
                 restore(torch.default_generator, state)
 
 
-class Forbidder(Watcher):
-    """For a call made inside a checkpoint, which the recomputation makes again."""
+class DrawRefuser(RandomMode):
+    """For the callee of a call in a checkpoint: it would draw anew in the backward."""
 
     def position(self) -> Position:
         return Position([], 0)

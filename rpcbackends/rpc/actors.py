@@ -147,10 +147,10 @@ class ActorHandle:
     ) -> RRef[None]:
         life = self._life
         if closes:
-            successors.rpc_sync(timeout).renounce()
+            successors.rpc_sync(timeout).disable()
         if not agent.directory.is_alive(life._handle.owner.incarnation):
             try:
-                self._life = life = successors.rpc_sync(timeout).after(life)
+                self._life = life = successors.rpc_sync(timeout).replacement_for(life)
             except RpcTimeoutError as error:
                 raise RpcTimeoutError(
                     f"a call to {self._name} timed out while {life.owner_name()} was "

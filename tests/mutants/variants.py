@@ -158,7 +158,7 @@ VARIANTS = [
     Variant(
         "graph_is_always_retained",
         "autograd",
-        "autograd/passes.py:Run.execute",
+        "autograd/passes.py:EngineRun.execute",
         old="seeds, retain_graph)",
         new="seeds, True)",
     ),

@@ -19,7 +19,9 @@ from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 _SET_PARENT_DEATH_SIGNAL = 1  # of prctl
 
 
-class Plan(NamedTuple):
+class WorkerSpec(NamedTuple):
+    """What a worker's process is started with, and its replacements too."""
+
     name: str
     rank: int
     backend: str | None
@@ -29,21 +31,25 @@ class Plan(NamedTuple):
     start_method: str | None  # the driver's, for the processes that a worker starts
 
 
-class Order(enum.Enum):
+class Command(enum.Enum):
+    """What the driver sends over a worker's control pipe, besides a `Ping`."""
+
     FINISH_WORK = enum.auto()  # answered with a count of the worker's activity
     LEAVE = enum.auto()
 
 
-class RollCall(NamedTuple):
-    """A worker sends it back, to show that it lives."""
+class Ping(NamedTuple):
+    """A worker sends it back, to show that it is alive."""
 
     number: int
 
 
-def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> None:
-    # The kernel does it, so even a worker that is stuck holding the GIL ends.
+def main(
+    spec: WorkerSpec, control: Connection, out: Connection, err: Connection
+) -> None:
+    # The kernel kills this process when the driver dies, even if the GIL is stuck.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != plan.driver_pid:
+    if os.getppid() != spec.driver_pid:
         return
     # Ctrl-C, or a notebook's interrupt, goes to the process group but means the driver.
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -51,18 +57,18 @@ def main(plan: Plan, control: Connection, out: Connection, err: Connection) -> N
         text.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         os.dup2(pipe.fileno(), descriptor)
         pipe.close()
-    multiprocessing.set_start_method(plan.start_method, force=True)
-    if plan.threads is not None:
-        torch.set_num_threads(plan.threads)
-    init_rpc(plan.name, plan.backend, plan.rank, None, plan.options)
+    multiprocessing.set_start_method(spec.start_method, force=True)
+    if spec.threads is not None:
+        torch.set_num_threads(spec.threads)
+    init_rpc(spec.name, spec.backend, spec.rank, None, spec.options)
     agent = current_agent()
     control.send(agent.me.incarnation)
-    while (order := control.recv()) is not Order.LEAVE:
-        if order is Order.FINISH_WORK:
+    while (command := control.recv()) is not Command.LEAVE:
+        if command is Command.FINISH_WORK:
             agent.wait_until_finished(None)
             control.send(agent.router.activity)
         else:
-            control.send(order)
+            control.send(command)
     if find_agent() is agent:
         shutdown()
     # The driver waits for this process, which a forgotten thread must not prolong.

@@ -8,7 +8,9 @@ from multiprocessing.connection import Connection
 _READ_BYTES = 64 << 10
 
 
-class Output:
+class OutputForwarder:
+    """One of a worker's two output pipes. Only the supervisor's thread reads it."""
+
     def __init__(self, pipe: Connection, worker: str, stream: str) -> None:
         os.set_blocking(pipe.fileno(), False)
         self.pipe = pipe
@@ -32,7 +34,7 @@ class Output:
         return bool(data)
 
     def finish(self) -> None:
-        """The worker has ended, though a process that it started may hold the pipe."""
+        """Drain the pipe of a worker that has ended. Its children may keep it open."""
         for _ in range(32):  # more than a pipe holds
             if self.pipe.closed or not self.forward():
                 break

@@ -26,13 +26,13 @@ from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
 from rpcbackends.rpc.actors import ActorHandle, build
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 from rpcbackends.rpc.rref import RRef
-from rpcbackends.rpc.spawning.child import Order, Plan, RollCall
-from rpcbackends.rpc.spawning.restarting import Successors
-from rpcbackends.rpc.spawning.supervisor import Seat, Supervisor
+from rpcbackends.rpc.spawning.child import Command, Ping, WorkerSpec
+from rpcbackends.rpc.spawning.restarting import ActorRestarter
+from rpcbackends.rpc.spawning.supervisor import Supervisor, WorkerSlot
 from rpcbackends.transports import DEFAULT_BACKEND, Feature, load_transport
 
 _DRIVER = "driver"
-_MOST_ROUNDS = 16  # of finishing work: a thread that never stops calling cannot win
+_MAX_ROUNDS = 16  # of finishing work: a thread that never stops calling cannot win
 _LEAVING_SECONDS = 15.0
 
 
@@ -73,7 +73,8 @@ def spawn(
     return pool
 
 
-def _private(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
+def _loopback_options(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
+    """Return the options of a group that only the driver's children can join."""
     secret = configured_secret(options)
     if secret is None and not options.use_local_secret:
         secret = secrets.token_hex(32).encode()
@@ -87,7 +88,11 @@ def _private(options: RpcBackendOptions, folder: str) -> RpcBackendOptions:
 
 
 class Pool:
-    """Workers named "worker0", "worker1" and so on. Only `rpc.spawn` makes one."""
+    """Workers named "worker0", "worker1" and so on. Only `rpc.spawn` makes one.
+
+    It stays on the driver. Its methods ask the `Supervisor` for a change, and wait
+    until both the processes and the group show it.
+    """
 
     def __init__(
         self,
@@ -99,13 +104,13 @@ class Pool:
         self._restarts = restarts
         self._backend = backend
         self._start_timeout = start_timeout
-        self._seats: list[Seat] = []
-        self._numbers, self._roll_calls = itertools.count(), itertools.count(1)
+        self._slots: list[WorkerSlot] = []
+        self._numbers, self._ping_numbers = itertools.count(), itertools.count(1)
         self._pid = os.getpid()
         self._is_closed = False
         self._folder = tempfile.mkdtemp(prefix="rpcbackends-")
         try:
-            self._options = _private(options, self._folder)
+            self._options = _loopback_options(options, self._folder)
             init_rpc(_DRIVER, backend, 0, None, self._options)
         except BaseException:
             shutil.rmtree(self._folder)
@@ -123,13 +128,13 @@ class Pool:
     @property
     def workers(self) -> list[str]:
         """The workers' names, including any that is being replaced."""
-        return [seat.plan.name for seat in self._seats if seat.why_empty is None]
+        return [slot.spec.name for slot in self._slots if slot.why_ended is None]
 
     @property
     def pids(self) -> dict[str, int]:
         """The process id of each worker that is running."""
-        serving = [seat for seat in self._seats if seat.incarnation is not None]
-        return {seat.plan.name: seat.process.pid for seat in serving}
+        serving = [slot for slot in self._slots if slot.incarnation is not None]
+        return {slot.spec.name: slot.process.pid for slot in serving}
 
     def actors(
         self,
@@ -145,24 +150,26 @@ class Pool:
         When a worker is replaced, the next call builds its actor again from `args`.
         """
         handles = []
-        for seat in self._find(self.workers if workers is None else workers):
-            name = seat.plan.name
+        for slot in self._find(self.workers if workers is None else workers):
+            name = slot.spec.name
             make = functools.partial(build, name, cls, args, kwargs, concurrency)
-            self._wait_until_serving([seat])
-            life = make()
-            wait = functools.partial(self._wait_until_serving, [seat])
-            successors = RRef(Successors(life, make, wait)) if self._restarts else None
-            handles.append(ActorHandle(life, display_name(cls), successors))
+            self._wait_until_serving([slot])
+            actor_ref = make()
+            wait = functools.partial(self._wait_until_serving, [slot])
+            restarter = (
+                RRef(ActorRestarter(actor_ref, make, wait)) if self._restarts else None
+            )
+            handles.append(ActorHandle(actor_ref, display_name(cls), restarter))
         return handles
 
     @shielded
     def wait(self, workers: Sequence[str] | None = None) -> None:
         """Wait until the workers, or those named, serve again after a loss."""
-        seats = self._find(self.workers if workers is None else workers)
-        self._wait_until_serving(seats)
-        # One may have died so lately that nothing here knows of it.
-        while not self._call_the_roll(seats):
-            self._wait_until_serving(seats)
+        slots = self._find(self.workers if workers is None else workers)
+        self._wait_until_serving(slots)
+        # A worker may have died so lately that nothing here knows of it.
+        while not self._ping(slots):
+            self._wait_until_serving(slots)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool stays on its driver: send its `workers`, or handles")
@@ -178,18 +185,20 @@ class Pool:
         start_method = multiprocessing.get_start_method()
         settings = self._backend, self._options, threads, self._pid, start_method
         added = [
-            Seat(Plan(f"worker{number}", number + 1, *settings), self._restarts)
+            WorkerSlot(
+                WorkerSpec(f"worker{number}", number + 1, *settings), self._restarts
+            )
             for number in itertools.islice(self._numbers, count)
         ]
-        self._seats += added
+        self._slots += added
         try:
-            for seat in added:
-                self._supervisor.fill(seat)
+            for slot in added:
+                self._supervisor.start(slot)
             self._wait_until_serving(added)
         except BaseException:
             self._remove(added)
             raise
-        return [seat.plan.name for seat in added]
+        return [slot.spec.name for slot in added]
 
     @shielded
     def shrink(self, workers: int | Sequence[str] = 1) -> list[str]:
@@ -203,7 +212,7 @@ class Pool:
         leaving = self._find(workers)
         try:
             self._finish_work(leaving, everyone=False)
-            self._dismiss(leaving)
+            self._tell_to_leave(leaving)
         finally:
             self._remove(leaving)
         return list(workers)
@@ -216,8 +225,8 @@ class Pool:
         try:
             if graceful and not self._agent.stopped:
                 self._agent.wait_until_finished(None)
-                self._finish_work(self._seats, everyone=True)
-                self._dismiss(self._seats)
+                self._finish_work(self._slots, everyone=True)
+                self._tell_to_leave(self._slots)
         finally:
             self._is_closed = True
             atexit.unregister(self._close_at_exit)
@@ -243,69 +252,73 @@ class Pool:
         if self._is_closed or self._agent.stopped:
             raise RpcError("the pool is closed")
 
-    def _find(self, names: Sequence[str]) -> list[Seat]:
+    def _find(self, names: Sequence[str]) -> list[WorkerSlot]:
         self._check_open()
         if isinstance(names, str):
             raise TypeError(f"workers must be a list; for one, write [{names!r}]")
-        seats = {seat.plan.name: seat for seat in self._seats}
+        slots = {slot.spec.name: slot for slot in self._slots}
         for name in names:
-            if name not in seats:
+            if name not in slots:
                 raise ValueError(f"{name!r} is not one of {', '.join(self.workers)}")
-        return [seats[name] for name in names]
+        return [slots[name] for name in names]
 
     def _on_membership(self, member: Member, why_lost: str | None) -> None:
         if why_lost is not None:
             self._supervisor.on_lost(member.incarnation)
         self._supervisor.changed.notify()
 
-    def _is_serving(self, seat: Seat) -> bool:
-        worker, directory = seat.incarnation, self._agent.directory
+    def _is_serving(self, slot: WorkerSlot) -> bool:
+        worker, directory = slot.incarnation, self._agent.directory
         return worker in directory.live and directory.is_alive(worker)
 
-    def _wait_until_serving(self, seats: list[Seat]) -> None:
+    def _wait_until_serving(self, slots: list[WorkerSlot]) -> None:
         def absent() -> list[str]:
-            for seat in seats:
-                if (why := seat.why_empty) is not None:
-                    name = seat.plan.name
-                    fate = "is gone" if seat.has_served else "did not start"
+            for slot in slots:
+                if (why := slot.why_ended) is not None:
+                    name = slot.spec.name
+                    fate = "is gone" if slot.has_served else "did not start"
                     raise WorkerLostError(f"worker {name!r} {fate}: {why}", name)
-            return [seat.plan.name for seat in seats if not self._is_serving(seat)]
+            return [slot.spec.name for slot in slots if not self._is_serving(slot)]
 
         limit = self._start_timeout
         if not self._supervisor.changed.wait_for(lambda: not absent(), limit):
             late = ", ".join(absent())
             raise RpcTimeoutError(f"{late} did not start within {limit:g} s")
 
-    def _call_the_roll(self, seats: list[Seat]) -> bool:
-        """Wait until each has answered or died, and say whether all have answered."""
-        call = RollCall(next(self._roll_calls))
-        asked = {seat: seat.incarnation for seat in seats}
-        for seat in seats:
-            self._supervisor.order(seat, call)
+    def _ping(self, slots: list[WorkerSlot]) -> bool:
+        """Wait until each worker has answered or died. Return whether all answered."""
+        ping = Ping(next(self._ping_numbers))
+        asked = {slot: slot.incarnation for slot in slots}
+        for slot in slots:
+            self._supervisor.send(slot, ping)
 
-        def has_died(seat: Seat) -> bool:
-            return asked[seat] is None or seat.incarnation != asked[seat]
+        def has_died(slot: WorkerSlot) -> bool:
+            return asked[slot] is None or slot.incarnation != asked[slot]
 
         def silent() -> list[str]:
-            unheard = (seat for seat in seats if seat.roll_call < call.number)
-            return [seat.plan.name for seat in unheard if not has_died(seat)]
+            unheard = (slot for slot in slots if slot.last_ping < ping.number)
+            return [slot.spec.name for slot in unheard if not has_died(slot)]
 
         limit = self._start_timeout
         if not self._supervisor.changed.wait_for(lambda: not silent(), limit):
             late = ", ".join(silent())
             raise RpcTimeoutError(f"{late} did not answer within {limit:g} s")
-        return not any(map(has_died, seats))
+        return not any(map(has_died, slots))
 
-    def _finish_work(self, seats: list[Seat], everyone: bool) -> None:
-        """Wait until they are idle, and no call has moved since they last were."""
-        for seat in seats:
-            seat.is_leaving = True
+    def _finish_work(self, slots: list[WorkerSlot], everyone: bool) -> None:
+        """Wait until the workers are idle twice in a row, with no message in between.
+
+        One idle round is not enough: a busy worker may call one that has answered.
+        With `everyone`, the driver's own work counts too.
+        """
+        for slot in slots:
+            slot.is_leaving = True
         before = None
-        for _ in range(_MOST_ROUNDS):
-            serving = [seat for seat in seats if self._is_serving(seat)]
-            for seat in serving:
-                seat.activity = None
-                self._supervisor.order(seat, Order.FINISH_WORK)
+        for _ in range(_MAX_ROUNDS):
+            serving = [slot for slot in slots if self._is_serving(slot)]
+            for slot in serving:
+                slot.activity = None
+                self._supervisor.send(slot, Command.FINISH_WORK)
             self._supervisor.changed.wait_for(
                 functools.partial(self._have_answered, serving), None
             )
@@ -313,30 +326,30 @@ class Pool:
                 self._agent.wait_until_finished(None)
             elif not self._has_sent_all(serving):
                 continue
-            if before == (before := [seat.activity for seat in serving]):
+            if before == (before := [slot.activity for slot in serving]):
                 return
 
-    def _have_answered(self, seats: list[Seat]) -> bool:
-        return all(s.activity is not None or not self._is_serving(s) for s in seats)
+    def _have_answered(self, slots: list[WorkerSlot]) -> bool:
+        return all(s.activity is not None or not self._is_serving(s) for s in slots)
 
-    def _has_sent_all(self, seats: list[Seat]) -> bool:
+    def _has_sent_all(self, slots: list[WorkerSlot]) -> bool:
         """Wait until these workers have received what the driver has sent them."""
         live = self._agent.directory.live
-        peers = [peer for s in seats if (peer := live.get(s.incarnation or 0))]
+        peers = [peer for s in slots if (peer := live.get(s.incarnation or 0))]
         return self._agent.work.changed.wait_for(
             lambda: all(peer.is_drained() for peer in peers), _LEAVING_SECONDS
         )
 
-    def _dismiss(self, seats: list[Seat]) -> None:
-        serving = [seat for seat in seats if self._is_serving(seat)]
-        for seat in serving:
-            self._supervisor.order(seat, Order.LEAVE)
+    def _tell_to_leave(self, slots: list[WorkerSlot]) -> None:
+        serving = [slot for slot in slots if self._is_serving(slot)]
+        for slot in serving:
+            self._supervisor.send(slot, Command.LEAVE)
         self._supervisor.changed.wait_for(
-            lambda: all(seat.why_empty for seat in serving), _LEAVING_SECONDS
+            lambda: all(slot.why_ended for slot in serving), _LEAVING_SECONDS
         )
 
-    def _remove(self, seats: list[Seat]) -> None:
-        for seat in seats:
-            seat.is_leaving = True
-            self._supervisor.kill(seat)
-        self._seats = [seat for seat in self._seats if seat not in seats]
+    def _remove(self, slots: list[WorkerSlot]) -> None:
+        for slot in slots:
+            slot.is_leaving = True
+            self._supervisor.kill(slot)
+        self._slots = [slot for slot in self._slots if slot not in slots]

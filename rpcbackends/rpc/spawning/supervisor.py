@@ -17,72 +17,80 @@ from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.rpc.spawning import child
-from rpcbackends.rpc.spawning.output import Output
+from rpcbackends.rpc.spawning.output import OutputForwarder
 
 logger = RuntimeLogger(__name__)
 
 _context = multiprocessing.get_context("spawn")
 
 
-class Seat:
+class WorkerSlot:
     """A worker's name and rank, which one process after another may fill."""
 
-    def __init__(self, plan: child.Plan, restarts: int) -> None:
-        self.plan = plan
+    def __init__(self, spec: child.WorkerSpec, restarts: int) -> None:
+        self.spec = spec
         self.restarts_left = restarts
         self.process: Any = None
         self.control: Any = None
-        self.outputs: list[Output] = []
+        self.outputs: list[OutputForwarder] = []
         self.incarnation: int | None = None  # while its process is in the group
-        self.activity: int | None = None  # its answer to `FINISH_WORK`
-        self.roll_call = 0  # the last that it has answered
+        self.activity: int | None = None  # the process's answer to `FINISH_WORK`
+        self.last_ping = 0  # the number of the last ping that was answered
         self.has_served = self.is_leaving = False
-        self.why_empty: str | None = None  # for good
+        self.why_ended: str | None = (
+            None  # set once no process will fill the slot again
+        )
 
 
 class Supervisor:
+    """Owns the workers' processes, and changes their slots on its own thread.
+
+    Any thread may call the public methods, which only queue a task. `changed` is
+    notified after each event, so that the pool can wait for a state of the slots.
+    """
+
     def __init__(self) -> None:
         self.changed = Notifier()
-        self._seats: list[Seat] = []  # those with a process
+        self._slots: list[WorkerSlot] = []  # those with a process
         self._tasks: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        self._bell, self._ringer = _context.Pipe(duplex=False)
+        self._wakeup_reader, self._wakeup_writer = _context.Pipe(duplex=False)
         self._is_closing = False
         self._thread = threading.Thread(
             target=self._run, name="rpcbackends-spawn", daemon=True
         )
         self._thread.start()
 
-    def fill(self, seat: Seat) -> None:
-        self._ask(self._start, seat)
+    def start(self, slot: WorkerSlot) -> None:
+        self._submit(self._start, slot)
 
-    def order(self, seat: Seat, order: child.Order | child.RollCall) -> None:
-        self._ask(self._send, seat, order)
+    def send(self, slot: WorkerSlot, command: child.Command | child.Ping) -> None:
+        self._submit(self._send, slot, command)
 
-    def kill(self, seat: Seat) -> None:
-        self._ask(self._kill, seat)
+    def kill(self, slot: WorkerSlot) -> None:
+        self._submit(self._kill, slot)
 
     def on_lost(self, incarnation: int) -> None:
         """The group has given a worker up, so its process is of no more use."""
-        self._ask(self._kill_lost, incarnation)
+        self._submit(self._kill_lost, incarnation)
 
     def end(self) -> None:
-        """Kill whatever is left."""
-        self._ask(self._begin_closing)
+        """Kill the workers that are left, and let the thread end. Does not wait."""
+        self._submit(self._begin_closing)
 
     def close(self) -> None:
         self.end()
         self._thread.join()
-        self._bell.close()
-        self._ringer.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
     @shielded
-    def _ask(self, task: Callable[..., Any], *args: Any) -> None:
+    def _submit(self, task: Callable[..., Any], *args: Any) -> None:
         self._tasks.put(functools.partial(task, *args))
-        with contextlib.suppress(OSError):  # it has closed
-            self._ringer.send_bytes(b"")
+        with contextlib.suppress(OSError):  # the supervisor has closed
+            self._wakeup_writer.send_bytes(b"")
 
     def _run(self) -> None:
-        while self._seats or not self._is_closing:
+        while self._slots or not self._is_closing:
             sources = self._sources()
             for ready in multiprocessing.connection.wait(sources):
                 try:
@@ -93,95 +101,98 @@ class Supervisor:
             self.changed.notify()
 
     def _sources(self) -> dict[Any, Callable[[], Any]]:
-        sources: dict[Any, Callable[[], Any]] = {self._bell: self._run_task}
-        for seat in self._seats:
-            sources |= {o.pipe: o.forward for o in seat.outputs if not o.pipe.closed}
-            if not seat.control.closed:
-                sources[seat.control] = functools.partial(self._hear, seat)
-            bury = functools.partial(self._bury, seat, seat.process)
-            sources[seat.process.sentinel] = bury
+        sources: dict[Any, Callable[[], Any]] = {self._wakeup_reader: self._run_task}
+        for slot in self._slots:
+            sources |= {o.pipe: o.forward for o in slot.outputs if not o.pipe.closed}
+            if not slot.control.closed:
+                sources[slot.control] = functools.partial(self._receive, slot)
+            reap = functools.partial(self._reap, slot, slot.process)
+            sources[slot.process.sentinel] = reap
         return sources
 
     def _run_task(self) -> None:
-        self._bell.recv_bytes()
+        self._wakeup_reader.recv_bytes()
         self._tasks.get()()
 
-    def _start(self, seat: Seat) -> None:
+    def _start(self, slot: WorkerSlot) -> None:
         try:
-            seat.control, theirs = _context.Pipe()
+            slot.control, theirs = _context.Pipe()
             (out, to_out), (err, to_err) = (_context.Pipe(False) for _ in range(2))
             with theirs, to_out, to_err:
-                arguments = seat.plan, theirs, to_out, to_err
+                arguments = slot.spec, theirs, to_out, to_err
                 # Not a daemon, which could start no DataLoader workers of its own.
                 process = _context.Process(
-                    target=child.main, args=arguments, name=seat.plan.name, daemon=False
+                    target=child.main, args=arguments, name=slot.spec.name, daemon=False
                 )
                 process.start()
         except Exception as error:
-            seat.why_empty = f"it could not be started: {error!r}"
+            slot.why_ended = f"it could not be started: {error!r}"
             return
-        name, seat.process = seat.plan.name, process
-        seat.outputs = [Output(out, name, "stdout"), Output(err, name, "stderr")]
-        self._seats.append(seat)
+        name, slot.process = slot.spec.name, process
+        slot.outputs = [
+            OutputForwarder(out, name, "stdout"),
+            OutputForwarder(err, name, "stderr"),
+        ]
+        self._slots.append(slot)
 
-    def _send(self, seat: Seat, order: child.Order | child.RollCall) -> None:
-        with contextlib.suppress(OSError):  # it is dead, as we are about to learn
-            seat.control.send(order)
+    def _send(self, slot: WorkerSlot, command: child.Command | child.Ping) -> None:
+        with contextlib.suppress(OSError):  # the worker is dead, and will be reaped
+            slot.control.send(command)
 
-    def _hear(self, seat: Seat) -> None:
+    def _receive(self, slot: WorkerSlot) -> None:
         try:
-            answer = seat.control.recv()
+            answer = slot.control.recv()
         except (EOFError, OSError):
-            seat.control.close()
+            slot.control.close()
             return
-        if isinstance(answer, child.RollCall):
-            seat.roll_call = max(seat.roll_call, answer.number)
-        elif seat.incarnation is None:
-            seat.incarnation, seat.has_served = answer, True
+        if isinstance(answer, child.Ping):
+            slot.last_ping = max(slot.last_ping, answer.number)
+        elif slot.incarnation is None:
+            slot.incarnation, slot.has_served = answer, True
         else:
-            seat.activity = answer
+            slot.activity = answer
 
-    def _kill(self, seat: Seat) -> None:
-        if seat in self._seats:
-            seat.process.kill()
+    def _kill(self, slot: WorkerSlot) -> None:
+        if slot in self._slots:
+            slot.process.kill()
 
     def _kill_lost(self, incarnation: int) -> None:
-        for seat in self._seats:
-            if seat.incarnation == incarnation and not seat.is_leaving:
-                seat.process.kill()
-                # Its own children may hold the sentinel open.
-                self._tasks.put(functools.partial(self._bury, seat, seat.process))
-                self._ringer.send_bytes(b"")
+        for slot in self._slots:
+            if slot.incarnation == incarnation and not slot.is_leaving:
+                slot.process.kill()
+                # The worker's own children may hold the sentinel open.
+                self._tasks.put(functools.partial(self._reap, slot, slot.process))
+                self._wakeup_writer.send_bytes(b"")
 
     def _begin_closing(self) -> None:
         self._is_closing = True
-        for seat in list(self._seats):
-            seat.is_leaving = True
-            seat.process.kill()
-            self._bury(seat, seat.process)
+        for slot in list(self._slots):
+            slot.is_leaving = True
+            slot.process.kill()
+            self._reap(slot, slot.process)
 
-    def _bury(self, seat: Seat, process: Any) -> None:
-        if seat.process is not process or seat not in self._seats:
+    def _reap(self, slot: WorkerSlot, process: Any) -> None:
+        if slot.process is not process or slot not in self._slots:
             return
         process.join()
-        self._seats.remove(seat)
-        for output in seat.outputs:
+        self._slots.remove(slot)
+        for output in slot.outputs:
             output.finish()
-        seat.control.close()
-        code, had_joined = process.exitcode, seat.incarnation is not None
-        seat.incarnation = None
+        slot.control.close()
+        code, had_joined = process.exitcode, slot.incarnation is not None
+        slot.incarnation = None
         how = f"it exited with status {code}"
         if code < 0:
             how = f"it was ended by a signal ({signal.strsignal(-code)})"
-        if not had_joined and (said := seat.outputs[-1].last_line):
+        if not had_joined and (said := slot.outputs[-1].last_line):
             how = f"{how}: {said}"
-        if seat.is_leaving:
-            seat.why_empty = "it was taken out of the pool"
-        elif seat.has_served and seat.restarts_left:
-            logger.warning("replacing %s: %s", seat.plan.name, how)
-            seat.restarts_left -= 1
-            self._start(seat)
+        if slot.is_leaving:
+            slot.why_ended = "it was taken out of the pool"
+        elif slot.has_served and slot.restarts_left:
+            logger.warning("replacing %s: %s", slot.spec.name, how)
+            slot.restarts_left -= 1
+            self._start(slot)
         else:
-            seat.why_empty = how
-            if seat.has_served:
-                logger.warning("%s has no restarts left, and %s", seat.plan.name, how)
+            slot.why_ended = how
+            if slot.has_served:
+                logger.warning("%s has no restarts left, and %s", slot.spec.name, how)
