@@ -22,9 +22,9 @@ def protection(name: str) -> str | None:
     return value
 
 
-def flag(name: str, *, default: bool = False) -> bool:
+def flag(name: str) -> bool | None:
     value = text(name)
-    return default if value is None else parse_flag(name, value)
+    return None if value is None else parse_flag(name, value)
 
 
 def parse_flag(name: str, value: str) -> bool:

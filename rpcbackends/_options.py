@@ -1,7 +1,9 @@
 """The settings of one worker."""
 
+import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +13,34 @@ from rpcbackends._arguments import check_choice, check_count, check_seconds
 from rpcbackends.transports import Connection, Tls
 
 LONGEST_SILENCE = 2_000_000  # transports count it in 32 bits of milliseconds
+
+_PROTECTIONS = (
+    *("SECRET", "SECRET_FILE", "USE_LOCAL_SECRET", "IF_UNPROTECTED"),
+    *("TLS_AUTHORITY", "TLS_CERTIFICATE", "TLS_KEY", "TLS_SERVER_NAME"),
+)
+_PROTECTION_WORDS = re.compile("SECRET|TLS|SSL|CERT|ALLOW|PROTECT|AUTH|PASSWORD|TOKEN")
+_PREFIX = re.compile("RPC_?BACKENDS?_", re.IGNORECASE)
+
+
+def looks_like_protection(name: str) -> bool:
+    """Say whether whoever set this name probably meant it to protect the group."""
+    name = name.upper()
+    return bool(
+        _PROTECTION_WORDS.search(name)
+        or difflib.get_close_matches(name, (*_PROTECTIONS, "ALLOWLIST"), cutoff=0.8)
+    )
+
+
+def _refuse_unread_protections() -> None:
+    # Not every unknown name: Kubernetes sets some for a service called rpcbackends.
+    known = [f"RPCBACKENDS_{name}" for name in _PROTECTIONS]
+    for variable in os.environ.keys() - known:
+        prefix = _PREFIX.match(variable)
+        if prefix and looks_like_protection(variable[prefix.end() :]):
+            raise ValueError(
+                f"nothing reads the variable {variable!r}, so it protects nothing. Use "
+                f"one of {', '.join(known)}. An allowlist is set only in code"
+            )
 
 
 def _from_environment(*names: str, default: Any = None) -> Any:
@@ -24,11 +54,11 @@ def _tls_from_environment() -> Tls | None:
     names = [f"RPCBACKENDS_TLS_{part}" for part in ("AUTHORITY", "CERTIFICATE", "KEY")]
     paths: list[Any] = [_environment.protection(name) for name in names]
     missing = [name for name, path in zip(names, paths, strict=True) if path is None]
-    if missing == names:
+    server_name = _environment.protection("RPCBACKENDS_TLS_SERVER_NAME")
+    if missing == names and server_name is None:
         return None
     if missing:
         raise ValueError(f"mutual TLS also needs {' and '.join(missing)}")
-    server_name = _environment.text("RPCBACKENDS_TLS_SERVER_NAME") or None
     return Tls(paths[0], paths[1], paths[2], server_name)
 
 
@@ -96,7 +126,7 @@ class RpcBackendOptions:
     secret_file: str | os.PathLike[str] | None = field(
         default_factory=lambda: _environment.protection("RPCBACKENDS_SECRET_FILE")
     )
-    use_local_secret: bool = field(
+    use_local_secret: bool | None = field(  # None: unless there is TLS or an opt-out
         default_factory=lambda: _environment.flag("RPCBACKENDS_USE_LOCAL_SECRET")
     )
     tls: Tls | None = field(default_factory=_tls_from_environment)
@@ -116,6 +146,7 @@ class RpcBackendOptions:
 
     def validate(self) -> None:
         """Raise an error that names the first setting that makes no sense."""
+        _refuse_unread_protections()
         for name in ("rpc_timeout", "reconnect_grace", "switch_interval"):
             check_seconds(name, getattr(self, name))
         interval = self.switch_interval
@@ -147,7 +178,7 @@ class RpcBackendOptions:
         if not isinstance(self.secret, str | bytes | None):
             raise TypeError(f"secret must be text or bytes, not {type(self.secret)}")
         if self.secret is not None and not self.secret.strip():
-            raise ValueError("secret is empty; leave it out if there is to be none")
+            raise ValueError("secret is empty; leave it out to use this user's own")
         for name in ("use_local_secret", "metrics"):
             if isinstance(flag := getattr(self, name), str):
                 raise TypeError(f"{name} must be True or False, not the text {flag!r}")

@@ -1,9 +1,12 @@
 """Certificates: the files of a group's mutual TLS, and the reading of any PEM file."""
 
+import ipaddress
 import os
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rpcbackends.errors import AuthenticationError
 
@@ -18,6 +21,10 @@ class Tls:
     # The name that peers' certificates must carry; by default the host dialled.
     server_name: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.server_name is not None and not self.server_name.strip():
+            raise ValueError("server_name is empty: give a name, or leave it out")
+
 
 def read_pem(path: str | os.PathLike[str]) -> bytes:
     content = Path(path).expanduser().read_bytes()
@@ -26,12 +33,51 @@ def read_pem(path: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def tls_context(tls: Tls, *, server_side: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(
-        ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT
-    )
-    context.check_hostname = False  # only a dialler over TCP has a name to expect
+class TlsContexts:
+    """A worker's contexts for dialling and for listening, which trust alike.
+
+    OpenSSL checks the name in a listener's certificate, but not in a dialler's. So a
+    listener also calls `check_dialler`, or any job's certificate would get in.
+    """
+
+    def __init__(self, tls: Tls) -> None:
+        self.server_name = tls.server_name
+        self.client = _context(tls, ssl.PROTOCOL_TLS_CLIENT)
+        self.server = _context(tls, ssl.PROTOCOL_TLS_SERVER)
+
+    def check_dialler(self, names: Iterable[str]) -> None:
+        """Raise unless one of a certificate's names is the group's, if it has one."""
+        if (wanted := self.server_name) is None:
+            return
+        wildcard = f"*.{wanted.partition('.')[2]}"
+        if not {_canonical(wanted), wildcard.lower()} & set(map(_canonical, names)):
+            raise ssl.SSLCertVerificationError(
+                f"the dialler's certificate is not for {wanted!r}"
+            )
+
+
+def peer_names(secured: ssl.SSLObject | ssl.SSLSocket) -> list[str]:
+    """Return the names in the peer's certificate, or else its common name."""
+    certificate: Any = secured.getpeercert()
+    alternatives = certificate.get("subjectAltName", ())
+    subject = (pair for part in certificate["subject"] for pair in part)
+    return [name for kind, name in alternatives if kind in ("DNS", "IP Address")] or [
+        name for kind, name in subject if kind == "commonName"
+    ]
+
+
+def _canonical(name: str) -> str:
+    try:
+        return str(ipaddress.ip_address(name))
+    except ValueError:
+        return name.lower()
+
+
+def _context(tls: Tls, protocol: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
     context.verify_mode = ssl.CERT_REQUIRED
+    # As in gRPC, the authority may be an intermediate one, without its root.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
         paths = tls.authority, tls.certificate, tls.key
         for path in paths:

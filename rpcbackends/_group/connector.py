@@ -133,7 +133,12 @@ class Connector:
         """Connect and shake hands. `on_open` gets the connection in between."""
         group, timeout = self._group, min(timeout, _LONGEST_DIAL)
         hello = Hello(
-            purpose, group.me, self.address, member.incarnation, group.seniority
+            purpose,
+            group.me,
+            self.address,
+            member.incarnation,
+            group.seniority,
+            address,
         )
         conversation = Conversation(self._transport.connect(address, timeout))
         with self._handshaking(conversation.connection, timeout):
@@ -271,7 +276,7 @@ class Connector:
             with self._handshaking(connection, HANDSHAKE_SECONDS):
                 try:
                     hello, proof = handshake.interview(
-                        conversation, self._group.me, self._secret
+                        conversation, self._group.me, self.address, self._secret
                     )
                     if self._give_verdict(conversation, hello, proof):
                         return

@@ -10,8 +10,9 @@ first proves that it knows the group's secret, without sending it:
                                        <-   verdict: its own proof, or a refusal
 
 Each proof is an HMAC of the sender's role, both nonces and the hello, so it can be
-neither replayed nor reflected. Until then, only short, flat msgpack maps are parsed.
-Nothing here is unpickled.
+neither replayed nor reflected. The hello names the address that was dialled, so a
+stranger who plants an address in the store cannot relay it either. Until then, only
+short, flat msgpack maps are parsed. Nothing here is unpickled.
 
 `introduce` and `interview` are the two sides. They block on the connection that they
 are given, on the caller's thread; the `Connector` times them out by closing it.
@@ -56,6 +57,7 @@ class Hello(NamedTuple):
     address: str  # where the dialler listens
     target: int | None  # the incarnation that the dialler expects to reach
     seniority: int = 0  # the dialler's; see the roster
+    dialled: str | None = None  # None from a tool, which may use any of its names
 
 
 class FrameCarrier(Protocol):
@@ -134,6 +136,7 @@ def introduce(conversation: Conversation[C], hello: Hello, secret: bytes) -> Non
         address=hello.address,
         target=hello.target,
         seniority=hello.seniority,
+        dialled=hello.dialled,
         **hello.member.as_json(),
     )
     transcript = said, conversation.hear()[1]
@@ -144,7 +147,7 @@ def introduce(conversation: Conversation[C], hello: Hello, secret: bytes) -> Non
 
 
 def interview(
-    conversation: Conversation[C], me: Member, secret: bytes
+    conversation: Conversation[C], me: Member, address: str, secret: bytes
 ) -> tuple[Hello, bytes]:
     """Be the listener, up to the verdict, which is the caller's to send.
 
@@ -175,4 +178,8 @@ def interview(
     if not hmac.compare_digest(proof, _proof(secret, b"dialler", transcript)):
         conversation.say(unauthenticated="the two workers do not have the same secret")
         raise AuthenticationError("it does not have the same secret")
+    if fields.get("dialled") not in (None, address):
+        problem = f"{me.name} listens at {address}, so something relayed the connection"
+        conversation.say(unauthenticated=problem)
+        raise AuthenticationError(problem)
     return hello, _proof(secret, b"listener", transcript)

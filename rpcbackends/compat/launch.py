@@ -17,7 +17,6 @@ def install_in_children(backend: str | None) -> None:
     paths = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ["RPCBACKENDS_RUN_BACKEND"] = backend or ""
-    os.environ.setdefault("RPCBACKENDS_USE_LOCAL_SECRET", "1")
 
 
 def exec_script(command: Sequence[str], is_module: bool = False) -> NoReturn:

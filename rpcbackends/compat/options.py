@@ -2,7 +2,6 @@
 
 import enum
 import numbers
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from rpcbackends import rpc
+from rpcbackends._options import looks_like_protection
 
 Device = int | str | torch.device
 DeviceMap = dict[torch.device, torch.device]
@@ -84,15 +84,18 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 def to_native(options: TensorPipeRpcBackendOptions) -> rpc.RpcBackendOptions:
     """Translate. Settings that torch lacks come from the environment."""
     _check_sources_exist(options.device_maps)
-    native = rpc.RpcBackendOptions(
+    if type(options) is TensorPipeRpcBackendOptions:  # a subclass may read its own
+        for name in filter(looks_like_protection, vars(options)):
+            raise AttributeError(
+                f"TensorPipeRpcBackendOptions has no {name}, so it protects nothing: "
+                "use the RPCBACKENDS_ variables, or rpcbackends.rpc.RpcBackendOptions"
+            )
+    return rpc.RpcBackendOptions(
         rpc_timeout=options.rpc_timeout,
         init_method=options.init_method,
         num_worker_threads=options.num_worker_threads,
         device_maps=options.device_maps,
     )
-    if not os.environ.get("RPCBACKENDS_IF_UNPROTECTED"):
-        native.if_unprotected = "warn"  # a program written for torch has no secret
-    return native
 
 
 def _device(name: Any) -> torch.device:

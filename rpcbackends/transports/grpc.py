@@ -19,7 +19,7 @@ import grpc
 from rpcbackends import _process
 from rpcbackends._protocol import packets
 from rpcbackends._scheduling.threads import start_thread
-from rpcbackends._tls import Tls, read_pem, tls_context
+from rpcbackends._tls import Tls, TlsContexts, read_pem
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends._wire.generated import link_pb2
 from rpcbackends.errors import RpcError
@@ -187,8 +187,6 @@ def _keepalive_options(silence_timeout: float) -> list[tuple[str, Any]]:
 
 
 def _credentials(tls: Tls) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials]:
-    # gRPC would report a bad file only as a port that it cannot bind.
-    tls_context(tls, server_side=True)
     authority, certificate, key = map(
         read_pem, (tls.authority, tls.certificate, tls.key)
     )
@@ -218,7 +216,16 @@ class GrpcTransport(Transport):
         self._channel_credentials: grpc.ChannelCredentials | None = None
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
+        # First: gRPC would report a bad file only as a port that it cannot bind.
+        tls = None if endpoint.tls is None else TlsContexts(endpoint.tls)
+
         def exchange(requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            try:
+                if tls is not None:
+                    tls.check_dialler(map(os.fsdecode, context.peer_identities() or ()))
+            except OSError as error:
+                logger.warning("refused a connection: %s", error)
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
             stream = _GrpcConnection()
             stream.attach(requests, context.cancel)
             accept(stream)

@@ -7,12 +7,11 @@ only on the same kernel, in the same network namespace, whatever the host is cal
 import ipaddress
 import secrets
 import socket
-import ssl
 import sys
 import threading
 from collections.abc import Callable
 
-from rpcbackends._tls import tls_context
+from rpcbackends._tls import TlsContexts
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
 from rpcbackends.transports.local.shared_memory import SharedMemory
@@ -22,7 +21,12 @@ from rpcbackends.transports.local.unix import (
     is_same_user,
 )
 from rpcbackends.transports.registry import built_in_transport
-from rpcbackends.transports.sockets import BACKLOG, Acceptor, disown_sockets
+from rpcbackends.transports.sockets import (
+    BACKLOG,
+    Acceptor,
+    disown_sockets,
+    split_address,
+)
 
 logger = RuntimeLogger(__name__)
 
@@ -41,20 +45,20 @@ class HybridTransport(Transport):
         self._network: Transport | None = None
         self._starting_network = threading.Lock()
         self._network_address = ""
-        self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
+        self._tls: TlsContexts | None = None
         self._names: set[bytes] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
         def on_socket(connected: socket.socket) -> None:
             if is_same_user(connected):
-                accept(self._local_connection(connected, server_side=True))
+                accept(self._local_connection(connected, None))
             else:
                 logger.warning("refused a connection: it is another user's")
                 connected.close()
 
         self._endpoint, self._accept = endpoint, accept
-        if (tls := endpoint.tls) is not None:
-            self._tls = {s: tls_context(tls, server_side=s) for s in (True, False)}
+        if endpoint.tls is not None:
+            self._tls = TlsContexts(endpoint.tls)
         name = network_address = ""
         if sys.platform == "linux":
             name = f"rpcbackends-{secrets.token_hex(12)}"
@@ -78,7 +82,10 @@ class HybridTransport(Transport):
             if connected.connect_ex(f"\0{name}") == 0:
                 if is_same_user(connected):
                     self._names.add(connected.getpeername())
-                    return self._local_connection(connected, server_side=False)
+                    host = self._endpoint.advertised_host
+                    if network_address:
+                        host = split_address(network_address)[0]
+                    return self._local_connection(connected, host)
                 problem = "another user runs it, so use the tcp backend"
             connected.close()
         if not network_address:
@@ -86,10 +93,10 @@ class HybridTransport(Transport):
         return self._network_transport()[0].connect(network_address, timeout)
 
     def _local_connection(
-        self, connected: socket.socket, *, server_side: bool
+        self, connected: socket.socket, dialled: str | None
     ) -> Connection:
-        if self._tls:
-            return CertifiedConnection(connected, self._memory, self._tls[server_side])
+        if self._tls is not None:
+            return CertifiedConnection(connected, self._memory, self._tls, dialled)
         return UnixConnection(connected, self._memory)
 
     def _network_transport(self) -> tuple[Transport, str]:

@@ -39,12 +39,20 @@ def no_free_port(endpoint: Endpoint) -> OSError:
     )
 
 
+def create_listener(host: str, port: int) -> socket.socket:
+    """Listen on an IP address. "::" takes IPv4 too."""
+    return socket.create_server(
+        (host, port),
+        family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+        backlog=BACKLOG,
+        dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
+    )
+
+
 def listen_tcp(endpoint: Endpoint) -> socket.socket:
-    family = socket.AF_INET6 if ":" in endpoint.bind_host else socket.AF_INET
     for port in endpoint.ports:
         try:
-            address = (endpoint.bind_host, port)
-            return socket.create_server(address, family=family, backlog=BACKLOG)
+            return create_listener(endpoint.bind_host, port)
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise

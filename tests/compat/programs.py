@@ -199,8 +199,6 @@ def options_reach_the_runtime(rank, address):
     with pytest.raises((ValueError, RuntimeError), match="absent0"):
         rpc.init_rpc("alone", None, 0, 1, lone_options(rank))
     del os.environ["TP_SOCKET_IFNAME"]
-    if rank == 1:
-        os.environ["RPCBACKENDS_IF_UNPROTECTED"] = "refuse"
     join(
         rank,
         address,
@@ -212,7 +210,7 @@ def options_reach_the_runtime(rank, address):
     )
     options = current_agent().options
     assert (options.num_worker_threads, options.rpc_timeout) == (3, 200)
-    assert options.if_unprotected == ["warn", "refuse"][rank]
+    assert options.if_unprotected == "refuse"
     rpc.shutdown()
 
 

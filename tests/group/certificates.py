@@ -18,10 +18,11 @@ def _name(text):
 
 
 class Authority:
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, parent=None):
         self._folder, self._name = folder, name
         self._key = ec.generate_private_key(ec.SECP256R1())
-        self.path = self._sign(name, self._key, x509.BasicConstraints(True, None), 1)
+        is_authority = x509.BasicConstraints(True, None)
+        self.path = (parent or self)._sign(name, self._key, is_authority, 1)
 
     def certify(self, name, days=1, trusting=None, addresses=_ADDRESSES):
         key = ec.generate_private_key(ec.SECP256R1())

@@ -21,4 +21,5 @@ def certificates(tmp_path_factory):
         "expired": ours.certify("expired", days=-1),
         "misnamed": ours.certify("misnamed", addresses=["127.0.0.9"]),
         "distrustful": ours.certify("distrustful", trusting=theirs),
+        "under an intermediate": Authority(folder, "middle", ours).certify("under"),
     }

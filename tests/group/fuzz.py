@@ -105,7 +105,7 @@ def handshakes(chance):
     headers = [msgpack.packb(fields) for fields in said]
     headers[which] = damage(said[which], chance)
     conversation = handshake.Conversation(Script(*headers))
-    handshake.interview(conversation, Member("b", 0, 1), b"secret")
+    handshake.interview(conversation, Member("b", 0, 1), "", b"secret")
     raise AssertionError("it was let in")
 
 

@@ -1,5 +1,6 @@
 """Strangers are refused, with nothing run and the group unharmed."""
 
+import dataclasses
 import logging
 import math
 import socket
@@ -112,6 +113,50 @@ def test_a_wrong_certificate(cluster, backend, certificates):
     withstand(cluster, backend, intrude, tls=certificates["member"])
 
 
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "hybrid"])
+@starts_itself(world_size=3)
+def test_each_end_checks_the_name_in_the_others_certificate(
+    cluster, backend, certificates
+):
+    def expecting(name, certificate):
+        return dataclasses.replace(certificates[certificate], server_name=name)
+
+    def intrude(address):
+        for tls in expecting("127.0.0.1", "misnamed"), expecting("another", "member"):
+            with pytest.raises(AuthenticationError):
+                join(backend, dynamic=True, tls=tls)
+
+    withstand(cluster, backend, intrude, tls=expecting("127.0.0.1", "member"))
+
+
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "hybrid"])
+@starts_itself()
+def test_with_no_server_name_a_certificate_is_for_the_host_dialled(
+    backend, certificates
+):
+    with pytest.raises(RpcError, match="(?i)certificate"):
+        join(backend, tls=certificates["misnamed"])
+
+
+@pytest.mark.parametrize("backend", ["tcp", "grpc", "hybrid"])
+@starts_itself()
+def test_the_authority_may_be_an_intermediate_one(cluster, backend, certificates):
+    join(backend, tls=certificates["under an intermediate"])
+    assert rpc.rpc_sync(1 - cluster.rank, abs, (-1,)) == 1
+    leave()
+
+
+@starts_itself(world_size=1)
+def test_a_handshake_that_was_meant_for_another_address_is_refused():
+    join("tcp", dynamic=True, secret=SECRET)
+    with dialler(rpc.get_address()) as dial:
+        hello = Hello("join", Member("visitor", 1, 1), "", None, dialled="127.0.0.1:1")
+        with pytest.raises(AuthenticationError, match="something relayed"):
+            handshake.introduce(Conversation(dial()), hello, SECRET.encode())
+    assert worker_names() == ["worker0"]
+    rpc.shutdown()
+
+
 @pytest.mark.parametrize("backend", ["hybrid", "tcp"])
 @starts_itself(world_size=3)
 def test_a_fixed_group_waits_for_no_rank_with_the_wrong_tls(
@@ -210,15 +255,20 @@ def test_a_listener_that_does_not_know_the_secret_is_refused():
             handshake.introduce(Conversation(Wire(ours)), hello, SECRET.encode())
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @starts_itself(world_size=3)
-def test_ranks_agree_through_the_secret_file(cluster, tmp_path, monkeypatch):
+def test_with_no_setting_only_this_user_can_join(
+    cluster, backend, tmp_path, monkeypatch
+):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
 
     def intrude(address):
-        with pytest.raises(AuthenticationError):
-            join("grpc", dynamic=True)
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user's"))
+        for options in {}, {"if_unprotected": "allow"}:
+            with pytest.raises(AuthenticationError, match="the same secret"):
+                join(backend, dynamic=True, **options)
 
-    withstand(cluster, "grpc", intrude, use_local_secret=True)
+    withstand(cluster, backend, intrude)
     (path,) = (tmp_path / "rpcbackends").iterdir()
     assert path.stat().st_mode & 0o777 == 0o600
 

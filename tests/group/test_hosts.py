@@ -1,5 +1,7 @@
 """Groups that span several hosts, on a sound network."""
 
+import contextlib
+import itertools
 import os
 import socket
 
@@ -8,7 +10,7 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
-from tests.group.network import INTERFACE
+from tests.group.network import INTERFACE, network
 from tests.group.support import (
     BACKENDS,
     SECRET,
@@ -82,32 +84,79 @@ def test_binding_everywhere_and_advertising_one_address(cluster, hosts):
     leave()
 
 
-@pytest.mark.parametrize("own_view", ["0.0.0.0", "127.0.1.1 by name"])
+@pytest.mark.parametrize("backend", ["tcp", "grpc"])
+@starts_itself()
+def test_the_ipv6_wildcard_takes_ipv4_too(cluster, hosts, backend):
+    join_from(hosts[cluster.rank], hosts[0], backend, bind_host="::")
+    assert f"{hosts[cluster.rank].address}:" in rpc.get_address()
+    call_everyone()
+    leave()
+
+
+def name_head(monkeypatch, *answers):
+    """Resolve "head" to each list of addresses in turn, and then to the last."""
+    resolve = socket.getaddrinfo
+    answers = itertools.chain(answers, itertools.repeat(answers[-1]))
+
+    def look_up(host, *args, **kwargs):
+        if not (found := next(answers) if host == "head" else [host]):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [entry for it in found for entry in resolve(it, *args, **kwargs)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+
+
+@pytest.mark.parametrize("own_view", ["0.0.0.0", "localhost", "head"])
 @starts_itself()
 def test_rank_zero_knows_the_rendezvous_by_another_address(
     cluster, hosts, own_view, monkeypatch
 ):
-    """Debian resolves a host's own name to loopback. Others must still get in."""
-    name = hosts[0].address
-    if cluster.rank == 0 and (name := own_view) != "0.0.0.0":
-        name, resolve = "head", socket.getaddrinfo
-        monkeypatch.setattr(
-            socket,
-            "getaddrinfo",
-            lambda host, *a, **k: resolve(
-                "127.0.1.1" if host == name else host, *a, **k
-            ),
-        )
+    name_head(monkeypatch, ["127.0.1.1"])  # as Debian resolves a host's own name
+    name = hosts[0].address if cluster.rank else own_view
     join_from(hosts[cluster.rank], hosts[0], "grpc", init_method=f"tcp://{name}:29500")
     call_everyone()
     leave()
+
+
+@pytest.mark.parametrize("at_first", ["nothing", "another host"])
+@starts_itself()
+def test_the_rendezvous_name_may_resolve_late_or_move(
+    cluster, hosts, at_first, monkeypatch
+):
+    stale = [] if at_first == "nothing" else [hosts[2].address]
+    name_head(monkeypatch, stale, stale, stale, [hosts[0].address])
+    join_from(hosts[cluster.rank], hosts[0], "hybrid", init_method="tcp://head:29500")
+    call_everyone()
+    leave()
+
+
+@starts_itself(world_size=1)
+def test_a_name_that_never_resolves_is_named_at_the_timeout(monkeypatch):
+    name_head(monkeypatch, [])
+    with pytest.raises(TimeoutError, match="cannot resolve the host name 'head'"):
+        join("hybrid", init_method="tcp://head:29500", init_timeout=0.05)
+
+
+@pytest.mark.parametrize("ipv6_only", [0, 1])
+@starts_itself()
+def test_a_host_with_only_ipv6_joins_one_with_both(cluster, ipv6_only, monkeypatch):
+    with network(2) if cluster.rank == 0 else contextlib.nullcontext() as hosts:
+        if cluster.rank == 0:
+            hosts[ipv6_only].ip(f"address flush dev {INTERFACE} to 10.77.0.0/24")
+            cluster.post("hosts", hosts)
+        hosts = cluster.wait("hosts")
+        name_head(monkeypatch, [hosts[0].address, hosts[0].address6])
+        join_from(hosts[cluster.rank], hosts[0], "tcp", init_method="tcp://head:29500")
+        assert hosts[cluster.rank].address6 in rpc.get_address()
+        call_everyone()
+        leave()
 
 
 @starts_itself(world_size=1)
 def test_rank_zero_serves_a_rendezvous_whose_address_is_a_front(cluster, hosts):
     """As behind a NAT, the address that the others dial is not one of its own."""
     join_from(hosts[0], hosts[1], "grpc", dynamic=True)
-    assert ("0.0.0.0", 29500) in listening()
+    assert ("::", 29500) in listening()
     rpc.shutdown()
 
 
@@ -145,7 +194,7 @@ def test_a_loopback_rendezvous_opens_nothing_beyond(cluster, hosts, backend):
     host = {"grpc": "localhost", "tcp": "localhost", "hybrid": "[::1]"}.get(
         backend, "127.0.0.1"
     )
-    options = {"init_method": f"tcp://{host}:29500", "if_unprotected": "allow"}
+    options = {"init_method": f"tcp://{host}:29500"}
     join(backend, dynamic=True, **options)  # whose store stays open
     cluster.barrier()
     call_everyone()
@@ -156,32 +205,38 @@ def test_a_loopback_rendezvous_opens_nothing_beyond(cluster, hosts, backend):
     leave()
 
 
-@starts_itself(world_size=1)
-def test_listening_beyond_loopback_needs_protection_or_consent(cluster, hosts):
-    def start(**options):
-        join_from(hosts[0], hosts[0], "grpc", secret=None, **options)
-        rpc.shutdown()
-
-    with pytest.raises(AuthenticationError, match="RPCBACKENDS_SECRET"):
-        start()
-    assert not listening()
-    with pytest.warns(RuntimeWarning, match="no secret and no TLS") as warnings:
-        for _ in range(2):
-            start(if_unprotected="warn")
-        start(if_unprotected="allow")
-    assert len(warnings) == 1
+@pytest.mark.parametrize("backend", BACKENDS)
+@starts_itself()
+def test_hosts_that_share_a_home_need_no_setting(cluster, hosts, backend):
+    join_from(hosts[cluster.rank], hosts[0], backend, secret=None)
+    call_everyone()
+    leave()
 
 
 @starts_itself()
-def test_the_secret_file_does_not_lock_other_hosts_out(
+def test_hosts_with_their_own_homes_are_told_what_to_set(
     cluster, hosts, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / f"home{cluster.rank}"))
-    options = {"secret": None, "use_local_secret": True, "if_unprotected": "allow"}
-    join_from(hosts[cluster.rank], hosts[0], "hybrid", **options)
-    call_everyone()
-    assert not os.listdir(tmp_path)
-    leave()
+    with pytest.raises(RpcError, match="Set the same RPCBACKENDS_SECRET"):
+        join_from(hosts[cluster.rank], hosts[0], "hybrid", secret=None)
+
+
+@starts_itself()
+def test_only_an_opt_out_runs_without_a_secret(cluster, hosts, tmp_path, monkeypatch):
+    def start(**options):
+        join_from(hosts[cluster.rank], hosts[0], "hybrid", secret=None, **options)
+        call_everyone()
+        leave()
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    with pytest.raises(AuthenticationError, match="RPCBACKENDS_IF_UNPROTECTED=allow"):
+        start(use_local_secret=False)
+    assert not listening()
+    with pytest.warns(UserWarning, match="no secret and no TLS") as warnings:
+        for policy in "warn", "warn", "allow":
+            start(if_unprotected=policy)
+    assert len(warnings) == 1 and not os.listdir(tmp_path)
 
 
 @starts_itself()

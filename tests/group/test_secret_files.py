@@ -48,3 +48,10 @@ def test_the_local_secret_is_made_once_and_must_stay_private(tmp_path, monkeypat
     local_secret_path().chmod(0o640)
     with pytest.raises(AuthenticationError, match="other users can read"):
         local_secret()
+
+
+def test_a_home_that_cannot_hold_a_secret_says_what_to_set(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "file"))
+    with pytest.raises(AuthenticationError, match="set RPCBACKENDS_SECRET"):
+        local_secret()

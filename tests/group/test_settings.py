@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from rpcbackends import rpc
 from rpcbackends._group.joining.secret import configured_secret
+from rpcbackends.compat.options import TensorPipeRpcBackendOptions, to_native
 from tests.group.support import BACKENDS, SECRET, join, shared_port, starts_itself
 
 
@@ -34,6 +35,7 @@ def test_a_flag_means_what_it_says(monkeypatch, text, expected):
         ("SECRET", " \r"),
         ("SECRET_FILE", ""),
         ("TLS_AUTHORITY", ""),
+        ("TLS_SERVER_NAME", ""),
         ("SILENCE_TIMEOUT", "3s"),
     ],
 )
@@ -41,6 +43,37 @@ def test_a_protection_is_never_silently_off(monkeypatch, name, text):
     monkeypatch.setenv(f"RPCBACKENDS_{name}", text)
     with pytest.raises(ValueError, match=f"RPCBACKENDS_{name}"):
         rpc.RpcBackendOptions()
+
+
+def test_a_server_name_alone_is_no_tls(monkeypatch):
+    monkeypatch.setenv("RPCBACKENDS_TLS_SERVER_NAME", "my-job")
+    with pytest.raises(ValueError, match="also needs RPCBACKENDS_TLS_AUTHORITY"):
+        rpc.RpcBackendOptions()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("RPCBACKENDS_ALLOWLIST", "RPCBACKENDS_TLS_CERT", "RPCBACKENDS_SECERT"),
+        *("RPCBACKEND_SECRET", "rpcbackends_secret", "RPCBACKENDS_SECRET "),
+    ],
+)
+def test_a_protection_under_a_name_that_nothing_reads_is_refused(monkeypatch, name):
+    for harmless in "SERVICE_HOST", "PORT", "KEY", "RUN_BACKEND":
+        monkeypatch.setenv(f"RPCBACKENDS_{harmless}", "1")
+    rpc.RpcBackendOptions().validate()
+    monkeypatch.setenv(name, SECRET)
+    with pytest.raises(ValueError, match=f"nothing reads the variable '{name}'"):
+        rpc.init_rpc("worker0")
+
+
+def test_a_protection_on_torchs_options_is_refused():
+    options = TensorPipeRpcBackendOptions()
+    options.note = "the program's own"
+    assert to_native(options).if_unprotected == "refuse"
+    options.secret = SECRET
+    with pytest.raises(AttributeError, match="has no secret"):
+        to_native(options)
 
 
 @pytest.mark.parametrize(

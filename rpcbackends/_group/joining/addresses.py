@@ -20,21 +20,29 @@ def is_wildcard(address: str) -> bool:
     return ipaddress.ip_address(address).is_unspecified
 
 
-def always_means_loopback(host: str) -> bool:
-    """Unlike a host's own name, which may resolve to loopback there alone."""
+def is_literal(host: str) -> bool:
     try:
-        return is_loopback(host)
+        return bool(ipaddress.ip_address(host))
     except ValueError:
-        return "localhost" in host.lower()
+        return False
+
+
+def resolve_all(host: str) -> list[str]:
+    """Return a host's IP addresses; IPv4 first, so that every rank picks alike."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise ValueError(f"{host!r} is not a host name: {error}") from None
+    except socket.gaierror as error:
+        raise OSError(f"cannot resolve the host name {host!r}: {error}") from None
+    return sorted((str(entry[4][0]) for entry in found), key=lambda it: ":" in it)
 
 
 def resolve(host: str) -> str:
-    """Return one IP address of a host; IPv4 first, so that every rank picks alike."""
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (socket.gaierror, UnicodeError) as error:
-        raise ValueError(f"cannot resolve the host name {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        return resolve_all(host)[0]
+    except OSError as error:
+        raise ValueError(str(error)) from None
 
 
 def route_to(address: str) -> str:

@@ -8,16 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rpcbackends._group.joining import addresses
-from rpcbackends._group.joining.secret import (
-    configured_secret,
-    local_secret,
-    local_secret_path,
-)
+from rpcbackends._group.joining.secret import choose_secret
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol import handshake
 from rpcbackends._protocol.handshake import Conversation, Hello
 from rpcbackends._protocol.members import Member, new_incarnation
-from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports import Endpoint, Transport, load_transport
 from rpcbackends.transports.sockets import split_address
 
@@ -41,11 +36,7 @@ class StatusClient:
     ) -> None:
         self._timeout = timeout
         self._me = Member("status", -1, new_incarnation())
-        if (secret := configured_secret(options)) is not None:
-            self._secrets = [secret]
-        else:  # as `rpcbackends run` would have it, or else none
-            self._secrets = [local_secret()] if local_secret_path().exists() else []
-            self._secrets.append(b"")
+        self._secret = choose_secret(options)
         host = addresses.LOOPBACK
         if place := near.rpartition("@")[2]:
             host = addresses.route_to(addresses.resolve(split_address(place)[0]))
@@ -89,15 +80,6 @@ class StatusClient:
         transport = self._transport(way)
         if self._backend in _OVER_TCP:
             address = address.rpartition("@")[2]
-        try:
-            return self._ask(transport, address, self._secrets[0])
-        except AuthenticationError:
-            if len(self._secrets) == 1:
-                raise
-            self._secrets.reverse()
-            return self._ask(transport, address, self._secrets[0])
-
-    def _ask(self, transport: Transport, address: str, secret: bytes) -> dict[str, Any]:
         connection = transport.connect(address, self._timeout)
         timer = threading.Timer(self._timeout, connection.close)
         deadline = time.monotonic() + self._timeout
@@ -105,7 +87,7 @@ class StatusClient:
         try:
             conversation = Conversation(connection)
             hello = Hello("status", self._me, "", None)
-            handshake.introduce(conversation, hello, secret)
+            handshake.introduce(conversation, hello, self._secret)
             return conversation.hear(proven=True)[0]["status"]
         except OSError:
             if time.monotonic() >= deadline:

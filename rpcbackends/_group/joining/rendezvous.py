@@ -111,14 +111,16 @@ def name_ranks(ranks: Any) -> str:
 class Rendezvous:
     """One worker's use of the store, on the thread in `init_rpc`.
 
-    A fixed group calls `gather` and then `exchange`; a dynamic one calls `register`. It
-    polls, as torch's own waits ignore Ctrl-C, and every wait ends at the deadline.
+    After `open`, a fixed group calls `gather` and then `exchange`; a dynamic one calls
+    `register`. It polls, as torch's own waits ignore Ctrl-C, and every wait ends at the
+    deadline.
     """
 
     def __init__(self, location: StoreAddress, deadline: StartupDeadline) -> None:
         self._location = location
         self._deadline = deadline
         self._store: Any = None
+        self._route = self._problem = ""  # of the last attempt to open the store
         self._missing = set(range(location.world_size or 0)) - {location.rank}
         self._digest = ""
 
@@ -129,24 +131,36 @@ class Rendezvous:
         if self._store is not None:
             return f"{name_ranks(self._missing)} to join at {self._location}"
         absent = f" ({name_ranks(self._missing)} did not join)" if self._missing else ""
-        return f"rank 0 to serve the rendezvous at {self._location}{absent}"
+        return (
+            f"rank 0 to serve the rendezvous at {self._location}{absent}{self._problem}"
+        )
+
+    def open(self) -> str:
+        """Wait until the store is open, and return our own address on the way to it."""
+        for _ in self._deadline.attempts(self._awaited):
+            try:
+                if self._store is None:
+                    self._store, self._route = self._location.open()
+                break
+            except (OSError, dist.DistError) as error:
+                self._problem = f": {error}"
+        return self._route
 
     def gather(self, mine: WorkerRecord) -> list[WorkerRecord]:
         """Return the record of every rank of a fixed group."""
         records: dict[int, WorkerRecord] = {}
+        is_written = False
         for _ in self._deadline.attempts(self._awaited):
             try:
-                if self._store is None:
-                    if (store := self._location.open()) is None:
-                        continue
-                    self._store, records, self._digest = store, {}, ""
-                    del store
+                if not is_written:
+                    self.open()
+                    records, self._digest, is_written = {}, "", True
                     self._store.set(f"rank/{mine.rank}", mine.encode())
                 if self._agree(mine, records):
                     break
             except dist.DistError as error:
                 logger.info("lost the rendezvous, and will try again: %s", error)
-                self._store = None
+                self._store, is_written = None, False
         return [records[rank] for rank in sorted(records)]
 
     def _agree(self, mine: WorkerRecord, records: dict[int, WorkerRecord]) -> bool:
@@ -266,13 +280,6 @@ class Rendezvous:
         `vet` sees each of those, and `claim` all, before ours is written. Either may
         raise.
         """
-        for _ in self._deadline.attempts(self._awaited):
-            try:
-                self._store = self._store or self._location.open()
-                if self._store is not None:
-                    break
-            except dist.DistError as error:
-                logger.info("lost the rendezvous, and will try again: %s", error)
         earlier: list[WorkerRecord] = []
         with self._reaching_the_store():
             if self._store.check(["rank/0"]):  # or we would form a second group

@@ -1,36 +1,59 @@
-"""Which secret a worker proves, and whether it may listen without one."""
+"""Which secret a worker proves.
+
+A member can run any code on the others, and even loopback is open to a host's other
+users. So a worker that is given no secret uses a file in its user's home, which the
+first process to need it makes. Only TLS, or an explicit opt-out, does without.
+"""
 
 import codecs
 import os
-import secrets
+import ssl
 import stat
 import tempfile
-import warnings
 from pathlib import Path
 
-from rpcbackends._group.joining.addresses import is_loopback
+from rpcbackends import _environment
 from rpcbackends._options import RpcBackendOptions
+from rpcbackends._warnings import warn_once
 from rpcbackends.errors import AuthenticationError
 
 _SHORTEST_SECRET = 16
+_LOCAL_PATH = "~/.config/rpcbackends/secret"
+_UNPROTECTED = (
+    "With no secret and no TLS, anyone who reaches this worker can run code on it. Set "
+    "RPCBACKENDS_SECRET on every worker, or accept that with if_unprotected='allow' "
+    "(RPCBACKENDS_IF_UNPROTECTED=allow)"
+)
 _UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-_warned = False
 
 
-def choose_secret(options: RpcBackendOptions, bind_host: str) -> bytes:
+def choose_secret(options: RpcBackendOptions) -> bytes:
     """Return the group's secret, which is empty if there is none."""
     if (secret := configured_secret(options)) is not None:
         return secret
-    if is_loopback(bind_host):
-        return local_secret() if options.use_local_secret else b""
-    if options.tls is None:
-        _object_to_exposure(options.if_unprotected, bind_host)
+    needs_one = options.tls is None and options.if_unprotected == "refuse"
+    if options.use_local_secret or (needs_one and options.use_local_secret is None):
+        return local_secret()
+    if needs_one:
+        raise AuthenticationError(f"use_local_secret is off. {_UNPROTECTED}")
+    if options.tls is None and options.if_unprotected == "warn":
+        warn_once(_UNPROTECTED)
     return b""
 
 
-def may_listen_anywhere(options: RpcBackendOptions) -> bool:
-    protected = options.tls is not None or configured_secret(options) is not None
-    return protected or options.if_unprotected != "refuse"
+def has_credentials(options: RpcBackendOptions) -> bool:
+    """Say whether the user gave a secret or TLS, as a group of several hosts needs."""
+    return (options.secret, options.secret_file, options.tls) != (None, None, None)
+
+
+def explain_mismatch(options: RpcBackendOptions) -> str:
+    """Return advice to add to a refused handshake, if no credentials were given."""
+    if has_credentials(options):
+        return ""
+    return (
+        ". Set the same RPCBACKENDS_SECRET or RPCBACKENDS_SECRET_FILE for every "
+        f"worker: with neither, each uses its own user's {_LOCAL_PATH}"
+    )
 
 
 def configured_secret(options: RpcBackendOptions) -> bytes | None:
@@ -58,40 +81,27 @@ def configured_secret(options: RpcBackendOptions) -> bytes | None:
     )
 
 
-def _object_to_exposure(policy: str, bind_host: str) -> None:
-    global _warned
-    problem = (
-        f"listening on {bind_host} with no secret and no TLS lets anyone who reaches "
-        "it run code here. Set RPCBACKENDS_SECRET on every worker, or accept that "
-        "with if_unprotected='allow' (RPCBACKENDS_IF_UNPROTECTED=allow)"
-    )
-    if policy == "refuse":
-        raise AuthenticationError(problem)
-    if policy == "warn" and not _warned:
-        _warned = True
-        warnings.warn(problem, RuntimeWarning, stacklevel=2)
-
-
 def local_secret_path() -> Path:
-    home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    return Path(home, "rpcbackends", "secret")
+    if folder := _environment.text("XDG_CONFIG_HOME"):
+        return Path(folder, "rpcbackends", "secret").expanduser()
+    return Path(_LOCAL_PATH).expanduser()
 
 
 def local_secret() -> bytes:
     """Return this user's own secret, which the first process to ask makes."""
-    path = local_secret_path()
     try:
+        path = local_secret_path()
         if not path.exists():
             _create_once(path)
         found = path.stat()
-        if stat.S_IMODE(found.st_mode) & 0o077 or found.st_uid != os.geteuid():
-            raise AuthenticationError(f"other users can read {path}: delete it")
         secret = path.read_bytes().strip()
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the latter for a user with no home
         raise AuthenticationError(
-            f"cannot keep a secret in {path} ({error}): set RPCBACKENDS_SECRET, or "
+            f"cannot keep this user's secret ({error}): set RPCBACKENDS_SECRET, or "
             "point XDG_CONFIG_HOME at a folder that you can write"
         ) from None
+    if stat.S_IMODE(found.st_mode) & 0o077 or found.st_uid != os.geteuid():
+        raise AuthenticationError(f"other users can read {path}: delete it")
     if len(secret) < _SHORTEST_SECRET:
         raise AuthenticationError(f"{path} is too short to be a secret: delete it")
     return secret
@@ -100,7 +110,8 @@ def local_secret() -> bytes:
 def _create_once(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        print(secrets.token_hex(32), file=draft, flush=True)
+        # Not `secrets`: a tool that seeds `os.urandom` would make it guessable.
+        print(ssl.RAND_bytes(32).hex(), file=draft, flush=True)
         os.fsync(draft.fileno())
         try:
             os.link(draft.name, path)  # whole or not at all, and never over another

@@ -29,7 +29,11 @@ from rpcbackends._group.joining.rendezvous import (
     check_records,
     name_ranks,
 )
-from rpcbackends._group.joining.secret import choose_secret, may_listen_anywhere
+from rpcbackends._group.joining.secret import (
+    choose_secret,
+    explain_mismatch,
+    has_credentials,
+)
 from rpcbackends._group.joining.store import StoreAddress
 from rpcbackends._group.router import Router
 from rpcbackends._options import LONGEST_SILENCE, RpcBackendOptions
@@ -62,14 +66,6 @@ def _describe_wait(ranks: list[int], what: str) -> str:
     return f"{name_ranks(ranks)} to {what}" if ranks else ""
 
 
-@contextlib.contextmanager
-def _naming_refusal(record: WorkerRecord) -> Iterator[None]:
-    try:
-        yield
-    except AuthenticationError as error:
-        raise AuthenticationError(f"cannot join {record.name}: {error}") from None
-
-
 class Startup:
     """Joins one worker to its group, on the thread in `init_rpc`, or raises."""
 
@@ -91,17 +87,15 @@ class Startup:
         self._ready: set[int] = set()  # the peers that have connected to everyone
         self._unreached: dict[WorkerRecord, OSError] = {}
         router.route(Ready, self._on_ready)
-        if not may_listen_anywhere(options):
-            location = dataclasses.replace(location, has_far_side=False)
-        self._location = location
+        # Now, so that a mistake does not first wait for the others.
+        self._secret = choose_secret(options)
+        self._configured_host = addresses.configured_host(options)
+        self._location = dataclasses.replace(
+            location, expects_other_hosts=has_credentials(options)
+        )
         self._deadline = StartupDeadline(options.init_timeout, location.world_size)
         kind = RelayedRendezvous if group.is_ring else Rendezvous
-        self._rendezvous = kind(location, self._deadline)
-        self._configured_host = addresses.configured_host(options)
-        route = addresses.route_to(location.host or addresses.LOOPBACK)
-        # Checked now, so that a mistake does not first wait for the others.
-        if not addresses.is_loopback(host := self._configured_host or route):
-            choose_secret(options, host)
+        self._rendezvous = kind(self._location, self._deadline)
         if backend == "hybrid" and options.between_hosts != "tcp":
             # In the backend's name, on which all must agree.
             backend += f" (with between_hosts={options.between_hosts})"
@@ -112,7 +106,7 @@ class Startup:
             location.world_size,
             backend,
             addresses.loopback_identity(),
-            route,
+            route="",  # known once the store is open
         )
 
     def close(self) -> None:
@@ -120,6 +114,7 @@ class Startup:
 
     def join(self) -> None:
         """Return when this worker can call every other, and has begun to serve."""
+        self._record = self._record._replace(route=self._rendezvous.open())
         if self._location.world_size is None:
             self._join_dynamic_group()
         else:
@@ -260,7 +255,7 @@ class Startup:
             if record in self._unreached or group.is_lost(record.id):
                 continue
             try:
-                with _naming_refusal(record):
+                with self._naming_refusal(record):
                     self._connector.join(
                         record.member, seniority, record.address, self._dial_timeout()
                     )
@@ -314,7 +309,7 @@ class Startup:
 
     def _answers(self, record: WorkerRecord) -> bool:
         try:
-            with _naming_refusal(record):
+            with self._naming_refusal(record):
                 dialled = self._connector.dial(
                     record.member, record.address, "check", self._dial_timeout()
                 )
@@ -338,10 +333,20 @@ class Startup:
             raise
 
     @contextlib.contextmanager
+    def _naming_refusal(self, record: WorkerRecord) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError as error:
+            problem = f"cannot join {record.name}: {error}"
+            raise AuthenticationError(
+                problem + explain_mismatch(self._options)
+            ) from None
+
+    @contextlib.contextmanager
     def _dialling(self, record: WorkerRecord) -> Iterator[float]:
         """Yield the seconds left for a dial, and explain its failure."""
         try:
-            with _naming_refusal(record):
+            with self._naming_refusal(record):
                 yield self._deadline.remaining
         except OSError as error:
             self._deadline.check(lambda: f"rank {record.rank} to answer")
@@ -380,20 +385,22 @@ class Startup:
             options.silence_timeout and min(options.silence_timeout, LONGEST_SILENCE),
             options.between_hosts,
         )
-        return self._connector.listen(endpoint, choose_secret(options, host))
+        return self._connector.listen(endpoint, self._secret)
 
     def _reachable_host(self, records: list[WorkerRecord]) -> str:
-        """The way to the store, unless that is loopback and some peers are far."""
+        """Return the address of ours that all these workers can reach."""
         mine = self._record
         far = [record for record in records if record.loopback != mine.loopback]
         configured = self._configured_host
         if configured is not None and not addresses.is_wildcard(configured):
             return configured
+        routes = [r.route for r in far if not addresses.is_loopback(r.route)]
+        # Each rank prefers IPv4, so one that came by IPv6 may have nothing else.
+        by_ipv6 = [route for route in routes if ":" in route and ":" not in mine.route]
+        if by_ipv6 or (routes and addresses.is_loopback(mine.route)):
+            return addresses.route_to((by_ipv6 or routes)[0])
         if not far or not addresses.is_loopback(mine.route):
             return mine.route
-        for record in far:
-            if not addresses.is_loopback(record.route):
-                return addresses.route_to(record.route)
         host = addresses.resolve(self._options.advertised_host or socket.gethostname())
         if addresses.is_loopback(host):
             raise ValueError(

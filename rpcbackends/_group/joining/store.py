@@ -1,4 +1,10 @@
-"""The key-value store that an `init_method` names."""
+"""The key-value store that an `init_method` names.
+
+On a cluster, the name of rank 0's host may resolve late, to its last incarnation, or to
+addresses of which only some can be reached. So each attempt resolves it anew, and tries
+every address. Nor does rank 0 learn from a name how the others will reach it, so it
+then serves on every interface.
+"""
 
 import errno
 import functools
@@ -13,7 +19,13 @@ import torch.distributed as dist
 from rpcbackends import _environment
 from rpcbackends._group.joining import addresses
 from rpcbackends.errors import RpcError
-from rpcbackends.transports.sockets import join_address
+from rpcbackends.transports.sockets import create_listener, join_address
+
+if not dist.is_available():
+    raise ImportError(
+        "rpcbackends needs torch.distributed, and this torch was built without it "
+        "(USE_DISTRIBUTED=0)"
+    )
 
 _OPERATION_TIMEOUT = timedelta(seconds=30)
 
@@ -23,63 +35,67 @@ class StoreAddress:
     rank: int
     world_size: int | None  # None in a group that workers join and leave
     path: str | None = None
-    host: str | None = None  # an IP address
+    host: str = ""  # a name or an IP address
     port: int = 0
     is_host: bool = False  # whether this process serves the store
-    # Whether other hosts may know `host`, which is loopback here, by another address.
-    has_far_side: bool = False
     use_libuv: bool = True
+    # Whether ranks on other hosts may join, though this one calls its own "localhost".
+    expects_other_hosts: bool = False
 
     def __str__(self) -> str:
-        return self.path or join_address(self.host or "", self.port)
+        return self.path or join_address(self.host, self.port)
 
-    def open(self) -> dist.Store | None:
-        """Return the store, or None if whoever serves it has not started yet."""
-        store: dist.Store
+    def open(self) -> tuple[dist.Store, str]:
+        """Return the store, and our own address on the way to it.
+
+        Raises `OSError` or `DistError` if it cannot be reached yet.
+        """
         if self.path is not None:
             store = dist.FileStore(self.path, self.world_size or -1)
-        elif self.is_host:
-            store = self._serve()
-        elif self._is_listening():
-            store = dist.TCPStore(
-                str(self.host),
-                self.port,
-                None,
-                False,
-                _OPERATION_TIMEOUT,
-                use_libuv=self.use_libuv,
-            )
-        else:
-            return None
-        return dist.PrefixStore("rpcbackends", store)
-
-    def _is_listening(self) -> bool:
-        # torch's own retries sleep for long, print warnings and ignore Ctrl-C.
-        try:
-            with socket.create_connection((self.host, self.port), timeout=2) as probe:
-                return probe.getsockname() != probe.getpeername()  # not to itself
-        except OSError:
-            return False
-
-    def _bind(self) -> socket.socket:
-        # Left to itself, torch would always listen on every interface.
-        host = str(self.host)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        if not self.has_far_side:
+            return dist.PrefixStore("rpcbackends", store), addresses.LOOPBACK
+        problems = []
+        for address in addresses.resolve_all(self.host):
+            if addresses.is_wildcard(address):
+                address = "::1" if ":" in address else addresses.LOOPBACK
             try:
-                return socket.create_server((host, self.port), family=family)
+                route = addresses.route_to(address)
+                found = self._serve(address) if self.is_host else self._dial(address)
+                return dist.PrefixStore("rpcbackends", found), route
+            except OSError as error:
+                problems.append(error.strerror or str(error))
+        raise OSError("; ".join(problems))
+
+    def _dial(self, address: str) -> dist.Store:
+        # A probe first: torch's own retries are slow and noisy, and ignore Ctrl-C.
+        with socket.create_connection((address, self.port), timeout=2) as probe:
+            if probe.getsockname() == probe.getpeername():
+                raise ConnectionRefusedError("nobody listens there")
+        # Only a server has a use for libuv, but a torch without it refuses clients too.
+        return dist.TCPStore(
+            address, self.port, None, False, _OPERATION_TIMEOUT, use_libuv=False
+        )
+
+    def _bind(self, address: str) -> socket.socket:
+        # Left to itself, torch would always listen on every interface.
+        is_localhost = "localhost" in self.host.lower()
+        if addresses.is_literal(self.host):
+            is_only_address = not addresses.is_wildcard(self.host)
+        else:
+            is_only_address = is_localhost and not self.expects_other_hosts
+        if is_only_address:
+            try:
+                return create_listener(address, self.port)
             except OSError as error:
                 # Unless it is the address of a NAT or a service in front of us.
-                if error.errno != errno.EADDRNOTAVAIL or addresses.is_loopback(host):
+                if error.errno != errno.EADDRNOTAVAIL or addresses.is_loopback(address):
                     raise
-        return socket.create_server(("", self.port), family=family)
+        return create_listener("::" if socket.has_dualstack_ipv6() else "", self.port)
 
-    def _serve(self) -> dist.Store:
-        host = str(self.host)
+    def _serve(self, host: str) -> dist.Store:
         try:
-            bound = self._bind()
+            bound = self._bind(host)
             if addresses.is_wildcard(bound.getsockname()[0]):
-                host = "::1" if ":" in host else addresses.LOOPBACK
+                host = addresses.route_to(host)  # `host` itself may be a NAT's
             listener = bound.detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
@@ -157,17 +173,13 @@ def parse(init_method: str, rank: int, world_size: int | None) -> StoreAddress:
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
         str(port) == _environment.text("MASTER_PORT")
     )
-    address = addresses.resolve(host)
-    if addresses.is_wildcard(address):
-        address = "::1" if ":" in address else addresses.LOOPBACK
     is_host = rank == 0 and not launcher_serves
-    far = addresses.is_loopback(address) and not addresses.always_means_loopback(host)
     # A torch that was built without TensorPipe has no libuv.
     if "use_libuv" in query:
         use_libuv = _environment.parse_flag("use_libuv", query["use_libuv"][0])
     else:
-        use_libuv = _environment.flag("USE_LIBUV", default=True)
-    return StoreAddress(rank, world_size, None, address, port, is_host, far, use_libuv)
+        use_libuv = _environment.flag("USE_LIBUV") is not False
+    return StoreAddress(rank, world_size, None, host, port, is_host, use_libuv)
 
 
 def _required(variable: str) -> str:

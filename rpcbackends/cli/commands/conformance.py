@@ -6,6 +6,7 @@ Each case runs in real worker processes. The exit status is 0 only if no case fa
 import argparse
 import importlib.util
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -92,7 +93,11 @@ def run(arguments: argparse.Namespace) -> int:
         print("--seeds needs --backend simulated", file=sys.stderr)
         return _USAGE_ERROR
     command = [sys.executable, "-P", "-m", "rpctest.conformance"]
-    with subprocess.Popen(command + _pytest_arguments(arguments)) as suite:
+    # A secret for this run, so that it leaves none in the user's home.
+    variables = {"RPCBACKENDS_SECRET": secrets.token_hex(32), **os.environ}
+    with subprocess.Popen(
+        command + _pytest_arguments(arguments), env=variables
+    ) as suite:
         previous = {
             number: signal.signal(number, lambda caught, _: suite.send_signal(caught))
             for number in (signal.SIGINT, signal.SIGTERM)

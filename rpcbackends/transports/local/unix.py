@@ -23,6 +23,7 @@ import msgspec
 from rpcbackends._protocol import packets
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._scheduling.signals import finalizer
+from rpcbackends._tls import TlsContexts, peer_names
 from rpcbackends._wire.buffers import Missing, address_of, pool
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Connection, Frame
@@ -381,17 +382,27 @@ class CertifiedConnection(UnixConnection):
     """Shares no memory until each end has checked the other's certificate."""
 
     def __init__(
-        self, connected: socket.socket, memory: SharedMemory, context: ssl.SSLContext
+        self,
+        connected: socket.socket,
+        memory: SharedMemory,
+        tls: TlsContexts,
+        dialled: str | None,
     ) -> None:
+        """`dialled` is the host that `tcp` would dial, or None for the listener."""
         super().__init__(connected, memory)
-        self._context = context
+        self._tls, self._dialled = tls, dialled
 
     def _exchange_arenas(self) -> None:
-        server_side = self._context.protocol == ssl.PROTOCOL_TLS_SERVER
+        tls, dialled = self._tls, self._dialled
+        context = tls.client if dialled else tls.server
+        name = dialled and (tls.server_name or dialled)
         try:
-            with self._context.wrap_socket(self._socket.dup(), server_side) as secured:
+            with context.wrap_socket(
+                self._socket.dup(), not dialled, server_hostname=name
+            ) as secured:
                 # In TLS 1.3 a client's handshake ends before the server has judged it.
-                if server_side:
+                if not dialled:
+                    tls.check_dialler(peer_names(secured))
                     secured.sendall(_ACCEPTED)
                 elif secured.recv(1) != _ACCEPTED:
                     raise ssl.SSLError("the peer hung up on our certificate")

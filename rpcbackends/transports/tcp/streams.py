@@ -6,6 +6,8 @@ import ssl
 import threading
 from typing import Any
 
+from rpcbackends._tls import TlsContexts, peer_names
+
 Pieces = list[Any]  # of bytes or views, none of them empty
 
 _READ_BYTES = 64 << 10
@@ -65,14 +67,15 @@ class TlsStream(Stream):
     """TLS in memory, since an `SSLSocket` cannot be read and written at once."""
 
     def __init__(
-        self, connected: socket.socket, context: ssl.SSLContext, peer_name: str | None
+        self, connected: socket.socket, tls: TlsContexts, dialled: str | None
     ) -> None:
-        """`peer_name` is what the dialler expects in the listener's certificate."""
+        """`dialled` is the host that we dialled, or None on the listening side."""
         super().__init__(connected)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, peer_name is None, peer_name
-        )
+        self._contexts = tls
+        context = tls.client if dialled else tls.server
+        name = dialled and (tls.server_name or dialled)
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, not dialled, name)
         self._lock = threading.Lock()
 
     def shake_hands(self) -> None:
@@ -87,6 +90,8 @@ class TlsStream(Stream):
                     self.socket.sendall(self._outgoing.read())
                 raise
             else:
+                if self._tls.server_side:
+                    self._contexts.check_dialler(peer_names(self._tls))
                 self.socket.sendall(self._outgoing.read())
                 return
 

@@ -2,10 +2,9 @@
 
 import functools
 import socket
-import ssl
 from collections.abc import Callable
 
-from rpcbackends._tls import tls_context
+from rpcbackends._tls import TlsContexts
 from rpcbackends.transports.base import Connection, Endpoint, Feature, Transport
 from rpcbackends.transports.sockets import (
     SILENCE_TIMEOUT,
@@ -29,8 +28,7 @@ class TcpTransport(Transport):
     def __init__(self) -> None:
         self._listener: Listener | None = None
         self._role = CLEAR
-        self._tls: dict[bool, ssl.SSLContext] = {}  # by whether we are the server
-        self._server_name: str | None = None
+        self._tls: TlsContexts | None = None
         self._addresses: set[tuple[str, int]] = set()  # ours, and those that we dialled
 
     def listen(self, endpoint: Endpoint, accept: Callable[[Connection], None]) -> str:
@@ -39,10 +37,8 @@ class TcpTransport(Transport):
             sockets.take(frames, pulse)
             accept(TcpConnection(sockets, functools.partial(self._open, sockets, None)))
 
-        if (tls := endpoint.tls) is not None:
-            self._tls = {s: tls_context(tls, server_side=s) for s in (True, False)}
-            self._tls[False].check_hostname = True
-            self._role, self._server_name = TLS, tls.server_name
+        if endpoint.tls is not None:
+            self._tls, self._role = TlsContexts(endpoint.tls), TLS
         timeout = endpoint.silence_timeout or SILENCE_TIMEOUT
         self._silence = SilenceDetector(timeout)
         listening = listen_tcp(endpoint)
@@ -61,15 +57,15 @@ class TcpTransport(Transport):
 
         def dial() -> Stream:
             sockets.dial(addresses, self._role, timeout)
-            return self._open(sockets, self._server_name or host)
+            return self._open(sockets, host)
 
         return TcpConnection(sockets, dial)
 
-    def _open(self, sockets: PairedSockets, peer_name: str | None) -> Stream:
+    def _open(self, sockets: PairedSockets, dialled: str | None) -> Stream:
         self._silence.add(sockets)
-        if not self._tls:
+        if self._tls is None:
             return Stream(sockets.frames)
-        return TlsStream(sockets.frames, self._tls[peer_name is None], peer_name)
+        return TlsStream(sockets.frames, self._tls, dialled)
 
     def close(self) -> None:
         listener, self._listener = self._listener, None

@@ -51,6 +51,8 @@ def take_over() -> None:
             handler.createLock()
     for part in (entropy, threads, tracing, native_waits, limits):
         part.install()
+    # Nothing can reach a simulated rank, and making a secret file would alter a replay.
+    os.environ.setdefault("RPCBACKENDS_IF_UNPROTECTED", "allow")
 
 
 def _rebind(replacements: dict[int, Any]) -> None:
