@@ -2,19 +2,55 @@
 
 import contextlib
 import copy
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from rpcbackends import _torch, rpc
 from rpcbackends._runtime.modes import Modes
+from rpcbackends._scheduling.signals import shielded
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.nn import sharding
 from rpcbackends.nn.arguments import Reply, Watch
-from rpcbackends.nn.builds import builds
 from rpcbackends.nn.parts import substitute
+
+
+class _Builds(threading.local):
+    def __init__(self) -> None:
+        self._running: dict[str, rpc.RRef[Any]] = {}
+
+    def last_on(self, worker: str) -> rpc.RRef[Any] | None:
+        return self._running.get(worker)
+
+    @shielded
+    def add(self, build: rpc.RRef[Any]) -> None:
+        running, worker = self._running, build.owner_name()
+        with _lock:
+            running[worker] = build
+
+        def forget(_: Any) -> None:
+            with _lock:
+                if running.get(worker) is build:
+                    del running[worker]
+
+        build._creation_future().add_own_callback(forget)
+
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        """For a build's own thread, which may be the one that asked for it."""
+        outer, self._running = self._running, {}
+        try:
+            yield
+        finally:
+            self._running = outer
+
+
+_lock = threading.RLock()
+builds = _Builds()
+
 
 Module = rpc.RRef[torch.nn.Module]
 

@@ -17,9 +17,9 @@ from rpcbackends._torch import never_compiled
 from rpcbackends.autograd.scope import Within
 from rpcbackends.nn import hosting
 from rpcbackends.nn.arguments import Arguments, Reply
-from rpcbackends.nn.builds import builds
+from rpcbackends.nn.collective_order import turns
 from rpcbackends.nn.handle import Handle, refuse_tracing
-from rpcbackends.nn.turns import turns
+from rpcbackends.nn.hosting import builds
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 from rpcbackends.rpc.workers import find_peer
 

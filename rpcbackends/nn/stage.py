@@ -15,9 +15,9 @@ from rpcbackends.autograd.scope import Within
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.nn import batches, hosting, sharding
 from rpcbackends.nn.arguments import Arguments
+from rpcbackends.nn.collective_order import turns
 from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
-from rpcbackends.nn.turns import turns
 from rpcbackends.rpc.workers import find_peer
 
 # After one member's error, how long the others get to show that they are not stuck.

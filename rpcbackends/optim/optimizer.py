@@ -15,7 +15,6 @@ from rpcbackends._cuda_sync import catch_up_streams, publish_streams
 from rpcbackends._warnings import warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
-from rpcbackends.optim.scaling import Probe
 from rpcbackends.optim.shard import Group, Shard, call_shard, make_shard
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
@@ -298,3 +297,24 @@ def _refuse_closures(optimizer_class: Any) -> None:
             f"{optimizer_class.__name__} re-evaluates the loss through a closure, "
             "which a worker that holds only part of the model cannot do"
         )
+
+
+class Probe:
+    """Stands for one context's gradients, with a single one.
+
+    That is infinite if any of theirs is not finite, and otherwise 1. So the scaler
+    learns whether to skip the step, and leaves in it the factor that unscales them.
+    """
+
+    def __init__(self, is_finite: bool) -> None:
+        self._parameter = torch.zeros(1, dtype=torch.float32, device="cpu")
+        self.param_groups = [{"params": [self._parameter]}]
+        value = 1.0 if is_finite else torch.inf
+        self._gradient = self._parameter.grad = torch.full_like(self._parameter, value)
+
+    def unscale(self, scaler: Any) -> float:
+        scaler.unscale_(self)
+        return self._gradient.item()
+
+    def step(self, real_step: Callable[[], None]) -> None:
+        real_step()

@@ -3,27 +3,24 @@
 See docs/service.md.
 """
 
-from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.calling.client import RemoteHandler, Result, TensorClient
 from rpcbackends.service.calling.peer import HandlerInfo
-from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.calling.pool import ClientPool, PoolResult
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
-from rpcbackends.service.identity import Endpoint, Identity
-from rpcbackends.service.manifest import Modality
-from rpcbackends.service.records import Record
+from rpcbackends.service.identity import Endpoint, Identity, Tls
 from rpcbackends.service.schema import IMAGE, TENSOR, TEXT, Schema, TensorSpec
-from rpcbackends.service.serializer import deserialize, serialize
+from rpcbackends.service.serializer import Modality, deserialize, serialize
+from rpcbackends.service.serving.admission import Limits
 from rpcbackends.service.serving.allow_list import AllowList
 from rpcbackends.service.serving.handlers import Handler
-from rpcbackends.service.serving.limits import Limits
 from rpcbackends.service.serving.modules.handler import ModuleHandler
 from rpcbackends.service.serving.padding import Padding
 from rpcbackends.service.serving.request import Request, current_requests
 from rpcbackends.service.serving.server import TensorServer
 from rpcbackends.service.serving.state_file import StateFile
 from rpcbackends.service.stats import CallStats, Stats
-from rpcbackends.service.tls import Tls
+from rpcbackends.service.structure import Record
 
 __all__ = [
     "IMAGE",

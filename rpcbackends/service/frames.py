@@ -6,8 +6,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from rpcbackends._wire.generated import service_pb2 as pb
-from rpcbackends.service.payload import FrameError, Payload
-from rpcbackends.service.segments import cut
+from rpcbackends.service.payload import FrameError, Payload, cut
 
 PROTOCOL_VERSION = 2
 # Requests are alike in both, and a server answers in the request's version. Version 2

@@ -13,7 +13,7 @@ from rpcbackends._wire.dense import DTYPES, dtype_name
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.manifest import (
+from rpcbackends.service.serializer import (
     MAX_RANK,
     MAX_TENSORS,
     Modality,

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import ReturnCode, serialize
-from rpcbackends.service.payload import Assembly, Payload
-from rpcbackends.service.segments import SegmentHasher
+from rpcbackends.service.payload import Assembly, Payload, SegmentHasher
 from tests.service.support import code_of, echo, sha256
 
 SEGMENT = 256 << 10

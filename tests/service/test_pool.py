@@ -15,7 +15,7 @@ from rpcbackends.service import (
     ServiceError,
     TensorSpec,
 )
-from rpcbackends.service.calling import breaker
+from rpcbackends.service.calling import policy
 from tests.service.support import (
     PATIENCE,
     X,
@@ -192,8 +192,8 @@ def test_the_breaker_counts_only_the_peers_faults(serve, connect):
 
 def test_the_breaker_is_timed_jittered_and_lets_one_probe_through(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(breaker, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    circuit = breaker.Breaker(Backoff(failures=1, initial=100, maximum=400))
+    monkeypatch.setattr(policy, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    circuit = policy.Breaker(Backoff(failures=1, initial=100, maximum=400))
     is_probe, pauses = circuit.enter(), []
     for _ in range(9):
         circuit.leave(is_probe, ReturnCode.TIMEOUT, is_fault=True)

@@ -17,7 +17,7 @@ from rpcbackends.service import (
     deserialize,
     serialize,
 )
-from rpcbackends.service.sketches import Sketch
+from rpcbackends.service.serving.receipts import Sketch
 from tests.service.support import Apply, code_of, leaf, sgd, wait_until
 
 

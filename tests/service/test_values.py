@@ -24,7 +24,7 @@ from rpcbackends.service import (
     deserialize,
     serialize,
 )
-from rpcbackends.service.serving import work
+from rpcbackends.service.serving import request as reading
 from rpcbackends.service.serving.request import Request
 from tests.service.support import Apply, X, code_of, echo, fail_with, leaf
 
@@ -111,7 +111,9 @@ def test_a_schema_bounds_sizes_at_both_ends(serve, connect):
 def read(data, schema=None, method="forward"):
     request = Request("", method, "f", len(data), 0, b"")
     buffer = memoryview(bytearray(data))
-    return code_of(work.read_work, buffer, request, pb.RequestHeader(), schema, 1 << 30)
+    return code_of(
+        reading.read_work, buffer, request, pb.RequestHeader(), schema, 1 << 30
+    )
 
 
 def nested(depth):
@@ -168,5 +170,5 @@ def test_a_malformed_structure_is_refused(value, code):
 def test_a_misfit_is_refused_before_it_is_decompressed(monkeypatch):
     data = serialize([[X], {}], compression="float16")
     assert read(data, Schema([TensorSpec(X.shape)])) is ReturnCode.SUCCESS
-    monkeypatch.setattr(work, "decode_as", fail_with(AssertionError("decompressed")))
+    monkeypatch.setattr(reading, "decode_as", fail_with(AssertionError("decompressed")))
     assert read(data, Schema([TensorSpec([9])])) is ReturnCode.REQUEST_SHAPE

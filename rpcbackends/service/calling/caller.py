@@ -12,15 +12,12 @@ from rpcbackends._arguments import check_positive
 from rpcbackends.errors import ShutdownError
 from rpcbackends.observe.guard import Guard
 from rpcbackends.observe.report import report_failure
-from rpcbackends.service.calling.attempt import Attempt
-from rpcbackends.service.calling.breaker import PEER_FAULTS, Backoff
-from rpcbackends.service.calling.dialer import Dialer
-from rpcbackends.service.calling.peer import HandlerInfo, Peer
-from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.calling.channels import Dialer
+from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
+from rpcbackends.service.calling.policy import PEER_FAULTS, Backoff, Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
-from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.identity import Endpoint, Identity, Tls
 from rpcbackends.service.stats import Stats, StatsBook
-from rpcbackends.service.tls import Tls
 
 logger = logging.getLogger(__name__)
 

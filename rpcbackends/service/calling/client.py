@@ -8,20 +8,16 @@ from typing import Any
 
 from torch import nn
 
-from rpcbackends.service.calling.attempt import Attempt
-from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
-from rpcbackends.service.calling.explicit import run_backward
-from rpcbackends.service.calling.graph import Plan, run_forward
-from rpcbackends.service.calling.legs import Arguments, Leg
-from rpcbackends.service.calling.peer import HandlerInfo, Peer
-from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.calling.graph import Plan, run_backward, run_forward
+from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
+from rpcbackends.service.calling.peer_call import Arguments, Leg
+from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.codes import Outcome
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
-from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.identity import Endpoint, Identity, Tls
 from rpcbackends.service.schema import Schema
 from rpcbackends.service.stats import Usage
-from rpcbackends.service.tls import Tls
 
 MAX_BACKGROUND_CALLS = 16
 

@@ -9,10 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.caller import Caller
-from rpcbackends.service.calling.legs import Leg
-from rpcbackends.service.calling.peer import Peer
+from rpcbackends.service.calling.peer import Attempt, Peer
+from rpcbackends.service.calling.peer_call import Leg
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.stats import Usage
 

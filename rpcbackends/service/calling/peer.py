@@ -10,6 +10,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import grpc
@@ -19,16 +20,44 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import frames
-from rpcbackends.service.calling.attempt import Attempt
-from rpcbackends.service.calling.breaker import Breaker
-from rpcbackends.service.calling.channels import Channels, Line, closed
-from rpcbackends.service.calling.dialer import Dialer
+from rpcbackends.service.calling.channels import Channels, Dialer, Line, closed
+from rpcbackends.service.calling.policy import Breaker
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint, is_signed_by
-from rpcbackends.service.manifest import MAX_MANIFEST_BYTES
 from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import Schema, schema_from_proto
+from rpcbackends.service.serializer import MAX_MANIFEST_BYTES
 from rpcbackends.service.stats import Usage
+
+
+@dataclass
+class Attempt:
+    """One call's deadline and usage, and the means for another thread to cancel it."""
+
+    usage: Usage
+    deadline: float
+    is_cancellable: bool = False
+    is_cancelled: bool = False
+    _rpc: Any = field(default=None, repr=False)
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        if (rpc := self._rpc) is not None:
+            rpc.cancel()
+
+    def follow(self, rpc: Any) -> None:
+        self._rpc = rpc
+        if self.is_cancelled and rpc is not None:
+            rpc.cancel()
+
+    def seconds_left(self) -> float:
+        if self.is_cancelled:
+            raise ServiceError(ReturnCode.CANCELLED, "the caller stopped waiting")
+        if (left := self.deadline - time.monotonic()) <= 0:
+            allowed = self.deadline - self.usage.started
+            raise ServiceError(ReturnCode.TIMEOUT, f"no reply within {allowed:.3g} s")
+        return left
+
 
 _GRPC_CODES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: ReturnCode.TIMEOUT,

@@ -7,18 +7,15 @@ from typing import Any
 import torch
 
 from rpcbackends._arguments import check_positive
-from rpcbackends.service.calling.breaker import Backoff
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
 from rpcbackends.service.calling.client import Result
-from rpcbackends.service.calling.explicit import run_backward
-from rpcbackends.service.calling.graph import Plan, run_forward
-from rpcbackends.service.calling.legs import Arguments, Leg
-from rpcbackends.service.calling.policy import Policy
+from rpcbackends.service.calling.graph import Plan, run_backward, run_forward
+from rpcbackends.service.calling.peer_call import Arguments, Leg
+from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.codes import ReturnCode
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
-from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.identity import Endpoint, Identity, Tls
 from rpcbackends.service.schema import Schema
-from rpcbackends.service.tls import Tls
 
 
 class PoolResult(tuple[Result, ...]):

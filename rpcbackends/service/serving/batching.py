@@ -9,7 +9,7 @@ import torch
 from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.padding import OutputShapes, Padding, shapes_at
-from rpcbackends.service.serving.work import Work
+from rpcbackends.service.serving.request import Work
 from rpcbackends.service.structure import has_plain_data
 
 Shapes = Sequence[Sequence[int]]

@@ -24,13 +24,16 @@ from rpcbackends.service.frames import (
 from rpcbackends.service.payload import Assembly, FrameError, Payload
 from rpcbackends.service.schema import schema_to_proto
 from rpcbackends.service.serializer import Packed, encode
-from rpcbackends.service.serving.gate import Gate, ask, read_header
+from rpcbackends.service.serving.admission import Gate, Limits, ask, read_header
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, Reply
-from rpcbackends.service.serving.limits import Limits
-from rpcbackends.service.serving.request import Request
+from rpcbackends.service.serving.request import (
+    Request,
+    Work,
+    is_quick_to_read,
+    read_work,
+)
 from rpcbackends.service.serving.scheduler import Scheduler
-from rpcbackends.service.serving.work import Work, is_quick_to_read, read_work
 from rpcbackends.service.stats import StatsBook, Usage
 
 logger = logging.getLogger(__name__)

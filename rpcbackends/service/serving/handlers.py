@@ -17,10 +17,8 @@ from rpcbackends.service.schema import Mismatch, Schema, check_gradients
 from rpcbackends.service.serializer import Packed, pack
 from rpcbackends.service.serving.batching import Batcher, join_gradients
 from rpcbackends.service.serving.padding import Padding
-from rpcbackends.service.serving.receipts import Receipt, unrepeatable
-from rpcbackends.service.serving.request import running_requests
-from rpcbackends.service.serving.work import Work
-from rpcbackends.service.sketches import Sketch
+from rpcbackends.service.serving.receipts import Receipt, Sketch, unrepeatable
+from rpcbackends.service.serving.request import Work, running_requests
 from rpcbackends.service.structure import tensor_of
 
 

@@ -12,8 +12,7 @@ from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.schema import Mismatch, check_outputs
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.handlers import Handler
-from rpcbackends.service.serving.request import Request, running_requests
-from rpcbackends.service.serving.work import Work
+from rpcbackends.service.serving.request import Request, Work, running_requests
 
 logger = logging.getLogger(__name__)
 

@@ -1,9 +1,77 @@
 """What lets a handler that never saw a Forward check that it would run the same."""
 
+import hashlib
+import math
+from collections.abc import Sequence
+
 import msgspec
+import numpy
+import torch
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.sketches import Sketch
+from rpcbackends.service.numerics import computable, has_arithmetic
+
+_MAX_TENSORS, _MAX_ELEMENTS = 8, 4096
+# NumPy has frozen this generator's stream, so every process gets the same.
+_DIRECTIONS = numpy.random.RandomState(0).standard_normal((4, _MAX_ELEMENTS))
+
+
+class Sketch(msgspec.Struct, array_like=True, frozen=True):
+    form: bytes
+    # For some of the tensors: the norm of a sample, and its projections.
+    rows: list[tuple[float, float, float, float, float]]
+
+    @classmethod
+    def of(cls, tensors: Sequence[torch.Tensor]) -> "Sketch":
+        return cls(_form(tensors), [_row(tensor) for tensor in _chosen(tensors)])
+
+    def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Allow for rounding, as a batch or another machine adds in another order."""
+        chosen = _chosen(tensors)
+        if self.form != _form(tensors) or len(self.rows) != len(chosen):
+            return False
+        for before, tensor in zip(self.rows, chosen, strict=True):
+            now = _row(tensor)
+            slack = now[0] * _tolerance(tensor.dtype)
+            if not all(abs(a - b) <= slack for a, b in zip(before, now, strict=True)):
+                return False
+        return True
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Any other is refused later, when it is to be sent."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def _form(tensors: Sequence[torch.Tensor]) -> bytes:
+    listed = repr(
+        [(tensor.dtype, *tensor.shape) for tensor in filter(_is_dense, tensors)]
+    )
+    return hashlib.sha256(listed.encode()).digest()[:8]
+
+
+def _chosen(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    found = [
+        t for t in filter(_is_dense, tensors) if has_arithmetic(t.dtype) and t.numel()
+    ]
+    return found[:: math.ceil(len(found) / _MAX_TENSORS) or 1]
+
+
+def _row(tensor: torch.Tensor) -> tuple[float, float, float, float, float]:
+    # An odd step, so that the sample does not keep to a few columns.
+    step = math.ceil(tensor.numel() / _MAX_ELEMENTS) | 1
+    sample = computable(tensor.detach().reshape(-1)[::step]).to("cpu", copy=True)
+    if sample.is_complex():
+        sample = sample.real + math.pi * sample.imag
+    values = sample.double().nan_to_num(0, 0, 0).clamp(-1e150, 1e150).numpy()
+    # Not as a matrix product, which would wake the threads of NumPy's BLAS.
+    a, b, c, d = (_DIRECTIONS[:, : len(values)] * values).sum(1).tolist()
+    return math.sqrt((values * values).sum()), a, b, c, d
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    epsilon = torch.finfo(dtype).eps
+    return epsilon * (4 if epsilon > 1e-4 else 1000)
 
 
 class Receipt(msgspec.Struct, array_like=True, frozen=True):

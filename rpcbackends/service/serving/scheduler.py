@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Hashable
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
+from rpcbackends.service.serving.admission import Limits
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, run_jobs
-from rpcbackends.service.serving.limits import Limits
-from rpcbackends.service.serving.work import Work
+from rpcbackends.service.serving.request import Work
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,12 @@ import atexit
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
 import grpc
+import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from torch import nn
 
@@ -18,16 +19,13 @@ from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.observe.report import report_failure
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.identity import Endpoint, Identity
+from rpcbackends.service.identity import Endpoint, Identity, Tls, server_credentials
+from rpcbackends.service.serving.admission import Gate, Limits
 from rpcbackends.service.serving.calls import InputPriority, Servicer
-from rpcbackends.service.serving.gate import Gate
 from rpcbackends.service.serving.handlers import Handler
-from rpcbackends.service.serving.limits import Limits
-from rpcbackends.service.serving.loop import shared_loop
 from rpcbackends.service.serving.modules.handler import ModuleHandler
 from rpcbackends.service.serving.request import Request
 from rpcbackends.service.stats import Stats
-from rpcbackends.service.tls import Tls, server_credentials
 
 Servable = Handler | nn.Module | Callable[..., Any]
 
@@ -256,3 +254,38 @@ class TensorServer:
             call.interrupt(ServiceError(ReturnCode.NOT_SERVING, "the server stopped"))
         await self._server.stop(_FAREWELL_SECONDS)
         del self._server
+
+
+_lock = threading.Lock()
+_running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+_users = 0
+
+
+@contextlib.contextmanager
+def shared_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """Keep the loop running. Its thread ends when the last user leaves."""
+    global _running, _users
+    with _lock:
+        if _running is None:
+            loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+            name = "rpcbackends-service-loop"
+            thread = threading.Thread(target=_run, args=[loop], name=name, daemon=True)
+            thread.start()
+            _running = loop, thread
+        loop, thread = _running
+        _users += 1
+    try:
+        yield loop
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _running = None
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join()
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    # Leaving the runner cancels the tasks that remain, and closes the loop.
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()

@@ -15,15 +15,18 @@ from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.batching import Share
 from rpcbackends.service.serving.handlers import pack_output
-from rpcbackends.service.serving.modules.buffers import ModuleState
-from rpcbackends.service.serving.modules.randomness import drawing_from, generator_of
+from rpcbackends.service.serving.modules.state import (
+    ModuleState,
+    drawing_from,
+    generator_of,
+)
 from rpcbackends.service.serving.modules.weights import (
     Custody,
     rewound,
     storage_of,
     weights_of,
 )
-from rpcbackends.service.serving.work import Work
+from rpcbackends.service.serving.request import Work
 
 # Roughly what the objects around a Forward, and around each saved tensor, take.
 _RECORD_BYTES, _NODE_BYTES = 16 << 10, 2 << 10

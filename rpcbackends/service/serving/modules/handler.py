@@ -17,24 +17,28 @@ from rpcbackends.service.schema import Schema
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.batching import Share, Unbatchable
 from rpcbackends.service.serving.handlers import Handler, Run, pack_gradients
-from rpcbackends.service.serving.modules import randomness
-from rpcbackends.service.serving.modules.buffers import ModuleState
-from rpcbackends.service.serving.modules.checksums import checksum
 from rpcbackends.service.serving.modules.forwards import Forward, call, device_of
-from rpcbackends.service.serving.modules.keeping import (
+from rpcbackends.service.serving.modules.kept_forwards import (
     DEFAULT_MAX_KEPT_BYTES,
     KeptForwards,
 )
 from rpcbackends.service.serving.modules.learning import Learner, added
+from rpcbackends.service.serving.modules.state import (
+    ModuleState,
+    drawing_from,
+    draws_numbers,
+    generator_of,
+    seeded_state,
+)
 from rpcbackends.service.serving.modules.weights import (
     OwnerLock,
+    checksum,
     custody_of,
     weights_of,
 )
 from rpcbackends.service.serving.padding import Padding
-from rpcbackends.service.serving.receipts import Receipt, unrepeatable
-from rpcbackends.service.serving.work import Work
-from rpcbackends.service.sketches import Sketch
+from rpcbackends.service.serving.receipts import Receipt, Sketch, unrepeatable
+from rpcbackends.service.serving.request import Work
 
 
 class ModuleHandler(Handler):
@@ -89,7 +93,7 @@ class ModuleHandler(Handler):
         self.lock = OwnerLock(self._custody, self._learner.parameters)
         self._kept = KeptForwards(max_kept_bytes)
         self._stochastic = stochastic
-        self._random_layers = list(filter(randomness.draws_numbers, module.modules()))
+        self._random_layers = list(filter(draws_numbers, module.modules()))
 
     @property
     def has_backward(self) -> bool:
@@ -168,7 +172,7 @@ class ModuleHandler(Handler):
         return secrets.randbits(56) if is_stochastic else None
 
     def _generator(self) -> torch.Generator:
-        return randomness.generator_of(device_of(self.module))
+        return generator_of(device_of(self.module))
 
     def _run(
         self, works: Sequence[Work], state: ModuleState, seed: int | None
@@ -182,8 +186,8 @@ class ModuleHandler(Handler):
                 # It runs only under no_grad, as with `x.numpy()`. A Backward says so.
                 state.restore()
         generator = self._generator()
-        random_state = randomness.seeded_state(seed, generator)
-        with torch.no_grad(), randomness.drawing_from(random_state, generator):
+        random_state = seeded_state(seed, generator)
+        with torch.no_grad(), drawing_from(random_state, generator):
             return call(self.module, self._batcher.join(works)), None
 
     def _record(
@@ -195,7 +199,7 @@ class ModuleHandler(Handler):
             state,
             self._batcher.join(works),
             works[0].wanted,
-            randomness.seeded_state(seed, self._generator()),
+            seeded_state(seed, self._generator()),
             is_batch=len(works) > 1,
         )
         assert forward.graph is not None

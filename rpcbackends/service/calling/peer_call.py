@@ -8,13 +8,11 @@ from typing import Any
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import numerics
-from rpcbackends.service.calling.attempt import Attempt
 from rpcbackends.service.calling.caller import PeerFault
-from rpcbackends.service.calling.peer import HandlerInfo, Peer
+from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint
-from rpcbackends.service.manifest import Modality
 from rpcbackends.service.numerics import Gradients, all_finite
 from rpcbackends.service.payload import Payload
 from rpcbackends.service.schema import (
@@ -28,6 +26,7 @@ from rpcbackends.service.schema import (
 )
 from rpcbackends.service.serializer import (
     COMPRESSIONS,
+    Modality,
     Packed,
     decode,
     encode,

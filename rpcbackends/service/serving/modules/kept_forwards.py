@@ -7,7 +7,7 @@ from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service.serving.batching import Share
 from rpcbackends.service.serving.modules.forwards import Forward
 from rpcbackends.service.serving.modules.weights import Version
-from rpcbackends.service.serving.work import Work
+from rpcbackends.service.serving.request import Work
 
 DEFAULT_MAX_KEPT_BYTES = 1 << 30
 # Earlier values of the trained weights that do not count against the limit.
