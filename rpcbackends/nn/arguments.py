@@ -1,8 +1,8 @@
 """Brings back what a remote module changed in its arguments, such as a KV cache.
 
-The caller lists the parts of its arguments, and the list travels with them, so both
-sides know each part by its place. The callee returns the new contents of those that
-changed, and says which of the objects in its reply stand for the caller's own.
+The caller lists the changeable parts of its arguments, and the list travels with them,
+so both sides know each part by its index. The callee returns the new contents of those
+that changed, and says which objects in its reply stand for the caller's own.
 """
 
 import random
@@ -16,74 +16,78 @@ from rpcbackends._wire.fingerprints import digest
 from rpcbackends._wire.pickling import MessagePickler
 from rpcbackends.nn.parts import (
     Contents,
-    Sort,
+    Mutability,
     contents_of,
     fill,
     find_parts,
-    sort_of,
+    mutability_of,
     substitute,
 )
 
-# The result; by place, the new state of each changed part; and the parts in those two.
+# The result; by index, the new state of each changed part; and the parts in those two.
 Reply = tuple[Any, dict[int, Any], dict[int, Any]]
 
 
-def _snapshot(part: Any, sort: Sort) -> Any:
-    if sort is Sort.TENSOR:
+def _snapshot(part: Any, mutability: Mutability) -> Any:
+    if mutability is Mutability.TENSOR:
         return None if part.is_inference() else version_of(part)
-    return contents_of(part) if sort is Sort.OPEN else None
+    return contents_of(part) if mutability is Mutability.BY_FIELDS else None
 
 
-def _has_changed(part: Any, sort: Sort, snapshot: Any) -> bool:
-    now = _snapshot(part, sort)
-    return not now.is_same(snapshot) if sort is Sort.OPEN else now != snapshot
+def _has_changed(part: Any, mutability: Mutability, snapshot: Any) -> bool:
+    now = _snapshot(part, mutability)
+    return (
+        not now.is_same(snapshot)
+        if mutability is Mutability.BY_FIELDS
+        else now != snapshot
+    )
 
 
-class Watch:
-    """The callee's side. Make it before the module runs."""
+class ChangeDetector:
+    """On the callee, finds what the module changed. Make it before that runs."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts
-        self._before = [(sort_of(part), self._look(part)) for part in parts]
+        self._before = [(mutability_of(part), self._observe(part)) for part in parts]
 
     @staticmethod
-    def _look(part: Any) -> Any:
-        sort = sort_of(part)
-        if sort is Sort.SEALED:
+    def _observe(part: Any) -> Any:
+        mutability = mutability_of(part)
+        if mutability is Mutability.OPAQUE:
             return digest(part, MessagePickler.dispatch_table).value
-        snapshot = _snapshot(part, sort)
-        return (snapshot, part.grad_fn) if sort is Sort.TENSOR else snapshot
+        snapshot = _snapshot(part, mutability)
+        return (snapshot, part.grad_fn) if mutability is Mutability.TENSOR else snapshot
 
     def reply(self, result: Any) -> Reply:
         changes: dict[int, Any] = {}
-        for place, (sort, before) in enumerate(self._before):
-            part = self._parts[place]
-            now = self._look(part)
-            if sort is Sort.OPEN:
+        for index, (mutability, before) in enumerate(self._before):
+            part = self._parts[index]
+            now = self._observe(part)
+            if mutability is Mutability.BY_FIELDS:
                 if not now.is_same(before):
-                    changes[place] = tuple(now)
-            elif sort is Sort.SEALED:
+                    changes[index] = tuple(now)
+            elif mutability is Mutability.OPAQUE:
                 if now != before:
-                    changes[place] = part
+                    changes[index] = part
             elif now[0] != before[0]:
-                changes[place] = part, now[1] is not before[1]
-        places = {id(part): place for place, part in enumerate(self._parts)}
-        reached = find_parts([result, *changes.values()], places)
-        return result, changes, {places[id(p)]: p for p in reached if id(p) in places}
+                changes[index] = part, now[1] is not before[1]
+        indices = {id(part): index for index, part in enumerate(self._parts)}
+        reached = find_parts([result, *changes.values()], indices)
+        return result, changes, {indices[id(p)]: p for p in reached if id(p) in indices}
 
 
 class Arguments:
-    """The caller's side. Make it at the call."""
+    """On the caller, a call's arguments as they were when it was made."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.parts = find_parts([*args, *kwargs.values()])
-        self._before = [_snapshot(part, sort_of(part)) for part in self.parts]
+        self._before = [_snapshot(part, mutability_of(part)) for part in self.parts]
 
-    def check_unchanged(self, places: Any = None) -> None:
-        for place in range(len(self.parts)) if places is None else places:
-            part = self.parts[place]
-            if _has_changed(part, sort_of(part), self._before[place]):
+    def check_unchanged(self, indices: Any = None) -> None:
+        for index in range(len(self.parts)) if indices is None else indices:
+            part = self.parts[index]
+            if _has_changed(part, mutability_of(part), self._before[index]):
                 raise RuntimeError(
                     f"A {type(part).__name__} among the arguments of a remote module "
                     "was changed here while the call still needed it. Wait for that "
@@ -92,7 +96,7 @@ class Arguments:
 
     def describe(self, changes: dict[int, Any]) -> str:
         return ", ".join(
-            sorted({type(self.parts[place]).__name__ for place in changes})
+            sorted({type(self.parts[index]).__name__ for index in changes})
         )
 
     def write_back(self, reply: Reply) -> Any:
@@ -101,22 +105,22 @@ class Arguments:
         if not (changes or known):
             return result
         self.check_unchanged(changes)
-        opened = {
-            place: change
-            for place, change in changes.items()
-            if sort_of(self.parts[place]) is Sort.OPEN
+        by_fields = {
+            index: change
+            for index, change in changes.items()
+            if mutability_of(self.parts[index]) is Mutability.BY_FIELDS
         }
-        for place in changes.keys() - opened.keys():
-            _overwrite(self.parts[place], changes[place])
+        for index in changes.keys() - by_fields.keys():
+            _overwrite(self.parts[index], changes[index])
         originals = {
-            id(copy): self.parts[place]
-            for place, copy in known.items()
-            # The callee may have hooks on the way of this one's gradient.
-            if place in changes or getattr(copy, "grad_fn", None) is None
+            id(copy): self.parts[index]
+            for index, copy in known.items()
+            # An unchanged copy with a graph stays, as the callee may have hooked it.
+            if index in changes or getattr(copy, "grad_fn", None) is None
         }
-        result, opened = substitute((result, opened), originals)
-        for place, contents in opened.items():
-            fill(self.parts[place], Contents(*contents))
+        result, by_fields = substitute((result, by_fields), originals)
+        for index, contents in by_fields.items():
+            fill(self.parts[index], Contents(*contents))
         return result
 
 
@@ -142,7 +146,7 @@ def _overwrite(original: Any, changed: Any) -> None:
         return
     raise RuntimeError(
         f"A remote module changed a {type(original).__name__} among its arguments in "
-        "place, in a way that cannot be repeated on the caller's own. Have the module "
+        "index, in a way that cannot be repeated on the caller's own. Have the module "
         "return the new value"
     )
 
@@ -152,7 +156,9 @@ def _overwrite_tensor(
 ) -> bool:
     is_dense = original.layout is torch.strided and not original.is_nested
     is_reshaped = changed.shape != original.shape
-    if is_reshaped and not (is_dense and _long_sizes(changed) == _long_sizes(original)):
+    if is_reshaped and not (
+        is_dense and _sizes_other_than_one(changed) == _sizes_other_than_one(original)
+    ):
         return False
     with torch.set_grad_enabled(is_recorded):
         if is_reshaped:
@@ -166,5 +172,5 @@ def _overwrite_tensor(
     return True
 
 
-def _long_sizes(tensor: torch.Tensor) -> list[int]:
+def _sizes_other_than_one(tensor: torch.Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]

@@ -22,9 +22,14 @@ def _to(target: Any) -> Any:
 
 
 class Handle(torch.nn.Module):
-    """Stands for a module on one worker, or for its shares on several."""
+    """The base of `RemoteModule` and `RemoteStage`: a module with no tensors here.
 
-    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    The methods of `nn.Module` that work on tensors either reach the workers or raise.
+    """
+
+    def _on_all_workers(
+        self, function: Callable[..., Any], *arguments: Any
+    ) -> list[Any]:
         """Run `function(rref, *arguments)` for each share, outside any context."""
         raise NotImplementedError
 
@@ -38,7 +43,7 @@ class Handle(torch.nn.Module):
         raise NotImplementedError
 
     def _pass_on(self, method: str, /, *args: Any, **kwargs: Any) -> Self:
-        self._everywhere(hosting.call_method, method, args, kwargs)
+        self._on_all_workers(hosting.call_method, method, args, kwargs)
         return self
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[Any]]:
@@ -54,7 +59,7 @@ class Handle(torch.nn.Module):
         )
 
     def _list_parameters(self, *args: Any, **kwargs: Any) -> list[Any]:
-        shares = self._everywhere(hosting.named_parameters, args, kwargs)
+        shares = self._on_all_workers(hosting.named_parameters, args, kwargs)
         return [entry for share in shares for entry in share]
 
     def train(self, mode: bool = True) -> Self:
@@ -97,11 +102,11 @@ class Handle(torch.nn.Module):
         """A parent's casts reach the module. Its moves do not: it has its own place."""
         after = {kind: fn(torch.empty(0, dtype=kind)).dtype for kind in _CAST_TYPES}
         if casts := {old: new for old, new in after.items() if old != new}:
-            self._everywhere(hosting.cast, casts, recurse)
+            self._on_all_workers(hosting.cast, casts, recurse)
         return self
 
     def _hide_tensors(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        if _torch.is_inspected_by_compiler():  # which asks in older versions
+        if _torch.is_inspected_by_compiler():  # Older compilers list the parameters.
             return iter(())
         self._refuse_tensors()
 
@@ -111,7 +116,7 @@ class Handle(torch.nn.Module):
             "remote_parameters(), named_parameters(), state_dict() or to()"
         )
 
-    # Inherited, these would succeed and do nothing. A parent module's do skip this one.
+    # The inherited methods would do nothing. Called on a parent, they skip this module.
     parameters = buffers = named_buffers = _hide_tensors
     xpu = ipu = share_memory = to_empty = _refuse_tensors
 

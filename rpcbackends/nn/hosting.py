@@ -1,4 +1,4 @@
-"""What runs on the worker that holds a module."""
+"""What runs on the worker that holds a module, and the order of its builds."""
 
 import contextlib
 import copy
@@ -14,11 +14,17 @@ from rpcbackends._runtime.modes import Modes
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends.autograd.scope import current_context
 from rpcbackends.nn import sharding
-from rpcbackends.nn.arguments import Reply, Watch
+from rpcbackends.nn.arguments import ChangeDetector, Reply
 from rpcbackends.nn.parts import substitute
 
 
 class _Builds(threading.local):
+    """The latest unfinished build that this thread asked each worker for.
+
+    The next build on that worker waits for it there. A constructor cannot wait instead:
+    modules that are built with collectives need all of their builds to be running.
+    """
+
     def __init__(self) -> None:
         self._running: dict[str, rpc.RRef[Any]] = {}
 
@@ -39,8 +45,8 @@ class _Builds(threading.local):
         build._creation_future().add_own_callback(forget)
 
     @contextlib.contextmanager
-    def afresh(self) -> Iterator[None]:
-        """For a build's own thread, which may be the one that asked for it."""
+    def apart(self) -> Iterator[None]:
+        """Hide this thread's builds, lest a nested one wait for its parent."""
         outer, self._running = self._running, {}
         try:
             yield
@@ -68,7 +74,7 @@ def build(
     if after is not None:
         with contextlib.suppress(Exception):  # its own RemoteModule raises that
             after.local_value()
-    with builds.afresh():
+    with builds.apart():
         module = make if is_instance(make, args, kwargs) else make(*args, **kwargs)
     if not isinstance(module, torch.nn.Module):
         raise ValueError(
@@ -102,7 +108,7 @@ def forward(
     if in_stage and (context := current_context()) is not None:
         context.graph.has_collectives = True
     args, kwargs, parts = request
-    watch = Watch(parts)
+    detector = ChangeDetector(parts)
     caller = Modes(*modes)
 
     def run() -> Any:
@@ -112,7 +118,7 @@ def forward(
         result = module(*args, **kwargs)
         return sharding.gathered(result) if in_stage else result
 
-    reply = watch.reply(caller.run(run))
+    reply = detector.reply(caller.run(run))
     return moved(reply, "cpu") if to_host and device != "cpu" else reply
 
 
@@ -123,7 +129,7 @@ def is_sharded(rref: Module) -> bool:
 def named_parameters(
     rref: Module, args: Any, kwargs: Any
 ) -> list[tuple[str, rpc.RRef[Any], int]]:
-    """The number tells a parameter that several of this worker's modules share."""
+    """Return names, RRefs and ids. The ids show parameters that modules share."""
     module = rref.local_value()
     sharding.reshard(module)
     found = module.named_parameters(*args, **kwargs)

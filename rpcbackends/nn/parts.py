@@ -14,7 +14,7 @@ import torch
 from rpcbackends._wire.names import Reference
 from rpcbackends._wire.pickling import MessagePickler
 
-_FIXED = (
+_IMMUTABLE = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum),
     *(type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
     *(torch.dtype, torch.device, torch.Size, Reference, logging.Logger),
@@ -23,16 +23,18 @@ _CONTAINERS = dict, list, set, collections.deque
 _WHOLE_STATE = object.__getstate__, torch.nn.Module.__getstate__
 
 
-class Sort(enum.Enum):
-    FIXED = enum.auto()
+class Mutability(enum.Enum):
+    """How a change to a value is noticed, and how it is repeated on another."""
+
+    IMMUTABLE = enum.auto()
     TUPLE = enum.auto()  # cannot change, but may hold what can
     TENSOR = enum.auto()
-    OPEN = enum.auto()  # is no more than its items and attributes
-    SEALED = enum.auto()  # pickles itself, so its insides may differ on the callee
+    BY_FIELDS = enum.auto()  # is no more than its items and attributes
+    OPAQUE = enum.auto()  # pickles itself, so its insides may differ on the callee
 
 
 class Contents(NamedTuple):
-    """What an open part holds. A dict's items are its keys and values in turn."""
+    """What a `BY_FIELDS` part holds. A dict's items alternate keys and values."""
 
     items: list[Any]
     attributes: dict[str, Any]
@@ -49,22 +51,22 @@ class Contents(NamedTuple):
         return [*self.items, *self.attributes.values()]
 
 
-def sort_of(value: Any) -> Sort:
+def mutability_of(value: Any) -> Mutability:
     kind: Any = type(value)
-    return _sort_of_class(kind)
+    return _mutability_of_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)
-def _sort_of_class(kind: Any) -> Sort:
+def _mutability_of_class(kind: Any) -> Mutability:
     if issubclass(kind, torch.Tensor):
-        return Sort.TENSOR
+        return Mutability.TENSOR
     # Of a handle to a remote module, the callee can change only the module itself.
-    if issubclass(kind, _FIXED) or hasattr(kind, "remote_parameters"):
-        return Sort.FIXED
+    if issubclass(kind, _IMMUTABLE) or hasattr(kind, "remote_parameters"):
+        return Mutability.IMMUTABLE
     if issubclass(kind, tuple | frozenset):
-        return Sort.TUPLE
-    is_open = issubclass(kind, _CONTAINERS) or _pickles_its_attributes(kind)
-    return Sort.OPEN if is_open else Sort.SEALED
+        return Mutability.TUPLE
+    has_fields = issubclass(kind, _CONTAINERS) or _pickles_its_attributes(kind)
+    return Mutability.BY_FIELDS if has_fields else Mutability.OPAQUE
 
 
 @functools.lru_cache(maxsize=1024)
@@ -98,7 +100,7 @@ def contents_of(part: Any) -> Contents:
 
 
 def fill(part: Any, contents: Contents) -> None:
-    """Make an open part hold these contents, and no others."""
+    """Make a `BY_FIELDS` part hold these contents, and no others."""
     items, attributes = contents
     if isinstance(part, dict):
         keys = items[::2]
@@ -126,15 +128,15 @@ def find_parts(values: Iterable[Any], stop_at: Container[int] = ()) -> list[Any]
     found, seen, waiting = [], set(), list(values)
     while waiting:
         value = waiting.pop()
-        sort = sort_of(value)
-        if sort is Sort.FIXED or id(value) in seen:
+        mutability = mutability_of(value)
+        if mutability is Mutability.IMMUTABLE or id(value) in seen:
             continue
         seen.add(id(value))
-        if sort is Sort.TUPLE:
+        if mutability is Mutability.TUPLE:
             waiting += value
             continue
         found.append(value)
-        if sort is Sort.OPEN and id(value) not in stop_at:
+        if mutability is Mutability.BY_FIELDS and id(value) not in stop_at:
             waiting += contents_of(value).members()
     return found
 
@@ -157,7 +159,7 @@ def substitute(value: Any, replacements: dict[int, Any]) -> Any:
 
     parts = find_parts([value], replacements)  # kept, so that no id is used again
     for part in parts:
-        if sort_of(part) is Sort.OPEN and id(part) not in replacements:
+        if mutability_of(part) is Mutability.BY_FIELDS and id(part) not in replacements:
             old = contents_of(part)
             attributes = {name: replace(held) for name, held in old.attributes.items()}
             new = Contents(list(map(replace, old.items)), attributes)

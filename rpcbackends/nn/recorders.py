@@ -15,7 +15,7 @@ def _recorders(module: torch.nn.Module) -> Mapping[str, Any]:
 
 
 def refuse_recording(model: torch.nn.Module, name: str) -> None:
-    """Call it while the submodule `name` is still here."""
+    """Hook the model that records `name`. Call it before that submodule is moved."""
     moved = model.get_submodule(name)
     holder, path = moved, name
     while path and not _recorders(holder):

@@ -17,7 +17,7 @@ from rpcbackends._torch import never_compiled
 from rpcbackends.autograd.scope import Within
 from rpcbackends.nn import hosting
 from rpcbackends.nn.arguments import Arguments, Reply
-from rpcbackends.nn.collective_order import turns
+from rpcbackends.nn.collective_order import collective_order
 from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.hosting import builds
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
@@ -74,10 +74,10 @@ class RemoteModule(Handle):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         refuse_tracing()
         arguments = Arguments(args, kwargs)
-        if not self._takes_turns():
+        if not self._needs_order():
             return self._forward(arguments)
-        work = functools.partial(self._forward_in_turn, arguments)
-        return turns.run(frozenset({self._owner}), True, work)
+        work = functools.partial(self._forward_in_order, arguments)
+        return collective_order.run(frozenset({self._owner}), True, work)
 
     @never_compiled
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
@@ -89,13 +89,13 @@ class RemoteModule(Handle):
         arguments = Arguments(args, kwargs)
         future: Future[Any] = Future()
         try:
-            takes_turns = self._takes_turns()
+            needs_order = self._needs_order()
         except Exception as error:  # of the build, or of its worker
             future.set_exception(error)
             return future
-        if takes_turns:
-            work = functools.partial(self._forward_in_turn, arguments)
-            return turns.start(frozenset({self._owner}), True, work)
+        if needs_order:
+            work = functools.partial(self._forward_in_order, arguments)
+            return collective_order.start(frozenset({self._owner}), True, work)
         reply = self._start(hosting.forward, *self._request(arguments))
 
         def finish(done: Any) -> None:
@@ -118,7 +118,7 @@ class RemoteModule(Handle):
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
         """Copy the module on its worker. `copy.copy` gives another handle to it."""
         key = RemoteModule, self._owner
-        ((rref, memo[key]),) = self._everywhere(hosting.deep_copy, memo.get(key))
+        ((rref, memo[key]),) = self._on_all_workers(hosting.deep_copy, memo.get(key))
         copied = memo[id(self)] = type(self).__new__(type(self))
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         copied.module_rref = rref
@@ -128,9 +128,9 @@ class RemoteModule(Handle):
     def _owner(self) -> int:
         return self.module_rref._handle.owner.incarnation
 
-    def _takes_turns(self) -> bool:
+    def _needs_order(self) -> bool:
         if self._is_sharded is None:
-            (self._is_sharded,) = self._everywhere(hosting.is_sharded)
+            (self._is_sharded,) = self._on_all_workers(hosting.is_sharded)
         return self._is_sharded
 
     def _request(self, arguments: Arguments) -> tuple[Any, ...]:
@@ -141,28 +141,32 @@ class RemoteModule(Handle):
         reply = self._ask(hosting.forward, *self._request(arguments))
         return self._finish(arguments, reply)
 
-    def _forward_in_turn(self, arguments: Arguments) -> Any:
+    def _forward_in_order(self, arguments: Arguments) -> Any:
         arguments.check_unchanged()
         return self._forward(arguments)
 
     def _finish(self, arguments: Arguments, reply: Reply) -> Any:
         return arguments.write_back(reply)
 
-    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def _on_all_workers(
+        self, function: Callable[..., Any], *arguments: Any
+    ) -> list[Any]:
         with Within(None):
             return [self._ask(function, *arguments)]
 
     def _fetch_state(self) -> dict[str, Any]:
-        return self._everywhere(hosting.state_dict)[0]
+        return self._on_all_workers(hosting.state_dict)[0]
 
     def _load_state(self, state: dict[str, Any], assign: bool) -> Any:
-        return self._everywhere(hosting.load_state_dict, state, assign, self.device)[0]
+        return self._on_all_workers(
+            hosting.load_state_dict, state, assign, self.device
+        )[0]
 
     def _move(self, device: torch.device) -> None:
-        self._everywhere(hosting.move, str(device))
+        self._on_all_workers(hosting.move, str(device))
         self.device = str(device)
 
-    # Not by name: a worker that has since taken it does not have the module.
+    # These call the RRef's owner, as a later worker of the same name lacks the module.
 
     def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
         rref = self.module_rref

@@ -12,8 +12,8 @@ from rpcbackends._wire.fingerprints import digest
 from rpcbackends.autograd.replicas import copies
 
 
-class Seat(NamedTuple):
-    """A member's place in a stage."""
+class MemberLayout(NamedTuple):
+    """What one worker of a stage reports about its share of the module."""
 
     part: int  # of each batch
     parts: int
@@ -28,7 +28,7 @@ def is_sharded(module: torch.nn.Module) -> bool:
 
 
 def reshard(module: torch.nn.Module) -> None:
-    """After a forward, FSDP's root shows gathered parameters, which never train."""
+    """Put FSDP's shards back: a forward leaves gathered copies, which never train."""
     if fsdp_module := _torch.loaded("torch.distributed.fsdp:FSDPModule"):
         for part in module.modules():
             if isinstance(part, fsdp_module):
@@ -57,7 +57,7 @@ def distribute(module: torch.nn.Module, state: dict[str, Any]) -> None:
             )
 
 
-def take_seat(rref: rpc.RRef[torch.nn.Module]) -> tuple[Any, ...]:
+def describe_member(rref: rpc.RRef[torch.nn.Module]) -> tuple[Any, ...]:
     module = rref.local_value()
     reshard(module)
     ranks, whole = set(), {}
@@ -70,11 +70,11 @@ def take_seat(rref: rpc.RRef[torch.nn.Module]) -> tuple[Any, ...]:
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else -1
     peers = _data_parallel_ranks(module)
     part, parts = (peers.index(rank), len(peers)) if peers else (0, 1)
-    return tuple(Seat(part, parts, sorted(ranks | set(peers)), rank, whole))
+    return tuple(MemberLayout(part, parts, sorted(ranks | set(peers)), rank, whole))
 
 
 def mark_copies(rref: rpc.RRef[torch.nn.Module], first_rank: int) -> None:
-    """Of the members that hold a parameter whole between them, the first's count."""
+    """Mark what the first member holds too, so that a norm counts it once."""
     parameter: Any
     for parameter in rref.local_value().parameters():
         if is_dtensor(parameter):
@@ -87,19 +87,23 @@ def mark_copies(rref: rpc.RRef[torch.nn.Module], first_rank: int) -> None:
 
 def _data_parallel_ranks(module: torch.nn.Module) -> list[int]:
     """Return the ranks over which the module averages its gradients, if any."""
-    teams: dict[torch.Tensor, list[int]] = {}
+    groups_by_parameter: dict[torch.Tensor, list[int]] = {}
     for group in _torch.fsdp_groups(module.modules()):
         ranks = _torch.fsdp_mesh(group).mesh.flatten().tolist()
-        teams |= dict.fromkeys(_torch.sharded_parameters(group), ranks)
+        groups_by_parameter |= dict.fromkeys(_torch.sharded_parameters(group), ranks)
     for part in module.modules():
         if isinstance(part, DistributedDataParallel):
             ranks = torch.distributed.get_process_group_ranks(part.process_group)
-            teams |= dict.fromkeys(part.parameters(), ranks)
-    team = next(iter(teams.values()), [])
+            groups_by_parameter |= dict.fromkeys(part.parameters(), ranks)
+    averaged_over = next(iter(groups_by_parameter.values()), [])
     for name, parameter in module.named_parameters():
-        if parameter.requires_grad and teams.get(parameter, []) != team:
+        if (
+            parameter.requires_grad
+            and groups_by_parameter.get(parameter, []) != averaged_over
+        ):
             raise ValueError(
-                f"The gradient of {name} is not averaged over ranks {team}, as those "
-                "of other parameters are. Apply fully_shard to the whole module too"
+                f"The gradient of {name} is not averaged over ranks {averaged_over}, "
+                "as those of other parameters are. Apply fully_shard to the whole "
+                "module too"
             )
-    return team
+    return averaged_over

@@ -15,7 +15,7 @@ from rpcbackends.autograd.scope import Within
 from rpcbackends.errors import RpcTimeoutError
 from rpcbackends.nn import batches, hosting, sharding
 from rpcbackends.nn.arguments import Arguments
-from rpcbackends.nn.collective_order import turns
+from rpcbackends.nn.collective_order import collective_order
 from rpcbackends.nn.handle import Handle, refuse_tracing
 from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
 from rpcbackends.rpc.workers import find_peer
@@ -59,26 +59,26 @@ class RemoteStage(Handle):
                 RemoteModule(where, module_cls, args, kwargs)
                 for where in remote_devices
             )
-            return self._together(sharding.take_seat, lambda _: ())
+            return self._call_members(sharding.describe_member, lambda _: ())
 
-        seats = [sharding.Seat(*seat) for seat in self._in_turn(build)]
-        _check_seats(seats)
-        self._parts = [seat.part for seat in seats]
-        self._first_rank = seats[0].rank
-        self._everywhere(sharding.mark_copies, self._first_rank)
+        layouts = [sharding.MemberLayout(*layout) for layout in self._in_order(build)]
+        _check_layouts(layouts)
+        self._parts = [layout.part for layout in layouts]
+        self._first_rank = layouts[0].rank
+        self._on_all_workers(sharding.mark_copies, self._first_rank)
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         refuse_tracing()
         work = functools.partial(self._forward, Arguments(args, kwargs))
-        return turns.run(self._workers, True, work)
+        return collective_order.run(self._workers, True, work)
 
     @never_compiled
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         """Queue `forward`. Leave the arguments unchanged until its future ends."""
         refuse_tracing()
         work = functools.partial(self._forward, Arguments(args, kwargs))
-        return turns.start(self._workers, True, work)
+        return collective_order.start(self._workers, True, work)
 
     def extra_repr(self) -> str:
         return f"on={[member.on for member in self._members]}"
@@ -102,7 +102,7 @@ class RemoteStage(Handle):
             share = sent[index].args, sent[index].kwargs, sent[index].parts
             return self._members[index].device, captured, share, True, True
 
-        replies = self._together(hosting.forward, request)
+        replies = self._call_members(hosting.forward, request)
         for share, (_, changes, _) in zip(sent, replies, strict=True):
             if changes:
                 raise RuntimeError(
@@ -113,40 +113,42 @@ class RemoteStage(Handle):
         results = [result for result, _, _ in replies]
         return batches.join(results, self._parts, sizes, self.batch_dim)
 
-    def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        return self._in_turn(lambda: self._together(function, lambda _: arguments))
+    def _on_all_workers(
+        self, function: Callable[..., Any], *arguments: Any
+    ) -> list[Any]:
+        return self._in_order(lambda: self._call_members(function, lambda _: arguments))
 
     def _fetch_state(self) -> dict[str, Any]:
         fetch = functools.partial(
-            self._together, hosting.state_dict, lambda index: (True, index == 0)
+            self._call_members, hosting.state_dict, lambda index: (True, index == 0)
         )
-        return self._in_turn(fetch)[0]
+        return self._in_order(fetch)[0]
 
     def _load_state(self, state: dict[str, Any], assign: bool) -> Any:
         load = functools.partial(
-            self._together,
+            self._call_members,
             hosting.load_state_dict,
             lambda index: (state, assign, self._members[index].device),
         )
-        found = self._in_turn(load)[0]
+        found = self._in_order(load)[0]
         if assign:  # the parameters are new ones
-            self._everywhere(sharding.mark_copies, self._first_rank)
+            self._on_all_workers(sharding.mark_copies, self._first_rank)
         return found
 
     def _move(self, device: torch.device) -> NoReturn:
         raise ValueError("A RemoteStage stays on the devices of its mesh")
 
-    def _in_turn(self, work: Callable[[], Any]) -> Any:
+    def _in_order(self, work: Callable[[], Any]) -> Any:
         def unrecorded() -> Any:
             with Within(None):
                 return work()
 
-        return turns.run(self._workers, False, unrecorded)
+        return collective_order.run(self._workers, False, unrecorded)
 
-    def _together(
+    def _call_members(
         self, function: Callable[..., Any], arguments: Callable[[int], tuple[Any, ...]]
     ) -> list[Any]:
-        """Call every member. If one may be left inside a collective, that is final."""
+        """Call every member. If one may be stuck in a collective, end the stage."""
         if self._problem is not None:
             raise RuntimeError(
                 "This RemoteStage cannot be used any more: some of its members may "
@@ -191,21 +193,21 @@ def _incarnations(remote_devices: Sequence[str]) -> frozenset[int]:
     return found
 
 
-def _check_seats(seats: list[sharding.Seat]) -> None:
-    ranks = [seat.rank for seat in seats]
-    if absent := {rank for seat in seats for rank in seat.ranks} - set(ranks):
+def _check_layouts(layouts: list[sharding.MemberLayout]) -> None:
+    ranks = [layout.rank for layout in layouts]
+    if absent := {rank for layout in layouts for rank in layout.ranks} - set(ranks):
         raise ValueError(
             f"The module is also spread over ranks {sorted(absent)} of its process "
             "group. List their workers in remote_devices too"
         )
-    if len(seats) > 1 and not all(len(seat.ranks) > 1 for seat in seats):
+    if len(layouts) > 1 and not all(len(layout.ranks) > 1 for layout in layouts):
         raise ValueError(
             "The module of a RemoteStage must be spread with fully_shard, "
             "parallelize_module or DistributedDataParallel, but is a plain one"
         )
-    first = seats[0].whole_parameters
-    for seat in seats[1:]:
-        if differing := first.items() ^ seat.whole_parameters.items():
+    first = layouts[0].whole_parameters
+    for layout in layouts[1:]:
+        if differing := first.items() ^ layout.whole_parameters.items():
             raise ValueError(
                 f"{min(differing)[0]} is not sharded, yet differs between the members. "
                 "Set the same seed on each before building the module"

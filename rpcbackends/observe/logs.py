@@ -1,4 +1,4 @@
-"""Logging that cannot end the runtime's thread that does it."""
+"""Logging that never raises, so that it cannot end a thread of the runtime."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from rpcbackends.observe.tracebacks import attempt, format_error
 
 
 class RuntimeLogger(logging.LoggerAdapter[logging.Logger]):
-    """A handler can raise, as one that opens its file does when descriptors run out."""
+    """Swallows a handler's errors, such as running out of file descriptors."""
 
     def __init__(self, name: str) -> None:
         super().__init__(logging.getLogger(name))
@@ -18,5 +18,5 @@ class RuntimeLogger(logging.LoggerAdapter[logging.Logger]):
             self.logger.log(level, msg, *args, stacklevel=2, **kwargs)
 
     def failure(self, what: str, error: BaseException) -> None:
-        """Like `exception`, which an exception's class can make raise in its turn."""
+        """Log a traceback, even of an exception that raises when it is read."""
         self.error("%s\n%s", what, attempt(lambda: format_error(error), ""))

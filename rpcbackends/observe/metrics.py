@@ -82,13 +82,16 @@ class _Series:
 
 
 class CallTable:
-    """One thread records at a time."""
+    """The running totals of a worker's calls, by direction, peer and function.
+
+    One thread records at a time. Any thread may take a snapshot meanwhile.
+    """
 
     def __init__(self) -> None:
         self._series: dict[tuple[Direction, str, str], _Series] = {}
 
     def record_all(self, calls: Iterable[tuple[Any, ...]]) -> None:
-        """Each is its key, its seconds, whether it failed, and its bytes each way."""
+        """Add calls, each as (key, seconds, failed, bytes sent, bytes received)."""
         for key, alike in itertools.groupby(sorted(calls, key=_KEY), _KEY):
             _, seconds, failed, sent, received = zip(*alike, strict=True)
             series = self._series_of(key)

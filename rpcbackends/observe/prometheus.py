@@ -1,7 +1,7 @@
 """A worker's metrics in the form that prometheus-client exports."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rpcbackends.observe.metrics import LATENCY_BOUNDS, Metrics
 
@@ -14,6 +14,8 @@ except ImportError as error:
         "its `prometheus` extra"
     ) from error
 
+__all__ = ["Collector", "MetricsCollector", "core", "histogram_buckets"]
+
 _CALL_LABELS = ("worker", "direction", "peer", "function")
 _CALL_COUNTERS = {
     "failures": "Calls that raised or timed out.",
@@ -25,6 +27,14 @@ _PEER_COUNTERS = {
     "bytes_received": "Bytes of all messages from a peer.",
     "reconnections": "Times that the connection to a peer was restored.",
 }
+
+
+def histogram_buckets(
+    bounds: Sequence[float], counts: Iterable[int]
+) -> list[tuple[str, int]]:
+    """Accumulate the counts under each finite bound, and a last one beyond them all."""
+    labels = [*map(str, bounds), "+Inf"]
+    return list(zip(labels, itertools.accumulate(counts), strict=True))
 
 
 class MetricsCollector(Collector):
@@ -71,10 +81,9 @@ def _calls(metrics: Metrics) -> Iterator[core.Metric]:
     latency = core.HistogramMetricFamily(
         "rpcbackends_call_seconds", "How long calls took.", labels=_CALL_LABELS
     )
-    bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
     for labels, call in rows:
-        counts = zip(bounds, itertools.accumulate(call.buckets), strict=True)
-        latency.add_metric(labels, list(counts), call.seconds)
+        buckets = histogram_buckets(LATENCY_BOUNDS, call.buckets)
+        latency.add_metric(labels, buckets, call.seconds)
     yield latency
     for name, text in _CALL_COUNTERS.items():
         counter = core.CounterMetricFamily(

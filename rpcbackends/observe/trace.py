@@ -11,6 +11,8 @@ _ROWS_PER_TRACK = 100_000
 
 
 class Span(NamedTuple):
+    """One bar in a trace: a call, a backward pass or an operator."""
+
     track: str  # one of _TRACKS
     name: str
     start: float  # on the worker's monotonic clock
@@ -23,6 +25,8 @@ class Span(NamedTuple):
 
 
 class Timeline(NamedTuple):
+    """One worker's spans, and how its clock differs from the collecting worker's."""
+
     worker: str
     rank: int
     clock_offset: float  # subtracted from its times

@@ -1,4 +1,8 @@
-"""An optimizer for parameters that are spread over workers."""
+"""An optimizer for parameters that are spread over workers.
+
+Each owner runs an ordinary optimizer, a `Shard`. This side keeps the position of each
+parameter among all, so that the state looks like that of one local optimizer.
+"""
 
 from __future__ import annotations
 
@@ -42,17 +46,19 @@ class DistributedOptimizer:
         groups = _as_groups(params_rref)
         owners = [[_owner_of(rref) for rref in group["params"]] for group in groups]
         workers = {_owner_of(r): r for group in groups for r in group["params"]}
-        # A parameter is known by its place among all, as in a local optimizer.
-        self._group_places: list[list[int]] = []
-        self._places: dict[int, list[int]] = {worker: [] for worker in workers}
+        # A parameter is known by its position among all, as in a local optimizer.
+        self._group_positions: list[list[int]] = []
+        self._positions: dict[int, list[int]] = {worker: [] for worker in workers}
         shares = {w: [{**group, "params": []} for group in groups] for w in workers}
         start = 0
         for index, (group, names) in enumerate(zip(groups, owners, strict=True)):
-            places = list(range(start, start + len(names)))
+            positions = list(range(start, start + len(names)))
             start += len(names)
-            self._group_places.append(places)
-            for place, rref, worker in zip(places, group["params"], names, strict=True):
-                self._places[worker].append(place)
+            self._group_positions.append(positions)
+            for position, rref, worker in zip(
+                positions, group["params"], names, strict=True
+            ):
+                self._positions[worker].append(position)
                 shares[worker][index]["params"].append(rref)
         self._names = [group.get("param_names") for group in groups]
         for worker, share in shares.items():
@@ -60,7 +66,7 @@ class DistributedOptimizer:
                 if "param_names" in group:
                     named = zip(group["param_names"], own, strict=True)
                     group["param_names"] = [name for name, w in named if w == worker]
-        self._unscaled: dict[int, Probe] = {}  # by context
+        self._unscaled: dict[int, ScalerProxy] = {}  # by context
         self._scheduler_count = 0
         made = _gather(
             (rref, make_shard, (optimizer_class, shares[worker], args, kwargs))
@@ -80,9 +86,9 @@ class DistributedOptimizer:
             return self._step(context_id)
         if context_id not in self._unscaled:
             self.unscale_(context_id, grad_scaler)
-        probe = self._unscaled.pop(context_id)
-        self._last_probe = probe  # the scaler knows it by its address, until `update`
-        grad_scaler.step(probe, lambda: self._step(context_id))
+        proxy = self._unscaled.pop(context_id)
+        self._last_proxy = proxy  # the scaler knows it by its address, until `update`
+        grad_scaler.step(proxy, lambda: self._step(context_id))
 
     def unscale_(self, context_id: int, grad_scaler: Any) -> None:
         """Divide a context's gradients by the scale, as is needed before clipping."""
@@ -90,18 +96,18 @@ class DistributedOptimizer:
             return
         if context_id in self._unscaled:
             raise RuntimeError("unscale_ has already been called for this context")
-        with _reaching(context_id):
+        with _within_context(context_id):
             is_finite = all(self._on_every_shard("is_finite", context_id))
-            probe = Probe(is_finite)
-            factor = probe.unscale(grad_scaler)
+            proxy = ScalerProxy(is_finite)
+            factor = proxy.unscale(grad_scaler)
             if is_finite:
                 self._on_every_shard("scale", context_id, factor)
-        self._unscaled[context_id] = probe
+        self._unscaled[context_id] = proxy
         forget = functools.partial(self._unscaled.pop, context_id, None)
         current_autograd().contexts.find(context_id).when_released(forget)
 
     def _step(self, context_id: int) -> None:
-        with _reaching(context_id):
+        with _within_context(context_id):
             had_gradients = self._on_every_shard("step", context_id)
         if not any(had_gradients):
             warn_once(
@@ -126,7 +132,7 @@ class DistributedOptimizer:
             raise ValueError(f"max_norm must not be negative or NaN, not {max_norm}")
         if not norm_type > 0:
             raise ValueError(f"norm_type must be positive, not {norm_type}")
-        with _reaching(context_id):
+        with _within_context(context_id):
             parts = self._on_every_shard("measure", context_id, norm_type)
             found = [entry for part in parts for entry in part]
             shared = {key: norm for key, norm in found if key is not None}
@@ -160,13 +166,13 @@ class DistributedOptimizer:
         """
         parts = self._on_every_shard("state_dict")
         state = {
-            places[index]: entry
-            for places, part in zip(self._places.values(), parts, strict=True)
+            positions[index]: entry
+            for positions, part in zip(self._positions.values(), parts, strict=True)
             for index, entry in part["state"].items()
         }
         groups = parts[0]["param_groups"]
         for group, own, names in zip(
-            groups, self._group_places, self._names, strict=True
+            groups, self._group_positions, self._names, strict=True
         ):
             group["params"] = list(own)
             if names is not None:
@@ -181,7 +187,7 @@ class DistributedOptimizer:
         """Load what `state_dict`, or that of a like local optimizer, returned."""
         groups = state_dict["param_groups"]
         found = [len(group["params"]) for group in groups]
-        expected = [len(places) for places in self._group_places]
+        expected = [len(positions) for positions in self._group_positions]
         if found != expected:
             raise ValueError(
                 f"The state has parameter groups of sizes {found}, but this optimizer "
@@ -201,9 +207,9 @@ class DistributedOptimizer:
         ]
         _gather(
             self._call(
-                worker, "load", [entries[p] for p in places], settings, schedulers
+                worker, "load", [entries[p] for p in positions], settings, schedulers
             )
-            for worker, places in self._places.items()
+            for worker, positions in self._positions.items()
         )
 
     def _on_every_shard(self, method: str, *arguments: Any) -> list[Any]:
@@ -238,7 +244,7 @@ _Call = tuple[rpc.RRef[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 def _owner_of(rref: rpc.RRef[Any]) -> int:
-    """Return the owner's incarnation: a successor of its name has no such value."""
+    """Return the owner's incarnation: a later worker of its name lacks the value."""
     return rref._handle.owner.incarnation
 
 
@@ -259,7 +265,7 @@ def _gather(calls: Iterable[_Call]) -> list[Any]:
         catch_up_streams()
 
 
-def _reaching(context_id: int) -> Within:
+def _within_context(context_id: int) -> Within:
     """Carry a context to every owner, even from a thread that is not in it."""
     return Within(current_autograd().contexts.find(context_id))
 
@@ -299,11 +305,12 @@ def _refuse_closures(optimizer_class: Any) -> None:
         )
 
 
-class Probe:
-    """Stands for one context's gradients, with a single one.
+class ScalerProxy:
+    """Stands for an optimizer before a GradScaler, which cannot see remote gradients.
 
-    That is infinite if any of theirs is not finite, and otherwise 1. So the scaler
-    learns whether to skip the step, and leaves in it the factor that unscales them.
+    Its one gradient is infinite if any of the context's is not finite, and otherwise 1.
+    So the scaler learns whether to skip the step, and leaves there the factor that
+    unscales.
     """
 
     def __init__(self, is_finite: bool) -> None:

@@ -21,7 +21,10 @@ _step_lock = threading.RLock()
 
 
 class Shard:
-    """The local optimizer of one worker. It has every group, though some are empty."""
+    """The local optimizer of one worker. It has every group, though some are empty.
+
+    Pool threads call it through `call_shard`, one at a time in the whole process.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, owned: list[torch.Tensor]
@@ -51,7 +54,7 @@ class Shard:
         return any(parameter in gradients for parameter in self._parameters)
 
     def measure(self, context_id: int, norm_type: float) -> list[tuple[Any, float]]:
-        """Return the gradients' norms. Those that others report too have a key."""
+        """Return the gradients' norms, keyed if other workers report them too."""
         norms, counts = [], collections.Counter[tuple[int, ...]]()
         gradient: Any
         for parameter, gradient in self._gradients(context_id).items():

@@ -1,6 +1,9 @@
 """Signed, pickle-free Forward and Backward between peers that do not trust each other.
 
-See docs/service.md.
+`calling` is the client and `serving` the server. The modules beside them are what both
+use: a value becomes a `structure` and tensors, the `serializer` makes those a
+`payload`, and `frames` carry it behind a header that an `identity` signs. See
+docs/service.md.
 """
 
 from rpcbackends.service.calling.client import RemoteHandler, Result, TensorClient

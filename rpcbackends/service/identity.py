@@ -1,4 +1,4 @@
-"""Key pairs, their files, and the endpoints that name a server by its key."""
+"""How peers know each other: key pairs and their files, endpoints, and TLS."""
 
 import functools
 import json

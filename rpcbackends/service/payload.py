@@ -1,4 +1,9 @@
-"""A payload's bytes on their way out and on their way in, and their digest."""
+"""A payload's bytes on their way out and on their way in, and their digest.
+
+The signed header holds the payload's SHA-256, and one core hashes more slowly than a
+fast network carries. So a large payload is hashed in segments, which helper threads
+share with the thread that needs the digest.
+"""
 
 import collections
 import contextlib
@@ -43,8 +48,8 @@ def cut(pieces: Iterable[Piece], size: int) -> Iterator[list[memoryview]]:
         yield run
 
 
-class Hashing:
-    """The segments of some bytes, which any number of threads hash together."""
+class SegmentQueue:
+    """The segments of some bytes, which any number of threads take and hash."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self._left = collections.deque(enumerate(cut(pieces, SEGMENT_BYTES)))
@@ -70,21 +75,22 @@ class Hashing:
 
 
 class SegmentHasher:
-    """Helper threads, which start when they are first needed.
+    """The helper threads of one client or server. They start when first needed.
 
-    A hand-off through `ThreadPoolExecutor` would cost half of what a helper saves.
+    Any thread may call `begin`. A hand-off through `ThreadPoolExecutor` would cost half
+    of what a helper saves.
     """
 
     def __init__(self) -> None:
         self._most = min(usable_cores(), _MOST_THREADS) - 1
         self._lock = threading.Lock()
         self._helpers: list[threading.Thread] = []
-        self._calls: queue.SimpleQueue[Hashing | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[SegmentQueue | None] = queue.SimpleQueue()
         # Helpers also end if nobody closes this, since they hold only the queue.
         weakref.finalize(self, self._calls.put, None)
 
-    def begin(self, pieces: Iterable[Piece]) -> Hashing:
-        hashing = Hashing(pieces)
+    def begin(self, pieces: Iterable[Piece]) -> SegmentQueue:
+        hashing = SegmentQueue(pieces)
         wanted = min(self._most, hashing.count - 1)
         if wanted > len(self._helpers):
             self._grow(wanted)
@@ -109,7 +115,7 @@ class SegmentHasher:
                 helper.join()
 
 
-def _help(calls: "queue.SimpleQueue[Hashing | None]") -> None:
+def _help(calls: "queue.SimpleQueue[SegmentQueue | None]") -> None:
     while (hashing := calls.get()) is not None:
         hashing.work()
     calls.put(None)  # for the next helper
@@ -146,7 +152,7 @@ class Payload:
         return digest, is_segmented
 
 
-class Assembly:
+class IncomingPayload:
     """A payload on its way in, under a header that need not be verified yet.
 
     As a context manager, it has helpers hash a payload that came in one frame while
@@ -166,7 +172,7 @@ class Assembly:
         self._expected = header.payload_sha256
         self._hasher = hasher if header.segmented_digest else None
         self._digest = hashlib.sha256()
-        self._ahead: Hashing | None = None
+        self._ahead: SegmentQueue | None = None
 
     def __enter__(self) -> Self:
         if self._hasher is not None and len(self._first) == self.missing:

@@ -1,19 +1,9 @@
 """A server's statistics in the form that prometheus-client exports."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterator
 
+from rpcbackends.observe.prometheus import Collector, core, histogram_buckets
 from rpcbackends.service.stats import LATENCY_BOUNDS, Stats
-
-try:
-    from prometheus_client import core
-    from prometheus_client.registry import Collector
-except ImportError as error:
-    raise ImportError(
-        "exporting to Prometheus needs prometheus-client: install rpcbackends with "
-        "its `prometheus` extra"
-    ) from error
 
 _PREFIX = "rpcbackends_service_"
 _COUNTERS = {
@@ -41,12 +31,11 @@ class StatsCollector(Collector):
         for code, count in total.codes.items():
             calls.add_metric([code.name], count)
         yield calls
-        bounds = ["+Inf" if b == math.inf else str(b) for b in LATENCY_BOUNDS]
-        counts = itertools.accumulate(total.latency[b] for b in LATENCY_BOUNDS)
+        counts = [total.latency[bound] for bound in LATENCY_BOUNDS]
         yield core.HistogramMetricFamily(
             _PREFIX + "call_seconds",
             "How long calls took.",
-            buckets=list(zip(bounds, counts, strict=True)),
+            buckets=histogram_buckets(LATENCY_BOUNDS[:-1], counts),
             sum_value=total.seconds,
         )
         text = "Requests that are arriving or waiting."

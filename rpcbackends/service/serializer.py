@@ -1,4 +1,9 @@
-"""The payload format: a manifest, then each tensor's raw bytes. Nothing is pickled."""
+"""The payload format: a manifest, then each tensor's raw bytes. Nothing is pickled.
+
+The manifest says what the tensors are and where their bytes lie. It may come from
+anyone, so it is checked whole before a tensor is made. A caller sends the same shapes
+again and again, so short manifests are cached in both directions.
+"""
 
 import enum
 import functools
@@ -71,6 +76,8 @@ class Slot(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """The checked head of a payload: its structure, and its tensors' places."""
+
     structure: bytes
     slots: tuple[Slot, ...]
     modality: Modality
@@ -247,7 +254,7 @@ def deserialize(data: bytes) -> Deserialized:
 
 
 class Packed(NamedTuple):
-    """A value taken apart."""
+    """A value as its msgpack `structure`, and the tensors taken out of it."""
 
     structure: bytes
     tensors: Sequence[torch.Tensor]
@@ -257,7 +264,7 @@ class Packed(NamedTuple):
     def value(self) -> Any:
         return unflatten(self.structure, self.tensors, self.hints)
 
-    def around(self, tensors: Sequence[torch.Tensor]) -> "Packed":
+    def holding(self, tensors: Sequence[torch.Tensor]) -> "Packed":
         """Return the same value with other tensors in it."""
         return Packed(self.structure, tensors, self.modality, self.hints)
 

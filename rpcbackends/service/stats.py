@@ -71,6 +71,8 @@ class Usage:
 
 
 class _Tally:
+    """One peer's running `CallStats`, whose rates decay with time."""
+
     def __init__(self) -> None:
         self._stats = CallStats()
         self._updated = -math.inf
@@ -104,8 +106,12 @@ class _Tally:
         return self._stats
 
 
-class StatsBook:
-    """Forgets the longest-silent peer beyond `max_peers`; the total keeps its calls."""
+class StatsTable:
+    """The statistics of one client or server. Any thread may use it.
+
+    Beyond `max_peers` it forgets the longest-silent peer, whose calls stay in the
+    total.
+    """
 
     def __init__(self, max_peers: int) -> None:
         self._max_peers = max_peers

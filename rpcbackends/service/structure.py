@@ -1,4 +1,9 @@
-"""Splits a nested value into msgpack and its tensors, and joins them again."""
+"""Splits a nested value into msgpack and its tensors, and joins them again.
+
+The msgpack, called the structure, has a marker in each tensor's place. Dataclasses and
+named tuples travel as dicts and tuples, with their field names beside the structure, so
+that the receiver builds no class that a stranger names.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -83,7 +88,7 @@ def contents(record: Any, fields: Iterable[str]) -> dict[Any, Any]:
 
 
 def _is_cache(value: Any) -> bool:
-    """A Hugging Face decoder returns its key-value cache, an object, unasked."""
+    """Say whether this is the key-value cache that Hugging Face decoders return."""
     return any(
         kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
         for kind in type(value).__mro__
@@ -133,7 +138,7 @@ def flatten(
         return _ONE_LEAF, [value], NO_HINTS
     if _is_positional(value, leaf_type):
         return _POSITIONAL[len(value[0])], list(value[0]), NO_HINTS
-    marker = _Marker(leaf_type)
+    marker = _Flattener(leaf_type)
     marked = marker.mark(value, (name,))
     try:
         return msgpack.packb(marked), marker.leaves, marker.hints()
@@ -154,7 +159,7 @@ def _is_positional(value: Any, leaf_type: type) -> bool:
     )
 
 
-class _Marker:
+class _Flattener:
     """Rewrites one value as what msgpack takes, and collects the rest."""
 
     def __init__(self, leaf_type: type) -> None:
@@ -242,15 +247,15 @@ def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) 
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise SerializationError(f"the structure is not msgpack: {error!r}") from error
-    filler = _Filler(leaves, hints)
+    filler = _Unflattener(leaves, hints)
     value = filler.fill(marked, 1)
     if next(filler.leaves, LEAF) is not LEAF:
         raise SerializationError("the structure has no place for some tensors")
     return value
 
 
-class _Filler:
-    """Undoes what `_Marker` did to one value."""
+class _Unflattener:
+    """Undoes what `_Flattener` did to one value."""
 
     def __init__(self, leaves: Sequence[Any], hints: Hints) -> None:
         self.leaves = iter(leaves)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.service import ReturnCode, serialize
-from rpcbackends.service.payload import Assembly, Payload, SegmentHasher
+from rpcbackends.service.payload import IncomingPayload, Payload, SegmentHasher
 from tests.service.support import code_of, echo, sha256
 
 SEGMENT = 256 << 10
@@ -46,7 +46,7 @@ def test_the_digest_does_not_depend_on_the_cuts(ends, has_helpers):
     header = pb.ReplyHeader(
         payload_size=len(data), payload_sha256=segmented(data), segmented_digest=True
     )
-    with Assembly(header, first, hasher) as assembly:
+    with IncomingPayload(header, first, hasher) as assembly:
         assembly.accept()
     for piece in rest:
         assembly.add(piece)

@@ -17,7 +17,7 @@ from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
 from rpcbackends.service.calling.policy import PEER_FAULTS, Backoff, Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity, Tls
-from rpcbackends.service.stats import Stats, StatsBook
+from rpcbackends.service.stats import Stats, StatsTable
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Caller:
         self._lock = threading.Lock()
         self._is_closed = False
         self._peers: dict[Endpoint, Peer] = {}  # the least recently used first
-        self._stats = StatsBook(MAX_PEERS_IN_STATS)
+        self._stats = StatsTable(MAX_PEERS_IN_STATS)
         self._threads = ThreadPoolExecutor(max_concurrency, "rpcbackends-service-call")
         # Each call in the background holds a copy of its tensors, so few may pile up.
         self._slots = threading.Semaphore(max_concurrency)

@@ -1,4 +1,4 @@
-"""The channel to one server, dialled again when it goes silent.
+"""Opens the gRPC channel to one server, and opens another when it goes silent.
 
 gRPC's own keep-alive pings would not do: a server with default settings hangs up on a
 client that sends them during a long call.
@@ -22,7 +22,7 @@ from rpcbackends.service.serializer import MAX_MANIFEST_BYTES
 
 
 class Dialer:
-    """Who calls, and how every channel is set up."""
+    """What a client's peers share: its identity, limits and channel options."""
 
     def __init__(
         self,
@@ -69,72 +69,77 @@ _SILENT_SECONDS, _SILENT_SECONDS_AT_FIRST = 1.0, 10.0
 _IDLE_SECONDS = 60.0
 
 
-class Line:
-    """One channel, and what has been heard on it."""
+class TrackedChannel:
+    """One gRPC channel, the calls that use it, and when it last brought a reply."""
 
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel = channel
         self.stubs: dict[tuple[str, int], Any] = {}
         self.users = 0
-        self.heard: float | None = None
+        self.last_reply: float | None = None
         self.unanswered_since: float | None = None
 
-    def hear(self) -> None:
-        self.heard, self.unanswered_since = time.monotonic(), None
+    def note_reply(self) -> None:
+        self.last_reply, self.unanswered_since = time.monotonic(), None
 
     def is_silent(self) -> bool:
         since = self.unanswered_since
-        patience = _SILENT_SECONDS_AT_FIRST if self.heard is None else _SILENT_SECONDS
+        patience = (
+            _SILENT_SECONDS_AT_FIRST if self.last_reply is None else _SILENT_SECONDS
+        )
         return since is not None and time.monotonic() - since >= patience
 
     def is_idle(self) -> bool:
-        if self.users or self.heard is None:
+        if self.users or self.last_reply is None:
             return False
-        return time.monotonic() - self.heard >= _IDLE_SECONDS
+        return time.monotonic() - self.last_reply >= _IDLE_SECONDS
 
 
 class Channels:
-    """New calls use the newest line. An older one closes when its calls have ended."""
+    """The channels to one server. Any thread may use them.
+
+    New calls take the newest. An older one closes when its calls have ended.
+    """
 
     def __init__(self, dial: Callable[[], grpc.Channel]) -> None:
         self.is_closed = False
         self._dial = dial
         self._lock = threading.Lock()
-        self._lines = [Line(dial())]
+        self._tracked = [TrackedChannel(dial())]
 
     @contextlib.contextmanager
-    def use(self) -> Iterator[Line]:
-        """Lend a line for one call, which must tell it whenever it hears anything."""
+    def use(self) -> Iterator[TrackedChannel]:
+        """Lend a channel for one call, which must `note_reply` whatever arrives."""
         with self._lock:
             if self.is_closed:
                 raise closed()
-            if self._lines[-1].is_silent() or self._lines[-1].is_idle():
-                self._lines.append(Line(self._dial()))
-            line = self._lines[-1]
-            line.users += 1
+            if self._tracked[-1].is_silent() or self._tracked[-1].is_idle():
+                self._tracked.append(TrackedChannel(self._dial()))
+            tracked = self._tracked[-1]
+            tracked.users += 1
         began = time.monotonic()
         try:
-            yield line
+            yield tracked
         finally:
-            self._leave(line, began)
+            self._leave(tracked, began)
 
-    def _leave(self, line: Line, began: float) -> None:
+    def _leave(self, tracked: TrackedChannel, began: float) -> None:
         with self._lock:
-            line.users -= 1
-            if line.unanswered_since is None and (line.heard or 0) < began:
-                line.unanswered_since = began
-            spent = [old for old in self._lines[:-1] if not old.users]
+            tracked.users -= 1
+            if tracked.unanswered_since is None and (tracked.last_reply or 0) < began:
+                tracked.unanswered_since = began
+            spent = [old for old in self._tracked[:-1] if not old.users]
             for old in spent:
-                self._lines.remove(old)
+                self._tracked.remove(old)
         for old in spent:
             old.channel.close()
 
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-            lines = list(self._lines)
-        for line in lines:
-            line.channel.close()
+            lines = list(self._tracked)
+        for tracked in lines:
+            tracked.channel.close()
 
 
 def closed() -> ServiceError:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
-from rpcbackends.service.calling.graph import Plan, run_backward, run_forward
+from rpcbackends.service.calling.graph import CallGroup, run_backward, run_forward
 from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
-from rpcbackends.service.calling.peer_call import Arguments, Leg
+from rpcbackends.service.calling.peer_call import Arguments, PeerCall
 from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.codes import Outcome
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
@@ -33,9 +33,9 @@ class Result(Outcome):
     backward: "Future[Outcome | None]"
 
     @classmethod
-    def _of(cls, leg: Leg, output: Any) -> "Result":
-        code, message, seconds = vars(leg.outcome).values()
-        return cls(code, message, seconds, output, leg.backward_outcome)
+    def _of(cls, call: PeerCall, output: Any) -> "Result":
+        code, message, seconds = vars(call.outcome).values()
+        return cls(code, message, seconds, output, call.backward_outcome)
 
 
 class TensorClient(Caller):
@@ -122,15 +122,17 @@ class RemoteHandler(nn.Module):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Result:
         """Call the handler, and return its output with the code, message and time."""
-        leg = Leg(self.client.endpoint, self.name, self.schema, self.policy)
-        plan = Plan(self.client, [leg], self.policy, on_backward=self._note_backward)
+        call = PeerCall(self.client.endpoint, self.name, self.schema, self.policy)
+        group = CallGroup(
+            self.client, [call], self.policy, on_backward=self._note_backward
+        )
         try:
             [output] = run_forward(
-                plan, [Arguments(args, kwargs, self.schema, self.policy)]
+                group, [Arguments(args, kwargs, self.schema, self.policy)]
             )
         finally:
-            self._latest["forward"] = leg.outcome
-        return Result._of(leg, output)
+            self._latest["forward"] = call.outcome
+        return Result._of(call, output)
 
     def backward(
         self, inputs: Any, gradients: Any, *, kwargs: Mapping[str, Any] | None = None
@@ -141,14 +143,14 @@ class RemoteHandler(nn.Module):
         for each output tensor. The result's `output` lists a gradient or None for each
         input tensor.
         """
-        leg = Leg(self.client.endpoint, self.name, self.schema, self.policy)
+        call = PeerCall(self.client.endpoint, self.name, self.schema, self.policy)
         given = Arguments.of(inputs, kwargs, self.schema, self.policy)
         try:
-            plan = Plan(self.client, [leg], self.policy)
-            [found] = run_backward(plan, [given], [gradients])
+            group = CallGroup(self.client, [call], self.policy)
+            [found] = run_backward(group, [given], [gradients])
         finally:
-            self._note_backward(leg.outcome)
-        return Result._of(leg, found)
+            self._note_backward(call.outcome)
+        return Result._of(call, found)
 
     def _note_backward(self, outcome: Outcome) -> None:
         self._latest["backward"] = outcome

@@ -1,4 +1,4 @@
-"""Runs the calls of several legs at once, until enough of them have succeeded."""
+"""Sends requests to several peers at once, until enough of them have succeeded."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 
 from rpcbackends.service.calling.caller import Caller
 from rpcbackends.service.calling.peer import Attempt, Peer
-from rpcbackends.service.calling.peer_call import Leg
+from rpcbackends.service.calling.peer_call import PeerCall
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.stats import Usage
 
@@ -19,20 +19,20 @@ Answer = tuple[Any, Outcome]
 
 
 @dataclass
-class Task:
-    """A call that is ready to be made, or the local error that prevents it."""
+class ReadyRequest:
+    """A Forward or Backward to send, or the local error that prevents it."""
 
-    leg: Leg
+    call: PeerCall
     step: Callable[[Attempt, Peer], Any] | ServiceError
     is_backward: bool
 
     def begin(self, is_cancellable: bool) -> Attempt:
-        policy, usage = self.leg.policy, Usage(self.is_backward)
+        policy, usage = self.call.policy, Usage(self.is_backward)
         timeout = (self.is_backward and policy.backward_timeout) or policy.timeout
         return Attempt(usage, usage.started + timeout, is_cancellable)
 
     def run(self, caller: Caller, attempt: Attempt) -> Answer:
-        endpoint, step = self.leg.endpoint, self.step
+        endpoint, step = self.call.endpoint, self.step
         if isinstance(step, ServiceError):
             return None, caller._record(endpoint, attempt, step.code, step.message)
         return caller._attempt(endpoint, attempt, functools.partial(step, attempt))
@@ -46,40 +46,42 @@ class Task:
 
 
 def fan_out(
-    caller: Caller, tasks: Sequence[Task], quorum: int | None, grace: float
+    caller: Caller, requests: Sequence[ReadyRequest], quorum: int | None, grace: float
 ) -> list[Answer]:
-    """Return every task's answer, in order.
+    """Return every request's answer, in order.
 
     Those still running `grace` seconds after `quorum` have succeeded are cancelled.
     """
-    if len(tasks) == 1:
-        return [tasks[0].run_here(caller)]
-    attempts = [task.begin(is_cancellable=True) for task in tasks]
+    if len(requests) == 1:
+        return [requests[0].run_here(caller)]
+    attempts = [request.begin(is_cancellable=True) for request in requests]
     finished: queue.SimpleQueue[Future[Answer]] = queue.SimpleQueue()
     futures = []
     try:
-        for task, attempt in zip(tasks, attempts, strict=True):
-            futures.append(caller._threads.submit(_run_queued, task, caller, attempt))
+        for request, attempt in zip(requests, attempts, strict=True):
+            futures.append(
+                caller._threads.submit(_run_queued, request, caller, attempt)
+            )
             futures[-1].add_done_callback(finished.put)
-        _wait_for_quorum(finished, len(tasks), quorum, grace)
+        _wait_for_quorum(finished, len(requests), quorum, grace)
     finally:
         for attempt in attempts:
             attempt.cancel()
     return [
-        _cancelled(task, caller, attempt) if future.cancel() else future.result()
-        for task, attempt, future in zip(tasks, attempts, futures, strict=True)
+        _cancelled(request, caller, attempt) if future.cancel() else future.result()
+        for request, attempt, future in zip(requests, attempts, futures, strict=True)
     ]
 
 
-def _run_queued(task: Task, caller: Caller, attempt: Attempt) -> Answer:
+def _run_queued(request: ReadyRequest, caller: Caller, attempt: Attempt) -> Answer:
     # A peer is not to blame for the time that its call waited for a thread.
     attempt.deadline += time.monotonic() - attempt.usage.started
-    return task.run(caller, attempt)
+    return request.run(caller, attempt)
 
 
-def _cancelled(task: Task, caller: Caller, attempt: Attempt) -> Answer:
+def _cancelled(request: ReadyRequest, caller: Caller, attempt: Attempt) -> Answer:
     code, message = ReturnCode.CANCELLED, "the quorum was met before it began"
-    return None, caller._record(task.leg.endpoint, attempt, code, message)
+    return None, caller._record(request.call.endpoint, attempt, code, message)
 
 
 def _wait_for_quorum(

@@ -1,4 +1,9 @@
-"""Makes calls to any number of peers one node of the caller's autograd graph."""
+"""Makes the calls to any number of peers one node of the caller's autograd graph.
+
+The Forwards are sent first, outside autograd, and `_RemoteCalls` then only ties their
+outputs to the inputs. Its backward sends the Backwards, and applies the policy to what
+fails. `run_backward` sends Backwards that follow no Forward, with no graph.
+"""
 
 import contextlib
 import functools
@@ -13,11 +18,10 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from rpcbackends._torch import lookup
-from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service.calling.caller import Caller
-from rpcbackends.service.calling.fanout import Answer, Task, fan_out
-from rpcbackends.service.calling.peer_call import Arguments, Leg
+from rpcbackends.service.calling.fanout import Answer, ReadyRequest, fan_out
+from rpcbackends.service.calling.peer_call import Arguments, PeerCall
 from rpcbackends.service.calling.policy import Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, is_differentiable
@@ -28,11 +32,11 @@ _retains_graph = lookup("torch._C:_autograd._get_current_graph_task_keep_graph")
 
 
 @dataclass
-class Plan:
-    """The legs of one call, and when to stop waiting for them."""
+class CallGroup:
+    """The calls that make one autograd node, and when to stop waiting for them."""
 
     caller: Caller
-    legs: Sequence[Leg]
+    calls: Sequence[PeerCall]
     policy: Policy
     quorum: int | None = None
     backward_quorum: int | None = None
@@ -40,81 +44,93 @@ class Plan:
     on_backward: Callable[[Outcome], None] | None = None
 
 
-def run_forward(plan: Plan, arguments: Sequence[Arguments]) -> list[Any]:
-    """Return each leg's output, joined to the graph, and set its `outcome`."""
-    plan.caller._check_open()
-    may_go_backward = torch.is_grad_enabled() and plan.policy.send_gradients
-    sequel = pb.SEQUEL_BACKWARD if may_go_backward else pb.SEQUEL_NONE
-    tasks = [
-        Task(leg, given.error or functools.partial(leg.forward, given, sequel), False)
-        for leg, given in zip(plan.legs, arguments, strict=True)
+def run_forward(group: CallGroup, arguments: Sequence[Arguments]) -> list[Any]:
+    """Return each call's output, joined to the graph, and set its `outcome`."""
+    group.caller._check_open()
+    expects_backward = torch.is_grad_enabled() and group.policy.send_gradients
+    requests = [
+        ReadyRequest(
+            call,
+            given.error or functools.partial(call.forward, given, expects_backward),
+            False,
+        )
+        for call, given in zip(group.calls, arguments, strict=True)
     ]
-    answers = fan_out(plan.caller, tasks, plan.quorum, plan.grace)
+    answers = fan_out(group.caller, requests, group.quorum, group.grace)
     outputs: list[Packed | None] = [output for output, _ in answers]
-    for leg, (_, outcome) in zip(plan.legs, answers, strict=True):
-        leg.outcome = outcome
-    if plan.policy.on_failure == "zeros":
-        outputs = _fill_with_zeros(plan, arguments, outputs)
-    settle(plan, plan.quorum, plan.legs, [leg.outcome for leg in plan.legs], "Forward")
+    for call, (_, outcome) in zip(group.calls, answers, strict=True):
+        call.outcome = outcome
+    if group.policy.on_failure == "zeros":
+        outputs = _fill_with_zeros(group, arguments, outputs)
+    raise_or_report(
+        group,
+        group.quorum,
+        group.calls,
+        [call.outcome for call in group.calls],
+        "Forward",
+    )
     inputs = [given.packed for given in arguments]
     moved = [
-        _beside(output, like) for output, like in zip(outputs, inputs, strict=True)
+        _on_input_device(output, like)
+        for output, like in zip(outputs, inputs, strict=True)
     ]
     if torch.is_grad_enabled():
-        moved = _attach(plan, inputs, moved)
+        moved = _attach(group, inputs, moved)
     else:
-        for leg in plan.legs:
-            leg.backward_outcome.set_result(None)
+        for call in group.calls:
+            call.backward_outcome.set_result(None)
     return [None if output is None else output.value() for output in moved]
 
 
-def settle(
-    plan: Plan,
+def raise_or_report(
+    group: CallGroup,
     quorum: int | None,
-    legs: Sequence[Leg],
+    calls: Sequence[PeerCall],
     outcomes: Sequence[Outcome],
     method: str,
 ) -> None:
     """Raise if the policy says so, or else report the failures that raise nothing."""
-    if plan.policy.on_failure == "raise":
-        _require(quorum or 1, legs, outcomes, method)
-    for leg, outcome in zip(legs, outcomes, strict=True):
-        _report_failure(plan, leg, outcome, method)
+    if group.policy.on_failure == "raise":
+        _require(quorum or 1, calls, outcomes, method)
+    for call, outcome in zip(calls, outcomes, strict=True):
+        _report_failure(group, call, outcome, method)
 
 
-def _report_failure(plan: Plan, leg: Leg, outcome: Outcome, method: str) -> None:
+def _report_failure(
+    group: CallGroup, call: PeerCall, outcome: Outcome, method: str
+) -> None:
     if outcome.code not in (ReturnCode.SUCCESS, ReturnCode.CANCELLED):
-        plan.caller._report(leg.error(outcome, method))
+        group.caller._report(call.error(outcome, method))
 
 
 def _require(
-    needed: int, legs: Sequence[Leg], outcomes: Sequence[Outcome], method: str
+    needed: int, calls: Sequence[PeerCall], outcomes: Sequence[Outcome], method: str
 ) -> None:
-    failed = [pair for pair in zip(legs, outcomes, strict=True) if not pair[1].ok]
-    if not failed or len(legs) - len(failed) >= needed:
+    failed = [pair for pair in zip(calls, outcomes, strict=True) if not pair[1].ok]
+    if not failed or len(calls) - len(failed) >= needed:
         return
-    if len(legs) == 1:
-        raise legs[0].error(outcomes[0], method)
-    reasons = [f"\n  {leg.error(outcome, method)}" for leg, outcome in failed[:8]]
+    if len(calls) == 1:
+        raise calls[0].error(outcomes[0], method)
+    reasons = [f"\n  {call.error(outcome, method)}" for call, outcome in failed[:8]]
     raise ServiceError(
         failed[0][1].code,
-        f"{len(legs) - len(failed)} of {len(legs)} calls succeeded, "
+        f"{len(calls) - len(failed)} of {len(calls)} calls succeeded, "
         f"and {needed} had to:{''.join(reasons)}",
     )
 
 
 def _fill_with_zeros(
-    plan: Plan, arguments: Sequence[Arguments], outputs: list[Packed | None]
+    group: CallGroup, arguments: Sequence[Arguments], outputs: list[Packed | None]
 ) -> list[Packed | None]:
     filled: list[Packed | None] = []
-    for leg, given, output in zip(plan.legs, arguments, outputs, strict=True):
+    for call, given, output in zip(group.calls, arguments, outputs, strict=True):
         if output is None:
-            leg.adopt(plan.caller._known_handlers(leg.endpoint))
-            output = leg.zeros(given, plan.caller._dialer.max_reply_bytes)
+            call.use_description(group.caller._known_handlers(call.endpoint))
+            output = call.zeros(given, group.caller._dialer.max_reply_bytes)
         if output is None:
             output = _zeros_like_another(given, arguments, outputs)
         if output is None:
-            error = leg.error(leg.outcome, "Forward")
+            error = call.error(call.outcome, "Forward")
             raise ServiceError(
                 error.code,
                 f"{error.message}; zeros cannot stand in, because their shape is "
@@ -130,27 +146,27 @@ def _zeros_like_another(
     shapes = [tensor.shape for tensor in given.packed.tensors]
     for other, output in zip(arguments, outputs, strict=True):
         if output is not None and shapes == [t.shape for t in other.packed.tensors]:
-            return output.around(list(map(torch.zeros_like, output.tensors)))
+            return output.holding(list(map(torch.zeros_like, output.tensors)))
     return None
 
 
-def _beside(output: Packed | None, inputs: Packed) -> Packed | None:
+def _on_input_device(output: Packed | None, inputs: Packed) -> Packed | None:
     """Move an output to the device of the first input."""
     if output is None or not inputs.tensors or inputs.tensors[0].is_cpu:
         return output
     device = inputs.tensors[0].device
-    return output.around([tensor.to(device) for tensor in output.tensors])
+    return output.holding([tensor.to(device) for tensor in output.tensors])
 
 
 def _attach(
-    plan: Plan, inputs: list[Packed], outputs: list[Packed | None]
+    group: CallGroup, inputs: list[Packed], outputs: list[Packed | None]
 ) -> list[Packed | None]:
     # It keeps the node in the graph when no input needs a gradient, as with tokens.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     tensors = [tensor for packed in inputs for tensor in packed.tensors]
-    attached = iter(_RemoteCalls.apply(plan, inputs, outputs, anchor, *tensors))
+    attached = iter(_RemoteCalls.apply(group, inputs, outputs, anchor, *tensors))
     return [
-        None if old is None else old.around(_take(attached, len(old.tensors)))
+        None if old is None else old.holding(_take(attached, len(old.tensors)))
         for old in outputs
     ]
 
@@ -165,14 +181,14 @@ class _RemoteCalls(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        plan: Plan,
+        group: CallGroup,
         inputs: list[Packed],
         outputs: list[Packed | None],
         _anchor: torch.Tensor,
         *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        ctx.plan = plan
-        ctx.forms = [(p.around(()), len(p.tensors)) for p in inputs]
+        ctx.group = group
+        ctx.forms = [(p.holding(()), len(p.tensors)) for p in inputs]
         ctx.output_counts = [0 if p is None else len(p.tensors) for p in outputs]
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -186,63 +202,66 @@ class _RemoteCalls(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *flat: torch.Tensor | None) -> tuple:
         saved, remaining = iter(ctx.saved_tensors), iter(flat)
-        inputs = [form.around(_take(saved, n)) for form, n in ctx.forms]
+        inputs = [form.holding(_take(saved, n)) for form, n in ctx.forms]
         gradients = [_take(remaining, count) for count in ctx.output_counts]
-        return None, None, None, None, *_run_backward(ctx.plan, inputs, gradients)
+        return None, None, None, None, *_run_backward(ctx.group, inputs, gradients)
 
 
 def _run_backward(
-    plan: Plan, inputs: list[Packed], output_gradients: Sequence[Gradients]
+    group: CallGroup, inputs: list[Packed], output_gradients: Sequence[Gradients]
 ) -> Gradients:
-    tasks: dict[Leg, Task] = {}
-    for leg, given, gradients in zip(plan.legs, inputs, output_gradients, strict=True):
-        if _needs_backward(leg, given, gradients):
-            tasks[leg] = _backward_task(leg, given, gradients)
+    requests: dict[PeerCall, ReadyRequest] = {}
+    for call, given, gradients in zip(
+        group.calls, inputs, output_gradients, strict=True
+    ):
+        if _needs_backward(call, given, gradients):
+            requests[call] = _backward_request(call, given, gradients)
         else:
-            _report(plan, leg, None)
-    received: dict[Leg, Gradients | None] = {}
-    if tasks:
-        plan.caller._check_open()
-    if plan.policy.gradients == "discard":
-        for leg, task in tasks.items():
-            task.run_in_background(plan.caller).add_done_callback(
-                functools.partial(_report_later, plan, leg)
+            _report(group, call, None)
+    received: dict[PeerCall, Gradients | None] = {}
+    if requests:
+        group.caller._check_open()
+    if group.policy.gradients == "discard":
+        for call, request in requests.items():
+            request.run_in_background(group.caller).add_done_callback(
+                functools.partial(_report_later, group, call)
             )
     else:
         answers = fan_out(
-            plan.caller, [*tasks.values()], plan.backward_quorum, plan.grace
+            group.caller, [*requests.values()], group.backward_quorum, group.grace
         )
-        for leg, (gradients, outcome) in zip(tasks, answers, strict=True):
-            received[leg] = gradients
-            _report(plan, leg, outcome)
+        for call, (gradients, outcome) in zip(requests, answers, strict=True):
+            received[call] = gradients
+            _report(group, call, outcome)
         outcomes = [outcome for _, outcome in answers]
-        settle(plan, plan.backward_quorum, [*tasks], outcomes, "Backward")
+        raise_or_report(group, group.backward_quorum, [*requests], outcomes, "Backward")
     return [
         gradient
-        for leg, given, sent in zip(plan.legs, inputs, output_gradients, strict=True)
-        for gradient in _input_gradients(given, sent, received.get(leg))
+        for call, given, sent in zip(group.calls, inputs, output_gradients, strict=True)
+        for gradient in _input_gradients(given, sent, received.get(call))
     ]
 
 
-def _needs_backward(leg: Leg, inputs: Packed, gradients: Gradients) -> bool:
-    if not leg.policy.send_gradients or not leg.outcome.ok:
+def _needs_backward(call: PeerCall, inputs: Packed, gradients: Gradients) -> bool:
+    if not call.policy.send_gradients or not call.outcome.ok:
         return False
     if all(gradient is None for gradient in gradients):
         return False
-    return leg.has_backward or any(tensor.requires_grad for tensor in inputs.tensors)
+    return call.has_backward or any(tensor.requires_grad for tensor in inputs.tensors)
 
 
-def _backward_task(leg: Leg, inputs: Packed, gradients: Gradients) -> Task:
+def _backward_request(
+    call: PeerCall, inputs: Packed, gradients: Gradients
+) -> ReadyRequest:
     try:
-        payload = leg.encode_backward(inputs, gradients)
+        payload = call.encode_backward(inputs, gradients)
     except ServiceError as error:
-        return Task(leg, error, True)
-    if leg.policy.gradients == "discard":
+        return ReadyRequest(call, error, True)
+    if call.policy.gradients == "discard":
         payload.freeze()
     may_repeat = _retains_graph is None or _retains_graph()
-    sequel = pb.SEQUEL_BACKWARD if may_repeat else pb.SEQUEL_NONE
-    step = functools.partial(leg.backward, payload, inputs, gradients, sequel)
-    return Task(leg, step, True)
+    step = functools.partial(call.backward, payload, inputs, gradients, may_repeat)
+    return ReadyRequest(call, step, True)
 
 
 def _input_gradients(
@@ -261,48 +280,48 @@ def _input_gradients(
     ]
 
 
-def _report(plan: Plan, leg: Leg, outcome: Outcome | None) -> None:
-    if outcome is not None and plan.on_backward is not None:
-        plan.on_backward(outcome)
+def _report(group: CallGroup, call: PeerCall, outcome: Outcome | None) -> None:
+    if outcome is not None and group.on_backward is not None:
+        group.on_backward(outcome)
     # A retained graph can go backward again; the future tells of the first time.
     with contextlib.suppress(InvalidStateError):
-        leg.backward_outcome.set_result(outcome)
+        call.backward_outcome.set_result(outcome)
 
 
-def _report_later(plan: Plan, leg: Leg, future: "Future[Answer]") -> None:
+def _report_later(group: CallGroup, call: PeerCall, future: "Future[Answer]") -> None:
     if (error := future.exception()) is None:
-        _report_failure(plan, leg, future.result()[1], "Backward")
-        _report(plan, leg, future.result()[1])
+        _report_failure(group, call, future.result()[1], "Backward")
+        _report(group, call, future.result()[1])
     else:
-        leg.backward_outcome.set_exception(error)
+        call.backward_outcome.set_exception(error)
 
 
 def run_backward(
-    plan: Plan, arguments: Sequence[Arguments], gradients: Sequence[Any]
+    group: CallGroup, arguments: Sequence[Arguments], gradients: Sequence[Any]
 ) -> list[Gradients | None]:
-    """Return each leg's input gradients, and set its `outcome`."""
-    plan.caller._check_open()
+    """Return each call's input gradients, and set its `outcome`."""
+    group.caller._check_open()
     inputs = [_wanting_gradients(given.packed) for given in arguments]
-    tasks = [
-        Task(leg, given.error or _step(leg, packed, sent), True)
-        for leg, given, packed, sent in zip(
-            plan.legs, arguments, inputs, gradients, strict=True
+    requests = [
+        ReadyRequest(call, given.error or _step(call, packed, sent), True)
+        for call, given, packed, sent in zip(
+            group.calls, arguments, inputs, gradients, strict=True
         )
     ]
-    answers = fan_out(plan.caller, tasks, plan.quorum, plan.grace)
-    for leg, (_, outcome) in zip(plan.legs, answers, strict=True):
-        leg.outcome = outcome
-        leg.backward_outcome.set_result(outcome)
+    answers = fan_out(group.caller, requests, group.quorum, group.grace)
+    for call, (_, outcome) in zip(group.calls, answers, strict=True):
+        call.outcome = outcome
+        call.backward_outcome.set_result(outcome)
     outcomes = [outcome for _, outcome in answers]
-    settle(plan, plan.quorum, plan.legs, outcomes, "Backward")
+    raise_or_report(group, group.quorum, group.calls, outcomes, "Backward")
     return [
-        _beside_inputs(found, packed, plan.policy.on_failure == "zeros")
+        _on_input_devices(found, packed, group.policy.on_failure == "zeros")
         for (found, _), packed in zip(answers, inputs, strict=True)
     ]
 
 
 def _wanting_gradients(inputs: Packed) -> Packed:
-    return inputs.around(
+    return inputs.holding(
         [
             tensor.detach().requires_grad_(
                 is_differentiable(tensor.dtype) and index not in inputs.hints.arrays
@@ -312,16 +331,15 @@ def _wanting_gradients(inputs: Packed) -> Packed:
     )
 
 
-def _step(leg: Leg, inputs: Packed, given: Any) -> Any:
+def _step(call: PeerCall, inputs: Packed, given: Any) -> Any:
     try:
         gradients = _listed(given)
-        payload = leg.encode_backward(inputs, gradients)
+        payload = call.encode_backward(inputs, gradients)
     except SerializationError as error:
         return ServiceError(ReturnCode.REQUEST_SERIALIZATION, str(error))
     except ServiceError as error:
         return error
-    sent = payload, inputs, gradients, pb.SEQUEL_NONE
-    return functools.partial(leg.backward, *sent)
+    return functools.partial(call.backward, payload, inputs, gradients, False)
 
 
 def _listed(gradients: Any) -> list[torch.Tensor | None]:
@@ -338,7 +356,7 @@ def _listed(gradients: Any) -> list[torch.Tensor | None]:
     return [gradients]
 
 
-def _beside_inputs(
+def _on_input_devices(
     found: Gradients | None, inputs: Packed, or_zeros: bool
 ) -> Gradients | None:
     if found is not None:

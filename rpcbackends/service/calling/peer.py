@@ -1,4 +1,9 @@
-"""The channel to one server: signs requests, and accepts only its signed replies."""
+"""Talks to one server: signs requests, and accepts only its signed replies.
+
+A request is valid for one session of the server, until a deadline by the server's
+clock. Every reply gives both, so the first call begins with a Describe, and a request
+that meets a new session is signed again and resent, once.
+"""
 
 import collections
 import contextlib
@@ -20,11 +25,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rpcbackends._wire.generated import service_pb2 as pb
 from rpcbackends.errors import SerializationError
 from rpcbackends.service import frames
-from rpcbackends.service.calling.channels import Channels, Dialer, Line, closed
+from rpcbackends.service.calling.channels import (
+    Channels,
+    Dialer,
+    TrackedChannel,
+    closed,
+)
 from rpcbackends.service.calling.policy import Breaker
 from rpcbackends.service.codes import ReturnCode, ServiceError, printable
 from rpcbackends.service.identity import Endpoint, is_signed_by
-from rpcbackends.service.payload import Assembly, FrameError, Payload
+from rpcbackends.service.payload import FrameError, IncomingPayload, Payload
 from rpcbackends.service.schema import Schema, schema_from_proto
 from rpcbackends.service.serializer import MAX_MANIFEST_BYTES
 from rpcbackends.service.stats import Usage
@@ -32,7 +42,7 @@ from rpcbackends.service.stats import Usage
 
 @dataclass
 class Attempt:
-    """One call's deadline and usage, and the means for another thread to cancel it."""
+    """One request's deadline and usage. Another thread may cancel it."""
 
     usage: Usage
     deadline: float
@@ -94,6 +104,11 @@ class _Session(NamedTuple):
 
 
 class Peer:
+    """One server, as a client knows it. Any number of threads may call it at once.
+
+    A reply is returned only if the endpoint's key signed it, for this very request.
+    """
+
     def __init__(self, endpoint: Endpoint, dialer: Dialer) -> None:
         self.endpoint = endpoint
         self.breaker = Breaker(dialer.backoff)
@@ -122,9 +137,11 @@ class Peer:
     def is_serving(self, timeout: float) -> bool:
         request = health_pb2.HealthCheckRequest(service=frames.SERVICE_NAME)
         try:
-            with self._channels.use() as line:
-                reply = health_pb2_grpc.HealthStub(line.channel).Check(request, timeout)
-                line.hear()
+            with self._channels.use() as tracked:
+                reply = health_pb2_grpc.HealthStub(tracked.channel).Check(
+                    request, timeout
+                )
+                tracked.note_reply()
         except grpc.RpcError:
             return False
         return reply.status == health_pb2.HealthCheckResponse.SERVING
@@ -179,12 +196,16 @@ class Peer:
     def _send(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> tuple[pb.ReplyHeader, memoryview]:
-        attempt.seconds_left()  # A call that is never sent says nothing of the line.
-        with self._channels.use() as line:
-            return self._send_on(line, header, payload, attempt)
+        attempt.seconds_left()  # A call that is never sent says nothing of the channel.
+        with self._channels.use() as tracked:
+            return self._send_on(tracked, header, payload, attempt)
 
     def _send_on(
-        self, line: Line, header: pb.RequestHeader, payload: Payload, attempt: Attempt
+        self,
+        tracked: TrackedChannel,
+        header: pb.RequestHeader,
+        payload: Payload,
+        attempt: Attempt,
     ) -> tuple[pb.ReplyHeader, memoryview]:
         is_describe = header.method == pb.METHOD_DESCRIBE
         usage = Usage(is_backward=False) if is_describe else attempt.usage
@@ -202,13 +223,13 @@ class Peer:
         try:
             if header.single_frame_reply:
                 kind, first = "unary_unary", next(outgoing)
-                incoming = iter([self._start(line, kind, header, first, attempt)])
+                incoming = iter([self._start(tracked, kind, header, first, attempt)])
             else:
                 kind = "unary_stream" if is_small else "stream_stream"
                 request = next(outgoing) if is_small else outgoing
-                incoming = rpc = self._start(line, kind, header, request, attempt)
+                incoming = rpc = self._start(tracked, kind, header, request, attempt)
                 attempt.follow(rpc)
-            reply, data = self._receive(line, incoming, encoded, is_describe, usage)
+            reply, data = self._receive(tracked, incoming, encoded, is_describe, usage)
         except grpc.RpcError as error:
             attempt.seconds_left()
             raise self._translate(error) from None
@@ -243,7 +264,7 @@ class Peer:
 
     def _start(
         self,
-        line: Line,
+        tracked: TrackedChannel,
         kind: str,
         header: pb.RequestHeader,
         request: Any,
@@ -251,10 +272,10 @@ class Peer:
     ) -> Any:
         timeout = attempt.seconds_left()
         try:
-            if (stub := line.stubs.get((kind, header.method))) is None:
+            if (stub := tracked.stubs.get((kind, header.method))) is None:
                 path = f"/{frames.SERVICE_NAME}/{frames.METHOD_NAMES[header.method]}"
-                stub = getattr(line.channel, kind)(path)
-                line.stubs[kind, header.method] = stub
+                stub = getattr(tracked.channel, kind)(path)
+                tracked.stubs[kind, header.method] = stub
             return stub(request, timeout=timeout)
         except ValueError:
             if self._channels.is_closed:
@@ -271,7 +292,7 @@ class Peer:
 
     def _receive(
         self,
-        line: Line,
+        tracked: TrackedChannel,
         incoming: Iterator[bytes],
         request: bytes,
         is_describe: bool,
@@ -280,14 +301,14 @@ class Peer:
         def read() -> frames.Frame:
             if (message := next(incoming, None)) is None:
                 raise FrameError("the reply ended early")
-            line.hear()
+            tracked.note_reply()
             usage.bytes_in += len(message)
             return frames.parse_frame(message)
 
         frame = read()
         header = pb.ReplyHeader.FromString(frame.header)
         limit = MAX_MANIFEST_BYTES if is_describe else self._dialer.max_reply_bytes
-        with Assembly(header, frame.data, self._dialer.hasher) as assembly:
+        with IncomingPayload(header, frame.data, self._dialer.hasher) as assembly:
             self._verify(header, frame, request)
             self._learn(header)
             if (size := header.payload_size) > limit:

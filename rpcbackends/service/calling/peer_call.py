@@ -78,8 +78,12 @@ class Arguments:
         return cls(args, kwargs or {}, schema, policy)
 
 
-class Leg:
-    """One peer's part in a call. It keeps no tensors: those are the graph's."""
+class PeerCall:
+    """One Forward to one peer, and its Backward. One thread uses it at a time.
+
+    The autograd node holds it, and it holds no tensors. Once it is collected, the next
+    request to its handler tells the server to let the Forward's graph go.
+    """
 
     def __init__(
         self, endpoint: Endpoint, handler: str, schema: Schema | None, policy: Policy
@@ -95,30 +99,31 @@ class Leg:
         self._own_schema = schema
         self._schema = schema
         # What ties a Backward to its Forward.
-        self._of_forward = pb.RequestHeader()
-        self._farewell: weakref.finalize | None = None
+        self._forward_fields = pb.RequestHeader()
+        self._release_finalizer: weakref.finalize | None = None
 
     def error(self, outcome: Outcome, method: str) -> ServiceError:
         where = f"{method} of {self.handler!r} at {self.endpoint.address}"
         return ServiceError(outcome.code, f"{where}: {outcome.message}")
 
-    def adopt(self, handlers: Mapping[str, HandlerInfo]) -> None:
+    def use_description(self, handlers: Mapping[str, HandlerInfo]) -> None:
+        """Take the published schema, unless the caller gave one of its own."""
         if (info := handlers.get(self.handler)) is not None:
             self._schema = self._own_schema or info.schema
             self.has_backward = info.has_backward
 
     def forward(
-        self, arguments: Arguments, sequel: pb.Sequel, attempt: Attempt, peer: Peer
+        self, arguments: Arguments, expects_backward: bool, attempt: Attempt, peer: Peer
     ) -> Packed:
-        header = self._header(pb.METHOD_FORWARD, sequel)
+        header = self._header(pb.METHOD_FORWARD, expects_backward)
         reply, data = peer.call(header, arguments.payload, attempt)
         output, value = _decode(data)
-        if sequel == pb.SEQUEL_BACKWARD:
+        if expects_backward:
             self._await_backward(header.nonce, reply, peer)
         if value is None:
             raise ServiceError(ReturnCode.EMPTY_RESPONSE, "the reply holds None")
         # The reply may have shown that the schema changed.
-        self.adopt(peer.describe(attempt))
+        self.use_description(peer.describe(attempt))
         if self._schema is not None:
             try:
                 sizes = check_inputs(self._schema, arguments.args, arguments.kwargs)
@@ -126,14 +131,14 @@ class Leg:
             except Mismatch as error:
                 raise _wrong_shape(error) from error
         finite = self._finite(output.tensors, arguments.packed.tensors, attempt)
-        return output.around(finite)
+        return output.holding(finite)
 
     def _await_backward(self, nonce: bytes, reply: pb.ReplyHeader, peer: Peer) -> None:
-        self._of_forward.forward_nonce = nonce
-        self._of_forward.receipt = reply.receipt
-        # The graph holds this leg, so no Backward can come once it is collected.
+        self._forward_fields.forward_nonce = nonce
+        self._forward_fields.receipt = reply.receipt
+        # The graph holds this call, so no Backward can come once it is collected.
         finished = peer.finished_forwards(self.handler)
-        self._farewell = weakref.finalize(self, finished.append, nonce)
+        self._release_finalizer = weakref.finalize(self, finished.append, nonce)
 
     def zeros(self, arguments: Arguments, max_bytes: int) -> Packed | None:
         """Return what stands in for a failed Forward, if its shape is known."""
@@ -162,17 +167,17 @@ class Leg:
         payload: Payload,
         arguments: Packed,
         output_gradients: Gradients,
-        sequel: pb.Sequel,
+        may_repeat: bool,
         attempt: Attempt,
         peer: Peer,
     ) -> Gradients:
         inputs = arguments.tensors
-        header = self._header(pb.METHOD_BACKWARD, sequel)
-        header.MergeFrom(self._of_forward)
+        header = self._header(pb.METHOD_BACKWARD, may_repeat)
+        header.MergeFrom(self._forward_fields)
         _, data = peer.call(header, payload, attempt)
         _, gradients = _decode(data)
-        if sequel == pb.SEQUEL_NONE and self._farewell is not None:
-            self._farewell.detach()
+        if not may_repeat and self._release_finalizer is not None:
+            self._release_finalizer.detach()
         try:
             check_gradients(gradients, inputs)
         except Mismatch as error:
@@ -186,11 +191,11 @@ class Leg:
             return numerics.clip(finite, self.policy.max_gradient_norm)
         return finite
 
-    def _header(self, method: pb.Method, sequel: pb.Sequel) -> pb.RequestHeader:
+    def _header(self, method: pb.Method, expects_backward: bool) -> pb.RequestHeader:
         return pb.RequestHeader(
             method=method,
             handler=self.handler,
-            sequel=sequel,
+            sequel=pb.SEQUEL_BACKWARD if expects_backward else pb.SEQUEL_NONE,
             accepts_non_finite=self.policy.non_finite != "raise",
             reply_compression=COMPRESSIONS[self.policy.compression],
         )

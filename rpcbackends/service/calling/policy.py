@@ -1,4 +1,4 @@
-"""How far a caller trusts a peer, and how long it waits."""
+"""How far a caller trusts a peer, how long it waits, and when it skips one."""
 
 import random
 import threading
@@ -82,6 +82,8 @@ class Backoff:
 
 
 class Breaker:
+    """One peer's circuit breaker, as `Backoff` describes. Any thread may use it."""
+
     def __init__(self, backoff: Backoff | None) -> None:
         self._backoff = backoff
         self._lock = threading.Lock()

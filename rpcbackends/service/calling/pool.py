@@ -9,8 +9,8 @@ import torch
 from rpcbackends._arguments import check_positive
 from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
 from rpcbackends.service.calling.client import Result
-from rpcbackends.service.calling.graph import Plan, run_backward, run_forward
-from rpcbackends.service.calling.peer_call import Arguments, Leg
+from rpcbackends.service.calling.graph import CallGroup, run_backward, run_forward
+from rpcbackends.service.calling.peer_call import Arguments, PeerCall
 from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.codes import ReturnCode
 from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
@@ -104,11 +104,11 @@ class ClientPool(Caller):
         none. With `on_failure="zeros"` the output is zeros and nothing is raised.
         Other keywords replace fields of the pool's policy.
         """
-        plan = self._plan(
+        group = self._group(
             endpoints, handler, schema, quorum, backward_quorum, grace, policy
         )
-        outputs = run_forward(plan, _arguments(plan, inputs, kwargs, schema))
-        return PoolResult(map(Result._of, plan.legs, outputs))
+        outputs = run_forward(group, _arguments(group, inputs, kwargs, schema))
+        return PoolResult(map(Result._of, group.calls, outputs))
 
     def backward(
         self,
@@ -128,14 +128,14 @@ class ClientPool(Caller):
         A list of `gradients` has one item for each endpoint, and a tuple is for several
         outputs. The rest is as in `forward` and `RemoteHandler.backward`.
         """
-        plan = self._plan(endpoints, handler, schema, quorum, None, grace, policy)
-        count = len(plan.legs)
+        group = self._group(endpoints, handler, schema, quorum, None, grace, policy)
+        count = len(group.calls)
         each = gradients if isinstance(gradients, list) else [gradients] * count
         _require_one_each(each, "gradients", count)
-        found = run_backward(plan, _arguments(plan, inputs, kwargs, schema), each)
-        return PoolResult(map(Result._of, plan.legs, found))
+        found = run_backward(group, _arguments(group, inputs, kwargs, schema), each)
+        return PoolResult(map(Result._of, group.calls, found))
 
-    def _plan(
+    def _group(
         self,
         endpoints: Sequence[Endpoint | str],
         handler: str | Sequence[str],
@@ -144,7 +144,7 @@ class ClientPool(Caller):
         backward_quorum: int | None,
         grace: float,
         policy: Mapping[str, Any],
-    ) -> Plan:
+    ) -> CallGroup:
         if isinstance(endpoints, str | Endpoint) or not endpoints:
             raise ValueError("endpoints must be a list with at least one endpoint")
         count = len(endpoints)
@@ -155,20 +155,23 @@ class ClientPool(Caller):
         chosen = dataclasses.replace(self.policy, **policy) if policy else self.policy
         names = [handler] * count if isinstance(handler, str) else handler
         _require_one_each(names, "handlers", count)
-        legs = [
-            Leg(Endpoint.parse(endpoint), name, schema, chosen)
+        calls = [
+            PeerCall(Endpoint.parse(endpoint), name, schema, chosen)
             for endpoint, name in zip(endpoints, names, strict=True)
         ]
-        return Plan(self, legs, chosen, quorum, backward_quorum, grace)
+        return CallGroup(self, calls, chosen, quorum, backward_quorum, grace)
 
 
 def _arguments(
-    plan: Plan, inputs: Any, kwargs: Mapping[str, Any] | None, schema: Schema | None
+    group: CallGroup,
+    inputs: Any,
+    kwargs: Mapping[str, Any] | None,
+    schema: Schema | None,
 ) -> list[Arguments]:
     if not isinstance(inputs, list):
-        return [Arguments.of(inputs, kwargs, schema, plan.policy)] * len(plan.legs)
-    _require_one_each(inputs, "inputs", len(plan.legs))
-    return [Arguments.of(given, kwargs, schema, plan.policy) for given in inputs]
+        return [Arguments.of(inputs, kwargs, schema, group.policy)] * len(group.calls)
+    _require_one_each(inputs, "inputs", len(group.calls))
+    return [Arguments.of(given, kwargs, schema, group.policy) for given in inputs]
 
 
 def _require_one_each(items: Sequence[Any], what: str, count: int) -> None:

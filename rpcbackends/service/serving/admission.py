@@ -1,4 +1,8 @@
-"""Decides from a request's header whether it may come in, and signs replies."""
+"""Decides from a request's header whether it may come in, and signs replies.
+
+A signed request must run at most once. So it names this process's session and a
+deadline, and its nonce is remembered until that deadline has passed.
+"""
 
 import heapq
 import logging
@@ -62,8 +66,12 @@ class Limits:
 _METHODS: dict[int, Any] = {n: name.lower() for n, name in frames.METHOD_NAMES.items()}
 
 
-class Gate:
-    """Any thread may seal a reply. All else runs on the server's event loop."""
+class Admission:
+    """A server's key, its lists of callers, its used nonces and its rate limits.
+
+    A request goes through `verify`, `identify` and `admit`, on the event loop. Any
+    thread may sign a reply.
+    """
 
     def __init__(
         self,
@@ -153,11 +161,13 @@ class Gate:
             )
         # The refusals below may not last, so a copy must not get a second chance.
         self._nonces.add(header.sender + header.nonce, request.deadline)
-        if self._authorize is not None and not ask(self._authorize, request, bool):
+        if self._authorize is not None and not run_callback(
+            self._authorize, request, bool
+        ):
             raise ServiceError(ReturnCode.DENIED, "the caller may not make this call")
         self._rates.charge(request)
 
-    def seal(
+    def sign_reply(
         self, header: pb.ReplyHeader, payload: Payload, request: pb.RequestHeader
     ) -> list[bytes]:
         """Complete and sign a reply's header, and return the reply's frames."""
@@ -183,7 +193,9 @@ def read_header(frame: frames.Frame) -> pb.RequestHeader:
         raise FrameError("the header is not valid protobuf") from error
 
 
-def ask(callback: Callable[[Request], Any], request: Request, convert: Callable) -> Any:
+def run_callback(
+    callback: Callable[[Request], Any], request: Request, convert: Callable
+) -> Any:
     """Run one of the owner's callbacks. If it fails, so does the request."""
     try:
         return convert(callback(request))

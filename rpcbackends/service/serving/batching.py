@@ -19,7 +19,7 @@ class Unbatchable(Exception):
     """These requests must run apart."""
 
 
-class Share(NamedTuple):
+class BatchSlice(NamedTuple):
     """Where one request lies in the tensors of a batch. A lone one has no `start`."""
 
     start: int | None
@@ -30,7 +30,9 @@ class Share(NamedTuple):
         return tensor if self.start is None else _window(tensor, self.start, shape)
 
     def of(self, output: Packed) -> Packed:
-        return output.around(list(map(self.window, output.tensors, self.output_shapes)))
+        return output.holding(
+            list(map(self.window, output.tensors, self.output_shapes))
+        )
 
 
 def _window(tensor: torch.Tensor, start: int, shape: Sequence[int]) -> torch.Tensor:
@@ -79,16 +81,16 @@ class Batcher:
             return inputs
         columns = zip(*(work.inputs.tensors for work in works), strict=True)
         if self._padding is None or not _differ_in_length(works):
-            return inputs.around(list(map(_concatenate, columns)))
-        return inputs.around(list(map(_pad, columns, self._padding._fills(inputs))))
+            return inputs.holding(list(map(_concatenate, columns)))
+        return inputs.holding(list(map(_pad, columns, self._padding._fills(inputs))))
 
-    def shares(self, works: Sequence[Work], output: Packed) -> list[Share]:
+    def slices(self, works: Sequence[Work], output: Packed) -> list[BatchSlice]:
         """Say which part of `output` is whose, or raise Unbatchable."""
         first, shapes = works[0], _shapes(output)
         if first.length is not None and not _differ_in_length(works):
             self._outputs.learn(_form(first), first.length, output)
         if len(works) == 1:
-            return [Share(None, _shapes(first.inputs), shapes)]
+            return [BatchSlice(None, _shapes(first.inputs), shapes)]
         # Plain data was computed from every caller's rows, so it is nobody's to keep.
         if has_plain_data(output.structure):
             raise Unbatchable("plain data in the output cannot be split by row")
@@ -100,7 +102,9 @@ class Batcher:
         if shapes != shapes_at(patterns, rows, max(lengths)):
             raise Unbatchable("the output's shapes do not follow those of the batch")
         return [
-            Share(start, _shapes(work.inputs), shapes_at(patterns, work.rows, length))
+            BatchSlice(
+                start, _shapes(work.inputs), shapes_at(patterns, work.rows, length)
+            )
             for start, work, length in zip(starts, works, lengths, strict=True)
         ]
 

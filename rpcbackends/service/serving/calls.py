@@ -1,4 +1,9 @@
-"""Takes each incoming call from its first frame to its signed reply."""
+"""Takes each incoming call from its first frame to its signed reply.
+
+A stranger must not be able to make the server hold memory or wait. So a call takes its
+place in the queue before its payload arrives, every wait has a timer, and its bytes
+count against the limit until the last frame of the reply has left.
+"""
 
 import asyncio
 import collections
@@ -21,10 +26,15 @@ from rpcbackends.service.frames import (
     Frame,
     parse_frame,
 )
-from rpcbackends.service.payload import Assembly, FrameError, Payload
+from rpcbackends.service.payload import FrameError, IncomingPayload, Payload
 from rpcbackends.service.schema import schema_to_proto
 from rpcbackends.service.serializer import Packed, encode
-from rpcbackends.service.serving.admission import Gate, Limits, ask, read_header
+from rpcbackends.service.serving.admission import (
+    Admission,
+    Limits,
+    read_header,
+    run_callback,
+)
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.jobs import Job, Reply
 from rpcbackends.service.serving.request import (
@@ -34,7 +44,7 @@ from rpcbackends.service.serving.request import (
     read_work,
 )
 from rpcbackends.service.serving.scheduler import Scheduler
-from rpcbackends.service.stats import StatsBook, Usage
+from rpcbackends.service.stats import StatsTable, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -44,28 +54,33 @@ InputPriority = Callable[[Request, list[Any], dict[str, Any]], float]
 
 
 class Servicer:
-    """The state that a server's calls share. It lives on the event loop."""
+    """The state that a server's calls share. It lives on the event loop.
+
+    Worker threads only append to `finished`, and then wake the loop to deliver it.
+    """
 
     def __init__(
         self,
-        gate: Gate,
+        admission: Admission,
         limits: Limits,
         priority: Callable[[Request], float] | None,
         input_priority: InputPriority | None,
         ageing: float,
     ) -> None:
-        self.gate = gate
+        self.admission = admission
         self.limits = limits
         self.handlers: dict[str, Handler] = {}
         self.revision = 0
         # For callers that leave `sequel` out, and so do not bring receipts back.
         self.receipts: collections.OrderedDict[tuple, bytes] = collections.OrderedDict()
-        self.stats = StatsBook(limits.max_callers)
+        self.stats = StatsTable(limits.max_callers)
         self.scheduler = Scheduler(limits, self._wake_loop)
         self.is_draining = False
-        self.calls: set[_Call] = set()
-        self.unverified: dict[_Call, None] = {}
-        self.finished: collections.deque[tuple[_Call, Reply]] = collections.deque()
+        self.calls: set[_ServedCall] = set()
+        self.unverified: dict[_ServedCall, None] = {}
+        self.finished: collections.deque[tuple[_ServedCall, Reply]] = (
+            collections.deque()
+        )
         self.input_priority = input_priority
         self._priority = priority
         self._ageing = ageing
@@ -80,7 +95,7 @@ class Servicer:
             oldest = next(iter(self.unverified))
             del self.unverified[oldest]
             oldest.interrupt(ServiceError(ReturnCode.OVERLOADED, "no header came"))
-        call = _Call(self, method, context)
+        call = _ServedCall(self, method, context)
         self.calls.add(call)
         self.unverified[call] = None
         call.task.add_done_callback(call.end)
@@ -93,7 +108,11 @@ class Servicer:
             await asyncio.wait(tasks, timeout=timeout)
 
     def priority_of(self, request: Request) -> float:
-        base = 0.0 if self._priority is None else ask(self._priority, request, _number)
+        base = (
+            0.0
+            if self._priority is None
+            else run_callback(self._priority, request, _number)
+        )
         # Lowering newcomers gives the same order as raising those who wait.
         return base - self._ageing * (time.monotonic() - self._created)
 
@@ -101,7 +120,9 @@ class Servicer:
         if (rank := self.input_priority) is None:
             return 0.0
         args, kwargs = work.inputs.value()
-        return ask(lambda request: rank(request, args, kwargs), work.request, _number)
+        return run_callback(
+            lambda request: rank(request, args, kwargs), work.request, _number
+        )
 
     def describe(self) -> Payload:
         description = pb.Description(
@@ -139,14 +160,20 @@ def _number(priority: float) -> float:
     return float(priority)
 
 
-def _require_intact(assembly: Assembly) -> None:
-    if not assembly.missing and not assembly.is_intact():
+def _require_intact(incoming: IncomingPayload) -> None:
+    if not incoming.missing and not incoming.is_intact():
         raise ServiceError(
             ReturnCode.UNAUTHENTICATED, "the payload is not the one that was signed"
         )
 
 
-class _Call:
+class _ServedCall:
+    """One gRPC call, on the event loop. Unless the caller leaves, it gets one reply.
+
+    A timeout or an eviction gives way to a reply that a worker has committed, since
+    that request has taken effect.
+    """
+
     def __init__(self, servicer: Servicer, method: int, context: Any) -> None:
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self.task = cast(asyncio.Task, asyncio.current_task())
@@ -252,21 +279,21 @@ class _Call:
             async with asyncio.timeout(self._limits.stall_timeout) as self._timer:
                 return await self._process()
         except TimeoutError:
-            return self._committed_reply() or self._seal(*self._expiry)
+            return self._committed_reply() or self._make_reply(*self._expiry)
         except ServiceError as error:
-            return self._seal(error.code, error.message)
+            return self._make_reply(error.code, error.message)
         except FrameError as error:
-            return self._seal(ReturnCode.INVALID_REQUEST, str(error))
+            return self._make_reply(ReturnCode.INVALID_REQUEST, str(error))
         except Exception:
             logger.exception("The server failed on %r", self._request)
-            return self._seal(ReturnCode.UNKNOWN_ERROR, "the server failed")
+            return self._make_reply(ReturnCode.UNKNOWN_ERROR, "the server failed")
         finally:
             self._timer = None
 
     async def _process(self) -> Reply:
-        request, assembly = await self._admit()
+        request, incoming = await self._admit()
         if self._method == pb.METHOD_DESCRIBE:
-            return self._seal(ReturnCode.SUCCESS, "", self._servicer.describe())
+            return self._make_reply(ReturnCode.SUCCESS, "", self._servicer.describe())
         scheduler = self._servicer.scheduler
         handler = self._find_handler(request)
         priority = self._servicer.priority_of(request)
@@ -274,19 +301,19 @@ class _Call:
             request,
             handler,
             priority,
-            self._seal_outcome,
+            self._reply_with,
             self._deliver,
             self.interrupt,
         )
-        read = functools.partial(self._read_work, assembly.buffer, request, handler)
+        read = functools.partial(self._read_work, incoming.buffer, request, handler)
         early = None
         ranks_inputs = self._servicer.input_priority is not None
-        if ranks_inputs and not assembly.missing and is_quick_to_read(assembly.buffer):
+        if ranks_inputs and not incoming.missing and is_quick_to_read(incoming.buffer):
             # What its inputs earn it counts towards a place in a full queue.
             early = read()
             job.priority += early[1]
         scheduler.reserve(job, request.size)
-        while assembly.missing:
+        while incoming.missing:
             stalled = time.monotonic() + self._limits.stall_timeout
             self._expire_at(
                 min(stalled, request.deadline),
@@ -295,16 +322,16 @@ class _Call:
             )
             if not (data := (await self._read()).data):
                 raise FrameError("a frame after the first has no data")
-            assembly.add(data)
-            _require_intact(assembly)
+            incoming.add(data)
+            _require_intact(incoming)
         self._await_handler_until(request.deadline)
-        if early or is_quick_to_read(assembly.buffer):
+        if early or is_quick_to_read(incoming.buffer):
             work, bonus = early or read()
         else:
             work, bonus = await asyncio.to_thread(read)
         if (size := sum(tensor.nbytes for tensor in work.tensors())) > request.size:
             scheduler.resize(job, request.size + size)
-        scheduler.announce(job, work, priority + bonus)
+        scheduler.set_work(job, work, priority + bonus)
         return await self.reply
 
     def _read_work(
@@ -316,28 +343,28 @@ class _Call:
         handler._mark_for_batching(work)
         return work, self._servicer.priority_from_inputs(work)
 
-    async def _admit(self) -> tuple[Request, Assembly]:
+    async def _admit(self) -> tuple[Request, IncomingPayload]:
         frame = await self._read()
         self._servicer.unverified.pop(self, None)
-        gate = self._servicer.gate
+        admission = self._servicer.admission
         self._request_sha256 = hashlib.sha256(frame.header).digest()
         header = read_header(frame)
-        with Assembly(header, frame.data, gate.hasher) as assembly:
-            gate.verify(header, frame, self._method)
+        with IncomingPayload(header, frame.data, admission.hasher) as incoming:
+            admission.verify(header, frame, self._method)
             self._header = header
-            request = gate.identify(header)
+            request = admission.identify(header)
             # A copy with altered data must not use up the nonce of the original.
             if request.size <= self._limits.max_request_bytes:
-                assembly.accept()
-                _require_intact(assembly)
+                incoming.accept()
+                _require_intact(incoming)
         self._request = request
-        gate.admit(request, header)
+        admission.admit(request, header)
         if request.size > (limit := self._max_request_bytes()):
             message = f"the request has {request.size} bytes, over {limit}"
             raise ServiceError(ReturnCode.TOO_LARGE, message)
         if self._servicer.is_draining:
             raise ServiceError(ReturnCode.NOT_SERVING, "the server is stopping")
-        return request, assembly
+        return request, incoming
 
     async def _read(self) -> Frame:
         message = await self._context.read()
@@ -381,22 +408,22 @@ class _Call:
     def _deliver(self, reply: Reply) -> None:
         self._servicer.finished.append((self, reply))
 
-    def _seal_outcome(self, result: Packed | ServiceError, receipt: bytes) -> Reply:
+    def _reply_with(self, result: Packed | ServiceError, receipt: bytes) -> Reply:
         if isinstance(result, ServiceError):
-            return self._seal(result.code, result.message)
+            return self._make_reply(result.code, result.message)
         limit = min(
             self._limits.max_reply_bytes, self._header.max_reply_bytes or math.inf
         )
         try:
             payload = encode(result, self._header.reply_compression)
         except SerializationError as error:
-            return self._seal(ReturnCode.RESPONSE_SERIALIZATION, str(error))
+            return self._make_reply(ReturnCode.RESPONSE_SERIALIZATION, str(error))
         if payload.size > limit:
             message = f"the reply has {payload.size} bytes, over {limit}"
-            return self._seal(ReturnCode.TOO_LARGE, message)
-        return self._seal(ReturnCode.SUCCESS, "", payload, receipt)
+            return self._make_reply(ReturnCode.TOO_LARGE, message)
+        return self._make_reply(ReturnCode.SUCCESS, "", payload, receipt)
 
-    def _seal(
+    def _make_reply(
         self,
         code: ReturnCode,
         message: str,
@@ -411,7 +438,9 @@ class _Call:
             revision=self._servicer.revision,
             receipt=receipt,
         )
-        frames = self._servicer.gate.seal(header, payload or Payload(), self._header)
+        frames = self._servicer.admission.sign_reply(
+            header, payload or Payload(), self._header
+        )
         return Reply(code, message, frames, receipt)
 
     def _record(self, code: ReturnCode, message: str) -> None:

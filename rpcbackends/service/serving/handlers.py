@@ -22,7 +22,7 @@ from rpcbackends.service.serving.request import Work, running_requests
 from rpcbackends.service.structure import tensor_of
 
 
-class Run(NamedTuple):
+class BatchResult(NamedTuple):
     """A result for each request of a batch, and whether there is anything to undo."""
 
     results: list[Packed]
@@ -87,7 +87,7 @@ class Handler:
             self._batcher.mark(work)
 
     @contextlib.contextmanager
-    def _serve(self, works: Sequence[Work]) -> Iterator[Run]:
+    def _serve(self, works: Sequence[Work]) -> Iterator[BatchResult]:
         """Run a batch. An exception in the block undoes what can be undone."""
         inputs = self._batcher.join(works)
         args, kwargs = inputs.value()
@@ -103,20 +103,20 @@ class Handler:
         else:
             with torch.no_grad():
                 output = pack_output(self._forward(*args, **kwargs))
-        results = [share.of(output) for share in self._batcher.shares(works, output)]
+        results = [part.of(output) for part in self._batcher.slices(works, output)]
         for work, result in zip(works, results, strict=True):
-            if work.may_go_backward and self.has_backward:
+            if work.expects_backward and self.has_backward:
                 work.receipt = Receipt(self._id, Sketch.of(result.tensors)).encode()
-        yield Run(results)
+        yield BatchResult(results)
 
     def _require_same_forward(self, work: Work) -> None:
-        """Take over the Backward of another handler only if we give its output."""
+        """Refuse the Backward of another handler's Forward, if the outputs differ."""
         if not work.header.receipt:
             return
         if (receipt := Receipt.decode(work.header.receipt)).origin == self._id:
             return
         copies = [tensor.detach().clone() for tensor in work.inputs.tensors]
-        args, kwargs = work.inputs.around(copies).value()
+        args, kwargs = work.inputs.holding(copies).value()
         token = running_requests.set((replace(work.request, method="forward"),))
         try:
             with torch.no_grad():

@@ -1,4 +1,9 @@
-"""A request in the queue, and how one or a batch of them is run."""
+"""A request in the queue, and how a worker thread runs one or a batch of them.
+
+A request either takes effect and gets its reply, or changes nothing. So replies are
+built inside the handler's block, where an exception still undoes its work, and are
+committed under the lock by which the event loop abandons a job.
+"""
 
 import logging
 import threading
@@ -17,7 +22,7 @@ from rpcbackends.service.serving.request import Request, Work, running_requests
 logger = logging.getLogger(__name__)
 
 # Decides whether a job is abandoned or its effects stand: never both.
-_verdict_lock = threading.Lock()
+_commit_lock = threading.Lock()
 
 
 class Reply(NamedTuple):
@@ -35,12 +40,12 @@ class Job:
     handler: Handler
     priority: float
     # Called on a worker thread: to build a reply, and to hand it over.
-    seal: Callable[[Packed | ServiceError, bytes], Reply]
+    make_reply: Callable[[Packed | ServiceError, bytes], Reply]
     deliver: Callable[[Reply], None]
     # Called on the event loop if the job loses its place.
     evict: Callable[[ServiceError], None]
     work: Work | None = None
-    # When it stops waiting for company.
+    # When it stops waiting for other requests to join its batch.
     due: float = 0.0
     abandoned: bool = False
     committed: Reply | None = None
@@ -50,7 +55,7 @@ class Job:
 
     def abandon(self) -> Reply | None:
         """Give the job up, or return its reply if it has taken effect already."""
-        with _verdict_lock:
+        with _commit_lock:
             self.abandoned = True
             return self.committed
 
@@ -76,7 +81,7 @@ def _try_together(batch: dict[Job, Work]) -> bool:
             logger.debug("A batch of %d failed, and is split: %r", len(batch), error)
             return False
         [job] = batch
-        replies = [job.seal(_as_service_error(error, job.request), b"")]
+        replies = [job.make_reply(_as_service_error(error, job.request), b"")]
     for job, reply in zip(batch, replies, strict=True):
         job.deliver(reply)
     return True
@@ -89,7 +94,7 @@ def _run_together(batch: dict[Job, Work]) -> list[Reply]:
         with jobs[0].handler._serve(works) as run:
             # Built here, while the results are still this thread's own.
             replies = [
-                job.seal(_checked(job.handler, work, result), work.receipt)
+                job.make_reply(_checked(job.handler, work, result), work.receipt)
                 for job, work, result in zip(jobs, works, run.results, strict=True)
             ]
             if (failure := _commit(jobs, replies)) and run.has_effects():
@@ -101,7 +106,7 @@ def _run_together(batch: dict[Job, Work]) -> list[Reply]:
 
 def _commit(jobs: list[Job], replies: list[Reply]) -> ServiceError | None:
     """Make the replies final if all succeed and are awaited, or else say why not."""
-    with _verdict_lock:
+    with _commit_lock:
         for job, reply in zip(jobs, replies, strict=True):
             if reply.code is not ReturnCode.SUCCESS:
                 return ServiceError(reply.code, reply.message)

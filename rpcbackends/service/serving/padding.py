@@ -82,7 +82,7 @@ def _names(inputs: Packed) -> list[Any]:
     return list(visit(unflatten(inputs.structure, [leaf] * len(inputs.tensors)), None))
 
 
-class _Sighting(NamedTuple):
+class _ObservedShapes(NamedTuple):
     length: int
     shapes: list[tuple[int, ...]]
     patterns: list[Pattern] | None = None
@@ -95,16 +95,16 @@ class OutputShapes:
     """
 
     def __init__(self) -> None:
-        self._known: OrderedDict[Hashable, _Sighting] = OrderedDict()
+        self._known: OrderedDict[Hashable, _ObservedShapes] = OrderedDict()
 
     def patterns(self, form: Hashable) -> list[Pattern] | None:
-        sighting = self._known.get(form)
-        return None if sighting is None else sighting.patterns
+        observed = self._known.get(form)
+        return None if observed is None else observed.patterns
 
     def learn(self, form: Hashable, length: int, output: Packed) -> None:
         """Take note of a run without padding."""
-        new = _Sighting(length, [tuple(t.shape[1:]) for t in output.tensors])
-        # Threads that race here can lose a sighting, which only delays the padding.
+        new = _ObservedShapes(length, [tuple(t.shape[1:]) for t in output.tensors])
+        # Threads that race here can lose an observation, which only delays the padding.
         old = self._known.get(form, new)
         if old.length != length:
             old = new._replace(patterns=_patterns(old, new))
@@ -113,7 +113,7 @@ class OutputShapes:
             self._known.popitem(last=False)
 
 
-def _patterns(old: _Sighting, new: _Sighting) -> list[Pattern] | None:
+def _patterns(old: _ObservedShapes, new: _ObservedShapes) -> list[Pattern] | None:
     """Return None if a dimension varies in some other way, as after a stride."""
     if list(map(len, old.shapes)) != list(map(len, new.shapes)):
         return None

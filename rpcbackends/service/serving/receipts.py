@@ -1,4 +1,9 @@
-"""What lets a handler that never saw a Forward check that it would run the same."""
+"""Lets a handler that does not have a Forward check that it would run the same.
+
+A server may restart, or drop a graph, between a Forward and its Backward. Running the
+Forward again is right only if it is the same function, so the reply carries a receipt
+that the Backward brings back.
+"""
 
 import hashlib
 import math
@@ -17,6 +22,8 @@ _DIRECTIONS = numpy.random.RandomState(0).standard_normal((4, _MAX_ELEMENTS))
 
 
 class Sketch(msgspec.Struct, array_like=True, frozen=True):
+    """A few numbers that tell whether two runs gave one output, up to rounding."""
+
     form: bytes
     # For some of the tensors: the norm of a sample, and its projections.
     rows: list[tuple[float, float, float, float, float]]
@@ -39,7 +46,7 @@ class Sketch(msgspec.Struct, array_like=True, frozen=True):
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    """Any other is refused later, when it is to be sent."""
+    """Other tensors are refused later, when they are to be sent."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
@@ -75,7 +82,7 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 
 class Receipt(msgspec.Struct, array_like=True, frozen=True):
-    """It goes out with a Forward's reply, and comes back with the Backward."""
+    """What ran a Forward, a sketch of its output, and the seed that it drew from."""
 
     # The id of a pair of callbacks, or the digest of a module's layers and weights.
     origin: bytes

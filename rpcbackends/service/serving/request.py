@@ -1,4 +1,4 @@
-"""What the server's callbacks and handlers learn about a call."""
+"""A verified request, and its payload once that is decoded and checked."""
 
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
@@ -61,7 +61,7 @@ _QUICK_MANIFEST_BYTES = 8 << 10
 
 @dataclass
 class Work:
-    """One request, ready to run. Work with equal `batch_key`s can be joined."""
+    """A request's decoded contents. Those with equal `batch_key`s can be joined."""
 
     request: Request
     header: pb.RequestHeader
@@ -82,7 +82,7 @@ class Work:
         return self.request.method == "backward"
 
     @property
-    def may_go_backward(self) -> bool:
+    def expects_backward(self) -> bool:
         return not self.is_backward and self.header.sequel != pb.SEQUEL_NONE
 
     def tensors(self) -> list[torch.Tensor]:

@@ -19,8 +19,9 @@ logger = logging.getLogger(__name__)
 class Scheduler:
     """Serves the highest priority first, and equal ones in their order of arrival.
 
-    A job takes its place before its payload arrives, so that a refusal is quick and
-    memory stays bounded. Nothing here blocks the event loop that calls it.
+    The event loop adds and removes jobs, and never waits here. Worker threads take
+    them. A job takes its place before its payload arrives, so that a refusal is quick
+    and memory stays bounded.
     """
 
     def __init__(self, limits: Limits, after_batch: Callable[[], None]) -> None:
@@ -89,7 +90,7 @@ class Scheduler:
                 self._held_bytes += size - self._held[job]
                 self._held[job] = size
 
-    def announce(self, job: Job, work: Work, priority: float) -> None:
+    def set_work(self, job: Job, work: Work, priority: float) -> None:
         """A job's work has arrived, and with it its final priority."""
         with self._lock:
             if job.abandoned:
@@ -132,7 +133,7 @@ class Scheduler:
         with self._lock:
             while not self._closed:
                 now, next_due = time.monotonic(), math.inf
-                # In a full queue, no company can come.
+                # No request can join a batch while the queue is full.
                 is_full = len(self._waiting) >= self._limits.max_queue
                 for batch in self._possible_batches():
                     if is_full or batch.is_full or batch.due <= now:

@@ -1,4 +1,7 @@
-"""`TensorServer`: its options, its handlers and its life cycle."""
+"""`TensorServer`: its options, its handlers and its life cycle.
+
+All servers of a process share one event loop, since grpc.aio copes with only one.
+"""
 
 import asyncio
 import atexit
@@ -20,7 +23,7 @@ from rpcbackends.observe.report import report_failure
 from rpcbackends.service import frames
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.identity import Endpoint, Identity, Tls, server_credentials
-from rpcbackends.service.serving.admission import Gate, Limits
+from rpcbackends.service.serving.admission import Admission, Limits
 from rpcbackends.service.serving.calls import InputPriority, Servicer
 from rpcbackends.service.serving.handlers import Handler
 from rpcbackends.service.serving.modules.handler import ModuleHandler
@@ -31,7 +34,7 @@ Servable = Handler | nn.Module | Callable[..., Any]
 
 MAX_NAME_CHARACTERS = 256
 # The time that last replies get to leave, and idle workers to end.
-_FAREWELL_SECONDS = 1.0
+_CLOSING_SECONDS = 1.0
 
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -96,9 +99,9 @@ class TensorServer:
         self._drain_timeout = drain_timeout
         self._reporter = reporter
         limits = limits or Limits()
-        gate = Gate(self.identity, limits, allow, deny, authorize)
+        admission = Admission(self.identity, limits, allow, deny, authorize)
         self._servicer = Servicer(
-            gate, limits, priority, input_priority, priority_ageing
+            admission, limits, priority, input_priority, priority_ageing
         )
         self._lock = threading.RLock()
         self._handlers_lock = threading.Lock()
@@ -180,8 +183,8 @@ class TensorServer:
                     self._run(self._drain(timeout))
                 finally:  # Ctrl-C ends the draining, not the closing.
                     self._run(self._close())
-                    self._servicer.scheduler.close(_FAREWELL_SECONDS)
-                    self._servicer.gate.hasher.close()
+                    self._servicer.scheduler.close(_CLOSING_SECONDS)
+                    self._servicer.admission.hasher.close()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server has stopped, and say whether it has."""
@@ -252,7 +255,7 @@ class TensorServer:
     async def _close(self) -> None:
         for call in list(self._servicer.calls):
             call.interrupt(ServiceError(ReturnCode.NOT_SERVING, "the server stopped"))
-        await self._server.stop(_FAREWELL_SECONDS)
+        await self._server.stop(_CLOSING_SECONDS)
         del self._server
 
 

@@ -98,7 +98,7 @@ class StateFile:
         logger.debug("Saved %s", self.path)
 
     def _changes(self) -> list[int]:
-        return [handler._custody.changes for handler in self._handlers.values()]
+        return [handler._history.changes for handler in self._handlers.values()]
 
     def _save_periodically(self) -> None:
         while not self._leaving.wait(self._every):
@@ -173,7 +173,7 @@ class StateFile:
 
 
 def _state_of(name: str, handler: ModuleHandler) -> dict[str, Any]:
-    lock = handler._custody.lock
+    lock = handler._history.lock
     if not lock.acquire(timeout=_PATIENCE_SECONDS):
         raise TimeoutError(f"{name!r} has been busy for {_PATIENCE_SECONDS:g} s")
     try:

@@ -1,4 +1,8 @@
-"""One run of a module, kept so that it can be differentiated later."""
+"""One run of a module, kept so that it can be differentiated later.
+
+Its graph is kept while memory allows. After that it is built again, from the weights,
+buffers and random state of the time, and must give the same output bit for bit.
+"""
 
 import contextlib
 import hashlib
@@ -13,7 +17,7 @@ from rpcbackends._wire.dense import dense_bytes
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.serializer import Packed
-from rpcbackends.service.serving.batching import Share
+from rpcbackends.service.serving.batching import BatchSlice
 from rpcbackends.service.serving.handlers import pack_output
 from rpcbackends.service.serving.modules.state import (
     ModuleState,
@@ -21,7 +25,7 @@ from rpcbackends.service.serving.modules.state import (
     generator_of,
 )
 from rpcbackends.service.serving.modules.weights import (
-    Custody,
+    WeightHistory,
     rewound,
     storage_of,
     weights_of,
@@ -46,7 +50,7 @@ def device_of(module: nn.Module) -> torch.device:
 def call(module: nn.Module, inputs: Packed, copy: bool = False) -> Packed:
     device = device_of(module)
     tensors = [tensor.to(device, copy=copy) for tensor in inputs.tensors]
-    args, kwargs = inputs.around(tensors).value()
+    args, kwargs = inputs.holding(tensors).value()
     return pack_output(module(*args, **kwargs))
 
 
@@ -56,13 +60,13 @@ class Graph(NamedTuple):
     nbytes: int
 
 
-class Forward:
-    """The graph of one run, and what it takes to build that graph again."""
+class RecordedForward:
+    """One run's graph, and what rebuilds it. Use it under the module's lock."""
 
     def __init__(
         self,
         module: nn.Module,
-        custody: Custody,
+        history: WeightHistory,
         state: ModuleState,
         inputs: Packed,
         wanted: Sequence[bool],
@@ -79,7 +83,7 @@ class Forward:
         self.graph: Graph | None = self._build(inputs, wanted)
         if random_state is None and not before.equal(generator_state(self._generator)):
             self._random_state = before
-        self.versions = custody.versions(weights_of(module))
+        self.versions = history.versions(weights_of(module))
         self.record_bytes = _RECORD_BYTES + state.nbytes
         self.record_bytes += sum(t.nbytes for t in inputs.tensors if is_batch)
 
@@ -92,15 +96,17 @@ class Forward:
             self._digest, self.graph = _digest(self.graph.output), None
 
     def differentiate(
-        self, requests: Sequence[tuple[Work, Share]], parameters: list[torch.Tensor]
+        self,
+        requests: Sequence[tuple[Work, BatchSlice]],
+        parameters: list[torch.Tensor],
     ) -> tuple[list[Gradients], Gradients]:
         """Return each request's input gradients, and the weights' for all of them."""
-        for work, share in requests:
-            _check_inputs(work, share)
+        for work, part in requests:
+            _check_inputs(work, part)
         asked = zip(self._wanted, *(work.wanted for work, _ in requests), strict=True)
         wanted = list(map(any, asked))
         # On this thread, for the reason that `Handler._serve` gives.
-        with self._as_it_was(), torch.autograd.set_multithreading_enabled(False):
+        with self._rewound(), torch.autograd.set_multithreading_enabled(False):
             graph = self.graph
             if graph is None or wanted != list(self._wanted):
                 graph = self._rebuild(requests[0][0].inputs, wanted)
@@ -108,10 +114,10 @@ class Forward:
             found = _differentiate(graph.output, requests, leaves + parameters)
         by_leaf = iter(found)
         joined = [next(by_leaf) if is_wanted else None for is_wanted in wanted]
-        return [_own(joined, *request) for request in requests], list(by_leaf)
+        return [_gradients_of(joined, *request) for request in requests], list(by_leaf)
 
     @contextlib.contextmanager
-    def _as_it_was(self) -> Iterator[None]:
+    def _rewound(self) -> Iterator[None]:
         # Activation checkpointing, too, runs parts of the module again.
         latest = ModuleState(self._module)
         with rewound(self.versions):
@@ -126,21 +132,21 @@ class Forward:
             tensor.detach().requires_grad_(is_wanted)
             for tensor, is_wanted in zip(inputs.tensors, wanted, strict=True)
         ]
-        keeper = _Keeper(self._module, self._state)
-        hooks = torch.autograd.graph.saved_tensors_hooks(keeper.pack, _unpack)
+        saved = _SavedTensors(self._module, self._state)
+        hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, _unpack)
         try:
             with hooks:
-                output = self._call(inputs.around(leaves))
+                output = self._call(inputs.holding(leaves))
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):
                 raise
             # torch.func refuses them. Autograd's own check then fails a stale graph.
             self._state.restore()
-            output = self._call(inputs.around(leaves))
-            keeper.nbytes = _UNMEASURED_BYTES
+            output = self._call(inputs.holding(leaves))
+            saved.nbytes = _UNMEASURED_BYTES
         for tensor in *leaves, *output.tensors:
-            keeper.count(tensor)
-        return Graph(leaves, output, keeper.nbytes)
+            saved.count(tensor)
+        return Graph(leaves, output, saved.nbytes)
 
     def _call(self, inputs: Packed) -> Packed:
         with torch.enable_grad(), drawing_from(self._random_state, self._generator):
@@ -163,7 +169,7 @@ class Forward:
         return graph
 
 
-class _Keeper:
+class _SavedTensors:
     """Sees each tensor that autograd saves, to measure it and to keep it valid."""
 
     def __init__(self, module: nn.Module, state: ModuleState) -> None:
@@ -211,17 +217,19 @@ def _digest(output: Packed) -> bytes:
 
 
 def _differentiate(
-    output: Packed, requests: Sequence[tuple[Work, Share]], sources: list[torch.Tensor]
+    output: Packed,
+    requests: Sequence[tuple[Work, BatchSlice]],
+    sources: list[torch.Tensor],
 ) -> Gradients:
     seeds: dict[int, torch.Tensor] = {}
-    for work, share in requests:
-        _check_gradients(work.gradients, output, share)
+    for work, part in requests:
+        _check_gradients(work.gradients, output, part)
         for index, gradient in enumerate(work.gradients):
             root = output.tensors[index]
             if gradient is not None and root.requires_grad:
                 if index not in seeds:
                     seeds[index] = torch.zeros_like(root)
-                share.window(seeds[index], gradient.shape).copy_(gradient)
+                part.window(seeds[index], gradient.shape).copy_(gradient)
     if not seeds or not sources:
         return [None] * len(sources)
     roots = [output.tensors[index] for index in seeds]
@@ -231,19 +239,19 @@ def _differentiate(
     )
 
 
-def _check_inputs(work: Work, share: Share) -> None:
-    if [tuple(tensor.shape) for tensor in work.inputs.tensors] != share.input_shapes:
+def _check_inputs(work: Work, part: BatchSlice) -> None:
+    if [tuple(tensor.shape) for tensor in work.inputs.tensors] != part.input_shapes:
         message = "the inputs differ in shape from the Forward's"
         raise ServiceError(ReturnCode.REQUEST_SHAPE, message)
 
 
-def _check_gradients(gradients: Gradients, output: Packed, share: Share) -> None:
+def _check_gradients(gradients: Gradients, output: Packed, part: BatchSlice) -> None:
     if len(gradients) != len(output.tensors):
         raise ServiceError(
             ReturnCode.REQUEST_SHAPE,
             f"{len(gradients)} gradients came for {len(output.tensors)} output tensors",
         )
-    expected = zip(share.output_shapes, (t.dtype for t in output.tensors), strict=True)
+    expected = zip(part.output_shapes, (t.dtype for t in output.tensors), strict=True)
     for gradient, (shape, dtype) in zip(gradients, expected, strict=True):
         if gradient is not None and (gradient.shape, gradient.dtype) != (shape, dtype):
             raise ServiceError(
@@ -253,10 +261,8 @@ def _check_gradients(gradients: Gradients, output: Packed, share: Share) -> None
             )
 
 
-def _own(joined: Gradients, work: Work, share: Share) -> Gradients:
+def _gradients_of(joined: Gradients, work: Work, part: BatchSlice) -> Gradients:
     return [
-        share.window(g.to_dense(), shape) if g is not None and wanted else None
-        for g, wanted, shape in zip(
-            joined, work.wanted, share.input_shapes, strict=True
-        )
+        part.window(g.to_dense(), shape) if g is not None and wanted else None
+        for g, wanted, shape in zip(joined, work.wanted, part.input_shapes, strict=True)
     ]

@@ -15,14 +15,18 @@ from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, all_finite
 from rpcbackends.service.schema import Schema
 from rpcbackends.service.serializer import Packed
-from rpcbackends.service.serving.batching import Share, Unbatchable
-from rpcbackends.service.serving.handlers import Handler, Run, pack_gradients
-from rpcbackends.service.serving.modules.forwards import Forward, call, device_of
+from rpcbackends.service.serving.batching import BatchSlice, Unbatchable
+from rpcbackends.service.serving.handlers import BatchResult, Handler, pack_gradients
+from rpcbackends.service.serving.modules.forwards import (
+    RecordedForward,
+    call,
+    device_of,
+)
 from rpcbackends.service.serving.modules.kept_forwards import (
     DEFAULT_MAX_KEPT_BYTES,
     KeptForwards,
 )
-from rpcbackends.service.serving.modules.learning import Learner, added
+from rpcbackends.service.serving.modules.learning import WeightUpdater, added
 from rpcbackends.service.serving.modules.state import (
     ModuleState,
     drawing_from,
@@ -33,7 +37,7 @@ from rpcbackends.service.serving.modules.state import (
 from rpcbackends.service.serving.modules.weights import (
     OwnerLock,
     checksum,
-    custody_of,
+    history_of,
     weights_of,
 )
 from rpcbackends.service.serving.padding import Padding
@@ -86,11 +90,11 @@ class ModuleHandler(Handler):
             padding=padding,
         )
         self.module = module
-        self._learner = Learner(
+        self._updater = WeightUpdater(
             module, optimizer, scheduler, max_gradient_norm, accumulate_gradients
         )
-        self._custody = custody_of(module)
-        self.lock = OwnerLock(self._custody, self._learner.parameters)
+        self._history = history_of(module)
+        self.lock = OwnerLock(self._history, self._updater.parameters)
         self._kept = KeptForwards(max_kept_bytes)
         self._stochastic = stochastic
         self._random_layers = list(filter(draws_numbers, module.modules()))
@@ -102,15 +106,15 @@ class ModuleHandler(Handler):
     @property
     def is_trained(self) -> bool:
         """Whether a Backward changes the weights, or their `.grad`."""
-        return self._learner.optimizer is not None or self._learner.accumulates
+        return self._updater.optimizer is not None or self._updater.accumulates
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the module's, optimizer's and scheduler's states."""
-        with self._custody.lock:
+        with self._history.lock:
             state = {name: part.state_dict() for name, part in self._parts().items()}
             if outside := self._parameters_outside():
                 state["outside"] = [parameter.detach() for parameter in outside]
-            if self._learner.accumulates:
+            if self._updater.accumulates:
                 state["gradients"] = [p.grad for p in self.module.parameters()]
             return copy.deepcopy(state)
 
@@ -123,7 +127,7 @@ class ModuleHandler(Handler):
             if "outside" in state and (outside := self._parameters_outside()):
                 for parameter, value in zip(outside, state["outside"], strict=True):
                     parameter.copy_(value)
-            if "gradients" in state and self._learner.accumulates:
+            if "gradients" in state and self._updater.accumulates:
                 parameters = self.module.parameters()
                 for p, gradient in zip(parameters, state["gradients"], strict=True):
                     p.grad = None if gradient is None else gradient.to(p)
@@ -131,14 +135,14 @@ class ModuleHandler(Handler):
     def _parts(self) -> dict[str, Any]:
         parts = {
             "module": self.module,
-            "optimizer": self._learner.optimizer,
-            "scheduler": self._learner.scheduler,
+            "optimizer": self._updater.optimizer,
+            "scheduler": self._updater.scheduler,
         }
         return {name: part for name, part in parts.items() if part is not None}
 
     def _parameters_outside(self) -> list[torch.Tensor]:
         inside = set(map(id, self.module.parameters()))
-        return [p for p in self._learner.parameters() if id(p) not in inside]
+        return [p for p in self._updater.parameters() if id(p) not in inside]
 
     def _mark_for_batching(self, work: Work) -> None:
         if self.max_batch_size is None or self._stochastic:
@@ -151,19 +155,19 @@ class ModuleHandler(Handler):
             self._batcher.mark(work)
 
     @contextlib.contextmanager
-    def _serve(self, works: Sequence[Work]) -> Iterator[Run]:
+    def _serve(self, works: Sequence[Work]) -> Iterator[BatchResult]:
         serve = self._serve_backward if works[0].is_backward else self._serve_forward
-        with self._custody.lock:
+        with self._history.lock:
             for work in works:
                 self._kept.forget_finished(work)
             with serve(works) as run:
                 yield run
 
     def _has_gradients(self, work: Work) -> bool:
-        return any(work.wanted) or bool(self._learner.parameters())
+        return any(work.wanted) or bool(self._updater.parameters())
 
     def _awaits_backward(self, work: Work) -> bool:
-        return work.may_go_backward and self._has_gradients(work)
+        return work.expects_backward and self._has_gradients(work)
 
     def _new_seed(self) -> int | None:
         is_stochastic = self._stochastic
@@ -176,7 +180,7 @@ class ModuleHandler(Handler):
 
     def _run(
         self, works: Sequence[Work], state: ModuleState, seed: int | None
-    ) -> tuple[Packed, Forward | None]:
+    ) -> tuple[Packed, RecordedForward | None]:
         if any(map(self._awaits_backward, works)):
             try:
                 return self._record(works, state, seed)
@@ -192,10 +196,10 @@ class ModuleHandler(Handler):
 
     def _record(
         self, works: Sequence[Work], state: ModuleState, seed: int | None
-    ) -> tuple[Packed, Forward]:
-        forward = Forward(
+    ) -> tuple[Packed, RecordedForward]:
+        forward = RecordedForward(
             self.module,
-            self._custody,
+            self._history,
             state,
             self._batcher.join(works),
             works[0].wanted,
@@ -205,23 +209,23 @@ class ModuleHandler(Handler):
         assert forward.graph is not None
         return forward.graph.output, forward
 
-    def _origin(self, state: ModuleState, forward: Forward | None) -> bytes:
+    def _origin(self, state: ModuleState, forward: RecordedForward | None) -> bytes:
         """Digest the layers, weights and constant buffers of the latest run."""
         layers = [type(layer).__name__ for layer in self.module.modules()]
         weights = weights_of(self.module)
-        versions = forward.versions if forward else self._custody.versions(weights)
+        versions = forward.versions if forward else self._history.versions(weights)
         checksums = [v.checksum for v in versions] + [*map(checksum, state.constants())]
         return hashlib.sha256(repr(layers).encode() + b"".join(checksums)).digest()
 
     @contextlib.contextmanager
-    def _serve_forward(self, works: Sequence[Work]) -> Iterator[Run]:
+    def _serve_forward(self, works: Sequence[Work]) -> Iterator[BatchResult]:
         state, seed = ModuleState(self.module), self._new_seed()
         awaited = [self._awaits_backward(work) for work in works]
         try:
             output, forward = self._run(works, state, seed)
-            shares = self._batcher.shares(works, output)
-            results = [share.of(output) for share in shares]
-            if any(work.may_go_backward for work in works):
+            slices = self._batcher.slices(works, output)
+            results = [part.of(output) for part in slices]
+            if any(work.expects_backward for work in works):
                 origin = self._origin(state, forward)
                 # A batch's seed would give one request other numbers.
                 own_seed = seed if len(works) == 1 else None
@@ -230,29 +234,29 @@ class ModuleHandler(Handler):
                     work.receipt = Receipt(origin, sketch, own_seed).encode()
             if forward is not None or state.copies:
                 _contain_non_finite(works, output, state, has_graph=bool(forward))
-            yield Run(results, state.has_changed)
+            yield BatchResult(results, state.has_changed)
         except BaseException:
             state.restore()
             raise
-        self._custody.changes += bool(state.copies) and state.has_changed()
+        self._history.changes += bool(state.copies) and state.has_changed()
         if forward is not None:
-            requests = zip(works, shares, awaited, strict=True)
-            kept = [(work, share) for work, share, is_awaited in requests if is_awaited]
-            trained_bytes = sum(p.nbytes for p in self._learner.parameters())
+            requests = zip(works, slices, awaited, strict=True)
+            kept = [(work, part) for work, part, is_awaited in requests if is_awaited]
+            trained_bytes = sum(p.nbytes for p in self._updater.parameters())
             self._kept.add(forward, kept, trained_bytes)
 
     @contextlib.contextmanager
-    def _serve_backward(self, works: Sequence[Work]) -> Iterator[Run]:
-        parameters = self._learner.parameters()
+    def _serve_backward(self, works: Sequence[Work]) -> Iterator[BatchResult]:
+        parameters = self._updater.parameters()
         by_work, total = self._differentiate(works, parameters)
         results = list(map(pack_gradients, by_work, (work.inputs for work in works)))
         trains = any(gradient is not None for gradient in total)
         with contextlib.ExitStack() as stack:
             if trains:
                 _require_finite(works, by_work)
-                applied = self._learner.applied(parameters, total, self._custody)
+                applied = self._updater.applied(parameters, total, self._history)
                 stack.enter_context(applied)
-            yield Run(results, lambda: trains)
+            yield BatchResult(results, lambda: trains)
         for work in works:
             self._kept.after_backward(work)
 
@@ -262,22 +266,22 @@ class ModuleHandler(Handler):
         """Return each request's input gradients, and the sum of the weights'."""
         by_work: list[Gradients] = [[None] * len(work.wanted) for work in works]
         total: Gradients = [None] * len(parameters)
-        passes: dict[Forward, dict[int, Share]] = {}
+        passes: dict[RecordedForward, dict[int, BatchSlice]] = {}
         for index, work in enumerate(works):
             if self._has_gradients(work):
-                forward, share = self._forward_of(work)
-                if share in passes.setdefault(forward, {}).values():
+                forward, part = self._forward_of(work)
+                if part in passes.setdefault(forward, {}).values():
                     raise Unbatchable("two Backwards of one Forward")
-                passes[forward][index] = share
-        for forward, shares in passes.items():
-            requests = [(works[index], share) for index, share in shares.items()]
+                passes[forward][index] = part
+        for forward, slices in passes.items():
+            requests = [(works[index], part) for index, part in slices.items()]
             found, of_weights = forward.differentiate(requests, parameters)
             total = list(map(added, total, of_weights))
-            for index, gradients in zip(shares, found, strict=True):
+            for index, gradients in zip(slices, found, strict=True):
                 by_work[index] = gradients
         return by_work, total
 
-    def _forward_of(self, work: Work) -> tuple[Forward, Share]:
+    def _forward_of(self, work: Work) -> tuple[RecordedForward, BatchSlice]:
         if (kept := self._kept.find(work)) is not None:
             return kept
         receipt = Receipt.decode(work.header.receipt) if work.header.receipt else None
@@ -296,7 +300,7 @@ class ModuleHandler(Handler):
                     raise unrepeatable("the module gives another output")
         finally:
             state.restore()
-        return forward, self._batcher.shares([work], output)[0]
+        return forward, self._batcher.slices([work], output)[0]
 
 
 def _contain_non_finite(
@@ -304,14 +308,14 @@ def _contain_non_finite(
 ) -> None:
     """Keep one request's NaN out of the buffers, and out of others' gradients."""
     if all_finite(output.tensors):
-        if state.is_spoiled():
+        if state.has_lost_finiteness():
             raise ServiceError(
                 ReturnCode.NON_FINITE,
                 "the inputs would have left NaN or infinity in the module's buffers",
             )
     elif len(works) > 1 and (has_graph or state.has_changed()):
         raise Unbatchable("the output holds NaN or infinity")
-    elif not works[0].header.accepts_non_finite or state.is_spoiled():
+    elif not works[0].header.accepts_non_finite or state.has_lost_finiteness():
         # The reply still goes out, as its fate is for the caller's policy to decide.
         state.restore()
 

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Sequence
 
 from rpcbackends._wire.generated import service_pb2 as pb
-from rpcbackends.service.serving.batching import Share
-from rpcbackends.service.serving.modules.forwards import Forward
-from rpcbackends.service.serving.modules.weights import Version
+from rpcbackends.service.serving.batching import BatchSlice
+from rpcbackends.service.serving.modules.forwards import RecordedForward
+from rpcbackends.service.serving.modules.weights import WeightVersion
 from rpcbackends.service.serving.request import Work
 
 DEFAULT_MAX_KEPT_BYTES = 1 << 30
@@ -24,25 +24,27 @@ class KeptForwards:
 
     def __init__(self, max_bytes: int) -> None:
         self._room = max_bytes // 2
-        self._shares: dict[_Key, tuple[Forward, Share]] = {}
-        self._keys: dict[Forward, set[_Key]] = {}
-        self._graphs: dict[Forward, int] = {}
+        self._slices: dict[_Key, tuple[RecordedForward, BatchSlice]] = {}
+        self._keys: dict[RecordedForward, set[_Key]] = {}
+        self._graphs: dict[RecordedForward, int] = {}
         self._graph_bytes = 0
         self._record_bytes = 0
-        self._versions: collections.Counter[tuple[Version, ...]] = collections.Counter()
+        self._versions: collections.Counter[tuple[WeightVersion, ...]] = (
+            collections.Counter()
+        )
 
     def add(
         self,
-        forward: Forward,
-        requests: Sequence[tuple[Work, Share]],
+        forward: RecordedForward,
+        requests: Sequence[tuple[Work, BatchSlice]],
         trained_bytes: int,
     ) -> None:
         assert forward.graph is not None
-        shares = {_key(work): (forward, share) for work, share in requests}
-        for key in shares:
+        slices = {_key(work): (forward, part) for work, part in requests}
+        for key in slices:
             self._forget(key)
-        self._shares.update(shares)
-        self._keys[forward] = set(shares)
+        self._slices.update(slices)
+        self._keys[forward] = set(slices)
         self._graphs[forward] = forward.graph.nbytes
         self._graph_bytes += forward.graph.nbytes
         self._record_bytes += forward.record_bytes
@@ -53,8 +55,8 @@ class KeptForwards:
         while len(self._graphs) > 1 and self._graph_bytes > self._room:
             self._drop_graph(next(iter(self._graphs)))
 
-    def find(self, work: Work) -> tuple[Forward, Share] | None:
-        return self._shares.get(_key(work))
+    def find(self, work: Work) -> tuple[RecordedForward, BatchSlice] | None:
+        return self._slices.get(_key(work))
 
     def forget_finished(self, work: Work) -> None:
         for nonce in work.header.finished_forwards:
@@ -68,14 +70,14 @@ class KeptForwards:
         copies = len(self._versions) - 1
         return self._record_bytes + max(copies - FREE_COPIES, 0) * trained_bytes
 
-    def _drop_graph(self, forward: Forward) -> None:
+    def _drop_graph(self, forward: RecordedForward) -> None:
         self._graph_bytes -= self._graphs.pop(forward)
         forward.drop_graph()
 
     def _forget(self, key: _Key) -> None:
-        if key not in self._shares:
+        if key not in self._slices:
             return
-        forward, _ = self._shares.pop(key)
+        forward, _ = self._slices.pop(key)
         self._keys[forward].remove(key)
         if not self._keys[forward]:
             del self._keys[forward]

@@ -10,12 +10,12 @@ from torch import nn
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, all_finite, clip, is_finite
-from rpcbackends.service.serving.modules.weights import Custody
+from rpcbackends.service.serving.modules.weights import WeightHistory
 
 
 @dataclass(frozen=True)
-class Learner:
-    """What a handler does with its weights' gradients."""
+class WeightUpdater:
+    """What a handler does with its weights' gradients: a step, a sum, or nothing."""
 
     module: nn.Module
     optimizer: torch.optim.Optimizer | None
@@ -34,7 +34,10 @@ class Learner:
 
     @contextlib.contextmanager
     def applied(
-        self, parameters: list[torch.Tensor], gradients: Gradients, custody: Custody
+        self,
+        parameters: list[torch.Tensor],
+        gradients: Gradients,
+        history: WeightHistory,
     ) -> Iterator[None]:
         """Learn, and take it back if that or the block fails."""
         if not all_finite(gradients):
@@ -53,29 +56,29 @@ class Learner:
                     None if gradient is None else gradient.clone(),
                 )
             if self.optimizer is not None:
-                self._step(self.optimizer, parameters, custody, undo)
+                self._step(self.optimizer, parameters, history, undo)
             elif not all_finite([parameter.grad for parameter in parameters]):
                 raise _overflow()
             yield
             undo.pop_all()
-        custody.changes += 1
+        history.changes += 1
 
     def _step(
         self,
         optimizer: torch.optim.Optimizer,
         parameters: list[torch.Tensor],
-        custody: Custody,
+        history: WeightHistory,
         undo: contextlib.ExitStack,
     ) -> None:
         backups = [_Backup(parameter, optimizer) for parameter in parameters]
         for parameter, backup in zip(parameters, backups, strict=True):
-            custody.preserve(parameter, backup.whole_weight())
+            history.preserve(parameter, backup.whole_weight())
             undo.callback(backup.restore)
         for group in optimizer.param_groups:
             settings = {k: copy.copy(v) for k, v in group.items() if k != "params"}
             undo.callback(group.update, settings)
         optimizer.step()
-        if any(backup.is_spoiled() for backup in backups):
+        if any(backup.has_lost_finiteness() for backup in backups):
             raise _overflow()
         optimizer.zero_grad()
         if (scheduler := self.scheduler) is not None:
@@ -117,7 +120,7 @@ class _Backup:
     def whole_weight(self) -> torch.Tensor | None:
         return self._copies[0][1] if self._rows is None else None
 
-    def is_spoiled(self) -> bool:
+    def has_lost_finiteness(self) -> bool:
         return not all(is_finite(self._used(t)) for t in self._tensors()) and all(
             is_finite(before) for _, before in self._copies
         )

@@ -1,4 +1,7 @@
-"""What a Forward can change in a module, saved so that it can be put back."""
+"""What a Forward changes besides its output: buffers, and random generators.
+
+Both are saved, so that a failed request can be undone and a Forward can be run again.
+"""
 
 import contextlib
 import threading
@@ -55,7 +58,7 @@ class ModuleState:
         """Return the buffers that have not changed."""
         return [buffer for buffer, copy in self.copies if torch.equal(buffer, copy)]
 
-    def is_spoiled(self) -> bool:
+    def has_lost_finiteness(self) -> bool:
         """Say whether a buffer that was finite no longer is."""
         before = {id(buffer): copy for buffer, copy in self.copies}
         return any(

@@ -1,4 +1,9 @@
-"""Keeps the weights that a Forward used, for as long as its Backward may come."""
+"""Keeps the weights that a Forward used, for as long as its Backward may come.
+
+Other callers' steps change the weights in between, and a copy for each Forward would be
+too costly. So Forwards share `WeightVersion`s, which are copied only just before a
+step. A Backward puts the copies back in place while it runs.
+"""
 
 import contextlib
 import hashlib
@@ -18,7 +23,7 @@ _WIDTH = 1021
 
 
 def checksum(tensor: torch.Tensor) -> bytes:
-    """Hash the sums of the rows and columns of its bits, taken on its own device."""
+    """Digest a weight, cheaply: by the sums of its bits' rows and columns."""
     digest = hashlib.sha256(repr((tensor.dtype, tensor.shape)).encode())
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     parts = [flat]
@@ -58,53 +63,58 @@ def weights_of(module: nn.Module) -> list[torch.Tensor]:
     return [p for p in module.parameters() if id(p) not in tables and storage_of(p)]
 
 
-def _mark(weight: torch.Tensor) -> tuple[int, int, bytes]:
+def _fingerprint(weight: torch.Tensor) -> tuple[int, int, bytes]:
     # The sample notices an update through `.data`, which leaves the version alone.
     step = weight.numel() // _SAMPLES + 1
     sample = weight.detach().reshape(-1)[::step].cpu()
     return weight.data_ptr(), weight._version, bytes(dense_bytes(sample.clone()))
 
 
-class Version:
+class WeightVersion:
     """One weight's value at some time. It is copied only before it changes."""
 
-    def __init__(self, weight: torch.Tensor, mark: tuple, checksum: bytes) -> None:
+    def __init__(
+        self, weight: torch.Tensor, fingerprint: tuple, checksum: bytes
+    ) -> None:
         self.weight = weight
         self.checksum = checksum
         self.copy: torch.Tensor | None = None
         # Holding the memory keeps its address from being used again.
         self._memory = weight.detach()
-        self._mark = mark
+        self._fingerprint = fingerprint
 
     def has_moved(self) -> bool:
         return self._memory.data_ptr() != self.weight.data_ptr()
 
     def is_current(self) -> bool:
-        if (mark := _mark(self.weight)) == self._mark:
+        if (fingerprint := _fingerprint(self.weight)) == self._fingerprint:
             return True
         # Loading the same values again changes nothing that a gradient depends on.
         holders = [self.weight, self._memory] if self.has_moved() else [self.weight]
-        if mark[2] != self._mark[2] or any(
+        if fingerprint[2] != self._fingerprint[2] or any(
             checksum(t) != self.checksum for t in holders
         ):
             return False
-        self._memory, self._mark = self.weight.detach(), mark
+        self._memory, self._fingerprint = self.weight.detach(), fingerprint
         return True
 
 
-class Custody:
-    """The lock and the live versions of weights, shared by all that serve them."""
+class WeightHistory:
+    """The lock of a module's weights, and their versions that Forwards still need.
+
+    Handlers that share any tensor share one. Use it only while holding `lock`.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         # Goes up whenever weights or buffers may have changed.
         self.changes = 0
-        self._current: weakref.WeakValueDictionary[int, Version]
+        self._current: weakref.WeakValueDictionary[int, WeightVersion]
         self._current = weakref.WeakValueDictionary()
         # These outlive the versions, so that a frozen weight is read only once.
         self.checksums = WeakIdKeyDictionary()
 
-    def versions(self, weights: Iterable[torch.Tensor]) -> tuple[Version, ...]:
+    def versions(self, weights: Iterable[torch.Tensor]) -> tuple[WeightVersion, ...]:
         found = []
         for weight in weights:
             version = self._current.get(id(weight))
@@ -113,11 +123,11 @@ class Custody:
             found.append(version)
         return tuple(found)
 
-    def _new_version(self, weight: torch.Tensor) -> Version:
-        mark = _mark(weight)
-        if (known := self.checksums.get(weight)) is None or known[0] != mark:
-            known = self.checksums[weight] = mark, checksum(weight)
-        return Version(weight, *known)
+    def _new_version(self, weight: torch.Tensor) -> WeightVersion:
+        fingerprint = _fingerprint(weight)
+        if (known := self.checksums.get(weight)) is None or known[0] != fingerprint:
+            known = self.checksums[weight] = fingerprint, checksum(weight)
+        return WeightVersion(weight, *known)
 
     def preserve(self, weight: torch.Tensor, copy: torch.Tensor | None = None) -> None:
         """Call before `weight` changes, with a copy of it if there is one anyway."""
@@ -127,22 +137,24 @@ class Custody:
             version.copy = weight.detach().clone() if copy is None else copy
 
 
-_custodies = WeakIdKeyDictionary()
-_custodies_lock = threading.Lock()
+_registry = WeakIdKeyDictionary()
+_registry_lock = threading.Lock()
 
 
-def custody_of(module: nn.Module) -> Custody:
-    """Return the custody of any handler that serves some of these tensors, or a new."""
+def history_of(module: nn.Module) -> WeightHistory:
+    """Return the history of any handler that serves these tensors, or a new one."""
     tensors = [*module.parameters(), *module.buffers()]
-    with _custodies_lock:
-        custody = next((_custodies[t] for t in tensors if t in _custodies), Custody())
+    with _registry_lock:
+        history = next(
+            (_registry[t] for t in tensors if t in _registry), WeightHistory()
+        )
         for tensor in tensors:
-            _custodies.setdefault(tensor, custody)
-    return custody
+            _registry.setdefault(tensor, history)
+    return history
 
 
 @contextlib.contextmanager
-def rewound(versions: Sequence[Version]) -> Iterator[None]:
+def rewound(versions: Sequence[WeightVersion]) -> Iterator[None]:
     """Put earlier values back in place, where graphs and recomputation look."""
     for version in versions:
         if not version.is_current() if version.copy is None else version.has_moved():
@@ -169,26 +181,26 @@ class OwnerLock:
     """A reentrant lock that first preserves the weights that its holder may update."""
 
     def __init__(
-        self, custody: Custody, trained: Callable[[], list[torch.Tensor]]
+        self, history: WeightHistory, trained: Callable[[], list[torch.Tensor]]
     ) -> None:
-        self._custody = custody
+        self._history = history
         self._trained = trained
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if not self._custody.lock.acquire(blocking, timeout):
+        if not self._history.lock.acquire(blocking, timeout):
             return False
         try:
-            self._custody.changes += 1
-            self._custody.checksums.clear()
+            self._history.changes += 1
+            self._history.checksums.clear()
             for weight in self._trained():
-                self._custody.preserve(weight)
+                self._history.preserve(weight)
         except BaseException:
             self.release()
             raise
         return True
 
     def release(self) -> None:
-        self._custody.lock.release()
+        self._history.lock.release()
 
     def __enter__(self) -> bool:
         return self.acquire()
