@@ -13,7 +13,6 @@ from rpcbackends.service.codes import ReturnCode
 # The upper bounds of the latency histogram, in seconds: 0.25 ms to 65 s.
 LATENCY_BOUNDS = (*(0.00025 * 2**step for step in range(19)), math.inf)
 RATE_WINDOW_SECONDS = 10.0
-_BATCH = 32
 
 
 @dataclass
@@ -118,20 +117,11 @@ class StatsTable:
         self._lock = threading.Lock()
         self._total = _Tally()
         self._peers: OrderedDict[str, _Tally] = OrderedDict()
-        # Calls are counted in batches: one at a time, on cold caches, costs more.
-        self._uncounted: list[tuple[str | None, Usage, ReturnCode, float]] = []
 
     def record(
         self, peer: str | None, usage: Usage, code: ReturnCode, seconds: float
     ) -> None:
         with self._lock:
-            self._uncounted.append((peer, usage, code, seconds))
-            if len(self._uncounted) >= _BATCH:
-                self._count()
-
-    def _count(self) -> None:
-        batch, self._uncounted = self._uncounted, []
-        for peer, usage, code, seconds in batch:
             self._total.add(usage, code, seconds)
             if peer is not None:
                 if peer not in self._peers:
@@ -143,6 +133,5 @@ class StatsTable:
 
     def snapshot(self) -> Stats:
         with self._lock:
-            self._count()
             peers = {peer: tally.snapshot() for peer, tally in self._peers.items()}
             return Stats(self._total.snapshot(), peers)

@@ -13,11 +13,10 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rpcbackends._bench.tables import format_table
+from rpcbackends.cli.arguments import output_file, positive
 
 # Each is a module of `_bench`, whose `run` takes options and yields titled tables.
 _PARTS = "calls", "actors", "scale", "service"
@@ -39,19 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workload", **names, help="calls: repeatable (default: all)")
     add("--only", **names, help="the others: just this table or row; repeatable")
-    add("--rounds", type=_positive(int), help="calls: 5, actors: 15, service: 7")
-    add("--seconds", type=_positive(float), help="of a round; calls: 0.4, service: 1")
-    add("--mib", type=_positive(int), help="actors: MiB to broadcast (default: 256)")
-    add("--size", type=_positive(float), help="scale: 1 needs 256 workers and 11 GiB")
-    add("--clients", type=_positive(int), help="service (default: 32)")
+    add("--rounds", type=positive(int), help="calls: 5, actors: 15, service: 7")
+    add("--seconds", type=positive(float), help="of a round; calls: 0.4, service: 1")
+    add("--mib", type=positive(int), help="actors: MiB to broadcast (default: 256)")
+    add("--size", type=positive(float), help="scale: 1 needs 256 workers and 11 GiB")
+    add("--clients", type=positive(int), help="service (default: 32)")
     add(
         "--width",
-        type=_positive(int),
+        type=positive(int),
         action="append",
         help="service: the width of a four-layer MLP (default: 256, 1024, 2048)",
     )
-    add("--plot", type=_output_file, metavar="FILE", help="calls: also draw a chart")
-    add("--json", type=_output_file, metavar="FILE", help="also write the figures")
+    add("--plot", type=output_file, metavar="FILE", help="calls: also draw a chart")
+    add("--json", type=output_file, metavar="FILE", help="also write the figures")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -71,6 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         "torch": torch.__version__,
     }
     report: dict[str, object] = {"version": 1, "machine": machine}
+    for path in filter(None, [destination, options.get("plot")]):
+        path.parent.mkdir(parents=True, exist_ok=True)
     try:
         for title, rows in measure(**options):
             report[title] = rows
@@ -80,20 +81,3 @@ def run(arguments: argparse.Namespace) -> int:
     if destination is not None:
         destination.write_text(json.dumps(report, indent=2) + "\n")
     return 0
-
-
-def _positive(kind: type) -> Callable[[str], Any]:
-    def positive_number(text: str) -> Any:
-        if not (number := kind(text)) > 0:
-            raise ValueError(text)
-        return number
-
-    return positive_number
-
-
-def _output_file(text: str) -> Path:
-    """Checked at the start, so that a typing mistake does not waste a long run."""
-    path = Path(text)
-    if not path.parent.is_dir() or path.is_dir():
-        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
-    return path

@@ -10,9 +10,9 @@ import secrets
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 from rpcbackends._environment import usable_cores
+from rpcbackends.cli.arguments import output_file, positive
 
 _TENSORPIPE = "tensorpipe"
 _USAGE_ERROR = 2
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n",
         "--jobs",
-        type=_positive,
+        type=positive(int),
         default=min(usable_cores(), _MOST_JOBS_BY_DEFAULT),
         metavar="N",
         help="cases to run at a time (default: %(default)s)",
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seeds",
         "--rpc-seeds",
-        type=_positive,
+        type=positive(int),
         metavar="N",
         help="with --backend simulated, the schedules to try for each case",
     )
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("JSON", "JUnit", "HTML"):
         parser.add_argument(
             f"--{name.lower()}",
-            type=_writable,
+            type=output_file,
             metavar="FILE",
             help=f"write the report as {name}",
         )
@@ -131,18 +131,3 @@ def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
         *(["-k", arguments.k] if arguments.k else []),
         *([] if arguments.backend else ["--all-backends"]),
     ]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, not {text!r}")
-    return int(text)
-
-
-def _writable(text: str) -> Path:
-    """Refuse a bad path now, not after minutes of work."""
-    path = Path(text).absolute()
-    nearest = next(place for place in (path, *path.parents) if place.exists())
-    if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
-    return path

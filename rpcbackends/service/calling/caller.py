@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from rpcbackends._arguments import check_positive
@@ -16,6 +15,7 @@ from rpcbackends.service.calling.channels import Dialer
 from rpcbackends.service.calling.peer import Attempt, HandlerInfo, Peer
 from rpcbackends.service.calling.policy import PEER_FAULTS, Backoff, Policy
 from rpcbackends.service.codes import Outcome, ReturnCode, ServiceError
+from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
 from rpcbackends.service.identity import Endpoint, Identity, Tls
 from rpcbackends.service.stats import Stats, StatsTable
 
@@ -37,14 +37,15 @@ class Caller:
 
     def __init__(
         self,
-        identity: Identity | None,
-        policy: Policy | None,
-        tls: Tls | None,
-        backoff: Backoff | None,
-        max_reply_bytes: int,
-        max_channels: int,
-        max_concurrency: int,
-        reporter: Reporter | None,
+        *,
+        identity: Identity | None = None,
+        policy: Policy | None = None,
+        tls: Tls | None = None,
+        backoff: Backoff | None = DEFAULT_BACKOFF,
+        max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
+        max_channels: int = 500,
+        max_concurrency: int = 256,
+        reporter: Reporter | None = None,
     ) -> None:
         check_positive(max_channels=max_channels, max_concurrency=max_concurrency)
         self.identity = identity or Identity.generate()
@@ -84,12 +85,7 @@ class Caller:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         try:
             self.close(wait=error is None)
         finally:

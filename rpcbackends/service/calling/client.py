@@ -59,14 +59,13 @@ class TensorClient(Caller):
     ) -> None:
         self.endpoint = Endpoint.parse(endpoint)
         super().__init__(
-            identity,
-            policy,
-            tls,
-            backoff,
-            max_reply_bytes,
-            1,
-            MAX_BACKGROUND_CALLS,
-            reporter,
+            identity=identity,
+            policy=policy,
+            tls=tls,
+            backoff=backoff,
+            max_reply_bytes=max_reply_bytes,
+            max_concurrency=MAX_BACKGROUND_CALLS,
+            reporter=reporter,
         )
 
     def module(

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 
 from rpcbackends._arguments import check_positive
-from rpcbackends.service.calling.caller import DEFAULT_BACKOFF, Caller, Reporter
+from rpcbackends.service.calling.caller import Caller
 from rpcbackends.service.calling.client import Result
 from rpcbackends.service.calling.graph import CallGroup, run_backward, run_forward
 from rpcbackends.service.calling.peer_call import Arguments, PeerCall
-from rpcbackends.service.calling.policy import Backoff, Policy
 from rpcbackends.service.codes import ReturnCode
-from rpcbackends.service.frames import DEFAULT_MAX_PAYLOAD_BYTES
-from rpcbackends.service.identity import Endpoint, Identity, Tls
+from rpcbackends.service.identity import Endpoint
 from rpcbackends.service.schema import Schema
 
 
@@ -50,29 +48,6 @@ class ClientPool(Caller):
     one. At most `max_concurrency` calls run at a time. The other options are those
     of `TensorClient`.
     """
-
-    def __init__(
-        self,
-        *,
-        identity: Identity | None = None,
-        policy: Policy | None = None,
-        tls: Tls | None = None,
-        backoff: Backoff | None = DEFAULT_BACKOFF,
-        max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES,
-        max_channels: int = 500,
-        max_concurrency: int = 256,
-        reporter: Reporter | None = None,
-    ) -> None:
-        super().__init__(
-            identity,
-            policy,
-            tls,
-            backoff,
-            max_reply_bytes,
-            max_channels,
-            max_concurrency,
-            reporter,
-        )
 
     @property
     def channels(self) -> list[Endpoint]:
