@@ -67,7 +67,7 @@ class RRef(Reference, Generic[T]):
     """
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        publish_streams()
+        publish_streams(value)
         self._handle = current_agent().references.own(value)
 
     def owner(self) -> WorkerInfo:
@@ -262,8 +262,8 @@ class RRef(Reference, Generic[T]):
 
 
 def _shared_value(value: Outcome) -> Any:
-    catch_up_streams()
-    return value.result()
+    catch_up_streams(result := value.result())
+    return result
 
 
 class _Proxy:
