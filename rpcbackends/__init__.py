@@ -1,4 +1,9 @@
 """The successor to `torch.distributed.rpc`. Start with `rpcbackends.rpc`."""
 
+import sys
+
 __all__ = ["__version__"]
 __version__ = "0.1.0"
+
+if sys.platform == "win32":
+    raise ImportError("rpcbackends does not run on Windows: use WSL or a container")

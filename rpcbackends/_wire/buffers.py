@@ -19,10 +19,12 @@ from typing import Any
 import numpy
 import psutil
 
+from rpcbackends._environment import memory_below_limit, memory_limit
+
 _SMALLEST_POOLED = 128 << 10
 _HUGE_PAGE = 2 << 20
-_MOST_POOLED_BYTES = 512 << 20  # in use and idle together
-_WORTH_CHECKING = 32 << 20
+_MOST_POOLED_BYTES = int(min(512 << 20, memory_limit() / 8))  # in use or idle
+WORTH_CHECKING_BYTES = 32 << 20
 _WAIT_FOR_MEMORY, _PAUSE = 30.0, 0.05  # seconds
 _QUICK_COPY_BYTES = 512 << 10
 
@@ -78,8 +80,10 @@ def why_no_memory(size: int) -> str | None:
 
     The kernel would promise them all the same, and kill us as they arrived.
     """
-    if size < _WORTH_CHECKING:
+    if size < WORTH_CHECKING_BYTES:
         return None
+    if size > (free := room_in_cgroup(size)):
+        return f"its cgroup's limit leaves only {free} bytes of memory free"
     try:
         mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
         if size <= _MOST_POOLED_BYTES:
@@ -88,6 +92,14 @@ def why_no_memory(size: int) -> str | None:
     except OSError as error:
         return f"it has no memory for {size} bytes: {error}"
     return None if size <= free else f"its host has only {free} bytes of memory free"
+
+
+def room_in_cgroup(wanted: int) -> float:
+    """Return the bytes left below the limit, emptying the pool if they are too few."""
+    if wanted <= (free := memory_below_limit()):
+        return free
+    pool.clear()
+    return memory_below_limit()
 
 
 def size_class(size: int) -> int:

@@ -19,7 +19,12 @@ from rpcbackends._torch import (
     sparse_values,
 )
 from rpcbackends._wire import jagged, sharing, stacks
-from rpcbackends._wire.buffers import address_of, copy_memory
+from rpcbackends._wire.buffers import (
+    WORTH_CHECKING_BYTES,
+    address_of,
+    copy_memory,
+    room_in_cgroup,
+)
 from rpcbackends._wire.copying import PendingCopies
 from rpcbackends._wire.dense import DTYPES
 from rpcbackends._wire.descriptions import (
@@ -48,7 +53,8 @@ _COMPRESSED_NAMES = {layout: name for name, layout in COMPRESSED.items()}
 class TensorWriter:
     """Describes tensors, and copies their data so that later changes do not travel."""
 
-    __slots__ = ("_allocate", "_device_map", "_pending", "_inline_room", "buffers")
+    _bytes = 0  # in `buffers`
+    _most_bytes: float | None = None  # asked of the cgroup once the value is large
 
     def __init__(
         self,
@@ -163,6 +169,15 @@ class TensorWriter:
         return len(self.buffers) - 1
 
     def _new_buffer(self, size: int) -> memoryview:
+        self._bytes += size
+        if self._bytes >= WORTH_CHECKING_BYTES:
+            if self._most_bytes is None:
+                self._most_bytes = room_in_cgroup(self._bytes)
+            if self._bytes > self._most_bytes:
+                raise SerializationError(
+                    "cannot copy the value for sending: the cgroup's limit leaves only "
+                    f"{self._most_bytes} bytes of memory free"
+                )
         self.buffers.append(self._allocate(size))
         return self.buffers[-1]
 

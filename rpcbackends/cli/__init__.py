@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
+import signal
 from collections.abc import Sequence
 
 from rpcbackends import __version__
@@ -29,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(subparser)
         subparser.set_defaults(run_command=module.run)
     parsed = parser.parse_args(arguments)
+    if os.getpid() == 1:  # a container's first process gets only the signals it handles
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         return parsed.run_command(parsed)
     except KeyboardInterrupt:

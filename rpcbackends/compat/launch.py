@@ -9,6 +9,7 @@ from typing import NoReturn
 
 _STARTUP = Path(__file__).with_name("startup")
 _LOOPBACK = "127.0.0.1"
+_RENDEZVOUS = "rpcbackends"
 _SIGNALLED = 128  # shells report a death by signal N as this plus N
 
 
@@ -28,10 +29,11 @@ def run_ranks(count: int, command: Sequence[str], is_module: bool = False) -> in
     """Run the script as `count` ranks. Return the status of the first one to fail."""
     import torch.distributed as dist
     from torch.distributed import run as torchrun
+    from torch.distributed.elastic import rendezvous
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as static
 
-    # torchrun would listen on every interface, but it shares a store that is there.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -43,12 +45,25 @@ def run_ranks(count: int, command: Sequence[str], is_module: bool = False) -> in
         master_listen_fd=listener.detach(),
         use_libuv=False,  # in torch 2.7, that server takes no socket
     )
+
+    class OnOurStore(static.StaticTCPRendezvous):
+        """torchrun's own store would listen on every interface, and need libuv."""
+
+        def get_backend(self) -> str:
+            return _RENDEZVOUS
+
+        def next_rendezvous(self) -> rendezvous.RendezvousInfo:
+            address = rendezvous.RendezvousStoreInfo(_LOOPBACK, port)
+            prefixed = dist.PrefixStore(self.run_id, store)
+            return rendezvous.RendezvousInfo(prefixed, 0, 1, address)
+
+    rendezvous.rendezvous_handler_registry.register(
+        _RENDEZVOUS, lambda given: OnOurStore(_LOOPBACK, port, 0, 1, given.run_id, 0)
+    )
     settings = {
         "nnodes": 1,
         "nproc-per-node": count,
-        "rdzv-backend": "static",
-        "master-addr": _LOOPBACK,
-        "master-port": port,
+        "rdzv-backend": _RENDEZVOUS,
         "local-addr": _LOOPBACK,
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -63,6 +78,4 @@ def run_ranks(count: int, command: Sequence[str], is_module: bool = False) -> in
         return status
     except SignalException as error:
         return _SIGNALLED + error.sigval
-    finally:
-        del store
     return 0

@@ -119,3 +119,22 @@ def test_bad_usage(script, arguments, message):
     script("print('ran')")
     done = execute(*RUN, *arguments, status=2)
     assert message in done.stderr and not done.stdout
+
+
+def test_ranks_start_on_a_torch_without_libuv(script):
+    ranks = script("import os; print('rank', os.environ['RANK'])")
+    launcher = """
+        import sys, torch.distributed as dist
+
+        class TCPStore(dist.TCPStore):
+            def __init__(self, *args, use_libuv=True, **kwargs):
+                assert not use_libuv
+                super().__init__(*args, use_libuv=False, **kwargs)
+
+        from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
+        dist.TCPStore = static_tcp_rendezvous.TCPStore = TCPStore
+        from rpcbackends.cli import main
+        sys.exit(main(["run", "--nproc=1", sys.argv[1]]))
+    """
+    done = execute(sys.executable, script(launcher, "launcher.py"), ranks)
+    assert "rank 0" in done.stdout

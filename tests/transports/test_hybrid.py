@@ -14,6 +14,7 @@ from rpcbackends import rpc
 from rpctest import dist_init
 
 MIB = 1 << 20
+ARENA = "/memfd:rpcbackends-arena"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -35,9 +36,9 @@ def mapping_of(tensor):
 
 
 def arenas():
-    """Return the status of each file in /dev/shm that this process has open."""
+    """Return the status of each arena that this process has open."""
     links = [Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd")]
-    ours = [link for link in links if str(link.resolve()).startswith("/dev/shm/#")]
+    ours = [link for link in links if str(link.resolve()).startswith(ARENA)]
     return list({link.stat().st_ino: link.stat() for link in ours}.values())
 
 
@@ -49,7 +50,7 @@ def shared_mib():
 def test_a_tensor_is_read_in_place_from_a_private_nameless_file(cluster):
     with join(cluster):
         tensor = rpc.rpc_sync(1 - cluster.rank, filled, (7,))
-        assert "/dev/shm/#" in mapping_of(tensor) and tensor.eq(7).all()
+        assert ARENA in mapping_of(tensor) and tensor.eq(7).all()
         # With no name, nothing can be left behind, whatever kills the workers.
         assert [(a.st_nlink, a.st_mode & 0o777) for a in arenas()] == [(0, 0o600)] * 2
     assert tensor.add_(1).eq(8).all()
@@ -65,7 +66,7 @@ def test_thousands_of_held_tensors_stay_intact_and_exhaust_nothing(cluster):
             assert shared_mib() < 64
             assert all(tensor.eq(n).all() for n, tensor in enumerate(held))
             held.clear()
-            assert "/dev/shm/#" in mapping_of(rpc.rpc_sync(1, filled, (1,)))
+            assert ARENA in mapping_of(rpc.rpc_sync(1, filled, (1,)))
 
 
 @dist_init(world_size=2, setup_rpc=False)
@@ -134,17 +135,19 @@ SMALL_SHM_PROGRAM = """
 """
 
 
-@pytest.mark.parametrize("mount_options, warnings", [("size=4m", 1), ("ro", 2)])
-def test_a_small_or_unusable_shm_costs_a_worker_one_warning(
-    tmp_path, mount_options, warnings
+@pytest.mark.parametrize(
+    "limit, warnings",
+    [("mount -t tmpfs -o ro tmpfs /dev/shm", 0), ("ulimit -f 9999", 2)],
+)
+def test_shared_memory_needs_no_dev_shm_and_its_lack_costs_one_warning(
+    tmp_path, limit, warnings
 ):
-    mount = f"mount -t tmpfs -o {mount_options} tmpfs /dev/shm"
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if subprocess.run([*private, mount], capture_output=True).returncode:
+    if subprocess.run([*private, limit], capture_output=True).returncode:
         pytest.skip("this user cannot make a mount namespace")
     program = ["-W", "always::RuntimeWarning", "-c", textwrap.dedent(SMALL_SHM_PROGRAM)]
     done = subprocess.run(
-        [*private, f'{mount} && exec "$@"', "-", sys.executable, *program]
+        [*private, f'{limit} && exec "$@"', "-", sys.executable, *program]
         + [f"file://{tmp_path}/rendezvous"],
         capture_output=True,
         text=True,
@@ -211,7 +214,7 @@ def test_what_is_kept_from_a_dead_worker_pins_only_its_own_size(cluster):
 def test_address_space_follows_use_and_an_idle_worker_gives_all_back(cluster):
     def mapped_mib():
         maps = psutil.Process().memory_maps()
-        return sum(it.size for it in maps if it.path.startswith("/dev/shm/#")) / MIB
+        return sum(it.size for it in maps if it.path.startswith(ARENA)) / MIB
 
     with join(cluster):
         assert mapped_mib() == 0

@@ -59,12 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
         return _USAGE_ERROR
     print(f"{rpc.get_worker_info().name} serves at {rpc.get_address()}", flush=True)
     if size is None:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        end_now = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
             while True:
                 signal.pause()
         except SystemExit:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends it now
+            signal.signal(signal.SIGTERM, end_now)  # for a second one
     rpc.shutdown()
     return 0
 

@@ -8,12 +8,14 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import torch
 
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._runtime.current import current_agent, find_agent
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.rpc.lifecycle import init_rpc, shutdown
 
 _SET_PARENT_DEATH_SIGNAL = 1  # of prctl
@@ -47,8 +49,7 @@ class Ping(NamedTuple):
 def main(
     spec: WorkerSpec, control: Connection, out: Connection, err: Connection
 ) -> None:
-    # The kernel kills this process when the driver dies, even if the GIL is stuck.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+    _die_with_the_driver()
     if os.getppid() != spec.driver_pid:
         return
     # Ctrl-C, or a notebook's interrupt, goes to the process group but means the driver.
@@ -75,3 +76,15 @@ def main(
     timer = threading.Timer(5, os._exit, (0,))
     timer.daemon = True
     timer.start()
+
+
+def _die_with_the_driver() -> None:
+    if sys.platform == "linux":  # the kernel does it, even if the GIL is stuck
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+    elif (driver := multiprocessing.parent_process()) is not None:
+        start_thread("driver-watch", _exit_after, driver)
+
+
+def _exit_after(driver: BaseProcess) -> None:
+    driver.join()
+    os._exit(1)

@@ -7,5 +7,5 @@ storage. The receiver tells the sender when it has finished with the block.
 | one peer     | `arenas.py`, `shared_memory.py` | `borrowing.py`, `loans.py`  |
 | many peers   | `slabs.py`                      | `slab_views.py`             |
 
-`unix.py` is the connection that uses them.
+`unix.py` is the connection that uses them, and `memory_files.py` their system calls.
 """

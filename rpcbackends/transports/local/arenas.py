@@ -1,25 +1,20 @@
 """An arena: the memory that a worker writes for one peer on its host to read in place.
 
-It is a sparse file in /dev/shm that never has a name: only its descriptor is passed.
-So no other user can open it, and it is gone when both workers are. Each side maps it a
-segment at a time, as needed. A segment runs from a power of two to the next.
+It is a sparse file in memory, whose descriptor only that peer gets, so it is gone when
+both workers are. Each side maps it a segment at a time, as needed. A segment runs from
+a power of two to the next.
 """
 
 import bisect
-import ctypes
 import mmap
 import os
 
 from rpcbackends._wire.buffers import address_of
+from rpcbackends.transports.local.memory_files import create_file, free_pages, map_range
 
-FOLDER = "/dev/shm"
 ARENA_BYTES = 32 << 30  # only blocks in use have pages
 FIRST_SEGMENT = 16 << 20
 _SEGMENTS = [1 << n for n in range(64) if FIRST_SEGMENT <= 1 << n < ARENA_BYTES]
-_FIXED, _NO_RESERVE = 0x10, 0x4000  # flags of mmap
-_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
-
-libc = ctypes.CDLL(None, use_errno=True)
 
 
 def segment_of(offset: int) -> int:
@@ -28,21 +23,7 @@ def segment_of(offset: int) -> int:
 
 
 def map_segment(descriptor: int, segment: int) -> mmap.mmap:
-    # Over anonymous memory, since Python's own mapping of a file costs a descriptor.
-    memory = mmap.mmap(-1, segment, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    address = ctypes.c_void_p(address_of(memoryview(memory)))
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _FIXED
-    size = offset = ctypes.c_int64(segment)
-    if libc.mmap(address, size, access, flags, descriptor, offset) == -1:
-        raise OSError(ctypes.get_errno(), "cannot map shared memory")
-    memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
-    return memory
-
-
-def free_pages(descriptor: int, start: int, end: int) -> None:
-    span = ctypes.c_int64(start), ctypes.c_int64(end - start)
-    if start < end and libc.fallocate(descriptor, _PUNCH_HOLE, *span):
-        raise OSError(ctypes.get_errno(), "cannot free shared memory")
+    return map_range(descriptor, segment, segment, mmap.MAP_SHARED)
 
 
 class Arena:
@@ -52,12 +33,7 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        self.descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
-        try:
-            os.ftruncate(self.descriptor, ARENA_BYTES)
-        except OSError:
-            os.close(self.descriptor)
-            raise
+        self.descriptor = create_file(b"rpcbackends-arena", ARENA_BYTES)
         self.is_closed = False
         self.segments: dict[int, mmap.mmap] = {}
         self._addresses: dict[int, int] = {}  # by segment; replaced, never changed
@@ -104,7 +80,7 @@ class Arena:
 
     def _allocate_pages(self, segment: int, start: int, size: int) -> None:
         memory = self.segments.get(segment) or map_segment(self.descriptor, segment)
-        # Or a full /dev/shm would show itself later, as SIGBUS.
+        # Or a shortage would show itself later, as SIGBUS.
         os.posix_fallocate(self.descriptor, start, size)
         if segment not in self.segments:
             self.segments[segment] = memory

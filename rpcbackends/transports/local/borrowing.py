@@ -8,15 +8,15 @@ import weakref
 
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._scheduling.signals import finalize
-from rpcbackends._wire.buffers import Lease, Missing, pool, why_no_memory
+from rpcbackends._wire.buffers import Lease, Missing, why_no_memory
 from rpcbackends.transports.local.arenas import (
     ARENA_BYTES,
     FIRST_SEGMENT,
-    free_pages,
     map_segment,
     segment_of,
 )
 from rpcbackends.transports.local.loans import Loan, loans
+from rpcbackends.transports.local.memory_files import copy_range, free_pages
 from rpcbackends.transports.local.shared_memory import WARM_SECONDS
 
 
@@ -109,10 +109,6 @@ class PeerArena:
         if (why := why_no_memory(size)) is not None:
             return Missing(size, why)
         try:
-            copy = pool.allocate(size)
+            return copy_range(self._descriptor, offset, size)
         except (OSError, MemoryError) as error:
             return Missing(size, f"it has no memory for {size} bytes: {error}")
-        filled = 0
-        while filled < size:
-            filled += os.preadv(self._descriptor, [copy[filled:]], offset + filled)
-        return copy

@@ -11,13 +11,15 @@ import threading
 import weakref
 from typing import NamedTuple
 
+from rpcbackends._environment import memory_limit
 from rpcbackends._process import on_fork
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.buffers import Lease, address_of, lend
-from rpcbackends.transports.local.arenas import libc, segment_of
+from rpcbackends.transports.local.arenas import segment_of
+from rpcbackends.transports.local.memory_files import libc
 
 # A program may keep what it receives for ever. Past these, it gets private copies.
-_MOST_BYTES = 256 << 20
+_MOST_BYTES = min(256 << 20, memory_limit() / 8)
 _MOST_BLOCKS = 256
 _MOVE_TO_FIXED_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 

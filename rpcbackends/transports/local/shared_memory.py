@@ -7,17 +7,19 @@ seconds. A thread then frees it, so that an idle worker holds no shared memory.
 import collections
 import functools
 import queue
-import shutil
 import threading
 import time
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import psutil
+
+from rpcbackends._environment import memory_limit
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.buffers import Lease, lend, size_class
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.transports.local.arenas import FOLDER, Arena, segment_of
+from rpcbackends.transports.local.arenas import Arena, segment_of
 from rpcbackends.transports.local.slabs import SlabAllocator, Slabs
 
 logger = RuntimeLogger(__name__)
@@ -27,9 +29,9 @@ _CLEANUP_SECONDS = 0.5
 
 
 @functools.cache
-def most_idle_bytes() -> int:
+def most_idle_bytes() -> float:
     """Return how much is kept warm, over all of a worker's arenas."""
-    return min(max(shutil.disk_usage(FOLDER).total // 8, 256 << 20), 2 << 30)
+    return min(psutil.virtual_memory().total / 16, memory_limit() / 16, 2 << 30)
 
 
 class _Block(NamedTuple):
@@ -80,8 +82,8 @@ class SharedMemory:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"large tensors are taking the slower socket, since shared memory in "
-                f"{FOLDER} is short or unusable: {error}",
+                "large tensors are taking the slower socket, since shared memory "
+                f"is short or unusable: {error}",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -6,7 +6,6 @@ no longer follow the slab. Only /proc/self/pagemap tells that.
 """
 
 import collections
-import ctypes
 import mmap
 import os
 import threading
@@ -17,11 +16,10 @@ import numpy
 
 from rpcbackends._process import on_fork
 from rpcbackends._protocol.frames import ProtocolError
-from rpcbackends._wire.buffers import Lease, Missing, address_of, lend, pool
-from rpcbackends.transports.local.arenas import libc
+from rpcbackends._wire.buffers import Lease, Missing, address_of, lend
+from rpcbackends.transports.local.memory_files import copy_range, map_range
 from rpcbackends.transports.local.shared_memory import WARM_SECONDS
 
-_FIXED, _NO_RESERVE = 0x10, 0x4000  # flags of mmap
 _MOST_MAPPED = 256  # a program may keep what it receives; past this, it gets copies
 _MOST_IDLE = 4
 # The top three bits of an entry in /proc/self/pagemap: present, swapped, from a file.
@@ -71,7 +69,7 @@ class SlabViews:
                 raise ProtocolError(f"no slab has bytes from {start} to {end}")
             if len(self._leases) < _MOST_MAPPED:
                 return self._in_place(loan, descriptor, (file.st_ino, start, end))
-            found: memoryview | Missing = _copy(descriptor, start, end)
+            found: memoryview | Missing = copy_range(descriptor, start, end - start)
         except ProtocolError:
             raise
         except (OSError, MemoryError) as error:
@@ -85,7 +83,7 @@ class SlabViews:
         with self._lock:
             memory, _ = self._idle.pop(range_, (None, 0))
         if memory is None or not _is_unwritten(memory):
-            memory = _map_privately(descriptor, start, end - start)
+            memory = map_range(descriptor, start, end - start, mmap.MAP_PRIVATE)
         view = _View(loan, range_, memory, forks)
         buffer, lease = lend(memory, 0, end - start, self.ended.append, view)
         self._leases.add(lease)
@@ -118,18 +116,6 @@ class SlabViews:
             self._idle.clear()
 
 
-def _map_privately(descriptor: int, start: int, size: int) -> mmap.mmap:
-    # Over anonymous memory, since Python's own mapping of a file costs a descriptor.
-    flags = mmap.MAP_PRIVATE | _NO_RESERVE
-    memory = mmap.mmap(-1, size, flags=flags)
-    address = ctypes.c_void_p(address_of(memoryview(memory)))
-    length, offset = ctypes.c_int64(size), ctypes.c_int64(start)
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    if libc.mmap(address, length, access, flags | _FIXED, descriptor, offset) == -1:
-        raise OSError(ctypes.get_errno(), "cannot map shared memory")
-    return memory
-
-
 def _is_unwritten(memory: mmap.mmap) -> bool:
     """Say whether the kernel vouches that no page has become a private copy."""
     first = address_of(memoryview(memory)) // mmap.PAGESIZE
@@ -143,10 +129,3 @@ def _is_unwritten(memory: mmap.mmap) -> bool:
     shared = states == _PRESENT_AND_SHARED
     is_clean = shared.any() and (shared | (states == 0)).all()
     return count == entries.nbytes and bool(is_clean)
-
-
-def _copy(descriptor: int, start: int, end: int) -> memoryview:
-    copy, filled = pool.allocate(end - start), 0
-    while filled < len(copy):
-        filled += os.preadv(descriptor, [copy[filled:]], start + filled)
-    return copy

@@ -5,7 +5,6 @@ copy-on-write. The sender writes to it again only when all have returned it; one
 stays out for long is left to the kernel, which frees it after its last reader.
 """
 
-import ctypes
 import mmap
 import os
 import threading
@@ -16,25 +15,19 @@ import numpy
 
 from rpcbackends._scheduling.signals import finalize
 from rpcbackends._wire.buffers import address_of
-from rpcbackends.transports.local.arenas import libc
+from rpcbackends.transports.local.memory_files import create_file, map_range
 
 _SLAB_BYTES = 1 << 30  # only what is used has pages
 _MOST_KEPT = 4
-_CLOSE_ON_EXEC = 1
 
 
 class Slab:
     """One file in memory. It is free once no buffer here, and no peer, refers to it."""
 
     def __init__(self, size: int) -> None:
-        # Not through `os`: conda's Pythons are built without it.
-        self.descriptor = libc.memfd_create(b"rpcbackends-broadcast", _CLOSE_ON_EXEC)
-        if self.descriptor < 0:
-            raise OSError(ctypes.get_errno(), "cannot make a file in memory")
+        self.descriptor = create_file(b"rpcbackends-broadcast", size)
         finalize(self, os.close, self.descriptor).atexit = False
-        os.ftruncate(self.descriptor, size)
-        self.memory = mmap.mmap(self.descriptor, size)
-        self.memory.madvise(mmap.MADV_DONTDUMP)
+        self.memory = map_range(self.descriptor, 0, size, mmap.MAP_SHARED)
         self.address = address_of(memoryview(self.memory))
         self.loans: set[int] = set()
         self.used = self.backed = 0

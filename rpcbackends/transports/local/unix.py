@@ -41,11 +41,14 @@ _LONGEST_LIST = 8192
 _SOCKET_BUFFER_BYTES = 1 << 20
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _GREETING, _YES, _NO = b"rpcbackends-unix", b"y", b"n"
-_WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+# macOS lacks these two. It imports this module, but never uses it.
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_WITHOUT_WAITING = int(socket.MSG_DONTWAIT) | _NO_SIGNAL
 _DESCRIPTOR = struct.Struct("i")
 _ONE_DESCRIPTOR = socket.CMSG_LEN(_DESCRIPTOR.size)
 _MOST_DESCRIPTORS = 256  # that may wait for their packets
-_CLOSE_ON_EXEC, _CUT_SHORT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
+_CUT_SHORT = int(socket.MSG_CTRUNC)
 _LENGTH = packets.TABLE_LENGTH
 _TABLE_START = _LENGTH.size
 _new_tuple = tuple.__new__
@@ -110,10 +113,10 @@ class UnixConnection(Connection):
             unsent, self._unsent = self._unsent, b""
             table, *buffers = self._pieces(frames)
             if self._lending:
-                self._socket.sendall(unsent, socket.MSG_NOSIGNAL)
+                self._socket.sendall(unsent, _NO_SIGNAL)
                 unsent, table = b"", self._send_descriptors(table)
             for piece in (unsent + table, *buffers):
-                self._socket.sendall(piece, socket.MSG_NOSIGNAL)
+                self._socket.sendall(piece, _NO_SIGNAL)
 
     def _send_descriptors(self, table: bytes) -> bytes:
         """Send each slab's descriptor with a byte of the table; return the rest."""
@@ -122,7 +125,7 @@ class UnixConnection(Connection):
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS
             attached = [(*rights, _DESCRIPTOR.pack(slab.descriptor))]
             byte = table[index : index + 1]
-            self._socket.sendmsg([byte], attached, socket.MSG_NOSIGNAL)
+            self._socket.sendmsg([byte], attached, _NO_SIGNAL)
         return table[len(slabs) :]
 
     def try_send(self, frame: Frame) -> bool:

@@ -6,6 +6,7 @@ that is the same on both.
 
 import secrets
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -68,7 +69,7 @@ class PairedSockets:
             if self.is_closed:
                 raise ConnectionError("the connection is closed")
             self._sockets.append(dialling := socket.socket(family))
-        if segment:
+        if segment and sys.platform == "linux":  # macOS refuses it before `connect`
             dialling.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, segment)
         dialling.settimeout(timeout)
         dialling.connect(target)
