@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
     from rpcbackends._arguments import check_seconds
-    from rpcbackends._group.joining.inquiry import StatusClient, local_addresses
+    from rpcbackends._group.joining.status_client import StatusClient, local_addresses
     from rpcbackends._options import RpcBackendOptions
     from rpcbackends.errors import AuthenticationError
 

@@ -28,8 +28,8 @@ from rpcbackends._wire.buffers import Missing, address_of, pool
 from rpcbackends.errors import AuthenticationError
 from rpcbackends.transports.base import Connection, Frame
 from rpcbackends.transports.local.arenas import Arena
-from rpcbackends.transports.local.borrowing import PeerArena
 from rpcbackends.transports.local.loans import loans
+from rpcbackends.transports.local.peer_arenas import PeerArena
 from rpcbackends.transports.local.shared_memory import SharedMemory
 from rpcbackends.transports.local.slab_views import SlabViews
 from rpcbackends.transports.local.slabs import Slab, slab_of

@@ -13,8 +13,8 @@ from rpcbackends._protocol import packets
 from rpcbackends._protocol.frames import ProtocolError
 from rpcbackends._wire.buffers import pool
 from rpcbackends.transports.base import Connection, Frame
-from rpcbackends.transports.tcp.lines import PairedSockets
-from rpcbackends.transports.tcp.streams import Pieces, Stream, without_first
+from rpcbackends.transports.tcp.byte_streams import Pieces, Stream, without_first
+from rpcbackends.transports.tcp.paired_sockets import PairedSockets
 
 _COUNTS = struct.Struct("<II")
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.transports.tcp.lines import (
+from rpcbackends.transports.tcp.paired_sockets import (
     CLEAR,
     GREETING_BYTES,
     MAGIC,

@@ -16,7 +16,7 @@ import threading
 
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
-from rpcbackends.transports.tcp.lines import PairedSockets
+from rpcbackends.transports.tcp.paired_sockets import PairedSockets
 
 logger = RuntimeLogger(__name__)
 

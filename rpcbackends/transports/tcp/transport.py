@@ -13,11 +13,11 @@ from rpcbackends.transports.sockets import (
     listen_tcp,
     split_address,
 )
+from rpcbackends.transports.tcp.byte_streams import Stream, TlsStream
 from rpcbackends.transports.tcp.connection import TcpConnection
-from rpcbackends.transports.tcp.lines import CLEAR, TLS, PairedSockets
 from rpcbackends.transports.tcp.listener import Listener
+from rpcbackends.transports.tcp.paired_sockets import CLEAR, TLS, PairedSockets
 from rpcbackends.transports.tcp.silence import CHECKS, SilenceDetector
-from rpcbackends.transports.tcp.streams import Stream, TlsStream
 
 
 class TcpTransport(Transport):
