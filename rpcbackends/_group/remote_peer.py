@@ -232,13 +232,9 @@ class RemotePeer(Peer):
                 frame = link.add_bulk(kind, body, buffers)
             self.is_behind = link.backlog > ALWAYS_ALLOWED_BYTES
             if frame is not None:
-                connection = self._connection
+                connection = None if self._is_writing else self._connection
                 try:
-                    if (
-                        connection
-                        and not self._is_writing
-                        and connection.try_send(frame)
-                    ):
+                    if connection and connection.try_send(frame):
                         return
                 except Exception:
                     pass  # the writer meets the same error, and deals with it
@@ -478,12 +474,8 @@ class RemotePeer(Peer):
         self._wake_writer()
 
     def _first_tick(self) -> float:
-        connection = self._connection
-        return (
-            _FIRST_TICK_IF_RELIABLE
-            if connection and connection.is_reliable
-            else _FIRST_TICK
-        )
+        is_reliable = (connection := self._connection) and connection.is_reliable
+        return _FIRST_TICK_IF_RELIABLE if is_reliable else _FIRST_TICK
 
     def _tick_after(self, delay: float) -> None:
         # Slower in a large group, where probes would add to the load that delays acks.

@@ -20,10 +20,11 @@ receiver names the frames that it lacks, in answer to a probe and whenever it se
 gap, and only those are sent again.
 """
 
-import collections
 import math
 import struct
+from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgpack
@@ -59,33 +60,21 @@ class Message(NamedTuple):
 _Outgoing = tuple[Kind, bytes, Sequence[memoryview], int]
 
 
+@dataclass(slots=True)
 class _Lane:
     """Both directions of one numbered sequence of frames."""
 
-    __slots__ = (
-        "acknowledged",
-        "bytes_in_flight",
-        "early",
-        "expected",
-        "in_flight",
-        "gaps_reported",
-        "to_resend",
-        "waiting",
-        "window",
-    )
-
-    def __init__(self, window: float) -> None:
-        # Sending.
-        self.window = window  # in bytes
-        self.bytes_in_flight = 0
-        self.waiting: collections.deque[_Outgoing] = collections.deque()
-        self.in_flight: collections.deque[_Outgoing] = collections.deque()
-        self.acknowledged = 0  # the number of in_flight[0]
-        self.to_resend: dict[int, None] = {}  # an ordered set
-        # Receiving.
-        self.expected = 0  # the number of the next frame to deliver
-        self.early: dict[int, Message] = {}  # the frames that came after a gap
-        self.gaps_reported = 0  # up to this number
+    # Sending.
+    window: float  # in bytes
+    bytes_in_flight: int = 0
+    waiting: deque[_Outgoing] = field(default_factory=deque)
+    in_flight: deque[_Outgoing] = field(default_factory=deque)
+    acknowledged: int = 0  # the number of in_flight[0]
+    to_resend: dict[int, None] = field(default_factory=dict)  # an ordered set
+    # Receiving.
+    expected: int = 0  # the number of the next frame to deliver
+    early: dict[int, Message] = field(default_factory=dict)  # came after a gap
+    gaps_reported: int = 0  # up to this number
 
     def has_room(self) -> bool:
         return (

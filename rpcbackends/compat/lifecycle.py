@@ -15,7 +15,7 @@ from rpcbackends.compat.options import (
     to_native,
 )
 from rpcbackends.errors import RpcError
-from rpcbackends.transports import backend_names
+from rpcbackends.transports.registry import check_backend
 
 _backend: str | None = None
 
@@ -26,10 +26,7 @@ def prepare(backend: str | None) -> None:
     if rpc.is_initialized():
         raise RpcError("install must be called before init_rpc")
     if backend is not None:
-        if backend not in (known := backend_names()):
-            raise ValueError(
-                f"unknown backend {backend!r}; choose from {', '.join(known)}"
-            )
+        check_backend(backend)
         _backend = backend
 
 

@@ -20,7 +20,7 @@ from rpcbackends.transports.local.unix import (
     UnixConnection,
     is_same_user,
 )
-from rpcbackends.transports.registry import built_in_transport
+from rpcbackends.transports.registry import load_transport
 from rpcbackends.transports.sockets import (
     BACKLOG,
     Acceptor,
@@ -102,7 +102,7 @@ class HybridTransport(Transport):
     def _network_transport(self) -> tuple[Transport, str]:
         with self._starting_network:
             if self._network is None:
-                self._network = built_in_transport(self._endpoint.between_hosts)()
+                self._network = load_transport(self._endpoint.between_hosts)()
                 self._network_address = self._network.listen(
                     self._endpoint, self._accept
                 )

@@ -33,22 +33,26 @@ def backend_names() -> list[str]:
     return [*_BUILT_IN, *sorted(installed - _BUILT_IN.keys())]
 
 
+def check_backend(name: str) -> None:
+    """Raise `ValueError` if no backend has that name. Imports none."""
+    if not (name in _registered or name in _BUILT_IN or _installed(name)):
+        known = ", ".join(backend_names())
+        raise ValueError(f"unknown backend {name!r}; choose from {known}")
+
+
 def load_transport(name: str) -> type[Transport]:
     """Import and return the transport class of the backend called `name`."""
     if name in _registered:
         return _registered[name]
+    check_backend(name)
     found = _installed(name)
-    if name in _BUILT_IN:
-        if found:
-            raise ValueError(
-                f"the installed backend {found[0].value} has the name of the built-in "
-                f"{name!r}: give its entry point another name"
-            )
-        return built_in_transport(name)
-    if not found:
+    if name in _BUILT_IN and found:
         raise ValueError(
-            f"unknown backend {name!r}; choose from {', '.join(backend_names())}"
+            f"the installed backend {found[0].value} has the name of the built-in "
+            f"{name!r}: give its entry point another name"
         )
+    if not found:
+        return EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP).load()
     transport = found[0].load()
     if not (isinstance(transport, type) and issubclass(transport, Transport)):
         raise TypeError(
@@ -56,10 +60,6 @@ def load_transport(name: str) -> type[Transport]:
             "of rpcbackends.transports.Transport"
         )
     return transport
-
-
-def built_in_transport(name: str) -> type[Transport]:
-    return EntryPoint(name, _BUILT_IN[name], ENTRY_POINT_GROUP).load()
 
 
 def _installed(name: str) -> list[EntryPoint]:

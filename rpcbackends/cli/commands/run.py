@@ -61,9 +61,10 @@ def _find_problem(arguments: argparse.Namespace, command: list[str]) -> str | No
     if arguments.nproc is not None and arguments.nproc < 1:
         return f"--nproc must be at least 1, not {arguments.nproc}"
     if arguments.backend is not None:
-        from rpcbackends.transports import backend_names
+        from rpcbackends.transports.registry import check_backend
 
-        if arguments.backend not in (known := backend_names()):
-            choices = ", ".join(known)
-            return f"unknown backend {arguments.backend!r}; choose from {choices}"
+        try:
+            check_backend(arguments.backend)
+        except ValueError as error:
+            return str(error)
     return None

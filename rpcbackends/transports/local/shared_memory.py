@@ -20,7 +20,7 @@ from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.buffers import Lease, lend, size_class
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports.local.arenas import Arena, segment_of
-from rpcbackends.transports.local.slabs import SlabAllocator, Slabs
+from rpcbackends.transports.local.slabs import Slab, Slabs
 
 logger = RuntimeLogger(__name__)
 
@@ -113,11 +113,16 @@ class SharedMemory:
         return buffer
 
     def common_allocator(self) -> Callable[[int], memoryview | None]:
-        allocator = SlabAllocator(self._slabs)
+        """Return a function that lays one message's buffers end to end in slabs."""
+        taken: list[tuple[Slab, memoryview]] = []
 
         def allocate(size: int) -> memoryview | None:
             try:
-                return allocator.allocate(size)
+                if not taken or taken[-1][0].used + size > len(taken[-1][1]):
+                    taken.append(self._slabs.take(size))
+                slab, whole = taken[-1]
+                start = slab.reserve(size)
+                return whole[start : start + size]
             except OSError as error:
                 self.warn(error)
                 return None

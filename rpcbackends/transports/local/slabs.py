@@ -91,19 +91,3 @@ class Slabs:
 
     def close(self) -> None:
         self._kept = []
-
-
-class SlabAllocator:
-    """Lays the buffers of one message out in slabs, one after another."""
-
-    def __init__(self, slabs: Slabs) -> None:
-        self._slabs = slabs
-        self._taken: list[tuple[Slab, memoryview]] = []
-
-    def allocate(self, size: int) -> memoryview:
-        taken = self._taken
-        if not taken or taken[-1][0].used + size > len(taken[-1][1]):
-            taken.append(self._slabs.take(size))
-        slab, whole = taken[-1]
-        start = slab.reserve(size)
-        return whole[start : start + size]
