@@ -195,6 +195,13 @@ def wrap_checkpoints(
         _wrap_entry(undo, table, key, store, table[key], wrapper)
 
 
+def wrap_collect_all(undo: ExitStack, wrapper: Wrapper) -> None:
+    """Wrap the C++ function behind `torch.futures.collect_all` and `wait_all`."""
+    from rpcbackends import _torch
+
+    _wrap(undo, *_torch.COLLECT_ALL, wrapper)
+
+
 def wrap_ddp_forward(undo: ExitStack, wrapper: Wrapper) -> None:
     from torch.nn.parallel import DistributedDataParallel
 

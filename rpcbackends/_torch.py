@@ -384,6 +384,7 @@ def run_backward(
 _SERVING = "Serving a call"
 
 NativeFuture: Any = require("torch:_C.Future", "Making a call")
+COLLECT_ALL = torch._C, "_collect_all"  # its module, and its name
 set_future_unwrapper = function("torch:_C.Future._set_unwrap_func", "Failing a future")
 _leaves = function("torch.utils._pytree:tree_leaves", "Keeping a result for later")
 _in_inference = torch.is_inference_mode_enabled
@@ -398,6 +399,54 @@ def thread_has_modes() -> bool:
     return (
         _in_inference() or _in_autocast() or _function_modes() + _dispatch_modes() > 0
     )
+
+
+def _pop_saved_hooks() -> Any:
+    hooks = _top_saved_hooks(True)
+    _drop_saved_hooks()
+    return hooks
+
+
+# Each of a thread's stacks: whether it has an entry, how to pop one, how to push one.
+_STACKS: list[tuple[Callable[[], Any], Callable[[], Any], Callable[[Any], Any]]] = [
+    (
+        _function_modes,
+        function("torch:_C._pop_torch_function_stack", _SERVING),
+        function("torch:_C._push_on_torch_function_stack", _SERVING),
+    ),
+    (_dispatch_modes, functools.partial(_pop_mode, None), _push_mode),
+]
+# Older versions have no way to read the stack of hooks for saved tensors.
+if _top_saved_hooks := lookup("torch:_C._autograd._top_saved_tensors_default_hooks"):
+    _HOOKS = "torch:_C._autograd._{}_saved_tensors_default_hooks"
+    _drop_saved_hooks = function(_HOOKS.format("pop"), _SERVING)
+    _push_saved_hooks = function(_HOOKS.format("push"), _SERVING)
+    _STACKS.append(
+        (
+            functools.partial(_top_saved_hooks, True),
+            _pop_saved_hooks,
+            lambda hooks: _push_saved_hooks(*hooks),
+        )
+    )
+
+ModeStacks = list[tuple[Callable[[Any], Any], Any]]  # each entry, after how to push it
+
+
+def swap_mode_stacks(new: ModeStacks) -> ModeStacks:
+    """Replace this thread's modes and saved-tensor hooks, and return the old ones."""
+    old: ModeStacks = []
+    for has_entry, pop, push in _STACKS:
+        while has_entry():
+            old.append((push, pop()))
+    for push, entry in reversed(new):
+        push(entry)
+    return old
+
+
+def get_mode_stacks() -> ModeStacks:
+    stacks = swap_mode_stacks([])
+    swap_mode_stacks(stacks)
+    return stacks
 
 
 def tensor_versions(value: Any) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from rpcbackends._group.directory import Directory
@@ -21,20 +20,24 @@ _GOODBYE_SECONDS = 1.0
 _OWN_WORK = "its own calls and functions to end"
 
 
-class Departure:
+class GracefulShutdown:
+    """Decides when this worker may leave, by a vote among all that are idle.
+
+    The thread that calls `shutdown` drives it, and readers deliver the ballots. It
+    ends only when no worker has open work, and no message that is work is on its way.
+    """
+
     def __init__(
         self,
         directory: Directory,
         group: Group,
         router: Router,
-        excuse_abandoned: Callable[[], float],
         work: OpenWork,
         is_dynamic: bool,
     ) -> None:
         self._directory = directory
         self._group = group
         self._router = router
-        self._excuse_abandoned = excuse_abandoned
         self._work = work
         self._is_dynamic = is_dynamic
         self._lock = threading.Lock()  # for the vote
@@ -58,7 +61,7 @@ class Departure:
     def wait_until_finished(self, timeout: float | None) -> None:
         """Wait until no work is left anywhere, or in a dynamic group, here.
 
-        It keeps nothing in this frame, so a signal handler can take over from it.
+        All its state is in `self`, so a signal handler that interrupts it can call it.
         """
         deadline = time.monotonic() + (timeout or math.inf)
         while awaited := self._advance():
@@ -69,11 +72,10 @@ class Departure:
             self._wait_for_progress(deadline - now)
 
     def _wait_for_progress(self, timeout: float) -> None:
-        excuse = self._excuse_abandoned
-        next_excuse = excuse()
+        lapses_at = self._work.lapses_at()
         self._group.changed.wait_for(
-            lambda: not self._advance() or excuse() < next_excuse,
-            min(timeout, next_excuse - time.monotonic()),
+            lambda: not self._advance() or self._work.lapses_at() < lapses_at,
+            min(timeout, lapses_at - time.monotonic()),
         )
 
     def _advance(self) -> str:
@@ -89,7 +91,7 @@ class Departure:
                 self._work.watchers.add(self)
                 if not self._is_idle():
                     return _OWN_WORK
-                # Or a worker that serves while it awaits the vote wakes for each call.
+                # Stop watching, or each call served during the vote would wake us.
                 self._work.watchers.discard(self)
                 if self._is_dynamic:
                     break
@@ -134,7 +136,9 @@ class Departure:
         self._group.changed.notify()
 
 
-class RingDeparture(Departure):
+class RingShutdown(GracefulShutdown):
+    """The same for a large group, whose workers hear only from their neighbours."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ring = RingVote(self._group.me.incarnation, self._router.tell)

@@ -16,16 +16,15 @@ from rpcbackends.errors import WorkerLostError
 
 Deliver = Callable[["Peer", Kind, "bytes | memoryview", Sequence[memoryview]], None]
 
-ALWAYS_ALLOWED_BYTES = (
-    8 << 20
-)  # so that the slow peers never use up a prompt one's room
+# A peer with less than this unacknowledged never waits, however slow the others are.
+ALWAYS_ALLOWED_BYTES = 8 << 20
 
 
 class Limits(NamedTuple):
-    """On the bytes that peers have not acknowledged."""
+    """Limits on the bytes that have been sent but not acknowledged."""
 
-    own: float
-    others: float  # together
+    own: float  # by this peer
+    others: float  # by all the other peers together
 
 
 TO_START = Limits(128 << 20, 256 << 20)  # work whose result would add to them
@@ -40,11 +39,17 @@ class _Parked(NamedTuple):
 
 
 class Peer(abc.ABC):
+    """A worker as its callers and callees see it. Any thread may use it.
+
+    Sending never blocks. Work that would add to a slow peer's backlog asks `has_room`
+    first, and is parked until there is room, so that it holds no thread meanwhile.
+    """
+
     def __init__(self, member: Member) -> None:
         self.member = member
         self.why_lost: str | None = None
         self.bytes_sent = self.bytes_received = 0
-        self.is_behind = False  # unless it is, it has room by any limits
+        self.is_behind = False  # a quick check: if False, `has_room` is True
         self._room_changed = Notifier()
         self.credits = Credits(self._room_changed)
         self._parked: collections.deque[_Parked] = collections.deque()
@@ -98,36 +103,38 @@ class Peer(abc.ABC):
         if is_obsolete is not None:
             self._drop_obsolete()
         self._parked.append(_Parked(submit, task, is_obsolete))
-        self._offer_turn()
+        self._submit_next_parked()
 
     def _is_callable(self) -> bool:
         return self.credits.is_left and self.has_room(TO_CALL)
 
     def _on_more_room(self) -> None:
         self._room_changed.notify()
-        self._offer_turn()
+        self._submit_next_parked()
 
-    def _offer_turn(self) -> None:
+    def _submit_next_parked(self) -> None:
         if self._parked and self.has_room(TO_START):
             try:
                 parked = self._parked.popleft()
             except IndexError:  # another thread took the last
                 return
-            parked.submit(self._take_turn, parked)
+            parked.submit(self._run_parked, parked)
 
-    def _take_turn(self, parked: _Parked) -> None:
-        # Each lets the next one in, so a long line costs nothing while it waits.
+    def _run_parked(self, parked: _Parked) -> None:
+        # Each task submits the next, so a long queue costs nothing while it waits.
         if self.has_room(TO_START):
-            self._offer_turn()
+            self._submit_next_parked()
             parked.task()
         else:
             self._parked.appendleft(parked)
-            self._offer_turn()
+            self._submit_next_parked()
 
     def _drop_obsolete(self) -> None:
         for parked in list(self._parked):
             if parked.is_obsolete is not None and parked.is_obsolete():
-                with contextlib.suppress(ValueError, IndexError):  # its turn came
+                with contextlib.suppress(
+                    ValueError, IndexError
+                ):  # it has been submitted
                     self._parked.remove(parked)
 
 

@@ -18,9 +18,17 @@ from rpcbackends._group.peer import Myself, Peer
 from rpcbackends._protocol.chunks import MOST_BUFFERS, writable
 from rpcbackends._protocol.frames import Kind, ProtocolError
 from rpcbackends._protocol.members import Member
-from rpcbackends._protocol.messages import Copies, boxed, encode, kind_of, malformed
+from rpcbackends._protocol.messages import (
+    Copies,
+    Credit,
+    boxed,
+    encode,
+    kind_of,
+    malformed,
+)
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._wire.buffers import Missing, pool
+from rpcbackends._wire.names import Reference
 from rpcbackends._wire.values import Encoded, Payload
 from rpcbackends.errors import SerializationError, WorkerLostError
 
@@ -35,10 +43,12 @@ _HOUSEKEEPING = frozenset({Kind.CREDIT, Kind.MEMBERSHIP, Kind.SHUTDOWN, Kind.RRE
 
 
 class ReferenceCounter(Protocol):
-    def export(self, rrefs: Sequence[Any], to: Member, ordered: bool) -> Copies:
+    """Counts the copies of RRefs that messages carry."""
+
+    def export(self, rrefs: Sequence[Reference], to: Member, ordered: bool) -> Copies:
         """Describe copies for a message. `ordered`: no release can overtake it."""
 
-    def adopt(self, copies: Copies) -> list[Any]:
+    def adopt(self, copies: Copies) -> list[Reference]:
         """Make the RRefs of a message as it arrives, whether or not it is ever read."""
 
 
@@ -66,18 +76,24 @@ def _unpack_content(data: memoryview) -> Any:
 
 
 class Router:
-    references: ReferenceCounter  # which sends through us, and so is made later
+    """Turns messages into bodies for a peer's link, and bodies into handler calls.
 
-    def __init__(self, directory: Directory) -> None:
+    Any thread may send, and none blocks. Reader threads deliver, and so does a thread
+    that sends to this worker itself. Each message type has one handler.
+    """
+
+    def __init__(self, directory: Directory, references: ReferenceCounter) -> None:
         self.activity = 0  # changes with every message that is work
         self.myself = Myself(directory.me, self.deliver)
         directory.add(self.myself)
         self._directory = directory
+        self._references = references
         self._routes: dict[tuple[Kind, str], tuple[Any, Callable[..., None]]] = {}
         # Until this worker has joined, all but the news of members waits here.
         self._held: list[tuple[Any, ...]] | None = []
         self._holding = threading.RLock()
         self._is_opening = False
+        self.route(Credit, self._on_credit)
 
     def route(
         self, type: type[M], handler: Callable[[Member, M, Payload], None]
@@ -109,7 +125,7 @@ class Router:
 
     @shielded
     def tell(self, worker: int, message: Any) -> None:
-        """Send housekeeping, which nothing later overtakes. The lost need none."""
+        """Send a small message, which nothing overtakes, unless the peer is lost."""
         kind = type(message)
         body = encode((kind.__name__, message, _NO_VALUE.content, None))
         with contextlib.suppress(WorkerLostError):
@@ -123,8 +139,18 @@ class Router:
         peer.send(kind_of[type(message)], body, buffers := encoded.buffers, small)
         return len(body) + sum(map(len, buffers)) if buffers else len(body)
 
-    def pack(self, peer: Peer, message: Any, encoded: Encoded) -> tuple[bytes, bool]:
-        """Return a message's body, and whether it is small. It must then be sent."""
+    def pack(
+        self,
+        peer: Peer,
+        message: Any,
+        encoded: Encoded = _NO_VALUE,
+        keep_alive: Reference | None = None,
+    ) -> tuple[bytes, bool]:
+        """Return a message's body, and whether it is small. It must then be sent.
+
+        `keep_alive` is an RRef of the peer's that must last until the message arrives.
+        It goes along only if its release could overtake the message.
+        """
         self.activity += 1
         name = type(message).__name__
         body = encode((name, message, encoded.content, None))
@@ -135,9 +161,11 @@ class Router:
         if len(encoded.buffers) > MOST_BUFFERS:
             raise SerializationError(f"a value has over {MOST_BUFFERS} large tensors")
         small = peer.is_small(body, encoded.buffers)
+        if keep_alive is not None and (encoded.references or not small):
+            encoded.references.append(keep_alive)
         if encoded.references:
             small = small and len(encoded.references) <= _MOST_SMALL_RREFS
-            copies = self.references.export(encoded.references, peer.member, small)
+            copies = self._references.export(encoded.references, peer.member, small)
             body = encode((name, message, encoded.content, copies))
         return body, small
 
@@ -168,7 +196,7 @@ class Router:
                 f"a {kind.name} message is malformed: {error!r:.200}"
             ) from error
         try:
-            rrefs = self.references.adopt(copies) if copies else ()
+            rrefs = self._references.adopt(copies) if copies else ()
             if buffers:
                 payload = self._with_buffers(peer, content, buffers, rrefs, size)
             else:
@@ -178,6 +206,9 @@ class Router:
             raise
         except Exception as error:
             raise HandlerError(f"a {name} message could not be handled") from error
+
+    def _on_credit(self, sender: Member, credit: Credit, _: Payload) -> None:
+        self._directory.by_id[sender.incarnation].credits.on_repaid(credit.amount)
 
     def _hold(self, peer: Peer, kind: Kind, *message: Any) -> bool:
         if kind is Kind.MEMBERSHIP:

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 
 class Kind(enum.IntEnum):
@@ -13,7 +13,7 @@ class Kind(enum.IntEnum):
     HELLO = 0  # the handshake of a new connection
     ACK = 1  # acknowledgements, and probes that ask for one
     CHUNK = 2  # the rest of a large message; its first frame has its own kind
-    CREDIT = 3  # room for more calls
+    CREDIT = 3  # room for more calls or items, and news of timeouts
     MEMBERSHIP = 4  # who has joined, is ready, is leaving or is lost
     SHUTDOWN = 5  # a round of the vote that ends a graceful shutdown
     CALL = 6  # rpc_sync and rpc_async

@@ -17,7 +17,7 @@ from rpcbackends._protocol.members import Member
 M = TypeVar("M", bound=type)
 
 Id = tuple[int, int]  # the incarnation that made it, and a serial number
-Notes = dict[str, Any]  # by the key of the extension that wrote each
+ExtensionHeaders = dict[str, Any]  # by the key of the extension that wrote each
 # The RRefs of a message's value: the owner, the value, and the copy's hold if any.
 Copies = tuple[tuple[Member, Id, Id | None], ...]
 
@@ -72,20 +72,24 @@ class Layout(enum.IntEnum):
     METHOD = 3  # an RRef, the name of its value's method, the kwargs, then the args
 
 
-class Blueprint(NamedTuple):
+class ActorSpec(NamedTuple):
     concurrency: int
     coroutines: tuple[str, ...]  # the names of the methods that are `async def`
 
 
-class Terms(NamedTuple):
+class CallOptions(NamedTuple):
     """How a request differs from a plain call."""
 
     expires: bool = False  # it is dropped if its timeout passes before it starts
     streams: bool = False
-    actor: Id | None = None  # whose method it is
-    turn: int = 0  # among its caller's calls to that actor
-    blueprint: Blueprint | None = None  # it makes an actor
+    actor: Id | None = None  # the actor whose method it calls
+    actor_sequence: int = 0  # its place among its caller's calls to that actor
+    actor_spec: ActorSpec | None = None  # it makes an actor
     closes: bool = False  # it ends the actor
+    restarts_timeout: bool = False  # see `RestartTimeouts`
+
+
+PLAIN_CALL = CallOptions()
 
 
 class Request(NamedTuple):
@@ -93,31 +97,37 @@ class Request(NamedTuple):
     function: str
     layout: Layout
     value_id: Id | None  # of the RRef that it fills or reads
-    notes: Notes | None
+    headers: ExtensionHeaders | None
     timeout: float | None  # how long its caller will wait
-    terms: Terms | None = None
+    options: CallOptions | None = None
 
 
 @carried_as(Kind.CALL)
 class Call(Request):
+    """Run a function, and send back its result."""
+
     __slots__ = ()
 
 
 @carried_as(Kind.REMOTE)
 class Create(Request):
+    """Run a function, and keep its result as the value of an RRef."""
+
     __slots__ = ()
 
 
 @carried_as(Kind.FETCH)
 class Fetch(Request):
+    """Send back the value of an RRef."""
+
     __slots__ = ()
 
 
 @carried_as(Kind.RESULT)
 class Result(NamedTuple):
     call_id: int
-    notes: Notes | None
-    items: int = 0  # that its stream sent before
+    headers: ExtensionHeaders | None
+    items: int = 0  # how many its stream sent before it
 
 
 @carried_as(Kind.ERROR)
@@ -127,51 +137,95 @@ class Failure(NamedTuple):
     items: int = 0
 
 
+# Cancelling, and timeouts
+
+
 @carried_as(Kind.CALL)
 class Cancel(NamedTuple):
     call_id: int
-    only_if_queued: bool
-    # A large request can be overtaken, so its `Cancel` is kept until `Overtaken`.
-    may_be_early: bool
+    is_fenced: bool  # it may overtake its large request, so a `CancelFence` is sent
+
+
+@carried_as(Kind.CREDIT)
+class TimedOut(Cancel):
+    """The caller has stopped waiting. The callee replies with a `TimeoutReport`."""
+
+    __slots__ = ()
 
 
 @carried_as(Kind.CALL)
-class Overtaken(NamedTuple):
-    """Follows a large request that was cancelled, in the same lane."""
+class CancelFence(NamedTuple):
+    """Follows a large request in its lane, so the callee can forget the cancel."""
 
     call_id: int
 
+
+class Progress(enum.IntEnum):
+    """How far a call had come when it timed out."""
+
+    IN_TRANSIT = 0  # its request had not arrived, or its answer had left
+    QUEUED = 1  # and it will still run
+    DROPPED = 2
+    STARTED = 3
+
+
+@carried_as(Kind.CREDIT)
+class TimeoutReport(NamedTuple):
+    call_id: int
+    progress: Progress
+
+
+@carried_as(Kind.CREDIT)
+class RestartTimeouts(NamedTuple):
+    """An actor has started a call, so those in its queue get their timeouts anew."""
+
+    call_ids: tuple[int, ...]
+
+
+# An actor sends `RestartTimeouts` at most once in this share of a timeout, and callers
+# lengthen their timeouts to make up for that.
+RESTART_INTERVAL_SHARE = 0.05
+
+# Streams
 
 # How far a generator may run ahead of its reader.
 WINDOW_ITEMS = 128
 WINDOW_BYTES = 16 << 20
+# How long a stream counts as being read, after the last sign of its reader.
+READER_LEASE_SECONDS = 10.0
 
 
 @carried_as(Kind.RESULT)
 class Item(NamedTuple):
     call_id: int
     index: int  # type: ignore[assignment]
-    notes: Notes | None
+    headers: ExtensionHeaders | None
 
 
 @carried_as(Kind.CREDIT)
-class Taken(NamedTuple):
-    """What the reader of a stream has read so far."""
+class StreamAck(NamedTuple):
+    """What the reader of a stream has read so far. It also renews the lease."""
 
     call_id: int
     items: int
     size: int
+    is_waiting: bool  # for an item; the lease then lasts until the next ack
+
+
+# Housekeeping
 
 
 @carried_as(Kind.RREF)
-class Retired(NamedTuple):
-    """No handle to the actor is left, so its callers need not count their turns."""
+class ActorGone(NamedTuple):
+    """No handle to the actor is left, so its callers can forget their sequences."""
 
     actor: Id
 
 
 @carried_as(Kind.CREDIT)
 class Credit(NamedTuple):
+    """Repays credits, so that the receiver may queue more calls."""
+
     amount: int
 
 

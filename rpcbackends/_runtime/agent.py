@@ -4,7 +4,8 @@ import copy
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rpcbackends._group.connector import Connector
@@ -12,24 +13,30 @@ from rpcbackends._group.directory import Directory
 from rpcbackends._group.group import Group, MembershipWatchers
 from rpcbackends._group.joining.startup import Startup
 from rpcbackends._group.joining.store import StoreAddress
-from rpcbackends._group.leaving import Departure, RingDeparture
+from rpcbackends._group.leaving import GracefulShutdown, RingShutdown
 from rpcbackends._group.remote_peer import RemotePeer
 from rpcbackends._group.router import Router
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol.members import Member, new_incarnation
+from rpcbackends._protocol.messages import Copies
 from rpcbackends._protocol.ring import LARGEST_MESH
-from rpcbackends._runtime import futures, status
+from rpcbackends._runtime import status
 from rpcbackends._runtime.calling.calls import Calls
+from rpcbackends._runtime.calling.pending import PendingCalls
+from rpcbackends._runtime.calling.sender import Sender
 from rpcbackends._runtime.calling.streams import Streams
 from rpcbackends._runtime.devices import parse_device_maps
 from rpcbackends._runtime.extensions import Extension
-from rpcbackends._runtime.loops import LazyLoop
+from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.modes import tidy_thread
 from rpcbackends._runtime.observers import Observers
 from rpcbackends._runtime.references import Handle, References
 from rpcbackends._runtime.serving.actors import Actors
+from rpcbackends._runtime.serving.invoker import Invoker
+from rpcbackends._runtime.serving.job_table import JobTable
 from rpcbackends._runtime.serving.producers import Producers
 from rpcbackends._runtime.serving.replies import Replies
+from rpcbackends._runtime.serving.runners import LoopRunner, PoolRunner
 from rpcbackends._runtime.serving.server import Server
 from rpcbackends._runtime.unread import UnreadErrors
 from rpcbackends._scheduling.executor import Executor
@@ -39,16 +46,25 @@ from rpcbackends._scheduling.waiting import Notifier, OpenWork
 from rpcbackends._wire import pickling
 from rpcbackends._wire.allowlist import Allowlist
 from rpcbackends._wire.buffers import pool
+from rpcbackends._wire.names import Reference
 from rpcbackends.errors import ShutdownError
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.transports import Feature, Transport
 
 logger = RuntimeLogger(__name__)
 
-_LOOP_PATIENCE = 0.25
+_LOOP_PATIENCE = 0.25  # seconds for the event loop to end, however hasty the stop
 
 
 class Agent:
+    """Everything that `init_rpc` starts and `shutdown` stops. A process has one.
+
+    It has no logic of its own beyond the order of starting and stopping. Each part is
+    given what it needs when it is made, and uses only parts that were made before it.
+    The router and the group come first, so what they report to later parts goes through
+    the methods at the end of this class.
+    """
+
     def __init__(
         self,
         name: str,
@@ -56,7 +72,7 @@ class Agent:
         backend: str,
         transport: Transport,
         options: RpcBackendOptions,
-        make_rref: Callable[[Handle], Any],
+        make_rref: Callable[[Handle], Reference],
         extensions: Iterable[Callable[["Agent"], Extension]],
     ) -> None:
         self.me = Member(name, store.rank, new_incarnation())
@@ -69,7 +85,7 @@ class Agent:
         self.observers = Observers(self.me, options.metrics)
         self.extensions: dict[str, Extension] = {}
         self.stopped = False
-        self.on_stop: list[Callable[[], Any]] = []
+        self.on_stop: list[Callable[[], object]] = []
         self.shutdown_error = functools.partial(
             ShutdownError, f"RPC was shut down on {name}"
         )
@@ -78,73 +94,71 @@ class Agent:
         self._executors: list[Executor] = []
         self._stopping = threading.Lock()
 
-        self.timers = timers = Timers()
-        self.work = work = OpenWork(Notifier())
-        self.workers = self.new_executor("worker", options.num_worker_threads)
+        self.timers = Timers()
+        self.work = OpenWork(Notifier())
         self.callbacks = self.new_executor("callbacks", options.num_worker_threads)
-        self.watchers = MembershipWatchers(self.callbacks)
-        self.directory = directory = Directory(self.me)
-        self.router = router = Router(directory)
-        size, can_dial = store.world_size, Feature.DYNAMIC_MEMBERSHIP
-        is_ring = (size or 0) > LARGEST_MESH and can_dial in transport.features
-        self.group = group = Group(
-            directory, router, timers, work.changed, self, size, is_ring
-        )
-        self.connector = Connector(group, transport, options, self._describe)
-        self.references = References(
-            directory, group, router, self.callbacks, make_rref
-        )
-        self.unread = UnreadErrors(self.references.when_dropped)
-        self.calls = Calls(
-            router,
-            self.references,
-            self.extensions,
-            self.device_maps,
-            self.observers,
-            self.unread,
-            self.callbacks,
-            timers,
-            work,
-        )
-        self.replies = Replies(
-            router, self.observers, self.unread, self.callbacks, work
-        )
-        self.streams = Streams(router, self.calls, self.callbacks, work)
-        self.producers = Producers(router, self.replies, self.callbacks, work)
-        self._loop = LazyLoop("coroutines")
-        self.server = Server(
-            directory,
-            router,
-            self.references,
-            self.replies,
-            self.producers,
-            self._loop,
-            self.observers,
-            self.extensions,
-            self.allowlist,
-            self.workers,
-            self.callbacks,
-        )
-        self.actors = Actors(
-            router, self.references, self.server, self.replies, self.callbacks
-        )
-        self.departure = (RingDeparture if is_ring else Departure)(
-            directory,
-            group,
-            router,
-            self.replies.excuse_abandoned,
-            work,
-            self.is_dynamic,
-        )
+        self._make_group(transport)
+        self._make_calling_side()
+        self._make_serving_side()
         for make_extension in extensions:
             extension = make_extension(self)
             self.extensions[extension.key] = extension
+            make_rref = extension.make_rref or make_rref
+        self._make_rref = make_rref
+
+    def _make_group(self, transport: Transport) -> None:
+        size, can_dial = self._store.world_size, Feature.DYNAMIC_MEMBERSHIP
+        is_ring = (size or 0) > LARGEST_MESH and can_dial in transport.features
+        self.watchers = MembershipWatchers(self.callbacks)
+        self.directory = directory = Directory(self.me)
+        self.router = router = Router(directory, self)
+        self.group = group = Group(
+            directory, router, self.timers, self.work.changed, self, size, is_ring
+        )
+        self.connector = Connector(group, transport, self.options, self._describe)
+        self.leaving = (RingShutdown if is_ring else GracefulShutdown)(
+            directory, group, router, self.work, self.is_dynamic
+        )
+        self.references = References(directory, group, router, self.callbacks)
+        self.unread = UnreadErrors(self.references.when_dropped)
+
+    def _make_calling_side(self) -> None:
+        router, work, callbacks = self.router, self.work, self.callbacks
+        self.pending = pending = PendingCalls(router, self.observers, self.timers, work)
+        self._sender = sender = Sender(
+            router, pending, self.extensions, self.device_maps
+        )
+        self.calls = Calls(
+            pending, sender, self.references, self.extensions, self.unread, callbacks
+        )
+        self.streams = Streams(router, pending, sender, callbacks, work)
+
+    def _make_serving_side(self) -> None:
+        router, callbacks, allowlist = self.router, self.callbacks, self.allowlist
+        references, options = self.references, self.options
+        replies = Replies(router, self.unread)
+        self.jobs = jobs = JobTable(
+            router, replies, self.observers, callbacks, self.work
+        )
+        producers = Producers(jobs, replies, callbacks)
+        invoker = Invoker(
+            jobs, producers, self.observers, self.extensions, allowlist, callbacks
+        )
+        # This pool is not open work, as each of its jobs says for itself whether it is.
+        size, most = options.num_worker_threads, options.max_worker_threads
+        self._workers = Executor("worker", size, most, self.timers, None, tidy_thread)
+        self._loop = LoopRunner("coroutines")
+        runner = PoolRunner(self._workers, self._loop)
+        self.actors = actors = Actors(
+            router, references, jobs, allowlist, callbacks, self.pending.cancel
+        )
+        self._server = Server(
+            self.directory, router, references, jobs, invoker, producers, runner, actors
+        )
 
     def start(self) -> None:
         """Join the group. On failure, the caller stops the agent."""
         pickling.restrict(self.allowlist.find_class if self.allowlist else None)
-        futures.binders[:] = [extension.bind for extension in self.extensions.values()]
-        futures.unread_errors[:] = [self.unread]
         self._startup = Startup(
             self.directory,
             self.group,
@@ -160,11 +174,12 @@ class Agent:
     @shielded
     def wait_until_finished(self, timeout: float | None) -> None:
         """Serve until a graceful shutdown may go ahead."""
-        self.calls.watch_all_deadlines()
-        self.streams.on_graceful_shutdown()
+        # If this is a signal handler, the call beneath it cannot time itself out.
+        self.pending.deadlines.watch(time.monotonic())
+        self.streams.close_this_threads()
         for extension in self.extensions.values():
             extension.on_graceful_shutdown()
-        self.departure.wait_until_finished(timeout)
+        self.leaving.wait_until_finished(timeout)
 
     @shielded
     def stop(self, why: str, *, patience: float = 0.0) -> None:
@@ -174,30 +189,26 @@ class Agent:
                 return
             self.stopped = True
         self.references.why_closed = self.shutdown_error
-        futures.binders.clear()
-        futures.unread_errors.clear()
         try:
-            self.calls.close(self.shutdown_error)
+            self.pending.close(self.shutdown_error)
             self.streams.fail_all(self.shutdown_error)
-            self.departure.say_goodbye(why)
+            self.leaving.say_goodbye(why)
         finally:
             self.connector.abandon_handshakes()
             self.group.close()
             self.connector.close()
             if self._startup is not None:
                 self._startup.close()
-            self.workers.discard_queued()
-            self.producers.close()
-            self.replies.unanswered.clear()
+            self._workers.discard_queued()
+            self._server.close()
             for extension in self.extensions.values():
                 extension.close()
             self.references.close(self.shutdown_error)
-            self.actors.close(self.shutdown_error, patience)
-            for thread in self._loop.close():
-                if thread is not threading.current_thread():
-                    thread.join(max(patience, _LOOP_PATIENCE))
+            _join_all(self.actors.close(self.shutdown_error), patience)
+            _join_all(self._loop.close(), max(patience, _LOOP_PATIENCE))
+            self._workers.close(patience)
             for executor in self._executors:
-                executor.close(patience if executor is self.workers else 1.0)
+                executor.close(1.0)
             self.timers.close()
             self.unread.close()
             for callback in self.on_stop:
@@ -210,8 +221,6 @@ class Agent:
         self.shutdown_error = self.references.why_closed = functools.partial(
             ShutdownError, "a forked child cannot use its parent's RPC"
         )
-        futures.binders.clear()
-        futures.unread_errors.clear()
         self.connector.disown()
 
     def new_executor(self, name: str, size: int) -> Executor:
@@ -221,30 +230,35 @@ class Agent:
         self._executors.append(executor)
         return executor
 
+    def new_future(self) -> Future[Any]:
+        """Return a future that belongs to no call, for its maker to complete."""
+        return Future(self.calls.future_host)
+
     @property
     def address(self) -> str:
         return f"{self.backend}://{self.connector.address}"
 
     @shielded
     def counters(self) -> dict[str, int]:
-        found = {"calls_in_flight": len(self.calls.table), **self.references.counters()}
+        found = {"calls_in_flight": len(self.pending.table)}
+        found.update(self.references.counters())
         for extension in self.extensions.values():
             found.update(extension.counters())
         return found
 
     def gauges(self) -> dict[str, int]:
-        actors = self.actors.metrics()
+        actors, jobs = self.actors.metrics(), list(self.jobs.unanswered.values())
         return {
             **self.counters(),
-            "queued_calls": self.workers.queued,
+            "queued_calls": self._workers.queued,
             "actors": len(actors),
             "queued_actor_calls": sum(actor.queued for actor in actors),
-            "open_streams": len(self.streams.open) + len(self.producers.open),
+            "open_streams": len(self.streams.open) + sum(j.is_stream for j in jobs),
         }
 
     def calls_in_flight(self) -> list[status.CallInfo]:
         return status.list_calls(
-            self.calls.table.values(), self.replies.unanswered.values()
+            self.pending.table.values(), self.jobs.unanswered.values()
         )
 
     def _describe(self) -> dict[str, Any]:
@@ -252,6 +266,14 @@ class Agent:
         return status.describe(
             self.directory, address, self.gauges(), calls, self.actors.metrics()
         )
+
+    # What the router asks, for the RRefs that messages carry.
+
+    def export(self, rrefs: Sequence[Reference], to: Member, ordered: bool) -> Copies:
+        return self.references.export(rrefs, to, ordered)
+
+    def adopt(self, copies: Copies) -> list[Reference]:
+        return list(map(self._make_rref, self.references.adopt(copies)))
 
     # What the group reports.
 
@@ -266,19 +288,26 @@ class Agent:
         if self.stopped:
             return
         if peer is not None:
-            self.calls.fail_all(peer.lost_error, peer)
+            self.pending.fail_all(peer.lost_error, peer)
             self.streams.fail_all(peer.lost_error, peer)
-            self.server.on_lost(peer)
-            self.actors.on_lost(peer)
+            self._sender.on_lost(peer)
+            self._server.on_lost(peer)
         if self.group.is_ending:
             return
         self.references.on_member_lost(worker)
         if peer is None:
             return
-        is_surprise = peer.has_joined and not self.departure.has_left(worker)
+        is_surprise = peer.has_joined and not self.leaving.has_left(worker)
         level = logging.WARNING if is_surprise else logging.INFO
         logger.log(level, "%s: %s", self.me.name, peer.lost_error())
         for extension in self.extensions.values():
             extension.on_member_lost(peer.member)
         if peer.has_joined:
             self.watchers.tell(peer.member, peer.why_lost)
+
+
+def _join_all(threads: list[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))

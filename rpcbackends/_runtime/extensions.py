@@ -9,6 +9,11 @@ import torch
 
 from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
+from rpcbackends._runtime.references import Handle
+from rpcbackends._wire.names import Reference
+
+# Is given a job and the step that it surrounds, and returns what that step would.
+Interceptor = Callable[[Any, Callable[[], Any]], Any]
 
 
 class CallSite(NamedTuple):
@@ -36,7 +41,7 @@ class CallHook:
         """
         return None
 
-    def unpack(self, note: Any, tensors: list[torch.Tensor]) -> None:
+    def unpack(self, header: Any, tensors: list[torch.Tensor]) -> None:
         """Take what the other side packed. Never runs on a reader thread.
 
         The tensors are new leaves, in the sender's order, with its `requires_grad`.
@@ -52,16 +57,23 @@ class CallHook:
 
 
 class Extension:
-    """A layer above the core. Each agent makes one of each, and passes it itself."""
+    """A layer above the runtime. Each agent makes one of each, given that agent."""
 
-    key: ClassVar[str]  # names its notes on the wire
+    key: ClassVar[str]  # names its headers on the wire
+
+    # Surrounds each served call, from the decoding of its arguments on.
+    around_call: Interceptor | None = None
+    # Surrounds each served function alone, within the scopes of the call's hooks.
+    around_function: Interceptor | None = None
+    # Makes the RRefs that arrive, in place of the usual class.
+    make_rref: Callable[[Handle], Reference] | None = None
 
     def start_call(self, site: CallSite) -> CallHook | None:
         """Join a call that this thread is making, or return None. Keep it fast."""
         return None
 
-    def serve_call(self, site: CallSite, note: Any) -> CallHook:
-        """Join the callee's side of a call whose request carries our note."""
+    def serve_call(self, site: CallSite, header: Any) -> CallHook:
+        """Join the callee's side of a call whose request carries our header."""
         return CallHook()
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:

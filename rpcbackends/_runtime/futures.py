@@ -1,17 +1,28 @@
-"""torch futures that can be interrupted and awaited, and that keep error types."""
+"""torch futures that can be interrupted and awaited, and that keep error types.
+
+torch's own future waits in C++, where Ctrl-C cannot reach it, and turns a callback's
+error into a `RuntimeError`. So waiting and callbacks are done here, on an `Outcome`,
+and the native future is completed beside it for whatever reads it from C++.
+
+Python has no way to mark a native future as failed: torch's `set_exception`, like
+ours, completes it with a value that raises when it is unwrapped. C++'s `collect_all`
+takes that for a success, so `collect_all` here stands in for it while RPC runs.
+"""
 
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import threading
 import traceback
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
 from rpcbackends._arguments import check_seconds
-from rpcbackends._runtime.jobs import Job, served
+from rpcbackends._runtime.extensions import Extension
+from rpcbackends._runtime.jobs import Job, current_job
 from rpcbackends._runtime.loops import on_this_loop, until_done
 from rpcbackends._runtime.modes import Modes
 from rpcbackends._runtime.unread import Unread, UnreadErrors
@@ -28,18 +39,13 @@ logger = RuntimeLogger(__name__)
 
 T = TypeVar("T")
 S = TypeVar("S")
-Binder = Callable[[Callable[..., Any]], Callable[..., Any]]
-# Surrounds a wait, given whether that blocks its thread, and raises if it cannot end.
-Guard = Callable[[bool], contextlib.AbstractContextManager[Any]]
+Callback = Callable[[Any], S]  # is given the future
+# Surrounds a wait for a call, given the call's id and whether the wait blocks its
+# thread. It raises if the call could never end.
+Guard = Callable[[int, bool], contextlib.AbstractContextManager[None]]
 
 # A long chain of `then` continues on a new thread, before it overflows the stack.
 _DEEPEST_CHAIN = 40
-
-# Each wraps a callback so that it runs with the attaching thread's state. They are
-# those of the running agent's extensions.
-binders: list[Binder] = []
-# The running agent's, for the errors of callbacks, which belong to no call.
-unread_errors: list[UnreadErrors] = []
 
 
 class _Chain(threading.local):
@@ -49,23 +55,46 @@ class _Chain(threading.local):
 _chain = _Chain()
 
 
+class FutureHost(NamedTuple):
+    """What the futures of one agent need of it."""
+
+    extensions: Mapping[str, Extension]  # which carry thread state into callbacks
+    unread: UnreadErrors
+    cancel_call: Callable[[int], bool]
+
+    def bind(self, callback: Callback[S]) -> Callback[S]:
+        """Return a callback that runs in the state that this thread is in now."""
+        for extension in self.extensions.values():
+            callback = extension.bind(callback)
+        job, modes = current_job.get(), Modes.of_this_thread()
+        return functools.partial(_run_for, job, modes, callback)
+
+
 class Future(torch.futures.Future[T]):
-    """Waiting and callbacks are ours. The native future is completed beside them,
-    for `collect_all`, `wait_all` and whatever else reads it from C++.
+    """The result of a call or a callback. Any thread may wait for it, or complete it.
+
+    Callbacks run on the thread that completes it. `call_id` names the call that
+    `cancel` cancels. `await_call` lets a waiter complete the future itself.
     """
 
-    __slots__ = ("await_call", "call_id", "cancel_call", "outcome")
+    __slots__ = ("_await_call", "_call_id", "_guard", "_host", "outcome")
 
-    call_id: int
-    guard: Guard | None = None
-    is_cancelled = False
+    _is_cancelled = False
     _reminders: dict[Any, Callable[[], None]] | None = None  # by asyncio's callback
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        host: FutureHost,
+        call_id: int | None = None,
+        guard: Guard | None = None,
+        await_call: Callable[[int], None] | None = None,
+    ) -> None:
         NativeFuture.__init__(self, [])
         self.outcome = Outcome()
-        self.await_call: Callable[[int], None] | None = None
-        self.cancel_call: Callable[[int], bool] | None = None
+        self._host = host
+        self._call_id = call_id
+        self._guard = guard
+        self._await_call = await_call
 
     def done(self) -> bool:
         return self.outcome.done
@@ -73,10 +102,10 @@ class Future(torch.futures.Future[T]):
     @never_compiled
     def wait(self, timeout: float | None = None) -> T:
         """Return the value. After `timeout` seconds it raises, and the call goes on."""
-        if timeout is not None or self.guard is not None:
+        if timeout is not None or self._guard is not None:
             self._wait_at_most(timeout)
-        elif self.await_call is not None and self.outcome.forks == Forks.count:
-            self.await_call(self.call_id)
+        elif self._await_call is not None and self.outcome.forks == Forks.count:
+            self._await_call(cast(int, self._call_id))
         self.outcome.wait()
         return self.outcome.result()
 
@@ -92,10 +121,11 @@ class Future(torch.futures.Future[T]):
                     f"the wait for a future timed out after {timeout:g} s"
                 )
 
-    def guarding(self, blocks: bool) -> contextlib.AbstractContextManager[Any]:
-        if self.guard is None or self.outcome.done:
+    def guarding(self, blocks: bool) -> contextlib.AbstractContextManager[None]:
+        """Surround a wait for this future, and raise if that would be a deadlock."""
+        if self._guard is None or self._call_id is None or self.outcome.done:
             return contextlib.nullcontext()
-        return self.guard(blocks)
+        return self._guard(self._call_id, blocks)
 
     @shielded
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -109,14 +139,12 @@ class Future(torch.futures.Future[T]):
 
         A future from `then` cancels the call that it follows.
         """
-        if self.cancel_call is not None and not self.outcome.done:
-            was_cancelled = self.is_cancelled
-            self.is_cancelled = True  # already, for the callbacks that this runs
-            self.is_cancelled = self.cancel_call(self.call_id) or was_cancelled
-        return self.is_cancelled
+        if self._call_id is None or self.outcome.done:
+            return self.cancelled()
+        return self._host.cancel_call(self._call_id) or self.cancelled()
 
     def cancelled(self) -> bool:
-        return self.is_cancelled and self.outcome.failure is not None
+        return self._is_cancelled and self.outcome.failure is not None
 
     @shielded
     def as_concurrent(self) -> "concurrent.futures.Future[T]":
@@ -151,7 +179,12 @@ class Future(torch.futures.Future[T]):
         self.settle(None, remember(result))
 
     @shielded
-    def settle(self, value: Any, failure: MakeError | None) -> None:
+    def settle(
+        self, value: Any, failure: MakeError | None, is_cancelled: bool = False
+    ) -> None:
+        """Complete the future, and run its callbacks."""
+        if is_cancelled:
+            self._is_cancelled = True
         if not self.outcome.claim(value, failure):
             raise RuntimeError("Future can only be marked completed once")
         if _chain.depth >= _DEEPEST_CHAIN:
@@ -196,7 +229,7 @@ class Future(torch.futures.Future[T]):
 
     def add_own_callback(self, callback: Callable[[Any], None]) -> None:
         """Like `add_done_callback`, for the runtime's code, which no signal skips."""
-        bound = _with_this_thread_state(callback)
+        bound = self._host.bind(callback)
 
         def run() -> None:
             try:
@@ -209,12 +242,8 @@ class Future(torch.futures.Future[T]):
 
     @shielded
     def then(self, callback: Callable[[Any], S]) -> "Future[S]":
-        bound = _with_this_thread_state(_allowing_signals(callback))
-        following: Future[S] = Future()
-        if self.cancel_call is not None:
-            following.call_id, following.cancel_call = self.call_id, self.cancel_call
-        if self.guard is not None:
-            following.guard = self.guard
+        bound = self._host.bind(_allowing_signals(callback))
+        following: Future[S] = Future(self._host, self._call_id, self._guard)
 
         def run() -> None:
             try:
@@ -222,9 +251,8 @@ class Future(torch.futures.Future[T]):
             except BaseException as error:
                 failure = Unread(remember(error), "a callback given to then")
                 if signals.raised_by_handler(error) is None:
-                    for unread in unread_errors:
-                        unread.watch(following, failure)
-                following.settle(None, failure)
+                    self._host.unread.watch(following, failure)
+                following.settle(None, failure, self._is_cancelled)
                 _pass_on_if_a_signal(error)
             else:
                 following.settle(value, None)
@@ -236,6 +264,41 @@ class Future(torch.futures.Future[T]):
         with self.guarding(blocks=False):
             yield from until_done(self.outcome).__await__()
         return self.outcome.result()
+
+
+def collect_all(original: Callable[[Any], Any], futures: Sequence[Any]) -> Any:
+    """Return a future of the list, complete when all are or when one has failed."""
+    is_list = isinstance(futures, Sequence)
+    first = (
+        next((f for f in futures if isinstance(f, Future)), None) if is_list else None
+    )
+    if first is None or not all(isinstance(f, NativeFuture) for f in futures):
+        return original(futures)
+    return _collect(first._host, list(futures))
+
+
+@shielded
+def _collect(host: FutureHost, futures: list[Any]) -> Future[list[Any]]:
+    combined: Future[list[Any]] = Future(host)
+    successes, failures = itertools.count(1), itertools.count(1)
+
+    @shielded
+    def on_done(future: Any) -> None:
+        try:
+            future.value()
+        except BaseException as error:
+            if next(failures) == 1:
+                combined.set_exception(error)
+        else:
+            if next(successes) == len(futures):
+                combined.set_result(futures)
+
+    for future in futures:
+        if isinstance(future, Future):
+            future.outcome.when_done(functools.partial(on_done, future))
+        else:
+            future.add_done_callback(on_done)
+    return combined
 
 
 def remember(error: BaseException) -> MakeError:
@@ -271,15 +334,9 @@ def _allowing_signals(callback: Callable[[Any], S]) -> Callable[[Any], S]:
     return functools.partial(interruptible, callback)
 
 
-def _with_this_thread_state(callback: Callable[[Any], S]) -> Callable[[Any], S]:
-    for bind in binders:
-        callback = bind(callback)
-    return functools.partial(_run_for, served.get(), Modes.of_this_thread(), callback)
-
-
 def _run_for(job: Job | None, modes: Modes, callback: Any, future: Any) -> Any:
-    token = served.set(job)
+    token = current_job.set(job)
     try:
         return modes.run(callback, future)
     finally:
-        served.reset(token)
+        current_job.reset(token)

@@ -1,21 +1,32 @@
-"""A request on its callee, from its arrival to its answer."""
+"""A job, which is a call as its callee sees it, and the interface of what runs jobs."""
 
+import abc
+import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextvars import Context, ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from rpcbackends._group.peer import Peer
-from rpcbackends._protocol.messages import Request
+from rpcbackends._protocol.messages import (
+    PLAIN_CALL,
+    READER_LEASE_SECONDS,
+    Request,
+    StreamAck,
+)
 from rpcbackends._runtime.extensions import CallHook
-from rpcbackends._runtime.loops import Loop
-from rpcbackends._runtime.modes import OwnModes
+from rpcbackends._runtime.job_states import JobState
+from rpcbackends._runtime.modes import TaskModes
+from rpcbackends._runtime.requests import Invocation, invocation_of
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._wire.values import Payload
-from rpcbackends.errors import RpcCancelledError
+from rpcbackends.errors import RpcCancelledError, RpcError, RpcTimeoutError
 
-# torch's own marker, so that functions decorated by either work here.
+# torch's own marker, so that functions decorated by either library work here.
 RETURNS_FUTURE = "_wrapped_async_rpc_function"
+
+Step = Callable[["Job"], None]  # the next thing to do for a job, on a runner's thread
 
 
 class Deferred(NamedTuple):
@@ -25,52 +36,95 @@ class Deferred(NamedTuple):
 
 
 class Suspended(NamedTuple):
-    """A coroutine or a generator, with the state that its function was called in."""
+    """A coroutine or an iterable, with the state that its function was called in."""
 
     body: Any
     context: Context
-    modes: OwnModes
+    modes: TaskModes
 
 
-class Host(Protocol):
-    """The actor whose method a job is."""
+class Runner(abc.ABC):
+    """Decides when a job runs, and on which thread: a pool, an event loop or an actor.
 
-    def take_apart(self, job: "Job", value: Any) -> tuple[Any, Any, Any]: ...
+    A runner only queues and schedules. What a job does, and its state, are not its
+    concern. Readers call these methods, so none may block or run user code.
+    """
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> None: ...
+    @abc.abstractmethod
+    def enqueue(self, job: "Job", step: Step) -> None:
+        """Call `step(job)` on one of this runner's threads, when the job is due."""
 
-    def loop(self) -> Loop: ...
+    @abc.abstractmethod
+    def enqueue_on_loop(self, job: "Job", step: Step) -> None:
+        """Likewise on the runner's event loop, for a job that has made a coroutine."""
 
-    def release(self, job: "Job") -> None: ...
+    @abc.abstractmethod
+    def withdraw(self, job: "Job") -> None:
+        """Forget a job that has been dropped, if it is still in the queue."""
+
+    def on_started(self, job: "Job") -> None:
+        """The job's own code is about to run, on this thread."""
+        return
+
+    def release(self, job: "Job") -> None:
+        """The job needs this runner no more. It may be said twice."""
+        return
+
+    def invocation(self, job: "Job", value: Any) -> Invocation:
+        """Return what the job calls, given its decoded value. On the job's thread."""
+        return invocation_of(job.request, value)
 
 
-class Job:
-    value: Outcome  # that `remote` fills, that `to_here` reads, or that an actor is
+class Job(JobState):
+    """One request, from its arrival to its answer.
 
-    # What few jobs change.
-    host: Host | None = None
-    task: Any = None  # that runs its coroutine
-    items = 0  # that it has streamed
-    is_dropped = False  # it must not start
-    is_cancelled = False
-    # Once the function knows, the calls that it makes are its cleaning up.
+    The job table changes its state. Its other fields belong to the thread that runs
+    it, except those for cancelling and for acks, which readers set.
+    """
+
+    suspended: Suspended | None = None  # while its coroutine waits for the event loop
+    task: "asyncio.Task[None] | None" = None  # while that runs its coroutine
+    failed = False
+
+    cancel_reason = ""  # completes "was cancelled ..."
+    # Once the function knows, the calls that it makes are its cleaning up, and run.
     knows_of_cancel = False
 
-    def __init__(self, peer: Peer, request: Request, payload: Payload) -> None:
+    # Of a stream.
+    items_sent = bytes_sent = 0
+    ack = StreamAck(0, 0, 0, False)
+    wakeup: Outcome | None = None  # ends its pause
+
+    def __init__(
+        self,
+        peer: Peer,
+        request: Request,
+        payload: Payload,
+        runner: Runner,
+        value: Outcome | None,
+    ) -> None:
         self.peer = peer
         self.request = request
-        self.payload = payload
+        self.options = options = request.options or PLAIN_CALL
+        self.runner = runner
+        self.payload: Payload | None = payload  # until it is decoded
+        # The RRef's value that it fills or reads, or the actor that it keeps alive.
+        self.value = value
         self.size = payload.size
-        self.failed = False
         self.hooks: dict[str, CallHook] = {}
-        self.started = time.monotonic()
-        self.on_cancel: dict[object, Callable[[], Any]] = {}
+        self.on_cancel: dict[object, Callable[[], object]] = {}
+        self.arrived = now = time.monotonic()
+        streams = options.streams
+        seconds = READER_LEASE_SECONDS if streams else request.timeout or math.inf
+        must_run = not options.expires and options.actor is None
+        JobState.__init__(self, now + seconds, options.expires, must_run, streams)
 
     @property
     def function(self) -> str:
         return self.request.function
 
-    def when_cancelled(self, key: object, callback: Callable[[], Any]) -> None:
+    def when_cancelled(self, key: object, callback: Callable[[], object]) -> None:
+        """Call back once if the job is, or later gets, cancelled."""
         self.on_cancel[key] = callback
         if self.is_cancelled and self.on_cancel.pop(key, None) is not None:
             callback()
@@ -83,9 +137,20 @@ class Job:
 
     def cancelled_error(self) -> RpcCancelledError:
         self.knows_of_cancel = True
-        caller = self.peer.member.name
-        return RpcCancelledError(f"{self.function} was cancelled by {caller}")
+        when = "after it had started" if self.has_started else "before it started"
+        return RpcCancelledError(
+            f"{self.function} was cancelled {self.cancel_reason}, {when}"
+        )
+
+    def unwanted_error(self) -> RpcError:
+        """Return the error that says why the job was not allowed to start."""
+        if self.is_cancelled:
+            return self.cancelled_error()
+        return RpcTimeoutError(
+            f"RPC ran for more than set timeout ({self.request.timeout or 0:g} s): "
+            f"{self.function} timed out in the queue, and never started"
+        )
 
 
 # The job that this thread or task is working for.
-served: ContextVar[Job | None] = ContextVar("served", default=None)
+current_job: ContextVar[Job | None] = ContextVar("current_job", default=None)

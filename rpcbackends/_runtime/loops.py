@@ -7,27 +7,17 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from rpcbackends._runtime.modes import OwnModes
+from rpcbackends._runtime.modes import TaskModes
 from rpcbackends._scheduling.outcome import Outcome
-from rpcbackends._scheduling.waiting import this_thread
+from rpcbackends._scheduling.waiting import NoPool, this_thread
 
 _PATIENCE = 1.0  # seconds for tasks to clean up, once the loop is closed
 
 
-class OwnThread:
-    """Stands as the pool of a thread that nothing can replace while it waits."""
-
-    def pause(self) -> None:
-        return
-
-    def resume(self) -> None:
-        return
-
-
 class _Isolated(Coroutine[Any, Any, Any]):
-    """Otherwise one task's `no_grad` would hold for all while it awaits."""
+    """A coroutine whose `no_grad`, say, does not hold for others while it awaits."""
 
-    def __init__(self, coroutine: Any, modes: OwnModes) -> None:
+    def __init__(self, coroutine: Any, modes: TaskModes) -> None:
         self._coroutine = coroutine
         self._modes = modes
 
@@ -48,10 +38,19 @@ class _Isolated(Coroutine[Any, Any, Any]):
 
 
 def _new_task(loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
-    return asyncio.Task(_Isolated(coroutine, OwnModes()), loop=loop, **options)
+    return asyncio.Task(_Isolated(coroutine, TaskModes()), loop=loop, **options)
+
+
+def start_task(
+    coroutine: Coroutine[Any, Any, None], context: contextvars.Context, modes: TaskModes
+) -> "asyncio.Task[None]":
+    """Start a task on the running loop, in the state that another thread captured."""
+    return asyncio.Task(_Isolated(coroutine, modes), context=context)
 
 
 class Loop:
+    """A running event loop. Any thread may submit to it, or close it."""
+
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_new_task)
@@ -70,18 +69,11 @@ class Loop:
                 function, *args, context=contextvars.Context()
             )
 
-    def start_task(
-        self, coroutine: Any, context: contextvars.Context, modes: OwnModes
-    ) -> "asyncio.Task[Any]":
-        """Only the loop's own thread may call this."""
-        isolated = _Isolated(coroutine, modes)
-        return asyncio.Task(isolated, loop=self._loop, context=context)
-
     def close(self) -> None:
         self.submit(self._loop.stop)
 
     def _run(self) -> None:
-        this_thread.pool = OwnThread()
+        this_thread.pool = NoPool()
         loop = self._loop
         asyncio.set_event_loop(loop)
         with contextlib.closing(loop):
@@ -97,31 +89,8 @@ class Loop:
             loop.run_until_complete(loop.shutdown_asyncgens())
 
 
-class LazyLoop:
-    """Starts its loop when that is first needed."""
-
-    def __init__(self, name: str) -> None:
-        self.started: Loop | None = None
-        self._name = name
-        self._lock = threading.Lock()
-        self._is_closed = False
-
-    def get(self) -> Loop:
-        with self._lock:
-            if self.started is None:
-                self.started = Loop(self._name)
-                if self._is_closed:
-                    self.started.close()
-            return self.started
-
-    def close(self) -> list[threading.Thread]:
-        """Return the thread that is now ending, if there is one."""
-        with self._lock:
-            self._is_closed = True
-        if self.started is None:
-            return []
-        self.started.close()
-        return [self.started.thread]
+def is_on_a_loop() -> bool:
+    return asyncio._get_running_loop() is not None
 
 
 def on_this_loop(callback: Callable[..., Any]) -> Callable[..., None]:

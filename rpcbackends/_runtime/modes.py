@@ -14,6 +14,8 @@ _AUTOCAST_DEVICES = "cpu", "cuda", "xpu"
 
 
 class Modes(NamedTuple):
+    """The grad, inference and autocast modes of a thread, to be used on another."""
+
     grad: bool
     inference: bool
     autocast: dict[str, torch.dtype]  # by device type, where it is on
@@ -46,14 +48,16 @@ class Modes(NamedTuple):
 _PLAIN = {grad: Modes(grad, False, {}) for grad in (False, True)}
 
 
-class OwnModes:
-    """The modes of a coroutine or generator, which it takes off while suspended.
+class TaskModes:
+    """The modes of a coroutine, which it takes off its thread while it is suspended.
 
-    It starts with those of the thread that makes this.
+    They start as those of the thread that makes this. Beside `Modes`, they include
+    torch's stacks of modes and hooks, on which `with torch.device(...)` lies.
     """
 
     def __init__(self) -> None:
         self._modes = Modes.of_this_thread()
+        self._stacks = _torch.get_mode_stacks()
         self._casts = 0  # how many `autocast` blocks it is inside
         self._outside_inference: Any = None  # a guard, while it is suspended in one
 
@@ -65,9 +69,11 @@ class OwnModes:
         _switch(outer, self._modes)
         for _ in range(self._casts):
             torch.autocast_increment_nesting()
+        outer_stacks = _torch.swap_mode_stacks(self._stacks)
         try:
             return step(*args)
         finally:
+            self._stacks = _torch.swap_mode_stacks(outer_stacks)
             self._modes = own = Modes.of_this_thread()
             self._casts = 0 if outer.autocast or not own.autocast else _leave_casts()
             if own.inference and not outer.inference:
@@ -88,7 +94,7 @@ def _switch(old: Modes, new: Modes) -> None:
 
 
 def _leave_casts() -> int:
-    """Return torch's count of open blocks, now zero: only then is its cache cleared."""
+    """Set torch's count of open `autocast` blocks to zero, and return what it was."""
     count = torch.autocast_increment_nesting() - 1
     for _ in range(count + 1):
         torch.autocast_decrement_nesting()

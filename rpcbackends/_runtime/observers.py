@@ -16,6 +16,8 @@ _MOMENT = 2e-6  # the length given to a span that marks an instant
 
 
 class Observers:
+    """Counts ended calls, and records spans during a trace. Any thread may report."""
+
     def __init__(self, me: Member, metrics: bool) -> None:
         self.spans: collections.deque[Span] | None = None  # while a trace is recorded
         self.operator_spans: collections.deque[Span] | None = None  # if it asks

@@ -1,4 +1,14 @@
-"""The values behind RRefs, and the handles that keep them alive."""
+"""The values behind RRefs, and the handles that keep them alive.
+
+A value lives on its owner for as long as any worker has an RRef to it. On the owner,
+an RRef simply refers to the value. Elsewhere it is a hold, which `_protocol/ledger.py`
+counts without I/O. This module ties the ledger to Python's objects: it grants a hold
+when an RRef is sent, releases one when an RRef is collected, and keeps a value while
+the ledger says that it is needed.
+
+Messages arrive in any order, so a value can be asked for before the `remote` call
+that makes it. Each value is therefore an `Outcome`, made by whoever names it first.
+"""
 
 import functools
 import itertools
@@ -45,11 +55,11 @@ class Handle:
         self.owner = owner
         self.id = id
         self.value = value
-        self.creation: Outcome | None = None  # that of `remote`, on its caller
+        self.creation: Outcome | None = None  # how `remote` ended, on its caller
 
 
 class _Watch(weakref.ref[Any]):
-    """One of any number for the same object."""
+    """A weak reference that is a key of its own, though others have its referent."""
 
     __slots__ = ()
     __hash__, __eq__ = object.__hash__, object.__eq__
@@ -79,7 +89,11 @@ class _WeakValues:
 
 
 class References:
-    """`make_rref` gives the object that a program sees for a handle that arrives."""
+    """This worker's owned values and holds. Any thread may use it.
+
+    It runs no user code: values are let go of on the callback pool. A thread of its own
+    releases the holds of collected RRefs, in batches.
+    """
 
     def __init__(
         self,
@@ -87,9 +101,7 @@ class References:
         group: Group,
         router: Router,
         callbacks: Executor,
-        make_rref: Callable[[Handle], Any],
     ) -> None:
-        self.make_rref = make_rref
         self.why_closed: MakeError | None = None
         self._me = directory.me
         self._directory = directory
@@ -109,7 +121,6 @@ class References:
         self._watched: dict[weakref.ref[Any], Callable[[], Any]] = {}
         self._lost: set[int] = set()
         self._closing = threading.Event()
-        router.references = self
         router.route(Bookkeeping, self._on_bookkeeping)
         self._thread = threading.Thread(
             target=self._release_dropped, name="rpcbackends-rrefs", daemon=True
@@ -130,7 +141,7 @@ class References:
         return self._me.incarnation, next(self._serials)
 
     def when_dropped(self, subject: Any, callback: Callable[[], Any]) -> None:
-        """Call back on a pool thread, and not in a finalizer, once it is gone."""
+        """Once `subject` is collected, call back on a pool thread, not a finalizer."""
         self._watched[_Watch(subject, self._dropped.put)] = callback
 
     def own(self, value: Any) -> Handle:
@@ -162,6 +173,7 @@ class References:
             return self._value(id)
 
     def export(self, rrefs: Sequence[Any], to: Member, ordered: bool) -> Copies:
+        """Grant holds for the RRefs of a message. See `ReferenceCounter.export`."""
         handles: list[Handle] = [rref._handle for rref in rrefs]
         if any(handle.references is not self for handle in handles):
             raise SerializationError("an RRef from before a shutdown cannot be sent")
@@ -178,7 +190,8 @@ class References:
             self._flush()
         return tuple(copies)
 
-    def adopt(self, copies: Copies) -> list[Any]:
+    def adopt(self, copies: Copies) -> list[Handle]:
+        """Return a handle for each RRef of a message that has arrived."""
         self._group.learn([owner for owner, _, _ in copies])
         handles = []
         with self._lock:
@@ -189,7 +202,7 @@ class References:
                 handles.append(Handle(self, owner, id, self._value(id)))
                 if hold is not None:
                     self._ledger.take(owner.incarnation, id, hold)
-        return [self.make_rref(handle) for handle in handles]
+        return handles
 
     def on_member_known(self, worker: int) -> None:
         with self._lock:

@@ -1,65 +1,75 @@
-"""A call as its caller wrote it, and the way that its callee takes it apart."""
+"""A function and its arguments as they travel: put together, and taken apart."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rpcbackends._protocol import messages
-from rpcbackends._protocol.messages import Layout, Terms
-from rpcbackends._wire.names import display_name, importable_name, resolve
+from rpcbackends._protocol.messages import CallOptions, Id, Layout
+from rpcbackends._wire.names import Reference, display_name, importable_name, resolve
 
-FETCH_NAME = "RRef.to_here"
-_new_tuple = tuple.__new__  # several times faster than a NamedTuple's constructor
-_ARGS, _ARGS_AND_KWARGS, _WITH_FUNCTION, _METHOD = Layout
+Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]  # function, args, kwargs
+
+# Several times faster than a NamedTuple's constructor, but checked by nothing. So it is
+# only for the path that every call takes.
+new_tuple = tuple.__new__
+_ARGS, _ARGS_AND_KWARGS = Layout.ARGS, Layout.ARGS_AND_KWARGS
 
 
 class Request(NamedTuple):
+    """A call as its caller wrote it, before anything is encoded."""
+
     message: type[messages.Request]
     function: str  # importable if the layout is ARGS or ARGS_AND_KWARGS
     layout: Layout
     value: Any
-    target: Any
-    terms: Terms | None = None
-    actor: Any = None  # its RRef, which goes along to keep it alive
+    target: Any = None  # the function itself, for extensions
+    options: CallOptions | None = None
+    actor_ref: Reference | None = None  # goes along to keep the actor alive
+    value_id: Id | None = None  # of the RRef that it fills or reads
 
 
-FETCH = Request(messages.Fetch, FETCH_NAME, _ARGS, (), None)
-
-
-def request_for(
+def function_request(
     message: type[messages.Request],
-    function: Any,
+    function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None,
 ) -> Request:
     name = importable_name(function)
     if name is None:
-        value = (function, args, kwargs or {})
-        return Request(message, display_name(function), _WITH_FUNCTION, value, function)
+        layout, value = Layout.WITH_FUNCTION, (function, args, kwargs or {})
+        return Request(message, display_name(function), layout, value, function)
     if kwargs:
         return Request(message, name, _ARGS_AND_KWARGS, (args, kwargs), function)
-    return _new_tuple(Request, (message, name, _ARGS, args, function, None, None))
+    return new_tuple(Request, (message, name, _ARGS, args, function, None, None, None))
 
 
-def method_request(
-    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], terms: Terms, actor: Any
+def actor_request(
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: CallOptions,
+    actor_ref: Reference,
 ) -> Request:
     layout, value = (_ARGS_AND_KWARGS, (args, kwargs)) if kwargs else (_ARGS, args)
-    return _new_tuple(Request, (messages.Call, name, layout, value, None, terms, actor))
+    fields = messages.Call, name, layout, value, None, options, actor_ref, None
+    return new_tuple(Request, fields)
 
 
-def method_of(function: str) -> str:
-    return function.rpartition(".")[2]
+def fetch_request(value_id: Id) -> Request:
+    return Request(messages.Fetch, "RRef.to_here", _ARGS, (), value_id=value_id)
 
 
-def arguments_of(request: messages.Request, value: Any) -> tuple[Any, Any]:
-    return (value, {}) if request.layout is _ARGS else value
-
-
-def take_apart(request: messages.Request, value: Any) -> tuple[Any, Any, Any]:
-    """Return the function, the positional arguments and the keyword ones."""
+def invocation_of(request: messages.Request, value: Any) -> Invocation:
     if request.layout is _ARGS:
         return resolve(request.function), value, {}
     if request.layout is _ARGS_AND_KWARGS:
         return resolve(request.function), *value
-    if request.layout is _METHOD:
-        return value[0]._serve_method, value[1:], {}
     return value
+
+
+def method_name(request: messages.Request) -> str:
+    return request.function.rpartition(".")[2]
+
+
+def method_arguments(request: messages.Request, value: Any) -> tuple[Any, Any]:
+    return (value, {}) if request.layout is _ARGS else value

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from rpcbackends._group.directory import Directory
-from rpcbackends._runtime.calling.calls import Call
+from rpcbackends._runtime.calling.pending import Call
 from rpcbackends._runtime.jobs import Job
 from rpcbackends.observe.metrics import ActorMetrics
 
@@ -29,7 +29,7 @@ def list_calls(outgoing: Iterable[Call], incoming: Iterable[Job]) -> list[CallIn
         for call in outgoing
     ]
     calls += [
-        CallInfo("incoming", job.peer.member.name, job.function, now - job.started)
+        CallInfo("incoming", job.peer.member.name, job.function, now - job.arrived)
         for job in incoming
     ]
     return sorted(calls, key=lambda call: -call.seconds)

@@ -13,7 +13,7 @@ logger = RuntimeLogger(__name__)
 
 
 class Unread:
-    """A failure that notes whether its exception was ever made."""
+    """A failure that notes whether its exception was ever made, and so read."""
 
     def __init__(self, failure: MakeError, what: str) -> None:
         self.is_read = False
@@ -33,16 +33,23 @@ class Unread:
 
 
 class UnreadErrors:
+    """Watches the futures and values that hold failures. Any thread may use it."""
+
     def __init__(self, when_dropped: Callable[[Any, Callable[[], Any]], None]) -> None:
         self._when_dropped = when_dropped
         self._holders: dict[Unread, weakref.ref[Any]] = {}
+        self._is_closed = False
 
     def watch(self, holder: Any, failure: Unread) -> None:
+        if self._is_closed:
+            finalize(holder, failure.log_if_unread)
+            return
         self._holders[failure] = weakref.ref(holder)
         self._when_dropped(holder, lambda: self._check(failure))
 
     def close(self) -> None:
         """A future can be read after a shutdown, so it has until the process exits."""
+        self._is_closed = True
         for failure, reference in self._holders.copy().items():
             if (holder := reference()) is None or failure.is_read:
                 self._check(failure)

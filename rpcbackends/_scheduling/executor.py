@@ -1,18 +1,28 @@
 """A pool of daemon threads that waiting tasks cannot exhaust.
 
-`size` bounds the tasks that run at once. A task that waits inside `blocking` does
-not count. One that waits unseen does, so the bound rises while the queue is stuck.
+A served function often waits for another call, which may need a thread of the same
+pool. With a fixed number of threads that deadlocks, and with no bound a burst of calls
+starts thousands of threads. So `size` bounds only the tasks that are running. A task
+that waits inside `blocking` gives up its slot. A task that waits in some other way,
+as on a `threading.Event`, cannot be seen to, so the bound rises towards `most` for as
+long as no task leaves the queue.
 """
 
 import collections
 import contextvars
+import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from rpcbackends._scheduling.timers import Timers
-from rpcbackends._scheduling.waiting import OpenWork, new_alarm, this_thread
+from rpcbackends._scheduling.waiting import (
+    NoPool,
+    OpenWork,
+    new_wakeup_lock,
+    this_thread,
+)
 from rpcbackends.observe.logs import RuntimeLogger
 
 logger = RuntimeLogger(__name__)
@@ -26,13 +36,19 @@ _CHECKS_WHILE_COMPUTING = 20
 # fight them for the GIL.
 _BRISK_TASKS, _STANDBY_SECONDS = 8, 0.001
 
+_Task = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
+
 
 def in_pool_thread() -> bool:
     return this_thread.pool is not None
 
 
 class Executor:
-    """After each task, `tidy_thread` says whether the thread is fit for another."""
+    """Runs tasks in the order submitted, each with no context variables set.
+
+    Any thread may submit. The pool is open `work`, if that is given, while it has a
+    task. After each task, `tidy_thread` says whether the thread is fit for another.
+    """
 
     def __init__(
         self,
@@ -40,7 +56,7 @@ class Executor:
         size: int,
         most: int,
         timers: Timers,
-        work: OpenWork,
+        work: OpenWork | None,
         tidy_thread: Callable[[], bool] = lambda: True,
     ) -> None:
         self._name = f"rpcbackends-{name}"
@@ -50,9 +66,7 @@ class Executor:
         self._work = work
         self._tidy_thread = tidy_thread
         self._lock = threading.Lock()
-        self._queue: collections.deque[tuple[Callable[..., Any], tuple[Any, ...]]] = (
-            collections.deque()
-        )
+        self._queue: collections.OrderedDict[object, _Task] = collections.OrderedDict()
         self._sleepers: dict[threading.Lock, threading.Thread] = {}
         self._threads: set[threading.Thread] = set()
         self._running = self._taken = self._taken_at_wake = self._unfinished = 0
@@ -67,18 +81,28 @@ class Executor:
     def queued(self) -> int:
         return len(self._queue)
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> None:
+    def submit(
+        self, function: Callable[..., Any], *args: Any, key: object = None
+    ) -> None:
+        """Queue a task. One that is given a `key` can be withdrawn by that key."""
         with self._lock:
-            self._queue.append((function, args))
-            if not self._unfinished:
+            self._queue[object() if key is None else key] = function, args
+            if not self._unfinished and self._work is not None:
                 self._work.add(self)
             self._unfinished += 1
             if not self._waking:
                 self._wake_one()
 
+    def withdraw(self, key: object) -> None:
+        """Remove a task from the queue, unless a thread has taken it."""
+        with self._lock:
+            if (task := self._queue.pop(key, None)) is not None:
+                self._count_finished()
+        del task  # outside the lock: finalizers may submit
+
     def discard_queued(self) -> None:
         with self._lock:
-            discarded = list(self._queue)
+            discarded = list(self._queue.values())
             self._queue.clear()
             self._unfinished -= len(discarded)
         del discarded  # outside the lock: finalizers may submit
@@ -91,8 +115,8 @@ class Executor:
             sleepers, self._sleepers = self._sleepers, {}
             self._running += len(sleepers)
             others = self._threads - {threading.current_thread()}
-        for alarm in sleepers:
-            alarm.release()
+        for wakeup in sleepers:
+            wakeup.release()
         deadline = time.monotonic() + patience
         for thread in others:
             asleep = thread in sleepers.values()
@@ -108,6 +132,11 @@ class Executor:
         # It goes on at once, over the bound if need be: it may hold what others need.
         with self._lock:
             self._running += 1
+
+    def _count_finished(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished and self._work is not None:
+            self._work.end(self)
 
     def _wake_one(self) -> None:
         if self._running >= self._limit:
@@ -135,30 +164,28 @@ class Executor:
 
     def _serve(self) -> None:
         this_thread.pool = self
-        me, alarm = threading.current_thread(), new_alarm()
-        lock, queue = self._lock, self._queue
+        me, wakeup = threading.current_thread(), new_wakeup_lock()
+        lock, tasks = self._lock, self._queue
         just_woken = is_fit = True
         while True:
             with lock:
                 if just_woken:
                     self._waking = just_woken = False
                 else:
-                    self._unfinished -= 1
-                    if not self._unfinished:
-                        self._work.end(self)
-                if queue and self._running <= self._limit and is_fit:
-                    function, args = queue.popleft()
+                    self._count_finished()
+                if tasks and self._running <= self._limit and is_fit:
+                    function, args = tasks.popitem(last=False)[1]
                     self._taken += 1
-                    if queue and not self._waking:
+                    if tasks and not self._waking:
                         self._wake_one()
-                elif self._fall_asleep(me, alarm, is_fit):
+                elif self._fall_asleep(me, wakeup, is_fit):
                     function = None
                 else:
                     return
             if function is None:
-                if not self._sleep(me, alarm):
+                if not self._sleep(me, wakeup):
                     return
-                if queue and self._taken - self._taken_at_wake >= _BRISK_TASKS:
+                if tasks and self._taken - self._taken_at_wake >= _BRISK_TASKS:
                     self._stand_by()
                 just_woken = True
                 continue
@@ -177,7 +204,7 @@ class Executor:
                 return
 
     def _fall_asleep(
-        self, me: threading.Thread, alarm: threading.Lock, is_fit: bool
+        self, me: threading.Thread, wakeup: threading.Lock, is_fit: bool
     ) -> bool:
         """Leave the running threads. Return False if this one is to end."""
         self._running -= 1
@@ -190,16 +217,16 @@ class Executor:
         if self._closed or not is_fit:
             self._threads.discard(me)
             return False
-        self._sleepers[alarm] = me
+        self._sleepers[wakeup] = me
         return True
 
-    def _sleep(self, me: threading.Thread, alarm: threading.Lock) -> bool:
+    def _sleep(self, me: threading.Thread, wakeup: threading.Lock) -> bool:
         """Wait to be needed. Return False if this thread is to end."""
         kept, seconds = self._size, _SURPLUS_IDLE_SECONDS
-        while not alarm.acquire(True, seconds):
+        while not wakeup.acquire(True, seconds):
             with self._lock:
-                if alarm in self._sleepers and len(self._sleepers) > kept:
-                    del self._sleepers[alarm]
+                if wakeup in self._sleepers and len(self._sleepers) > kept:
+                    del self._sleepers[wakeup]
                     self._threads.discard(me)
                     return False
             kept, seconds = 1, _IDLE_SECONDS if kept > 1 else -1
@@ -224,3 +251,35 @@ class Executor:
             self._watch(checks)
             if not self._waking and self._running < self._limit:
                 self._wake_one()
+
+
+class OwnThreads:
+    """An actor's threads. Unlike a pool's, they stay, with whatever state they have."""
+
+    def __init__(self) -> None:
+        self.started: list[threading.Thread] = []
+        self._tasks: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+
+    def grow_to(self, count: int) -> None:
+        while len(self.started) < count:
+            thread = threading.Thread(
+                target=self._serve, name="rpcbackends-actor", daemon=True
+            )
+            thread.start()
+            self.started.append(thread)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> None:
+        self._tasks.put((function, *args))
+
+    def close(self) -> None:
+        self._tasks.put(None)
+
+    def _serve(self) -> None:
+        this_thread.pool = NoPool()
+        while (task := self._tasks.get()) is not None:
+            try:
+                contextvars.Context().run(*task)
+            except BaseException as error:
+                logger.failure("a task of an actor failed", error)
+            del task
+        self.close()  # for the next thread

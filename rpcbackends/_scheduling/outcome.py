@@ -5,7 +5,7 @@ from typing import Any
 
 from rpcbackends._process import on_fork
 from rpcbackends._scheduling.signals import shielded
-from rpcbackends._scheduling.waiting import acquire, new_alarm
+from rpcbackends._scheduling.waiting import acquire, new_wakeup_lock
 from rpcbackends.errors import ShutdownError
 
 # A failure is kept as a way to make an exception. One kept and raised would pin the
@@ -91,11 +91,11 @@ class Outcome:
     @shielded
     def _wait(self, timeout: float | None) -> bool:
         Forks.refuse_since(self.forks)
-        alarm = new_alarm()
-        wake = alarm.release
+        wakeup = new_wakeup_lock()
+        wake = wakeup.release
         self._callbacks.insert(0, wake)  # waiters do not queue behind callbacks
         try:
-            return bool(self._outcomes) or acquire(alarm, timeout)
+            return bool(self._outcomes) or acquire(wakeup, timeout)
         finally:
             self.withdraw(wake)
 

@@ -10,9 +10,21 @@ from rpcbackends._scheduling.signals import interruptible, shielded
 
 
 class Pool(Protocol):
+    """What a thread pool is told when one of its threads starts and stops waiting."""
+
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
+
+
+class NoPool:
+    """The pool of a runtime thread that no other can stand in for while it waits."""
+
+    def pause(self) -> None:
+        return
+
+    def resume(self) -> None:
+        return
 
 
 class _ThreadState(threading.local):
@@ -40,72 +52,93 @@ class blocking:
             this_thread.is_waiting = False
 
 
-def new_alarm() -> threading.Lock:
-    """Return a lock for one thread to `acquire` when another has released it."""
-    alarm = threading.Lock()
-    alarm.acquire()
-    return alarm
+def new_wakeup_lock() -> threading.Lock:
+    """Return a held lock. One thread waits to `acquire` it; another releases it."""
+    wakeup = threading.Lock()
+    wakeup.acquire()
+    return wakeup
 
 
-def acquire(alarm: threading.Lock, timeout: float | None) -> bool:
+def acquire(wakeup: threading.Lock, timeout: float | None) -> bool:
     limit = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
     if this_thread.pool is None:
-        return interruptible(alarm.acquire, True, limit)
+        return interruptible(wakeup.acquire, True, limit)
     with blocking():
-        return alarm.acquire(True, limit)
+        return wakeup.acquire(True, limit)
 
 
 class Notifier:
     """A condition variable with no lock, so a signal handler can use it too."""
 
-    __slots__ = ("alarms",)
+    __slots__ = ("waiters",)
 
     def __init__(self) -> None:
-        self.alarms: dict[threading.Lock, bool] = {}
+        self.waiters: dict[threading.Lock, bool] = {}
 
     def notify(self) -> None:
         """Have every waiter look again. Make the change first."""
         # Only those that wait now: one that is woken may be back before the next step.
-        if self.alarms:
-            for alarm in self.alarms.copy():
-                if self.alarms.pop(alarm, False):  # or another thread took it
-                    alarm.release()
+        if self.waiters:
+            for wakeup in self.waiters.copy():
+                if self.waiters.pop(wakeup, False):  # or another thread took it
+                    wakeup.release()
 
     @shielded
     def wait_for(self, condition: Callable[[], Any], timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
-            alarm = new_alarm()
-            self.alarms[alarm] = True
+            wakeup = new_wakeup_lock()
+            self.waiters[wakeup] = True
             try:
                 if condition():
                     return True
                 if (remaining := deadline - time.monotonic()) <= 0:
                     return False
-                acquire(alarm, remaining)
+                acquire(wakeup, remaining)
             finally:
-                self.alarms.pop(alarm, None)
+                self.waiters.pop(wakeup, None)
 
 
 class OpenWork:
-    """All that a graceful shutdown must outlast.
+    """Everything that a graceful shutdown must wait for. Any thread may use it.
 
-    Work that begets more adds that before it ends, so this is never falsely empty.
+    Work that leads to more work adds that before it ends itself, so this is never
+    falsely empty. Work that might never end is held only until a deadline.
     """
 
-    __slots__ = ("_open", "add", "changed", "watchers")
+    __slots__ = ("_deadlines", "add", "changed", "watchers")
 
     def __init__(self, changed: Notifier) -> None:
         self.changed = changed
-        # Those that need to hear of its end. Each joins before it looks.
+        # Whoever needs `changed` to be notified. Each joins before it looks.
         self.watchers: set[object] = set()
-        self._open: set[object] = set()
-        self.add = self._open.add
+        # None stands for no deadline. One dict, so that one look sees all the work.
+        self._deadlines: dict[object, float | None] = {}
+        self.add: Callable[[object], object] = self._deadlines.setdefault
 
     def __bool__(self) -> bool:
-        return bool(self._open)
+        now, deadlines = time.monotonic(), list(self._deadlines.values())
+        return any(deadline is None or deadline > now for deadline in deadlines)
+
+    def hold_until(self, work: object, deadline: float) -> None:
+        """Add work, or change its deadline, which may be infinite."""
+        if deadline == math.inf:
+            self._deadlines[work] = None
+        else:
+            self._deadlines[work] = deadline
+            self._tell_watchers()
 
     def end(self, work: object) -> None:
-        self._open.discard(work)
-        if not self._open and self.watchers:
+        self._deadlines.pop(work, None)
+        if self.watchers:
+            self._tell_watchers()
+
+    def lapses_at(self) -> float:
+        """Return the future time at which deadlines alone empty this, or infinity."""
+        deadlines = list(self._deadlines.values())
+        last = max((math.inf if d is None else d for d in deadlines), default=0.0)
+        return last if last > time.monotonic() else math.inf
+
+    def _tell_watchers(self) -> None:
+        if self.watchers and None not in self._deadlines.values():
             self.changed.notify()

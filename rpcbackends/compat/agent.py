@@ -48,11 +48,11 @@ class TensorPipeAgent:
 
     def get_debug_info(self) -> dict[str, str]:
         agent = self._agent
-        size, serving = agent.options.num_worker_threads, len(agent.replies.unanswered)
+        size, serving = agent.options.num_worker_threads, len(agent.jobs.unanswered)
         info: dict[str, float] = {
             "agent.thread_pool_size": size,
             "agent.num_idle_threads": max(size - serving, 0),
-            "agent.client_active_calls": len(agent.calls.table),
+            "agent.client_active_calls": len(agent.pending.table),
             "agent.server_active_calls": serving,
         }
         if gil_probe.enabled:

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from rpcbackends import rpc
 from rpcbackends._runtime.futures import Future
-from rpcbackends.compat.futures import wait_all
 from rpcbackends.compat.pickler import through_custom_pickler
 from rpcbackends.compat.rref import RRef, adopt_created
 from rpcbackends.compat.workers import destination
@@ -61,7 +62,7 @@ def waiting_for_all() -> Iterator[None]:
     try:
         yield
     finally:
-        wait_all(vars(this_thread).pop("future_list"))
+        torch.futures.wait_all(vars(this_thread).pop("future_list"))
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:

@@ -132,7 +132,6 @@ _RPC: dict[str, dict[str, Any]] = {
         "context": autograd.context,
         "is_available": is_available,
     },
-    "torch.futures": {"collect_all": futures.collect_all, "wait_all": futures.wait_all},
     "torch.jit": {"wait": futures.jit_wait},
     "torch.nn.parallel.distributed": {"RPC_AVAILABLE": True, "RRef": rref.RRef},
 }

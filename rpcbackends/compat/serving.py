@@ -26,9 +26,9 @@ class TorchServing(Extension):
 
     def __init__(self, agent: Agent) -> None:
         self._me = agent.me
-        agent.server.intercept_calls(self._fail_as_torch_would)
-        agent.server.intercept_functions(_profile_for_the_server)
-        agent.references.make_rref = rref.wrap_handle
+        self.around_call = self._fail_as_torch_would
+        self.around_function = _profile_for_the_server
+        self.make_rref = rref.wrap_handle
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(raising_runtime_errors, callback)

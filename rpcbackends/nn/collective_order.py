@@ -41,7 +41,7 @@ class _ShardedCall:
         self.records = records and self.context is not None and torch.is_grad_enabled()
         self.work = functools.partial(Modes.of_this_thread().run, work)
         self.agent = current_agent()
-        self.future: Future[Any] = Future()
+        self.future = self.agent.new_future()
         self.is_running = False
         self.timer: Timer | None = None
 

@@ -87,7 +87,7 @@ class RemoteModule(Handle):
         """
         refuse_tracing()
         arguments = Arguments(args, kwargs)
-        future: Future[Any] = Future()
+        future = current_agent().new_future()
         try:
             needs_order = self._needs_order()
         except Exception as error:  # of the build, or of its worker

@@ -1,6 +1,5 @@
 """Objects that live on a worker and take their calls in order."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -8,11 +7,11 @@ from typing import Any, Self
 from rpcbackends._arguments import check_count
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol import messages
-from rpcbackends._protocol.messages import Blueprint, Terms
+from rpcbackends._protocol.messages import ActorSpec, CallOptions
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import current_agent
-from rpcbackends._runtime.futures import Future
-from rpcbackends._runtime.requests import Request, method_request
+from rpcbackends._runtime.futures import Future, Guard
+from rpcbackends._runtime.requests import Request, actor_request, new_tuple
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._torch import never_compiled
 from rpcbackends._wire.names import display_name
@@ -20,10 +19,8 @@ from rpcbackends.errors import RpcTimeoutError, WorkerLostError
 from rpcbackends.rpc.calls import Worker, make_request
 from rpcbackends.rpc.rref import RRef, wrap_handle
 from rpcbackends.rpc.streams import Stream, open_stream
-from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
+from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import find_peer
-
-_new_tuple = tuple.__new__
 
 
 def actor(
@@ -43,12 +40,13 @@ def actor(
 
 
 def build(to: Worker, cls: Any, args: Any, kwargs: Any, concurrency: int) -> RRef[None]:
+    """Start to make an actor, and return the RRef by which it is known."""
     agent = current_agent()
     check_count("concurrency", concurrency, 1)
     if not callable(cls):
         raise TypeError(f"an actor is made from a class, not from {cls!r}")
-    terms = Terms(blueprint=Blueprint(concurrency, _async_methods(cls)))
-    request = make_request(messages.Create, cls, args, kwargs)._replace(terms=terms)
+    options = CallOptions(actor_spec=ActorSpec(concurrency, _async_methods(cls)))
+    request = make_request(messages.Create, cls, args, kwargs)._replace(options=options)
     # A constructor may load a model, so only the calls that wait for it time out.
     return wrap_handle(agent.calls.create(find_peer(agent, to), request, None))
 
@@ -70,11 +68,11 @@ class ActorHandle:
     """Each attribute is a method of the actor. A handle can be sent in any call."""
 
     def __init__(
-        self, life: RRef[None], name: str, successors: RRef[Any] | None = None
+        self, actor_ref: RRef[None], name: str, restarter: RRef[Any] | None = None
     ) -> None:
-        self._life = life
+        self._actor_ref = actor_ref
         self._name = name
-        self._successors = successors  # names the actor that replaces a lost one
+        self._restarter = restarter  # a pool's, which replaces a lost actor
 
     def __getattr__(self, name: str) -> "ActorMethod":
         if name.startswith("_"):  # which notebooks, copy and pickle all probe for
@@ -97,7 +95,7 @@ class ActorHandle:
     def close(self) -> Future[Any]:
         """End the actor after this worker's earlier calls. Later ones raise.
 
-        If its class has a `close` method, that is the last to run.
+        Its streams are cancelled. If its class has a `close` method, that runs last.
         """
         return self._call("close", (), {}, UNSET_RPC_TIMEOUT, closes=True)
 
@@ -110,10 +108,10 @@ class ActorHandle:
             closed.wait()
 
     def __repr__(self) -> str:
-        return f"ActorHandle({self._name} on {self._life.owner_name()})"
+        return f"ActorHandle({self._name} on {self._actor_ref.owner_name()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._life, self._name, self._successors)
+        return ActorHandle, (self._actor_ref, self._name, self._restarter)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorHandle) and self._identity() == other._identity()
@@ -122,7 +120,7 @@ class ActorHandle:
         return hash(self._identity())
 
     def _identity(self) -> messages.Id:
-        return (self._successors or self._life)._handle.id
+        return (self._restarter or self._actor_ref)._handle.id
 
     def _prepare(
         self,
@@ -132,31 +130,36 @@ class ActorHandle:
         timeout: float,
         streams: bool = False,
         closes: bool = False,
-    ) -> tuple[Agent, Peer, Request]:
-        life = self._life
-        agent = life._agent()
-        if self._successors is not None:
-            life = self._follow(agent, self._successors, timeout, closes)
-        fields = not closes, streams, life._handle.id, 0, None, closes
-        terms = _new_tuple(Terms, fields)
-        request = method_request(f"{self._name}.{method}", args, kwargs, terms, life)
-        return agent, life._owner_peer(agent), request
+    ) -> tuple[Agent, Peer, Request, Guard | None]:
+        actor_ref = self._actor_ref
+        agent = actor_ref._agent()
+        if self._restarter is not None:
+            actor_ref = self._current_ref(agent, self._restarter, timeout, closes)
+        id, peer = actor_ref._handle.id, actor_ref._owner_peer(agent)
+        expires = not (closes or streams)
+        fields = expires, streams, id, 0, None, closes, is_unset(timeout)
+        name, options = f"{self._name}.{method}", new_tuple(CallOptions, fields)
+        guard = agent.actors.guard_for(id) if peer is agent.router.myself else None
+        return agent, peer, actor_request(name, args, kwargs, options, actor_ref), guard
 
-    def _follow(
-        self, agent: Agent, successors: RRef[Any], timeout: float, closes: bool
+    def _current_ref(
+        self, agent: Agent, restarter: RRef[Any], timeout: float, closes: bool
     ) -> RRef[None]:
-        life = self._life
+        """Return a pool's actor, or its replacement if its worker has been lost."""
+        actor_ref = self._actor_ref
         if closes:
-            successors.rpc_sync(timeout).disable()
-        if not agent.directory.is_alive(life._handle.owner.incarnation):
+            restarter.rpc_sync(timeout).disable()
+        if not agent.directory.is_alive(actor_ref._handle.owner.incarnation):
             try:
-                self._life = life = successors.rpc_sync(timeout).replacement_for(life)
+                self._actor_ref = actor_ref = restarter.rpc_sync(
+                    timeout
+                ).replacement_for(actor_ref)
             except RpcTimeoutError as error:
                 raise RpcTimeoutError(
-                    f"a call to {self._name} timed out while {life.owner_name()} was "
-                    "being replaced"
+                    f"a call to {self._name} timed out while {actor_ref.owner_name()} "
+                    "was being replaced"
                 ) from error
-        return life
+        return actor_ref
 
     @shielded
     def _call(
@@ -168,22 +171,19 @@ class ActorHandle:
         closes: bool = False,
     ) -> Future[Any]:
         try:
-            agent, peer, request = self._prepare(
+            agent, peer, request, guard = self._prepare(
                 method, args, kwargs, timeout, False, closes
             )
         except (WorkerLostError, RpcTimeoutError) as error:
-            failed: Future[Any] = Future()
+            failed = current_agent().new_future()
             failed.set_exception(error)
             return failed
-        future = agent.calls.call(peer, request, seconds_for(agent, timeout))
-        if peer is agent.router.myself:
-            cancel = functools.partial(agent.calls.cancel, future.call_id)
-            id = request.actor._handle.id
-            future.guard = agent.actors.guard(id, future.call_id, cancel)
-        return future
+        return agent.calls.call(peer, request, seconds_for(agent, timeout), guard)
 
 
 class ActorMethod:
+    """One method of an actor, as `handle.method` gives it."""
+
     __slots__ = ("_handle", "_name", "_timeout")
 
     def __init__(self, handle: ActorHandle, name: str, timeout: float) -> None:
@@ -199,11 +199,17 @@ class ActorMethod:
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         """Iterate over what the method yields. It is one call, until it ends."""
         timeout = self._timeout
-        call = self._handle._prepare(self._name, args, kwargs, timeout, streams=True)
-        return open_stream(*call, timeout)
+        agent, peer, request, guard = self._handle._prepare(
+            self._name, args, kwargs, timeout, streams=True
+        )
+        return open_stream(agent, peer, request, timeout, guard)
 
     def options(self, *, timeout: float) -> "ActorMethod":
-        """Return the method with another timeout than `rpc_timeout`. 0 is no limit."""
+        """Return the method with a timeout that includes its time in the queue.
+
+        0 is no limit. The default, `rpc_timeout`, restarts whenever the actor starts a
+        call, so that a long queue alone times nothing out.
+        """
         return ActorMethod(self._handle, self._name, timeout)
 
     def __repr__(self) -> str:

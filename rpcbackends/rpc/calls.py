@@ -6,14 +6,14 @@ from typing import Any
 from rpcbackends._protocol import messages
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
-from rpcbackends._runtime.requests import Request, request_for
+from rpcbackends._runtime.requests import Request, function_request
 from rpcbackends._torch import never_compiled
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, seconds_for
 from rpcbackends.rpc.workers import WorkerInfo, find_peer
 
 Worker = str | int | WorkerInfo
 
-_EXPIRES = messages.Terms(expires=True)
+_EXPIRES = messages.CallOptions(expires=True)
 
 
 @never_compiled
@@ -35,7 +35,7 @@ def rpc_sync(
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)
     if drop_expired:
-        request = request._replace(terms=_EXPIRES)
+        request = request._replace(options=_EXPIRES)
     peer = find_peer(agent, to)
     return agent.calls.call_and_wait(peer, request, seconds_for(agent, timeout))
 
@@ -58,7 +58,7 @@ def rpc_async(
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)
     if drop_expired:
-        request = request._replace(terms=_EXPIRES)
+        request = request._replace(options=_EXPIRES)
     return agent.calls.call(find_peer(agent, to), request, seconds_for(agent, timeout))
 
 
@@ -80,4 +80,4 @@ def make_request(
         if not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         kwargs = dict(kwargs)
-    return request_for(message, func, args, kwargs)
+    return function_request(message, func, args, kwargs)

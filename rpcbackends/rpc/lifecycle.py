@@ -19,6 +19,7 @@ from rpcbackends._runtime.current import (
     find_agent,
     set_agent,
 )
+from rpcbackends._runtime.futures import collect_all
 from rpcbackends._scheduling.executor import in_pool_thread
 from rpcbackends._scheduling.signals import call_when_safe, interruptible, shielded
 from rpcbackends.autograd import checkpoints, ddp
@@ -113,6 +114,7 @@ def _start(
         # Before joining, since a peer may call as soon as it is connected.
         patches.add(_process.wrap_checkpoints, *checkpoints.WRAPPERS)
         patches.add(_process.wrap_ddp_forward, ddp.watch_forward)
+        patches.add(_process.wrap_collect_all, collect_all)
         interruptible(agent.start)
         # After joining: a thread that awaits the GIL wakes once an interval, and on a
         # crowded host those waits are long.
@@ -120,10 +122,10 @@ def _start(
             patches.add(_process.shorten_switch_interval, options.switch_interval)
     except BaseException as error:
         # A failure spreads from worker to worker. Each passes on the first cause.
-        departure = agent.departure
-        if not (isinstance(error, WorkerLostError) and departure.startup_failure):
-            departure.startup_failure = _summary(error)
-        _stop(agent, f"it could not start ({departure.startup_failure})")
+        leaving = agent.leaving
+        if not (isinstance(error, WorkerLostError) and leaving.startup_failure):
+            leaving.startup_failure = _summary(error)
+        _stop(agent, f"it could not start ({leaving.startup_failure})")
         raise
 
 

@@ -13,10 +13,9 @@ from rpcbackends._protocol import messages
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
-from rpcbackends._runtime.jobs import RETURNS_FUTURE, Deferred
 from rpcbackends._runtime.loops import until_done
 from rpcbackends._runtime.references import Handle
-from rpcbackends._runtime.requests import FETCH, Request
+from rpcbackends._runtime.requests import Request, fetch_request
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._torch import never_compiled
@@ -114,8 +113,8 @@ class RRef(Reference, Generic[T]):
         # Without a timeout of its own, it gives up when `remote` does.
         limit = creation if is_unset(timeout) else None
         if value is None:
-            peer = self._owner_peer(agent)
-            return agent.calls.call_and_wait(peer, FETCH, seconds, handle.id, limit)
+            peer, request = self._owner_peer(agent), fetch_request(handle.id)
+            return agent.calls.call_and_wait(peer, request, seconds, limit)
         if not (limit or value).wait(seconds):
             raise RpcTimeoutError(
                 f"RRef.to_here ran for more than set timeout ({seconds:g} s): "
@@ -137,7 +136,7 @@ class RRef(Reference, Generic[T]):
             return _shared_value(value)
         agent = self._agent()
         peer, seconds = self._owner_peer(agent), seconds_for(agent, None)
-        fetched = agent.calls.call(peer, FETCH, seconds, handle.id)
+        fetched = agent.calls.call(peer, fetch_request(handle.id), seconds)
         return (yield from fetched.__await__())
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
@@ -189,7 +188,7 @@ class RRef(Reference, Generic[T]):
     @shielded
     def _creation_future(self) -> Future[None]:
         """Return a future that ends with the `remote` call behind this reference."""
-        future: Future[None] = Future()
+        future = self._agent().new_future()
         creation = self._handle.creation
         if creation is None:
             future.set_result(None)
@@ -222,7 +221,7 @@ class RRef(Reference, Generic[T]):
         agent = self._agent()
         if isinstance(function, str):  # a method of the value
             name, layout = f"RRef.{function}", messages.Layout.METHOD
-            request = Request(message, name, layout, args, None)
+            request = Request(message, name, layout, args)
         else:
             request = make_request(message, function, args, None)
         return self._owner_peer(agent), request, seconds_for(agent, timeout)
@@ -249,16 +248,6 @@ class RRef(Reference, Generic[T]):
     ) -> "RRef[Any]":
         call = self._on_owner(messages.Create, function, args, timeout)
         return wrap_handle(self._agent().calls.create(*call))
-
-    def _serve_method(
-        self, name: str, kwargs: dict[str, Any] | None, /, *args: Any
-    ) -> Any:
-        value = self.local_value()
-        if (allowlist := self._agent().allowlist) is not None:
-            allowlist.check_method(value, name)
-        method = getattr(value, name)
-        result = method(*args, **(kwargs or {}))
-        return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
 
 
 def _shared_value(value: Outcome) -> Any:

@@ -8,6 +8,7 @@ from rpcbackends._protocol import messages
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.calling.streams import END, Entry, Inbox
 from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.futures import Guard
 from rpcbackends._runtime.requests import Request
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends.errors import SerializationError
@@ -17,7 +18,7 @@ from rpcbackends.rpc.workers import find_peer
 
 T = TypeVar("T")
 
-_STREAMS = messages.Terms(streams=True)
+_STREAMS = messages.CallOptions(streams=True)
 
 
 class Stream(Generic[T]):
@@ -37,31 +38,31 @@ class Stream(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        hand: list[Entry] = []
+        buffer: list[Entry] = []
         try:
-            while not self._inbox.take(hand):
+            while not self._inbox.next_into(buffer):
                 self._inbox.wait()
-            if hand[0][0] is not END:
-                return hand[0][0]
+            if buffer[0][0] is not END:
+                return buffer[0][0]
         except BaseException:
-            self._inbox.give_back(hand)
+            self._inbox.give_back(buffer)
             raise
-        raise _ending(hand, StopIteration)
+        raise _ending(buffer, StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        hand: list[Entry] = []
+        buffer: list[Entry] = []
         try:
-            while not self._inbox.take(hand):
+            while not self._inbox.next_into(buffer):
                 await self._inbox.wait_async()
-            if hand[0][0] is not END:
-                return hand[0][0]
+            if buffer[0][0] is not END:
+                return buffer[0][0]
         except BaseException:
-            self._inbox.give_back(hand)
+            self._inbox.give_back(buffer)
             raise
-        raise _ending(hand, StopAsyncIteration)
+        raise _ending(buffer, StopAsyncIteration)
 
     def __enter__(self) -> Self:
         return self
@@ -80,8 +81,8 @@ class Stream(Generic[T]):
         )
 
 
-def _ending(hand: list[Entry], usual: type[Exception]) -> BaseException:
-    error = hand.pop()[1]  # or its traceback would hold it, through the hand
+def _ending(buffer: list[Entry], usual: type[Exception]) -> BaseException:
+    error = buffer.pop()[1]  # popped, or its traceback's frame would hold it
     return usual() if error is None else error
 
 
@@ -98,19 +99,17 @@ def stream(
     came before it. `timeout` bounds the wait for each item.
     """
     agent = current_agent()
-    request = make_request(messages.Call, func, args, kwargs)._replace(terms=_STREAMS)
-    return open_stream(agent, find_peer(agent, to), request, timeout)
+    request = make_request(messages.Call, func, args, kwargs)
+    request = request._replace(options=_STREAMS)
+    return open_stream(agent, find_peer(agent, to), request, timeout, None)
 
 
 @shielded
 def open_stream(
-    agent: Agent, peer: Peer, request: Request, timeout: float
+    agent: Agent, peer: Peer, request: Request, timeout: float, guard: Guard | None
 ) -> Stream[Any]:
-    inbox = agent.streams.start(peer, request, seconds_for(agent, timeout))
-    if request.terms and request.terms.actor and peer is agent.router.myself:
-        inbox.guard = agent.actors.guard(
-            request.terms.actor, inbox.call.id, inbox.close
-        )
+    call = agent.calls.new_call(peer, request, seconds_for(agent, timeout))
+    inbox = agent.streams.start(call, request, guard)
     opened: Stream[Any] = Stream(inbox)
     agent.references.when_dropped(opened, inbox.abandon)
     return opened

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._runtime.futures import Future
-from rpcbackends._runtime.jobs import served
+from rpcbackends._runtime.jobs import current_job
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends._torch import NativeFuture
@@ -21,7 +21,7 @@ F = TypeVar("F")
 
 def cancelled() -> bool:
     """Say whether the call that this code is serving has been cancelled."""
-    if (job := served.get()) is None or not job.is_cancelled:
+    if (job := current_job.get()) is None or not job.is_cancelled:
         return False
     job.knows_of_cancel = True
     return True
@@ -101,7 +101,7 @@ class _Endings:
 
     def wait_for(self, count: int, timeout: float | None) -> bool:
         with contextlib.ExitStack() as guards:
-            if count == self._left:  # so one that can never end makes this hopeless
+            if count == self._left:  # all are needed, so one deadlock is enough
                 for future, _ in list(self._watched.values()):
                     guards.enter_context(future.guarding(blocks=True))
             return self._changed.wait_for(lambda: len(self.ended) >= count, timeout)
@@ -112,7 +112,7 @@ class _Endings:
 
     @shielded
     def close(self) -> None:
-        """Or a loop of waits would pile callbacks on a slow future."""
+        """Withdraw our callbacks, which a loop of waits would pile on a slow future."""
         for future, note in list(self._watched.values()):
             future.outcome.withdraw(note)
         self._watched.clear()

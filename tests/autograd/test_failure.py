@@ -112,15 +112,15 @@ def test_shutdown_ends_a_waiting_pass(cluster):
 
 @on_rank_zero(world_size=3, clean_shutdown=False)
 def test_a_failure_during_shutdown_is_put_down_to_the_shutdown(cluster):
-    departure, ended = current_agent().departure, threading.Event()
-    say_goodbye = departure.say_goodbye
+    leaving, ended = current_agent().leaving, threading.Event()
+    say_goodbye = leaving.say_goodbye
 
     def lose_a_peer_first(why):
         cluster.kill(2)
         ended.wait()
         say_goodbye(why)
 
-    departure.say_goodbye = lose_a_peer_first
+    leaving.say_goodbye = lose_a_peer_first
     with autograd.context() as context_id:
         loss = stuck_on_rank_two(residual, leaf(1))
         stopper = once_reached(lambda: rpc.shutdown(graceful=False))

@@ -153,7 +153,7 @@ rank = int(os.fork() == 0)
 options = rpc.RpcBackendOptions(init_method=sys.argv[1])
 rpc.init_rpc(f"worker{rank}", None, rank, 2, options)
 if rank == 0:
-    current_agent().calls._end = lambda call: {}["a slip"]
+    current_agent().pending._end = lambda *_: {}["a slip"]
     watched = queue.SimpleQueue()
     rpc.watch_membership(watched.put)
     rpc.rpc_async(1, abs, (1,))

@@ -21,7 +21,7 @@ RACES = [
     Variant(
         "vote_advances_on_a_stale_view",
         "lifecycle",
-        "_group/leaving.py:Departure._is_idle",
+        "_group/leaving.py:GracefulShutdown._is_idle",
         old="list(self._group.live.values())",
         new="self._group.live.values()",
     ),
@@ -29,21 +29,18 @@ RACES = [
     Variant(
         "call_is_sent_before_it_is_listed",
         "calls",
-        "_runtime/calling/calls.py:Calls.send",
-        old="self.table[call.id] = call\n    if self._why_closed is not None:",
-        new="try:\n"
-        "        call.peer.send(call.kind, *packed)\n"
-        "        self.table[call.id] = call\n"
+        "_runtime/calling/sender.py:Sender.send",
+        old="if not self._pending.add(call) or captured is None:",
+        new="if captured and request.options is None:\n"
+        "        self._transmit(call, request, captured, None)\n"
+        "        self._pending.add(call)\n"
         "        return\n"
-        "    except WorkerLostError:\n"
-        "        pass\n"
-        "    self.table[call.id] = call\n"
-        "    if self._why_closed is not None:",
+        "    if not self._pending.add(call) or captured is None:",
     ),
     Variant(
         "ballot_is_announced_before_it_is_counted",
         "lifecycle",
-        "_group/leaving.py:Departure._on_ballot",
+        "_group/leaving.py:GracefulShutdown._on_ballot",
         old="with self._lock:\n"
         "        self._vote.receive(sender.incarnation, *ballot)\n"
         "    self._group.changed.notify()",
@@ -54,14 +51,14 @@ RACES = [
     Variant(
         "caller_is_woken_before_its_answer_is_stored",
         "calls",
-        "_runtime/calling/calls.py:Calls._on_result",
-        old="call.payload, call.notes, call.items = "
-        "(value, result.notes, result.items)\n"
+        "_runtime/calling/pending.py:PendingCalls._on_result",
+        old="call.payload, call.headers, call.items = "
+        "(value, result.headers, result.items)\n"
         "        call.bytes_received = value.size\n"
-        "        self._end(call)",
-        new="self._end(call)\n"
-        "        call.payload, call.notes, call.items = "
-        "(value, result.notes, result.items)\n"
+        "        self._end(call, None)",
+        new="self._end(call, None)\n"
+        "        call.payload, call.headers, call.items = "
+        "(value, result.headers, result.items)\n"
         "        call.bytes_received = value.size",
     ),
     # A wake-up lost
@@ -69,14 +66,14 @@ RACES = [
         "waiter_enlists_after_it_has_looked",
         "lifecycle",
         "_scheduling/waiting.py:Notifier.wait_for",
-        old="self.alarms[alarm] = True\n"
+        old="self.waiters[wakeup] = True\n"
         "        try:\n"
         "            if condition():\n"
         "                return True",
         new="try:\n"
         "            if condition():\n"
         "                return True\n"
-        "            self.alarms[alarm] = True",
+        "            self.waiters[wakeup] = True",
     ),
     Variant(
         "waiter_misses_an_outcome_that_just_came",
@@ -99,15 +96,15 @@ RACES = [
         "woken_pool_thread_wakes_no_other",
         "calls",
         "_scheduling/executor.py:Executor._serve",
-        old="if queue and (not self._waking):",
+        old="if tasks and (not self._waking):",
         new="if False:",
     ),
     Variant(
         "work_ends_after_it_says_so",
         "lifecycle",
         "_scheduling/waiting.py:OpenWork.end",
-        old="self._open.discard(work)",
-        new="self.changed.notify()\n    self._open.discard(work)\n    return",
+        old="self._deadlines.pop(work, None)",
+        new="self.changed.notify()\n    self._deadlines.pop(work, None)\n    return",
     ),
     # A value freed early, or never
     Variant(

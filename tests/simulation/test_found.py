@@ -6,14 +6,14 @@ from rpcbackends._scheduling.waiting import Notifier
 def test_notify_returns_though_its_waiter_comes_straight_back():
     notifier, wakes = Notifier(), []
 
-    class EagerAlarm:
+    class EagerWaiter:
         """As a waiter that runs, and waits again, the moment that it is woken."""
 
         def release(self):
             wakes.append(self)
             if len(wakes) < 100:
-                notifier.alarms[EagerAlarm()] = True
+                notifier.waiters[EagerWaiter()] = True
 
-    notifier.alarms[EagerAlarm()] = True
+    notifier.waiters[EagerWaiter()] = True
     notifier.notify()
     assert len(wakes) == 1

@@ -1,23 +1,36 @@
-"""The caller's side of streams: puts items in order, and asks for more."""
+"""The caller's side of streams: puts items in order, and asks for more.
+
+A stream is a call whose answer follows its items, and says how many there were. Small
+messages overtake large ones, so items are numbered, and the stream is complete only
+when the answer and that many items have come.
+
+A graceful shutdown waits for a stream that is being read, but not for one that was
+opened and forgotten. So the reader holds a lease, on both workers. Reading renews it,
+and it does not run out while the reader waits for an item.
+"""
 
 import asyncio
 import contextlib
 import functools
 import math
 import threading
+import time
+from collections.abc import Generator
 from typing import Any
 
 from rpcbackends._group.peer import Peer
 from rpcbackends._group.router import Router
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import (
+    READER_LEASE_SECONDS,
     WINDOW_BYTES,
     WINDOW_ITEMS,
+    ExtensionHeaders,
     Item,
-    Notes,
-    Taken,
+    StreamAck,
 )
-from rpcbackends._runtime.calling.calls import Call, Calls
+from rpcbackends._runtime.calling.pending import IN_TRANSIT, Call, PendingCalls
+from rpcbackends._runtime.calling.sender import Sender
 from rpcbackends._runtime.futures import Guard
 from rpcbackends._runtime.loops import until_done
 from rpcbackends._runtime.requests import Request
@@ -29,30 +42,41 @@ from rpcbackends._scheduling.waiting import OpenWork
 from rpcbackends._wire.values import Payload
 from rpcbackends.errors import RpcError, ShutdownError
 
+_RENEWAL_SECONDS = READER_LEASE_SECONDS / 10
+
 END = object()
 Entry = tuple[Any, BaseException | None]  # an item or `END`, or else the stream's error
+_Arrived = tuple[Payload, ExtensionHeaders | None]  # an item that is not yet decoded
 
 
 class Streams:
+    """The streams that this worker reads. Readers deliver items to their inboxes."""
+
     def __init__(
-        self, router: Router, calls: Calls, callbacks: Executor, work: OpenWork
+        self,
+        router: Router,
+        pending: PendingCalls,
+        sender: Sender,
+        callbacks: Executor,
+        work: OpenWork,
     ) -> None:
         self.router = router
-        self.calls = calls
+        self.pending = pending
+        self.sender = sender
         self.callbacks = callbacks
         self.work = work
         self.open: dict[int, Inbox] = {}  # those that may yet receive something
-        self.waits: dict[object, int] = {}  # open work, each with its reader's thread
         router.route(Item, self._on_item)
 
     @shielded
-    def start(self, peer: Peer, request: Request, timeout: float | None) -> "Inbox":
-        """`timeout` bounds each wait for an item, not the whole."""
-        call, packed = self.calls.prepare(peer, request, timeout)
-        inbox = self.open[call.id] = Inbox(self, call)
-        call.on_end, call.deadline = inbox.on_call_ended, math.inf
-        self.calls.send(call, packed)
-        self.work.end(call)  # only a waiting reader holds up a shutdown
+    def start(self, call: Call, request: Request, guard: Guard | None) -> "Inbox":
+        """Send a stream's call, whose timeout bounds each wait for an item."""
+        captured = self.sender.capture(call, request)
+        inbox = self.open[call.id] = Inbox(self, call, guard)
+        call.on_end = inbox.on_call_ended
+        self.work.hold_until(inbox, time.monotonic() + READER_LEASE_SECONDS)
+        self.sender.send(call, request, captured)
+        self.work.end(call)  # the lease stands in for it
         return inbox
 
     def fail_all(self, failure: MakeError, peer: Peer | None = None) -> None:
@@ -61,11 +85,8 @@ class Streams:
             if peer is None or inbox.call.peer is peer:
                 inbox.cut_short(failure)
 
-    def on_graceful_shutdown(self) -> None:
-        """Close those that this thread was reading, as it now never will."""
-        for token, reader in self.waits.copy().items():
-            if reader == threading.get_ident():  # a signal handler has interrupted it
-                self.work.end(token)
+    def close_this_threads(self) -> None:
+        """Close the streams that this thread was reading, as it is shutting down."""
         for inbox in list(self.open.values()):
             if inbox.reader == threading.get_ident():
                 why = f"the stream of {inbox.call.function} was closed by shutdown"
@@ -77,37 +98,44 @@ class Streams:
 
 
 class Inbox:
-    guard: Guard | None = None
+    """One stream's items, between the thread that receives them and the program.
 
-    def __init__(self, streams: Streams, call: Call) -> None:
+    Any thread may read. Each item is given out once, in order, even if a signal
+    handler raises while it is being read.
+    """
+
+    def __init__(self, streams: Streams, call: Call, guard: Guard | None) -> None:
         self.call = call
-        self.reader = threading.get_ident()
+        self.reader = threading.get_ident()  # the last thread to have read
         self._streams = streams
-        self._lock = threading.Lock()
-        # By index, since a small item can overtake a large one.
-        self._items: dict[int, tuple[Payload, Notes | None]] = {}
-        # What a signal kept from the program.
-        self._unloaded: tuple[Payload, Notes | None] | None = None
-        self._given_back: list[Entry] = []
+        self._guard = guard
         self._forks = Forks.count
+        self._lock = threading.Lock()
+        self._items: dict[int, _Arrived] = {}  # by index
         self._arrived = self._taken = self._taken_bytes = 0
-        self._reported = Taken(call.id, 0, 0)
         self._total: int | None = None
         self._is_complete = False  # nothing more will arrive
         self._failure: MakeError | None = None
-        self._news: Outcome | None = None  # while anyone waits
+        self._wakeup: Outcome | None = None  # while anyone waits
+        self._last_ack = StreamAck(call.id, 0, 0, False)
+        self._renew_at = time.monotonic() + _RENEWAL_SECONDS
+        # What a signal kept from the program: before it was decoded, and after.
+        self._undecoded: _Arrived | None = None
+        self._given_back: list[Entry] = []
+
+    # What arrives
 
     def put(self, item: Item, payload: Payload) -> None:
         with self._lock:
             if self._is_complete:
                 return
-            self._items[item.index] = payload, item.notes
+            self._items[item.index] = payload, item.headers
             self._arrived += 1
             if self._arrived == self._total:
                 self._complete()
-            news, self._news = self._news, None
-        if news is not None:
-            news.settle()
+            wakeup, self._wakeup = self._wakeup, None
+        if wakeup is not None:
+            wakeup.settle()
 
     def on_call_ended(self, call: Call) -> None:
         if call.hooks:
@@ -120,7 +148,22 @@ class Inbox:
                 self._complete()
         self._wake()
 
+    def _complete(self) -> None:
+        self._is_complete = True
+        self._streams.open.pop(self.call.id, None)
+        self._streams.work.end(self)
+
+    def _wake(self) -> None:
+        with self._lock:
+            wakeup, self._wakeup = self._wakeup, None
+        if wakeup is not None:
+            wakeup.settle()
+
+    # Ending early
+
+    @shielded
     def cut_short(self, failure: MakeError | None) -> None:
+        """Take no more items. The reader gets `failure` after those that have come."""
         with self._lock:
             if not self._is_complete:
                 self._failure = failure
@@ -129,16 +172,18 @@ class Inbox:
 
     @shielded
     def stop(self, failure: MakeError | None) -> None:
+        """Like `cut_short`, and close the generator."""
         self.cut_short(failure)
-        self._streams.calls.cancel(self.call.id)
+        self._streams.pending.cancel(self.call.id)
 
     @shielded
     def close(self) -> None:
+        """Like `stop`, and discard whatever has not been read."""
         self.stop(None)
         with self._lock:
             unread, self._items, self._failure = self._items, {}, None
         del unread
-        self._unloaded, self._given_back = None, []
+        self._undecoded, self._given_back = None, []
 
     def abandon(self) -> None:
         """Close a stream that was dropped, and log an error that was left in it."""
@@ -148,106 +193,124 @@ class Inbox:
             what = f"the stream of {call.function} on {call.peer.member.name}"
             Unread(failure, what).log_if_unread()
 
-    def _complete(self) -> None:
-        self._is_complete = True
-        self._streams.open.pop(self.call.id, None)
-
-    def _wake(self) -> None:
-        with self._lock:
-            news, self._news = self._news, None
-        if news is not None:
-            news.settle()
+    # Reading
 
     @shielded
-    def take(self, hand: list[Entry]) -> bool:
-        """Put what comes next in the hand, and say whether it has come.
+    def next_into(self, buffer: list[Entry]) -> bool:
+        """Append the next entry to the buffer, if it has come, and say whether it has.
 
-        If a signal then keeps it from the program, the reader must `give_back`.
+        A returned value could be lost to a signal. With the entry in its own buffer,
+        the reader can `give_back` what it was kept from handing to the program.
         """
         self.reader = threading.get_ident()
-        report = None
         with self._lock:
             if self._given_back:
-                hand.append(self._given_back.pop())
+                buffer.append(self._given_back.pop())
                 return True
-            if found := self._unloaded:
-                self._unloaded = None
+            if found := self._undecoded:
+                self._undecoded = None
             elif (found := self._items.pop(self._taken, None)) is not None:
-                report = self._count(found[0].size)
+                self._taken += 1
+                self._taken_bytes += found[0].size
             elif self._is_complete:
                 failure, self._failure = self._failure, None
             else:
                 return False
         if found is None:
             function = self.call.function
-            hand.append(
-                (END, _unlike_an_ending(failure(), function) if failure else None)
-            )
+            ending = _unlike_an_ending(failure(), function) if failure else None
+            buffer.append((END, ending))
             return True
-        if report is not None:
-            self._streams.router.tell(self.call.peer.member.incarnation, report)
+        if self._is_ack_due():
+            self._acknowledge(is_waiting=False)
         try:
-            hand.append((self._streams.calls.load(self.call, *found), None))
+            buffer.append((self._streams.sender.load(self.call, *found), None))
         except BaseException as error:
             if raised_by_handler(error) is None:
                 self.close()  # rather than go on without the item
             else:
-                self._unloaded = found
+                self._undecoded = found
             raise
         return True
 
-    def give_back(self, hand: list[Entry]) -> None:
-        self._given_back += hand
+    def give_back(self, buffer: list[Entry]) -> None:
+        self._given_back += buffer
 
-    def _count(self, size: int) -> Taken | None:
-        self._taken += 1
-        self._taken_bytes += size
-        _, items, size = self._reported
-        if self._is_complete or (
-            self._taken - items < WINDOW_ITEMS // 2
-            and self._taken_bytes - size < WINDOW_BYTES // 2
-        ):
-            return None
-        self._reported = Taken(self.call.id, self._taken, self._taken_bytes)
-        return self._reported
+    def _is_ack_due(self) -> bool:
+        _, items, size, _ = self._last_ack
+        return (
+            self._taken - items >= WINDOW_ITEMS // 2
+            or self._taken_bytes - size >= WINDOW_BYTES // 2
+            or time.monotonic() >= self._renew_at
+        )
 
     @shielded
-    def _next_news(self) -> Outcome:
-        Forks.refuse_since(self._forks)
-        with self._lock:
-            if self._is_complete or self._taken in self._items:
-                (news := Outcome()).settle()
-                return news
-            self._news = self._news or Outcome()
-            return self._news
+    def _acknowledge(self, is_waiting: bool) -> None:
+        """Move the generator's window on, and renew the lease."""
+        streams, now = self._streams, time.monotonic()
+        with self._lock:  # also while sending, so that no older ack comes later
+            if self._is_complete:
+                return
+            self._renew_at = now + _RENEWAL_SECONDS
+            ack = StreamAck(self.call.id, self._taken, self._taken_bytes, is_waiting)
+            self._last_ack = ack
+            lease = math.inf if is_waiting else READER_LEASE_SECONDS
+            streams.work.hold_until(self, now + lease)
+            streams.router.tell(self.call.peer.member.incarnation, ack)
 
-    def _waiting(self, blocks: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.guard is None else self.guard(blocks)
+    # Waiting
 
     @shielded
     def wait(self) -> None:
-        news, work, token = self._next_news(), self._streams.work, object()
-        work.add(token)
-        self._streams.waits[token] = threading.get_ident()
-        try:
-            with self._waiting(blocks=True):
-                if not news.wait(self.call.timeout):
-                    self.stop(self.call.timed_out())
-        finally:
-            del self._streams.waits[token]
-            work.end(token)
+        """Wait until `next_into` may have something."""
+        wakeup = self._next_wakeup()
+        with self._guarding(blocks=True), contextlib.closing(self._waits()) as waits:
+            for seconds in waits:
+                if wakeup.wait(seconds):
+                    return
 
     async def wait_async(self) -> None:
-        with self._waiting(blocks=False):
-            try:
-                async with asyncio.timeout(self.call.timeout):
-                    await until_done(self._next_news())
-            except TimeoutError:
-                self.stop(self.call.timed_out())
+        wakeup = self._next_wakeup()
+        with self._guarding(blocks=False), contextlib.closing(self._waits()) as waits:
+            for seconds in waits:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        return await until_done(wakeup)
+
+    def _waits(self) -> Generator[float | None, None, None]:
+        """Yield how long to wait, each time that the last wait has run out."""
+        call, now = self.call, time.monotonic()
+        call.restart_timeout(now)
+        # Most waits are short, and cost no message.
+        yield max(min(self._renew_at, call.deadline) - now, 0)
+        try:
+            self._acknowledge(is_waiting=True)
+            while (seconds := call.remaining()) != 0:
+                yield seconds
+            if not self._streams.pending.time_out(call):
+                self.cut_short(call.timeout_error(IN_TRANSIT))
+            yield None
+        finally:
+            self._acknowledge(is_waiting=False)
+
+    @shielded
+    def _next_wakeup(self) -> Outcome:
+        Forks.refuse_since(self._forks)
+        with self._lock:
+            if self._is_complete or self._taken in self._items:
+                (wakeup := Outcome()).settle()
+                return wakeup
+            self._wakeup = self._wakeup or Outcome()
+            return self._wakeup
+
+    def _guarding(self, blocks: bool) -> contextlib.AbstractContextManager[None]:
+        if self._guard is None:
+            return contextlib.nullcontext()
+        return self._guard(self.call.id, blocks)
 
 
 def _unlike_an_ending(error: BaseException, function: str) -> BaseException:
-    """A loop would take these for the end of the items, and so hide them."""
+    """Wrap an error that a loop would take for the end of the items, and so hide."""
     if not isinstance(error, StopIteration | StopAsyncIteration):
         return error
     replacement = RpcError(f"{function} raised {type(error).__name__}")

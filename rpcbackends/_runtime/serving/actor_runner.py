@@ -1,309 +1,334 @@
-"""One actor: its object, its queue of calls, and the threads that run them."""
+"""One actor: its object, its queue of calls, and the threads that run them.
 
-import asyncio
-import collections
-import contextlib
-import contextvars
+An actor has `concurrency` slots. A job takes one when it is dispatched to a thread, and
+keeps it until its result has been encoded, so that no later call can change that. The
+job to dispatch is the one that has waited longest, unless its caller must wait:
+
+- for its previous call to start. Decoding arguments takes time, and a call that was
+  dispatched beside a larger one would otherwise start first.
+- for room, because it is not reading the results that it has been sent.
+
+With one slot, everything runs on one thread, which is an event loop's if the class has
+a coroutine. With more, coroutines run on the loop and other methods on threads.
+"""
+
 import functools
-import queue
+import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+import time
+from collections.abc import Callable
+from typing import Any
 
-from rpcbackends._group.peer import TO_START, Peer
-from rpcbackends._protocol.messages import Blueprint, Terms
-from rpcbackends._runtime.jobs import Job, served
-from rpcbackends._runtime.loops import LazyLoop, Loop, OwnThread
-from rpcbackends._runtime.requests import arguments_of, method_of, take_apart
-from rpcbackends._runtime.serving.replies import Replies
-from rpcbackends._runtime.serving.server import Server
-from rpcbackends._scheduling.executor import Executor
+from rpcbackends._group.peer import TO_START, Myself, Peer
+from rpcbackends._protocol.messages import RESTART_INTERVAL_SHARE, ActorSpec
+from rpcbackends._runtime.job_states import ANSWERED
+from rpcbackends._runtime.jobs import Job, Runner, Step
+from rpcbackends._runtime.requests import (
+    Invocation,
+    invocation_of,
+    method_arguments,
+    method_name,
+)
+from rpcbackends._runtime.serving.caller_queue import CallerQueue
+from rpcbackends._runtime.serving.job_table import JobTable
+from rpcbackends._runtime.serving.runners import LoopRunner
+from rpcbackends._scheduling.executor import Executor, OwnThreads
 from rpcbackends._scheduling.outcome import MakeError
-from rpcbackends._scheduling.waiting import this_thread
+from rpcbackends._wire.allowlist import Allowlist
 from rpcbackends.errors import RpcError
-from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.observe.metrics import ActorMetrics
 
-logger = RuntimeLogger(__name__)
 
+class ActorRunner(Runner):
+    """Starts each caller's calls in order, and runs at most `concurrency` at a time.
 
-class _Threads:
-    """Unlike a pool's, they stay for life, and keep what a method does to them."""
+    Any thread may use it. The job table calls runners, so this never calls the table
+    with its lock held: it has the callback pool do so.
+    """
 
-    def __init__(self) -> None:
-        self.started: list[threading.Thread] = []
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def grow_to(self, count: int) -> None:
-        while len(self.started) < count:
-            thread = threading.Thread(
-                target=self._serve, name="rpcbackends-actor", daemon=True
-            )
-            thread.start()
-            self.started.append(thread)
-
-    def submit(self, function: Callable[..., Any], *args: Any) -> None:
-        self._tasks.put((function, *args))
-
-    def close(self) -> None:
-        self._tasks.put(None)
-
-    def _serve(self) -> None:
-        this_thread.pool = OwnThread()
-        while (task := self._tasks.get()) is not None:
-            try:
-                contextvars.Context().run(*task)
-            except BaseException as error:
-                logger.failure("a task of an actor failed", error)
-            del task
-        self.close()  # for the next thread
-
-
-class _Line:
-    """The calls of one caller that may not join the queue yet."""
-
-    def __init__(self) -> None:
-        self.turn = 0  # of the next to join it
-        self.early: dict[int, Job] = {}
-        self.stalled: list[Job] = []  # until the caller reads its results
-
-
-def _terms(job: Job) -> Terms:
-    return cast(Terms, job.request.terms)
-
-
-class Mailbox:
-    def __init__(self, server: Server, replies: Replies, callbacks: Executor) -> None:
-        self.name = "an actor"  # until its constructor arrives
-        self._server = server
-        self._replies = replies
+    def __init__(
+        self, jobs: JobTable, allowlist: Allowlist | None, callbacks: Executor
+    ) -> None:
+        # Both are set when the constructor arrives.
+        self.name = "an actor"
+        self.spec = ActorSpec(1, ())
+        self._jobs = jobs
+        self._allowlist = allowlist
         self._callbacks = callbacks
         self._lock = threading.Lock()
         self._instance: Any = None
-        self._blueprint = Blueprint(1, ())
         self._is_built = False
         self._why_ended: MakeError | None = None
-        self._closing: Job | None = None  # while it waits for the calls that run
-        self._lines: dict[Peer, _Line] = collections.defaultdict(_Line)
-        self._queue: collections.deque[Job] = collections.deque()
-        self._running: set[Job] = set()
-        self._threaded: set[Job] = set()
-        self._own_waits: dict[Job, tuple[Peer, int]] = {}
-        self._ended = 0
-        self._threads = _Threads()
-        self._loop = LazyLoop("actor")
+
+        self._callers: dict[Peer, CallerQueue] = {}
+        self._busy_callers: dict[CallerQueue, None] = {}  # those with a job waiting
+        self._places = itertools.count()
+        self._steps: dict[Job, Step] = {}  # of each job that has not been dispatched
+        self._running: dict[Job, CallerQueue | None] = {}  # the jobs that hold slots
+        self._ended_count = 0
+        self._restart_timeouts_at = math.inf
+
+        self._waiting_closes: set[Job] = set()
+        self._closing: Job | None = None  # the close that waits for running jobs
+
+        self._threads = OwnThreads()
+        self._on_threads: set[Job] = set()
+        self._loop = LoopRunner("actor")
 
     @property
     def is_alive(self) -> bool:
         return self._why_ended is None
 
+    def is_running(self, job: Job) -> bool:
+        return job in self._running
+
+    def needs_this_thread(self, job: Job) -> bool:
+        """Say whether the job would run on an event loop that is this thread's."""
+        loop, thread = self._loop.loop, threading.current_thread()
+        return loop is not None and loop.thread is thread and self._is_for_loop(job)
+
     def callers(self) -> list[Peer]:
-        return list(self._lines)
+        return list(self._callers)
 
-    def metrics(self, number: str) -> ActorMetrics:
-        lines = list(self._lines.values())
-        queued = len(self._queue) + sum(len(x.early) + len(x.stalled) for x in lines)
-        counts = len(self._running), queued, self._ended
-        return ActorMetrics(number, self.name, self._blueprint.concurrency, *counts)
+    def metrics(self, id: str) -> ActorMetrics:
+        counts = len(self._running), len(self._steps), self._ended_count
+        return ActorMetrics(id, self.name, self.spec.concurrency, *counts)
 
-    # What arrives. Readers call these.
+    # The runner's interface
 
-    def build(self, job: Job, blueprint: Blueprint) -> None:
-        self.name, self._blueprint, job.host = job.function, blueprint, self
+    def enqueue(self, job: Job, step: Step) -> None:
         with self._lock:
-            self._start(job, on_loop=bool(blueprint.coroutines))
+            if job.state is not ANSWERED:
+                self._steps[job] = step
+            if (spec := job.options.actor_spec) is not None:
+                self.name, self.spec = job.function, spec
+                self._dispatch(job, None)
+                return
+            if (caller := self._callers.get(job.peer)) is None:
+                caller = self._callers[job.peer] = CallerQueue(job.peer)
+            for ordered in caller.put_in_order(job):
+                self._join_queue(ordered, caller)
+            self._fill_slots()
+
+    def enqueue_on_loop(self, job: Job, step: Step) -> None:
+        self._loop.enqueue(job, step)
+
+    def withdraw(self, job: Job) -> None:
+        self._loop.withdraw(job)
+        with self._lock:
+            self._steps.pop(job, None)
+            self._waiting_closes.discard(job)
+            if (caller := self._callers.get(job.peer)) and job in caller.waiting:
+                self._leave_queue(job, caller)
+                self._fill_slots()
+        self.release(job)
+
+    def on_started(self, job: Job) -> None:
+        is_alone = self.spec.concurrency == 1
+        if not is_alone and job.task is None and job not in self._on_threads:
+            return  # it is only making its coroutine, which will say so again
+        if time.monotonic() >= self._restart_timeouts_at:
+            self._restart_timeouts(job)
+        if is_alone or (caller := self._running.get(job)) is None:
+            return
+        if caller.waiting and len(self._running) < self.spec.concurrency:
+            # Waking the next job's thread from here could let it overtake this job.
+            self._callbacks.submit(self._let_next_start, job, caller)
+        else:
+            self._let_next_start(job, caller)
+
+    def release(self, job: Job) -> None:
+        with self._lock:
+            if job not in self._running:
+                return
+            if (caller := self._running.pop(job)) is not None:
+                caller.starting.discard(job)
+                self._ended_count += 1
+            self._on_threads.discard(job)
+            self._fill_slots()
+        if job.options.closes and self._why_ended is not None:
+            self.end(self._why_ended)
+
+    def invocation(self, job: Job, value: Any) -> Invocation:
+        if job.options.actor_spec is not None:
+            return self._construct, invocation_of(job.request, value), {}
+        if job.options.closes:
+            return getattr(self._instance, "close", lambda: None), (), {}
+        name = method_name(job.request)
+        if self._allowlist is not None and not isinstance(job.peer, Myself):
+            self._allowlist.check_method(self._instance, name)
+        if not callable(method := getattr(self._instance, name)):
+            raise TypeError(
+                f"{job.function} is not a method, and a handle cannot read attributes: "
+                "give the actor a method that returns it"
+            )
+        return method, *method_arguments(job.request, value)
+
+    # The actor's beginning and end
+
+    def _construct(self, kind: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._instance = kind(*args, **kwargs)
 
     def on_built(self, failure: MakeError | None) -> None:
         if failure is not None:
             self.end(functools.partial(_constructor_error, self.name, failure))
         with self._lock:
             self._is_built = True
-            self._admit()
-
-    def put(self, job: Job) -> None:
-        with self._lock:
-            line = self._lines[job.peer]
-            line.early[_terms(job).turn] = job
-            while (due := line.early.pop(line.turn, None)) is not None:
-                line.turn += 1
-                self._queue.append(due)
-            self._admit()
-            if job.host is None and self._why_ended is None:
-                self._replies.defer(job)  # what is ahead of it may never end
+            self._fill_slots()
 
     def on_lost(self, peer: Peer) -> None:
         """Refuse the calls that follow one that will now never arrive."""
         with self._lock:
-            if (line := self._lines.pop(peer, None)) is not None:
-                for job in [*line.stalled, *line.early.values()]:
+            if (caller := self._callers.pop(peer, None)) is not None:
+                for job in caller.early_jobs():
                     self._refuse(job, peer.lost_error)
-                line.stalled.clear()
 
     def end(self, why: MakeError) -> list[threading.Thread]:
-        """Let go of the object, on its own thread. Returns the threads that end."""
+        """Refuse all later calls. Return the threads, which end after their jobs."""
         with self._lock:
             self._why_ended = self._why_ended or why
-            self._admit()
-            if self._blueprint.coroutines and self._loop.started:
-                self._loop.started.submit(self._let_go)
-            else:
-                self._threads.submit(self._let_go)
-            self._threads.close()
+            self._fill_slots()
+        return self._stop_threads()
+
+    def _stop_threads(self) -> list[threading.Thread]:
+        # The object is let go of on its own thread, for the sake of its finalizer.
+        if self.spec.coroutines and self._loop.loop is not None:
+            self._loop.loop.submit(self._let_go)
+        else:
+            self._threads.submit(self._let_go)
+        self._threads.close()
         return [*self._threads.started, *self._loop.close()]
 
     def _let_go(self) -> None:
         self._instance = None
 
-    # These need the lock held.
+    # Order and timeouts
 
-    def _admit(self) -> None:
-        waiting, running = self._queue, self._running
-        while waiting and self._why_ended is not None:
-            self._refuse(waiting.popleft(), self._why_ended)
-        concurrency, coroutines = self._blueprint
-        while waiting and self._is_built and len(running) < concurrency:
-            job = waiting.popleft()
-            line = self._lines.get(job.peer)
-            if line is not None and (line.stalled or not job.peer.has_room(TO_START)):
-                self._stall(line, job)
-            elif _terms(job).closes and not job.is_dropped:
-                self._begin_closing(job)
+    def _let_next_start(self, job: Job, caller: CallerQueue) -> None:
+        with self._lock:
+            caller.starting.discard(job)
+            self._fill_slots()
+
+    def _unpark(self, caller: CallerQueue) -> None:
+        with self._lock:
+            caller.is_parked = False
+            self._fill_slots()
+
+    def _restart_timeouts(self, started: Job) -> None:
+        """The actor is making progress, so no job is to time out for having waited."""
+        with self._lock:
+            waiting = [*self._steps, *(j for j in self._running if not j.has_started)]
+            jobs = [job for job in (started, *waiting) if job.options.restarts_timeout]
+            self._restart_timeouts_at = min(map(_next_restart, jobs), default=math.inf)
+        self._callbacks.submit(self._jobs.restart_timeouts, jobs)
+
+    # Scheduling. These need the lock held.
+
+    def _join_queue(self, job: Job, caller: CallerQueue) -> None:
+        caller.waiting[job] = next(self._places)
+        self._busy_callers[caller] = None
+        if job.options.restarts_timeout:
+            self._restart_timeouts_at = min(
+                self._restart_timeouts_at, _next_restart(job)
+            )
+        if job.options.closes:
+            # A stream need never end by itself, so the close cannot wait behind one.
+            self._waiting_closes.add(job)
+            for stream in [running for running in self._running if running.is_stream]:
+                self._cancel_stream(stream, job)
+
+    def _leave_queue(self, job: Job, caller: CallerQueue) -> None:
+        del caller.waiting[job]
+        if not caller.waiting:
+            del self._busy_callers[caller]
+
+    def _fill_slots(self) -> None:
+        while self._busy_callers and (caller := self._next_caller()) is not None:
+            job = next(iter(caller.waiting))
+            self._leave_queue(job, caller)
+            if job.state is ANSWERED:  # it has been dropped, and is being withdrawn
+                continue
+            if self._why_ended is not None:
+                self._refuse(job, self._why_ended)
+            elif job.options.closes:
+                why = f"the actor {self.name} was closed by {job.peer.member.name}"
+                self._why_ended, self._closing = functools.partial(RpcError, why), job
+            elif job.is_stream and self._waiting_closes:
+                self._cancel_stream(job, next(iter(self._waiting_closes)))
             else:
-                self._start(job, bool(coroutines) and self._is_for_loop(job.function))
-        if self._closing is not None and not running:
+                self._dispatch(job, caller)
+        if self._closing is not None and not self._running:
             job, self._closing = self._closing, None
-            self._start(job, on_loop=bool(coroutines))
-
-    def _is_for_loop(self, function: str) -> bool:
-        concurrency, coroutines = self._blueprint
-        return concurrency == 1 or method_of(function) in coroutines
-
-    def _start(self, job: Job, on_loop: bool) -> None:
-        self._replies.take_back(job)
-        try:
-            if on_loop:
-                submit = self._loop.get().submit
+            if job.state is ANSWERED:  # cancelled too late to keep the actor open
+                self._stop_threads()
             else:
-                submit = self._threads.submit
-                self._threads.grow_to(len(self._threaded) + 1)
-                self._threaded.add(job)
+                self._dispatch(job, None)
+
+    def _next_caller(self) -> CallerQueue | None:
+        """Return the caller whose first job is to leave the queue now, if any is."""
+        if self._why_ended is not None:
+            return next(iter(self._busy_callers))
+        if not self._is_built or len(self._running) >= self.spec.concurrency:
+            return None
+        ready = [caller for caller in self._busy_callers if self._is_ready(caller)]
+        if len(ready) == 1:
+            return ready[0]
+        return min(ready, key=CallerQueue.first_place, default=None)
+
+    def _is_ready(self, caller: CallerQueue) -> bool:
+        peer = caller.peer
+        if not caller.is_parked and peer.is_behind and not peer.has_room(TO_START):
+            caller.is_parked = True
+            peer.park(self._callbacks.submit, functools.partial(self._unpark, caller))
+        if caller.is_parked:
+            return False
+        if not caller.starting:
+            return True
+        # The event loop keeps its jobs in order by itself.
+        first = next(iter(caller.waiting))
+        return self._is_for_loop(first) and caller.starting.isdisjoint(self._on_threads)
+
+    def _is_for_loop(self, job: Job) -> bool:
+        concurrency, coroutines = self.spec
+        if not coroutines:
+            return False
+        is_method = job.options.actor_spec is None and not job.options.closes
+        is_coroutine = method_name(job.request) in coroutines
+        return concurrency == 1 or is_coroutine or not is_method
+
+    def _dispatch(self, job: Job, caller: CallerQueue | None) -> None:
+        """Give a job a slot and a thread. A constructor or a close has no `caller`."""
+        step = self._steps.pop(job)
+        self._running[job] = caller
+        if caller is not None:
+            caller.starting.add(job)
+        try:
+            if self._is_for_loop(job):
+                self._loop.enqueue(job, step)
+            else:
+                self._on_threads.add(job)
+                self._threads.grow_to(len(self._on_threads))
+                self._threads.submit(step, job)
         except (RuntimeError, OSError, MemoryError) as error:
             why = f"{self.name} could not start a thread: {error}"
             self._refuse(job, functools.partial(RpcError, why))
-        else:
-            job.host = self
-            self._running.add(job)
-            submit(self._server.run, job)
-
-    def _stall(self, line: _Line, job: Job) -> None:
-        line.stalled.append(job)
-        if len(line.stalled) == 1:
-            job.peer.park(self._callbacks.submit, lambda: self._unstall(line))
-
-    def _begin_closing(self, job: Job) -> None:
-        self._why_ended = functools.partial(
-            RpcError, f"the actor {self.name} was closed by {job.peer.member.name}"
-        )
-        self._closing = job
-        for running in self._running:
-            if _terms(running).streams:
-                self._server.cancel(running)
-        while self._queue:
-            self._refuse(self._queue.popleft(), self._why_ended)
 
     def _refuse(self, job: Job, why: MakeError) -> None:
-        # To close what has ended is no mistake.
-        reason = None if _terms(job).closes else why
-        self._callbacks.submit(self._server.refuse, job, reason)
-
-    def _unstall(self, line: _Line) -> None:
-        with self._lock:
-            self._queue.extendleft(reversed(line.stalled))
-            line.stalled.clear()
-            self._admit()
-
-    # What its jobs ask.
-
-    def take_apart(self, job: Job, value: Any) -> tuple[Any, Any, Any]:
-        terms = _terms(job)
-        if terms.blueprint is not None:
-            return self._construct, take_apart(job.request, value), {}
-        if terms.closes:
-            return getattr(self._instance, "close", lambda: None), (), {}
-        name = method_of(job.function)
-        if (allowlist := self._server.allowlist_for(job)) is not None:
-            allowlist.check_method(self._instance, name)
-        if not callable(method := getattr(self._instance, name)):
-            raise TypeError(
-                f"{job.function} is not a method, and a handle cannot read attributes: "
-                "give the actor a method that returns it"
-            )
-        return method, *arguments_of(job.request, value)
-
-    def _construct(self, kind: Any, args: Any, kwargs: Any) -> None:
-        self._instance = kind(*args, **kwargs)
-
-    def submit(self, function: Callable[..., Any], *args: Any) -> None:
-        """Resume a generator on the kind of thread that began it."""
-        runner = self._threads if self._threads.started else self._loop.get()
-        runner.submit(function, *args)
-
-    def loop(self) -> Loop:
-        return self._loop.get()
-
-    def release(self, job: Job) -> None:
-        with self._lock:
-            if job not in self._running:
-                return
-            self._running.remove(job)
-            self._threaded.discard(job)
-            self._ended += _terms(job).blueprint is None
-            self._admit()
-        if _terms(job).closes and self._why_ended is not None:
-            self.end(self._why_ended)
-
-    @contextlib.contextmanager
-    def awaiting(
-        self, call: tuple[Peer, int], cancel: Callable[[], Any], blocks: bool
-    ) -> Iterator[None]:
-        """Surround a wait for a call to this actor. Raise if it could never start."""
-        job, awaited = served.get(), self._replies.unanswered.get(call)
-        if job not in self._running or awaited is None or job is None:
-            yield
-            return
-        loop = self._loop.started
-        holds_loop = blocks and loop and loop.thread is threading.current_thread()
-        if holds_loop and self._is_for_loop(awaited.function):
-            problem = "the wait blocks the event loop that would run it: use await"
-        elif not blocks and asyncio.current_task() is not job.task:
-            yield  # a task in the background, which its method may well outrun
-            return
-        elif self._is_last_to_wait(job, call):
-            problem = (
-                f"the actor has concurrency={self._blueprint.concurrency}, and waits "
-                "for itself: call the method on self, or raise its concurrency"
-            )
+        self._steps.pop(job, None)
+        self._waiting_closes.discard(job)
+        if job.options.closes:  # to close what has ended is no mistake
+            self._callbacks.submit(self._jobs.succeed, job, None)
         else:
-            try:
-                yield
-            finally:
-                self._own_waits.pop(job, None)
-            return
-        self._own_waits.pop(job, None)
-        cancel()
-        raise RpcError(
-            f"deadlock: {job.function} waits for {awaited.function} of the same "
-            f"actor, which could never start, since {problem}"
-        )
+            self._callbacks.submit(lambda: self._jobs.fail(job, why()))
 
-    def _is_last_to_wait(self, job: Job, call: tuple[Peer, int]) -> bool:
-        unanswered = self._replies.unanswered
-        with self._lock:
-            self._own_waits[job] = call
-            awaited = [unanswered.get(key) for key in list(self._own_waits.values())]
-            # One that has run and left its slot awaits only a future.
-            stuck = [x for x in awaited if x and (x.host is None or x in self._running)]
-            return len(stuck) >= self._blueprint.concurrency
+    def _cancel_stream(self, stream: Job, close: Job) -> None:
+        reason = f"by {close.peer.member.name}, which closed its actor"
+        self._callbacks.submit(self._jobs.cancel, stream, reason)
+
+
+def _next_restart(job: Job) -> float:
+    return time.monotonic() + RESTART_INTERVAL_SHARE * (job.request.timeout or math.inf)
 
 
 def _constructor_error(name: str, failure: MakeError) -> BaseException:

@@ -313,6 +313,8 @@ class Pool:
         """
         for slot in slots:
             slot.is_leaving = True
+        if everyone:  # or the workers would wait for this thread to read them
+            self._agent.streams.close_this_threads()
         before = None
         for _ in range(_MAX_ROUNDS):
             serving = [slot for slot in slots if self._is_serving(slot)]

@@ -1,9 +1,11 @@
 """Actors take their calls one at a time and in order; `async def`; broadcast."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import threading
+import time
 
 import pytest
 import torch
@@ -54,6 +56,17 @@ class Log:
     def hold(self):
         return hold()
 
+    def add_after(self, seconds):
+        time.sleep(seconds)
+        return self.add(None)
+
+    def each(self):
+        yield from self.entries
+
+    def forever(self):
+        while True:
+            yield None
+
     def fail(self):
         raise KeyError("no such entry")
 
@@ -91,6 +104,11 @@ class Meeting:
     async def gather(self):
         await self.tasks.wait()
         return threading.get_ident()
+
+
+class HeldInLoading:
+    def __reduce__(self):
+        return hold, ("slow to load",)
 
 
 class Broken:
@@ -157,6 +175,20 @@ def test_order_holds_while_a_large_call_is_held_up(cluster):
         log.add("small")
         assert call("worker1", echo, 1) == 1
     assert log.read().wait() == ["large", "small"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("add", "add"), ("add", "add_slowly"), ("add_slowly", "add")]
+)
+@case()
+@on_rank_zero
+def test_a_call_starts_only_after_the_one_before_it(cluster, first, second):
+    log = new(AsyncLog, concurrency=4)
+    futures = [getattr(log, first)(HeldInLoading()), getattr(log, second)("quick")]
+    cluster.wait("started")
+    assert not cluster.rpc.wait(futures, timeout=SHORT_TIMEOUT)[0]
+    cluster.post("release")
+    torch.futures.wait_all(futures)
 
 
 @case(world_size=3)
@@ -291,6 +323,51 @@ def test_a_cancelled_close_leaves_the_actor_open(cluster):
     assert log.add(0).wait() == 1
 
 
+def close(handle):
+    return handle.close().wait()
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@case(world_size=3)
+@on_rank_zero
+def test_close_cancels_streams_and_says_who_did(cluster, concurrency):
+    log = new(concurrency=concurrency)
+    streams = [log.forever.stream() for _ in range(3)]
+    next(streams[0])
+    call("worker1", echo, None)
+    assert call("worker2", close, log) == []
+    for stream, when in (streams[0], "after it had"), (streams[2], "before it"):
+        with pytest.raises(cluster.errors.cancelled, match=f"by worker2.*{when} start"):
+            list(stream)
+
+
+def add_and_read(handle):
+    added, stream = handle.add("last"), handle.each.stream()
+    return added.wait(), len(list(stream))
+
+
+@case(world_size=3, rpc_options={"rpc_timeout": 2})
+@on_rank_zero
+def test_a_queue_that_outlasts_the_default_timeout_times_nothing_out(cluster):
+    log = new()
+    futures = [log.add_after(0.1) for _ in range(30)]
+    futures[0].wait()
+    other = cluster.rpc.rpc_async(2, add_and_read, (log,), timeout=NO_TIMEOUT)
+    assert torch.futures.wait_all(futures) == list(range(1, 31))
+    assert other.wait() == (31, 31)
+
+
+@case(rpc_options={"rpc_timeout": 1})
+@on_rank_zero
+def test_the_default_timeout_ends_a_wait_for_a_stuck_actor(cluster):
+    log = new()
+    for future in [log.hold(), log.add("late")]:
+        assert isinstance(future.exception(), cluster.errors.timeout)
+    cluster.rpc.rpc_sync(1, echo, (None,), timeout=NO_TIMEOUT)
+    cluster.post("release")
+    assert log.read.options(timeout=NO_TIMEOUT)().wait() == []
+
+
 @case()
 @on_rank_zero
 def test_a_call_that_expires_in_the_queue_is_dropped(cluster):
@@ -378,6 +455,24 @@ async def modes_after_meeting(mode):
         result = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
         await barrier.wait()
     return result.requires_grad, result.is_inference(), result.dtype
+
+
+async def device_after_meeting(device):
+    barrier = STATE.setdefault("barrier", asyncio.Barrier(2))
+    with torch.device(device) if device else contextlib.nullcontext():
+        await barrier.wait()
+        made = torch.ones(1)
+        await barrier.wait()
+    return made.device.type, torch.ones(1).device.type
+
+
+@case()
+@on_rank_zero
+def test_coroutines_keep_their_own_default_device(cluster):
+    futures = [
+        cluster.rpc.rpc_async(1, device_after_meeting, (d,)) for d in ("meta", "")
+    ]
+    assert torch.futures.wait_all(futures) == [("meta", "cpu"), ("cpu", "cpu")]
 
 
 @case()

@@ -6,6 +6,7 @@ import functools
 import logging
 
 import pytest
+import torch
 
 from rpctest import Feature, current_cluster, dist_init, runtime_for
 from rpctest.conformance.cases.support import (
@@ -23,6 +24,12 @@ from rpctest.conformance.cases.support import (
 )
 
 case = functools.partial(dist_init, world_size=2, requires=[Feature.ACTORS])
+queue_case = functools.partial(
+    case, rpc_options={"num_worker_threads": 1, "max_worker_threads": 1}
+)
+# Together, more than a caller may have waiting.
+LARGE, LARGE_CALLS = 16 << 20, 12
+each_queue = pytest.mark.parametrize("kind", ["plain", "coroutine", "actor"])
 
 
 class Keeper:
@@ -35,6 +42,46 @@ class Keeper:
     def keep(self, value, ballast=None):
         keep(value)
         return KEPT
+
+
+def keep_plainly(value, ballast=None):
+    keep(value)
+
+
+async def keep_as_a_coroutine(value, ballast=None):
+    keep(value)
+
+
+async def hold_the_loop():
+    hold()
+
+
+def block_a_queue(kind):
+    """Occupy what runs calls of this kind. Return a way to queue one behind that."""
+    cluster = current_cluster()
+    if kind == "actor":
+        keeper = cluster.rpc.actor(1, Keeper)
+        keeper.hold.options(timeout=NO_TIMEOUT)()
+        cluster.wait("started")
+        return lambda *args, timeout=NO_TIMEOUT, drop_expired=True: (
+            keeper.keep.options(timeout=timeout)(*args)
+        )
+    start_held("worker1", hold if kind == "plain" else hold_the_loop)
+    func = keep_plainly if kind == "plain" else keep_as_a_coroutine
+    return lambda *args, timeout=NO_TIMEOUT, drop_expired=True: cluster.rpc.rpc_async(
+        1, func, args, timeout=timeout, drop_expired=drop_expired
+    )
+
+
+def times_out_saying(words, start_call):
+    """Repeat a call until the callee's word on it comes in time for the error."""
+
+    def says_so():
+        error = start_call().exception()
+        assert isinstance(error, current_cluster().errors.timeout)
+        return words in str(error)
+
+    current_cluster().wait_until(says_so, f"a timeout that says {words!r}")
 
 
 def start(worker, func, *args):
@@ -93,17 +140,65 @@ def read_kept():
     return KEPT
 
 
-@case()
+@each_queue
+@queue_case()
 @on_rank_zero
-def test_a_queued_call_never_starts(cluster):
-    keeper = cluster.rpc.actor(1, Keeper)
-    keeper.hold()
-    future = keeper.keep("cancelled")
+def test_a_call_that_is_cancelled_or_expires_in_a_queue_never_starts(cluster, kind):
+    queue = block_a_queue(kind)
+    future = queue("cancelled")
     assert future.cancel()
     assert_cancelled(future)
-    call("worker1", echo, None)
+    assert "by its caller, worker0" in str(future.exception())
+    # The callee's word on this also shows that it has heard of the cancel.
+    times_out_saying("never started", lambda: queue("late", timeout=SHORT_TIMEOUT))
     cluster.post("release")
-    assert keeper.keep("next").wait() == ["next"]
+    queue("next").wait()
+    assert call("worker1", read_kept) == ["next"]
+
+
+@each_queue
+@queue_case()
+@on_rank_zero
+def test_a_dropped_call_makes_room_for_others(cluster, kind):
+    queue, large = block_a_queue(kind), torch.zeros(LARGE, dtype=torch.uint8)
+    for _ in range(LARGE_CALLS):
+        assert queue("cancelled", large).cancel()
+    times_out_saying("dropped", lambda: queue("late", timeout=SHORT_TIMEOUT))
+    cluster.post("release")
+
+
+@pytest.mark.parametrize("kind", ["plain", "coroutine"])
+@queue_case()
+@on_rank_zero
+def test_calls_that_cannot_start_hold_their_caller_back(cluster, kind):
+    queue, large = block_a_queue(kind), torch.zeros(LARGE, dtype=torch.uint8)
+    assert any(
+        "before it was sent" in str(future.exception())
+        for _ in range(LARGE_CALLS)
+        for future in [queue(0, large, timeout=SHORT_TIMEOUT, drop_expired=False)]
+    )
+    cluster.post("release")
+
+
+@pytest.mark.parametrize("kind", ["plain", "coroutine"])
+@queue_case()
+@on_rank_zero
+def test_a_timeout_says_that_a_queued_call_will_still_run(cluster, kind):
+    queue = block_a_queue(kind)
+    options = {"timeout": SHORT_TIMEOUT, "drop_expired": False}
+    times_out_saying("will still run", lambda: queue("late", **options))
+    cluster.post("release")
+    cluster.wait_until(lambda: call("worker1", read_kept), "the call to run")
+
+
+@case()
+@on_rank_zero
+def test_a_timeout_says_that_a_call_had_started(cluster):
+    times_out_saying(
+        "after it had started",
+        lambda: cluster.rpc.rpc_async(1, hold, timeout=SHORT_TIMEOUT),
+    )
+    cluster.post("release")
 
 
 @dist_init(world_size=2, requires=[Feature.ACTORS, Feature.FAULTS])

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import threading
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from rpctest.conformance.cases.support import (
     leaf,
     make_lock,
     on_rank_zero,
+    posting_once_waiting,
 )
 
 case = functools.partial(dist_init, world_size=2, requires=[Feature.ACTORS])
@@ -29,6 +31,7 @@ failure_case = functools.partial(
     clean_shutdown=False,
 )
 MADE = []
+LOCAL = threading.local()
 
 
 def plain(source, *args):
@@ -100,6 +103,33 @@ def without_grad():
             yield torch.is_grad_enabled()
 
 
+def on_meta():
+    with torch.device("meta"):
+        while True:
+            yield torch.ones(1).device.type
+
+
+def default_device():
+    return torch.ones(1).device.type
+
+
+async def default_device_on_the_loop():
+    return default_device()
+
+
+def with_thread_state():
+    LOCAL.value = "the generator's"
+    while True:
+        yield getattr(LOCAL, "value", None)
+
+
+def wait_for_a_pause():
+    counts = [-1]
+    while counts[-1] != (count := call("worker1", count_made)):
+        counts.append(count)
+    return count
+
+
 class Source:
     def __init__(self):
         self.entries = []
@@ -167,10 +197,7 @@ def test_an_item_does_not_wait_for_the_next(cluster):
 def test_a_generator_waits_for_its_reader(cluster, kind):
     stream = open_stream(kind, range, 5000)
     assert next(stream) == 0
-    counts = [-1]
-    while counts[-1] != (count := call("worker1", count_made)):
-        counts.append(count)
-    assert counts[-1] < 1000
+    assert wait_for_a_pause() < 1000
     assert list(itertools.islice(stream, 1000)) == list(range(1, 1001))
 
 
@@ -199,6 +226,66 @@ def test_an_unread_stream_does_not_hold_up_a_shutdown(cluster, kind):
     cluster.wait("closed")
     with pytest.raises(cluster.errors.shutdown):
         list(stream)
+
+
+@each_kind
+@pytest.mark.parametrize("leaver", [0, 1])
+@dist_init(
+    world_size=2,
+    requires=[Feature.ACTORS, Feature.DYNAMIC_MEMBERSHIP],
+    setup_rpc=False,
+)
+def test_a_shutdown_waits_for_a_stream_that_is_being_read(cluster, kind, leaver):
+    cluster.init_rpc(world_size=None)
+    cluster.barrier()
+    items = []
+
+    def read():
+        stream = open_stream(kind, range, 400)
+        items.append(next(stream))
+        wait_for_a_pause()
+        cluster.post("paused")
+        cluster.wait("leaving")
+        items.extend(stream)
+
+    if cluster.rank == 0:
+        (reader := threading.Thread(target=read)).start()
+    if cluster.rank == leaver:
+        cluster.wait("paused")
+        with posting_once_waiting("leaving"):
+            cluster.rpc.shutdown()
+    if cluster.rank == 0:
+        reader.join()
+        assert items == list(range(400))
+    cluster.barrier()
+    if cluster.rank != leaver:
+        cluster.rpc.shutdown()
+
+
+@each_kind
+@case()
+@on_rank_zero
+def test_a_generator_resumes_on_the_device_that_it_left(cluster, kind):
+    with open_stream(kind, on_meta) as stream:
+        for _ in range(3):
+            assert set(itertools.islice(stream, 150)) == {"meta"}
+            wait_for_a_pause()
+            for func in default_device, default_device_on_the_loop:
+                assert call("worker1", func) == "cpu"
+
+
+@case()
+@on_rank_zero
+def test_a_generator_resumes_with_its_threads_state(cluster):
+    with open_stream("plain", with_thread_state) as stream:
+        assert next(stream) == "the generator's"
+        wait_for_a_pause()
+        # These take whichever threads are idle.
+        held = [cluster.rpc.rpc_async(1, hold) for _ in range(4)]
+        cluster.wait("started")
+        assert set(itertools.islice(stream, 300)) == {"the generator's"}
+    cluster.post("release")
+    torch.futures.wait_all(held)
 
 
 @case()

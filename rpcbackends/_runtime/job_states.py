@@ -1,0 +1,106 @@
+"""The life of a served call, as a state machine with no I/O, lock or clock.
+
+A plain function, a coroutine, an actor's method and a stream all follow it:
+
+    QUEUED -> LOADING -> STARTED <-> PAUSED
+       ^                    |
+       +--------------------+   the function only made a coroutine, which now queues
+                                for an event loop
+
+and each of these states can lead to ANSWERED, once. Whatever else depends on how far
+a call has come is read from here, so that no kind of call has rules of its own: whether
+it may still start, whether it holds its caller's credits, and how long a graceful
+shutdown waits for it. `serving/job_table.py` acts on the transitions.
+"""
+
+import enum
+import math
+
+
+class State(enum.IntEnum):
+    QUEUED = 0  # no thread has it, so any thread may drop it
+    LOADING = 1  # a thread is decoding its arguments
+    STARTED = 2
+    PAUSED = 3  # it awaits what may never come: a future, a value, or its reader
+    ANSWERED = 4
+
+
+class Event(enum.IntEnum):
+    LOAD = 0
+    START = 1
+    REQUEUE = 2
+    PAUSE = 3
+    RESUME = 4
+    ANSWER = 5
+    DROP = 6  # leave the queue without running
+
+
+QUEUED, LOADING, STARTED, PAUSED, ANSWERED = State
+LOAD, START, REQUEUE, PAUSE, RESUME, ANSWER, DROP = Event
+
+TRANSITIONS: dict[Event, dict[State, State]] = {
+    LOAD: {QUEUED: LOADING},
+    START: {QUEUED: STARTED, LOADING: STARTED},
+    REQUEUE: {STARTED: QUEUED},
+    PAUSE: {STARTED: PAUSED},
+    RESUME: {PAUSED: STARTED},
+    ANSWER: dict.fromkeys([QUEUED, LOADING, STARTED, PAUSED], ANSWERED),
+    DROP: {QUEUED: ANSWERED},
+}
+# A call moves towards running only if it is wanted, and is dropped only if not.
+_NEEDS_WANTED = {LOAD: True, START: True, REQUEUE: True, DROP: False}
+
+
+class JobState:
+    """One call's state, and what its callee has heard from its caller.
+
+    `advance` needs a lock around it. The flags, which only go from False to True, and
+    the deadline are set without one. Whoever sets them then tries `DROP`.
+    """
+
+    state = QUEUED
+    has_started = False  # stays as it was once the call is answered
+    is_cancelled = False
+    is_timed_out = False  # by its caller's clock, which started before ours
+    is_abandoned = False  # nobody waits for its answer, though it may still run
+
+    def __init__(
+        self, deadline: float, expires: bool, must_run: bool, is_stream: bool
+    ) -> None:
+        # When its caller stops waiting; for a stream, when its reader's lease ends.
+        self.deadline = deadline
+        self.expires = expires  # it must not start after the deadline
+        self.must_run = must_run  # a shutdown waits for it to start, however long
+        self.is_stream = is_stream
+
+    def advance(self, event: Event, now: float) -> bool:
+        """Make a transition. Return False, and change nothing, if it is not allowed."""
+        if (state := TRANSITIONS[event].get(self.state)) is None:
+            return False
+        if event in _NEEDS_WANTED and _NEEDS_WANTED[event] != self.is_wanted(now):
+            return False
+        self.state = state
+        if state is not ANSWERED:
+            self.has_started = state >= STARTED
+        return True
+
+    def is_wanted(self, now: float) -> bool:
+        has_expired = self.expires and (self.is_timed_out or now >= self.deadline)
+        return not (self.is_cancelled or has_expired)
+
+    @property
+    def holds_credits(self) -> bool:
+        return self.state <= LOADING
+
+    @property
+    def open_until(self) -> float:
+        """Until when a graceful shutdown waits for the call, if it stays as it is."""
+        state = self.state
+        if state is ANSWERED:  # until the answer has been sent
+            return math.inf
+        if self.is_stream:  # a cancelled one has its generator's cleaning up to do
+            return math.inf if self.is_cancelled else self.deadline
+        if state is PAUSED or (state is QUEUED and not self.must_run):
+            is_awaited = not (self.is_abandoned or self.is_timed_out)
+            return self.deadline if is_awaited else -math.inf
+        return math.inf
