@@ -43,12 +43,32 @@ def _has_changed(part: Any, mutability: Mutability, snapshot: Any) -> bool:
     )
 
 
+def _is_plain_tensor(part: Any) -> bool:
+    return (
+        type(part) in (torch.Tensor, torch.nn.Parameter)
+        and part.layout is torch.strided
+        and not (part.is_nested or part.is_quantized or part.is_meta)
+    )
+
+
+def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike values, bits are equal to themselves even if they are NaN."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
+
+
 class ChangeDetector:
     """On the callee, finds what the module changed. Make it before that runs."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts
         self._before = [(mutability_of(part), self._observe(part)) for part in parts]
+        # A write through `.data` or NumPy leaves a tensor's version as it was.
+        self._bits = {
+            index: _bits_of(part).clone()
+            for index, part in enumerate(parts)
+            if _is_plain_tensor(part)
+        }
 
     @staticmethod
     def _observe(part: Any) -> Any:
@@ -70,7 +90,9 @@ class ChangeDetector:
                 if now != before:
                     changes[index] = part
             elif now[0] != before[0]:
-                changes[index] = part, now[1] is not before[1]
+                changes[index] = part, now[1] is not before[1], False
+            elif index in self._bits and not self._bits[index].equal(_bits_of(part)):
+                changes[index] = part, False, True
         indices = {id(part): index for index, part in enumerate(self._parts)}
         reached = find_parts([result, *changes.values()], indices)
         return result, changes, {indices[id(p)]: p for p in reached if id(p) in indices}
@@ -152,8 +174,15 @@ def _overwrite(original: Any, changed: Any) -> None:
 
 
 def _overwrite_tensor(
-    original: torch.Tensor, changed: torch.Tensor, is_recorded: bool
+    original: torch.Tensor,
+    changed: torch.Tensor,
+    is_recorded: bool,
+    is_unversioned: bool,
 ) -> bool:
+    if is_unversioned:  # A graph that saved the tensor must stay valid here too.
+        if changed.shape != original.shape or changed.dtype != original.dtype:
+            return False
+        original = original.data
     is_dense = original.layout is torch.strided and not original.is_nested
     is_reshaped = changed.shape != original.shape
     if is_reshaped and not (

@@ -275,6 +275,20 @@ def test_arguments_changed_in_place_change_for_the_caller():
         assert run(module) == expected
 
 
+def write_unversioned(x, array, untouched):
+    x.data.mul_(2)
+    array.numpy()[0] = 7
+
+
+@on_rank_zero()
+def test_writes_through_data_and_numpy_come_back_too():
+    x, array = torch.ones(2, 3, requires_grad=True), torch.zeros(2)
+    untouched, square = torch.full((1,), torch.nan).expand(3), x.square().sum()
+    remotely(write_unversioned)(x, array, untouched)
+    square.backward()  # As in one process, autograd does not notice the write.
+    assert x.eq(2).all() and x.grad.eq(4).all() and array.tolist() == [7, 0]
+
+
 def change_in_place(y, store):
     store["square"] = y.mul_(3).square()
 
