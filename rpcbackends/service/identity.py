@@ -171,6 +171,9 @@ class Tls:
     server_name: str | None = None
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value == "":  # as from a variable that is not set
+                raise ValueError(f"the TLS setting {name} is empty")
         if (self.certificate is None) != (self.private_key is None):
             raise ValueError("give both a certificate and its private key, or neither")
 

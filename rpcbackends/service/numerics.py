@@ -35,6 +35,12 @@ def all_finite(tensors: Gradients) -> bool:
     return all(is_finite(tensor) for tensor in tensors if tensor is not None)
 
 
+def rounding_of(dtype: torch.dtype) -> float:
+    """Return the relative error that adding in another order can explain."""
+    epsilon = torch.finfo(dtype).eps
+    return epsilon * (4 if epsilon > 1e-4 else 1000)
+
+
 def zero_non_finite(tensor: torch.Tensor) -> torch.Tensor:
     if is_finite(tensor):
         return tensor

@@ -269,6 +269,10 @@ class Packed(NamedTuple):
         return Packed(self.structure, tensors, self.modality, self.hints)
 
 
+def cloned(packed: Packed) -> Packed:
+    return packed.holding([tensor.detach().clone() for tensor in packed.tensors])
+
+
 def pack(
     value: Any, modality: Modality = Modality.UNSPECIFIED, name: str = "value"
 ) -> Packed:

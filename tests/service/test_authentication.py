@@ -17,6 +17,7 @@ from rpcbackends.service import (
     current_requests,
     serialize,
 )
+from tests.launching import run_python
 from tests.service.support import (
     PATIENCE,
     X,
@@ -152,6 +153,52 @@ def test_nonces_are_bounded_and_expire(serve, raw):
 
     for code in pb.SUCCESS, pb.OVERLOADED, pb.SUCCESS:
         wait_until(lambda code=code: brief_call() == code)
+
+
+@pytest.mark.parametrize(
+    "options, fields, code",
+    [
+        ({}, {"handler": "forbidden"}, pb.DENIED),
+        ({}, {"handler": "absent"}, pb.NOT_SERVING),
+        ({"rate": 1e-9, "burst": 1}, {}, pb.RATE_LIMITED),
+    ],
+)
+def test_a_refused_caller_leaves_room_for_others_and_is_not_replayed(
+    options, fields, code, serve, raw
+):
+    server = serve(
+        {"f": echo},
+        limits=Limits(max_nonces=2, **options),
+        authorize=lambda request: request.handler != "forbidden",
+    )
+    pest = raw(server)
+    assert pest.send(pest.frame()).code == pb.SUCCESS
+    frames = [pest.frame(**fields) for _ in range(5)]
+    assert {pest.send(frame).code for frame in frames} == {code}
+    assert pest.send(frames[0]).code == pb.REPLAYED
+    other = raw(server)
+    assert other.send(other.frame()).code == pb.SUCCESS
+
+
+FORKING = """
+import sys, torch
+from rpcbackends.service import TensorClient
+
+with TensorClient(sys.argv[1]) as client:
+    module = client.module("f")
+    module(torch.ones(1))
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=2, multiprocessing_context="fork",
+        collate_fn=lambda batch: module(torch.tensor(batch)),
+    )
+    print([int(x) for x in loader], int(module(torch.ones(1))))
+"""
+
+
+def test_a_client_works_in_the_workers_of_a_data_loader(serve, monkeypatch):
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT", raising=False)
+    output = run_python("-c", FORKING, serve({"f": torch.neg}).endpoint)
+    assert "[0, -1, -2, -3] -1" in output
 
 
 def test_one_verified_identity_reaches_callbacks_handlers_and_stats(serve, connect):

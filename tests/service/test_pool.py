@@ -88,8 +88,13 @@ def test_bad_peers_spoil_no_other(on_failure, serve, rogue, make_pool):
     for index in (~results.mask).nonzero().flatten().tolist():
         zeros = torch.zeros_like(inputs[index]) if on_failure == "zeros" else None
         assert_close(results.outputs[index], zeros)
-    sum(out.sum() for out in results.outputs if out is not None).backward()
-    assert_close([inputs[0].grad, inputs[3].grad], [inputs[0] * 2, inputs[3] * 0])
+    loss = sum(out.sum() for out in results.outputs if out is not None)
+    if on_failure == "raise":
+        assert code_of(loss.backward) is ReturnCode.NON_FINITE
+        assert all(x.grad is None for x in inputs)
+    else:
+        loss.backward()
+        assert_close([inputs[0].grad, inputs[3].grad], [inputs[0] * 2, inputs[3] * 0])
     assert results[3].backward.result(0).code is ReturnCode.NON_FINITE
     assert server.stats().total.backwards == 2
     if on_failure == "zeros":
@@ -110,6 +115,23 @@ def test_a_quorum_cancels_stragglers_at_the_server_too(serve, connect, make_pool
     assert results.codes == [ReturnCode.CANCELLED, ReturnCode.SUCCESS]
     wait_until(lambda: slow.stats().total.codes[ReturnCode.CANCELLED])
     assert slow.queue_depth == 0 and held.seen == ["first"]
+
+
+@pytest.mark.parametrize(
+    "options, gradient",
+    [({}, None), ({"quorum": 1, "grace": PATIENCE}, None), ({"backward_quorum": 1}, 2)],
+)
+def test_a_lost_backward_raises_unless_a_backward_quorum_allows_it(
+    options, gradient, serve, make_pool
+):
+    servers = [
+        serve({"f": Handler(lambda x: x * 2, lambda x, dy: dy * 2)}) for _ in "ab"
+    ]
+    x = torch.ones(1, requires_grad=True)
+    results = make_pool().forward([s.endpoint for s in servers], "f", x, **options)
+    servers[1].stop()
+    code = code_of(sum(results.outputs).backward)
+    assert x.grad == gradient and (code is ReturnCode.SUCCESS) == bool(gradient)
 
 
 def test_grace_and_the_backward_quorum(serve, make_pool, held):

@@ -104,7 +104,8 @@ def test_only_like_requests_are_joined_up_to_the_limit(together):
     shapes = [(1, 3), (2, 3), (1, 5), (), (1, 3), (2, 3), (9, 3)]
     inputs = [torch.randn(shape) for shape in shapes]
     assert_close(
-        together(Handler(double, max_batch_size=4), inputs), [x * 2 for x in inputs]
+        together(Handler(double, max_batch_size=4, check_batches=False), inputs),
+        [x * 2 for x in inputs],
     )
     assert batches == [((4, 3), 3), ((1, 5), 1), ((), 1), ((2, 3), 1), ((9, 3), 1)]
 
@@ -142,7 +143,9 @@ def test_batched_backward(last, steps, together):
 
 
 def test_a_lone_request_waits_for_company(serve, connect):
-    handler = Handler(lambda x: x * len(x), max_batch_size=2, batch_wait=PATIENCE)
+    handler = Handler(
+        lambda x: x * len(x), max_batch_size=2, batch_wait=PATIENCE, check_batches=False
+    )
     module = connect(serve({"f": handler})).module("f")
     first = in_thread(module, torch.ones(1))
     assert module(torch.ones(1)) == first.result(PATIENCE) == 2

@@ -3,6 +3,7 @@
 import errno
 import http.client
 import json
+import logging
 import os
 import re
 import signal
@@ -16,13 +17,16 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from rpcbackends.cli import main
 from rpcbackends.service import (
     AllowList,
+    Handler,
     Identity,
     Limits,
     ModuleHandler,
     ReturnCode,
     StateFile,
+    TensorServer,
 )
 from rpcbackends.service.serving.loading import TargetError, load_handlers
 from tests.service.support import (
@@ -184,14 +188,16 @@ def test_serve_keeps_its_training_through_a_stop_and_a_kill(start, connect, tmp_
         return before, after
 
     def saved_output():
-        state = torch.load(tmp_path / "s.pt")["handlers"]["build"]["module"]
+        state = torch.load(tmp_path / "models.build.state.pt")["handlers"]["build"][
+            "module"
+        ]
         return nn.functional.linear(X, **state)
 
-    server = start("--state=s.pt")
+    server = start()
     _, stopped = train(server)
     server.send_signal(signal.SIGTERM)
     assert server.wait(PATIENCE) == 0
-    server = start("--state=s.pt", "--save-every=0.05")
+    server = start("--state=models.build.state.pt", "--save-every=0.05")
     resumed, latest = train(server)
     assert torch.equal(resumed, stopped)
     wait_until(lambda: torch.equal(saved_output(), latest))
@@ -205,7 +211,7 @@ def test_serve_offers_statistics_a_priority_and_an_allow_list(start, connect, tm
     module = connect(server, identity=me).module("build")
     assert module.call(X).ok and code_of(module, X[:1]) is ReturnCode.HANDLER_ERROR
     assert code_of(connect(server).module("build"), X) is ReturnCode.SENDER_UNKNOWN
-    assert "--state" in server.stderr.readline()
+    assert "models.build.state.pt" in server.stderr.readline()
     port = re.search(r"port (\d+)", server.stderr.readline())[1]
     connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=PATIENCE)
     connection.request("GET", "/metrics")
@@ -247,14 +253,101 @@ def test_an_allow_list_follows_its_file(tmp_path, serve, connect, caplog):
     server = serve({"f": echo}, allow=allowed, priority=rank)
     module = connect(server, identity=me).module("f")
     assert module.call(X).ok and seen == [2]
-    path.write_text("# a slip\nbob\n")
+    path.write_text(f"{me.public_key}\nbob\n")
     assert module.call(X).ok and "line 2: the public key 'bob'" in caplog.text
     path.write_text("")
     assert code_of(module, X) is ReturnCode.SENDER_UNKNOWN
-    for text, reason in (f"{me.public_key} bob", "line 1: only"), ("é", "not UTF-8"):
+    for text, reason in (f"{me.public_key} bob", "line 1: only"), (
+        "é",
+        "line 1: the public key",
+    ):
         path.write_text(text, encoding="latin-1")
         with pytest.raises(ValueError, match=reason):
             AllowList(path)
+
+
+EDITS = {
+    "a slip on another line": lambda path, key: path.write_text(f"{key}\nbob\n"),
+    "UTF-16": lambda path, key: path.write_text(f"{key}\n", "utf-16"),
+    "Latin-1": lambda path, key: path.write_text(f"{key} # René\n", "latin-1"),
+    "deleted": lambda path, key: path.unlink(),
+    "a folder": lambda path, key: path.unlink() or path.mkdir(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_removed_key_is_refused_whatever_else_is_wrong(edit, tmp_path):
+    stays, leaves, given = (Identity.generate().public_key for _ in range(3))
+    path = tmp_path / "allowed"
+    path.write_text(f"{stays}\n{leaves}\n")
+    allowed = AllowList(path, also=[given])
+    EDITS[edit](path, stays)
+    assert set(allowed) == ({given, stays} if path.is_file() else {given})
+
+
+def test_an_edit_in_the_same_tick_of_the_clock_is_seen(tmp_path, monkeypatch):
+    before, after = (Identity.generate().public_key for _ in range(2))
+    path = tmp_path / "allowed"
+    path.write_text(before)
+    status = path.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(path), "stat", lambda _, **__: status)
+        allowed = AllowList(path)
+        path.write_text(after)
+        assert list(allowed) == [after]
+
+
+def test_a_broken_deny_list_lets_nobody_in(tmp_path, serve, connect):
+    me, path = Identity.generate(), tmp_path / "denied"
+    path.write_text(me.public_key)
+    module = connect(serve({"f": echo}, deny=AllowList(path)), identity=me).module("f")
+    path.write_text(f"{me.public_key} for spam")
+    assert code_of(module, X) is ReturnCode.DENIED
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_strangers_train_nothing_beyond_loopback_unless_that_is_meant(host):
+    # No server here is started, so none listens.
+    for handler in trained(), Handler(echo, echo), nn.BatchNorm1d(3):
+        with pytest.raises(ValueError, match="could change 'f'.*--allow"):
+            TensorServer({}, host=host).add("f", handler)
+        for choice in {"allow": []}, {"authorize": bool}, {"allow_anyone": True}:
+            TensorServer({"f": handler}, host=host, **choice)
+    TensorServer({"f": nn.BatchNorm1d(3).eval(), "g": echo}, host=host)
+    for near in "localhost", "127.0.0.2", "::1":
+        TensorServer({"f": trained()}, host=near)
+
+
+@pytest.mark.parametrize(
+    "options, variable, reason",
+    [
+        (
+            ["--tls-certificate=", "--tls-key="],
+            None,
+            "TLS setting certificate is empty",
+        ),
+        (["--tls-trusted="], None, "TLS setting trusted is empty"),
+        ([], "RPCBACKENDS_TLS_CERTIFICATE", "would not encrypt"),
+        (["--key="], None, "is empty"),
+        ([], None, "damaged.*--state, or pass --no-state"),
+        (["--no-state", "--save-every=1"], None, "nothing is saved"),
+    ],
+)
+def test_serve_refuses_to_start_without_what_was_asked_for(
+    options, variable, reason, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "refused_models.py").write_text(MODELS)
+    (tmp_path / "refused_models.build.state.pt").write_text("something else")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    if variable:
+        monkeypatch.setenv(variable, "worker.pem")
+    try:
+        assert main(["serve", "refused_models:build", *options]) == 1
+    finally:
+        logging.getLogger("rpcbackends.service").setLevel(logging.NOTSET)
+    assert re.search(reason, capsys.readouterr().err)
 
 
 def test_a_priority_sees_the_inputs(serve, connect, held):

@@ -47,7 +47,12 @@ def test_arrays_fit_schemas_batches_and_graphs(serve, connect, together):
     schema = Schema(
         [TensorSpec(("n", 2), torch.float64)], TensorSpec(("n",), torch.int64)
     )
-    handler = Handler(lambda a: a.argmax(1) + len(a), schema=schema, max_batch_size=4)
+    handler = Handler(
+        lambda a: a.argmax(1) + len(a),
+        schema=schema,
+        max_batch_size=4,
+        check_batches=False,
+    )
     assert_close(together(handler, [numpy.eye(2)] * 2), [numpy.array([4, 5])] * 2)
     scaled = Apply(lambda x, a: (x * torch.from_numpy(a), a))
     x, array = leaf(2), numpy.array([2, 3], "f4")

@@ -126,7 +126,7 @@ class Frame(_message.Message):
     def __init__(self, header: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RequestHeader(_message.Message):
-    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest", "sequel", "finished_forwards", "receipt", "accepts_non_finite")
+    __slots__ = ("version", "sender", "recipient", "method", "handler", "session", "deadline_ms", "nonce", "payload_size", "payload_sha256", "forward_nonce", "reply_compression", "max_reply_bytes", "single_frame_reply", "segmented_digest", "accepts_segmented_digest", "sequel", "finished_forwards", "receipt", "accepts_non_finite", "evaluation")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECIPIENT_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +147,7 @@ class RequestHeader(_message.Message):
     FINISHED_FORWARDS_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
     version: int
     sender: bytes
     recipient: bytes
@@ -167,7 +168,8 @@ class RequestHeader(_message.Message):
     finished_forwards: _containers.RepeatedScalarFieldContainer[bytes]
     receipt: bytes
     accepts_non_finite: bool
-    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., sequel: _Optional[_Union[Sequel, str]] = ..., finished_forwards: _Optional[_Iterable[bytes]] = ..., receipt: _Optional[bytes] = ..., accepts_non_finite: bool = ...) -> None: ...
+    evaluation: bool
+    def __init__(self, version: _Optional[int] = ..., sender: _Optional[bytes] = ..., recipient: _Optional[bytes] = ..., method: _Optional[_Union[Method, str]] = ..., handler: _Optional[str] = ..., session: _Optional[bytes] = ..., deadline_ms: _Optional[int] = ..., nonce: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., payload_sha256: _Optional[bytes] = ..., forward_nonce: _Optional[bytes] = ..., reply_compression: _Optional[_Union[Compression, str]] = ..., max_reply_bytes: _Optional[int] = ..., single_frame_reply: bool = ..., segmented_digest: bool = ..., accepts_segmented_digest: bool = ..., sequel: _Optional[_Union[Sequel, str]] = ..., finished_forwards: _Optional[_Iterable[bytes]] = ..., receipt: _Optional[bytes] = ..., accepts_non_finite: bool = ..., evaluation: bool = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
     __slots__ = ("version", "sender", "request_sha256", "code", "message", "payload_size", "payload_sha256", "session", "time_ms", "max_timeout_ms", "revision", "segmented_digest", "accepts_segmented_digest", "receipt")

@@ -37,7 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("RPCBACKENDS_KEY"),
         help="a file from keygen (default: $RPCBACKENDS_KEY, or a key for this run)",
     )
-    add("--state", metavar="FILE", help="save what is trained here, and resume from it")
+    state = parser.add_mutually_exclusive_group().add_argument
+    state(
+        "--state",
+        metavar="FILE",
+        help="save what is trained here, and resume from it "
+        "(default: MODULE.NAME.state.pt)",
+    )
+    state("--no-state", action="store_true", help="lose what is trained on stopping")
     add(
         "--save-every",
         type=float,
@@ -53,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="serve only the callers in it: on each line a key, and optionally its "
         "priority; changes apply at once",
     )
+    add("--allow-anyone", action="store_true", help="let any caller train the model")
     add("--deny", action="append", metavar="KEY", default=[], help="refuse these")
     add(
         "--priority",
@@ -148,21 +156,27 @@ def _saved(
 ) -> Iterator[None]:
     from rpcbackends.service import ModuleHandler, StateFile
 
-    if arguments.state is None:
-        if arguments.save_every is not None:
-            raise ValueError("--save-every needs --state")
-        if any(
-            isinstance(h, ModuleHandler) and h.is_trained for h in handlers.values()
+    path, advice = arguments.state, ""
+    if path is None and not arguments.no_state:
+        module, _, attribute = arguments.target.partition(":")
+        default = f"{module}.{arguments.name or attribute}.state.pt".replace("/", ".")
+        modules = [h for h in handlers.values() if isinstance(h, ModuleHandler)]
+        if modules and (
+            os.path.exists(default) or any(h._may_learn() for h in modules)
         ):
-            message = "What is trained will be lost on stopping: --state FILE keeps it."
-            print(message, file=sys.stderr)
+            path, advice = default, "; choose a file with --state, or pass --no-state"
+    if path is None:
+        if arguments.save_every is not None:
+            raise ValueError("--save-every does not apply, as nothing is saved")
         yield
         return
     every = {} if arguments.save_every is None else {"every": arguments.save_every}
-    with (
-        contextlib.ExitStack() as signals,
-        StateFile(arguments.state, handlers, **every),
-    ):
+    with contextlib.ExitStack() as signals, contextlib.ExitStack() as saving:
+        try:
+            state = saving.enter_context(StateFile(path, handlers, **every))
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{error}{advice}") from error
+        print(f"What is trained is kept in {state.path}.", file=sys.stderr)
         try:
             yield
         finally:  # An impatient signal must not cost what was trained.
@@ -225,17 +239,26 @@ def _make_server(
         "private_key": arguments.tls_key,
         "trusted": arguments.tls_trusted,
     }
+    has_tls = any(value is not None for value in tls.values())
+    if not has_tls and any(name.startswith("RPCBACKENDS_TLS_") for name in os.environ):
+        raise ValueError(
+            "the RPCBACKENDS_TLS_ variables are for groups, and would not encrypt this "
+            "server: pass --tls-certificate and --tls-key, or unset them"
+        )
+    if arguments.key == "":
+        raise ValueError("--key or RPCBACKENDS_KEY is empty")
     return TensorServer(
         handlers,
         identity=Identity.load(arguments.key) if arguments.key else None,
         host=arguments.host,
         port=arguments.port,
-        tls=Tls(**tls) if any(tls.values()) else None,
+        tls=Tls(**tls) if has_tls else None,
         limits=Limits(**limits),
         workers=arguments.workers,
         priority=priority,
         input_priority=_callback(arguments.input_priority),
         priority_ageing=arguments.priority_ageing,
         allow=allow,
+        allow_anyone=arguments.allow_anyone,
         deny=arguments.deny,
     )

@@ -94,6 +94,7 @@ class TensorClient(Caller):
 class RemoteHandler(nn.Module):
     """A server's handler in the caller's autograd graph. See `TensorClient.module`.
 
+    After `eval()`, its calls run in evaluation mode, whatever mode others ask for.
     `last_forward` and `last_backward` are the outcomes of its latest calls.
     """
 
@@ -121,7 +122,7 @@ class RemoteHandler(nn.Module):
 
     def call(self, /, *args: Any, **kwargs: Any) -> Result:
         """Call the handler, and return its output with the code, message and time."""
-        call = PeerCall(self.client.endpoint, self.name, self.schema, self.policy)
+        call = self._new_call()
         group = CallGroup(
             self.client, [call], self.policy, on_backward=self._note_backward
         )
@@ -142,7 +143,7 @@ class RemoteHandler(nn.Module):
         for each output tensor. The result's `output` lists a gradient or None for each
         input tensor.
         """
-        call = PeerCall(self.client.endpoint, self.name, self.schema, self.policy)
+        call = self._new_call()
         given = Arguments.of(inputs, kwargs, self.schema, self.policy)
         try:
             group = CallGroup(self.client, [call], self.policy)
@@ -150,6 +151,12 @@ class RemoteHandler(nn.Module):
         finally:
             self._note_backward(call.outcome)
         return Result._of(call, found)
+
+    def _new_call(self) -> PeerCall:
+        policy = self.policy
+        if not self.training:
+            policy = dataclasses.replace(policy, evaluation=True)
+        return PeerCall(self.client.endpoint, self.name, self.schema, policy)
 
     def _note_backward(self, outcome: Outcome) -> None:
         self._latest["backward"] = outcome
@@ -159,4 +166,5 @@ class RemoteHandler(nn.Module):
 
     def __deepcopy__(self, memo: dict) -> "RemoteHandler":
         """Share the client, so that a model that holds this module can be copied."""
-        return RemoteHandler(self.client, self.name, self.schema, self.policy)
+        copied = RemoteHandler(self.client, self.name, self.schema, self.policy)
+        return copied.train(self.training)

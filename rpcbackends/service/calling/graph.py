@@ -234,7 +234,9 @@ def _run_backward(
             received[call] = gradients
             _report(group, call, outcome)
         outcomes = [outcome for _, outcome in answers]
-        raise_or_report(group, group.backward_quorum, [*requests], outcomes, "Backward")
+        # A missing gradient is not seen as a missing output is, so all are needed.
+        needed = group.backward_quorum or len(requests)
+        raise_or_report(group, needed, [*requests], outcomes, "Backward")
     return [
         gradient
         for call, given, sent in zip(group.calls, inputs, output_gradients, strict=True)

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import functools
 import hashlib
-import itertools
 import math
 import secrets
 import threading
@@ -120,7 +119,6 @@ class Peer:
         self._own_key = bytes.fromhex(dialer.identity.public_key)
         self._channels = Channels(functools.partial(dialer.open, endpoint))
         self._finished: dict[str, collections.deque[bytes]] = {}
-        self._nonces = itertools.count(secrets.randbits(8 * frames.NONCE_BYTES - 1))
         now = time.monotonic()
         self._session = _Session(b"", 0, math.inf, False, time.time() - now, now)
         self._described: tuple[bytes, int] | None = None
@@ -258,7 +256,8 @@ class Peer:
         header.recipient = self._key
         header.session = session.id
         header.deadline_ms = math.ceil((deadline + session.clock_offset) * 1000)
-        header.nonce = next(self._nonces).to_bytes(frames.NONCE_BYTES)
+        # Not from a counter, which a forked child would repeat.
+        header.nonce = secrets.token_bytes(frames.NONCE_BYTES)
         header.payload_size = payload.size
         header.max_reply_bytes = self._dialer.max_reply_bytes
 

@@ -196,6 +196,7 @@ class PeerCall:
             method=method,
             handler=self.handler,
             sequel=pb.SEQUEL_BACKWARD if expects_backward else pb.SEQUEL_NONE,
+            evaluation=self.policy.evaluation,
             accepts_non_finite=self.policy.non_finite != "raise",
             reply_compression=COMPRESSIONS[self.policy.compression],
         )

@@ -26,6 +26,8 @@ class Policy:
     # For NaN and infinity, in outputs and in gradients.
     non_finite: Literal["raise", "zero", "allow"] = "raise"
     compression: Compression = None
+    # Ask for evaluation mode, as `eval()` on a `RemoteHandler` does.
+    evaluation: bool = False
 
     def __post_init__(self) -> None:
         if self.timeout is None:

@@ -76,8 +76,9 @@ class ClientPool(Caller):
         Calls still running `grace` seconds after `quorum` have succeeded are
         cancelled, and likewise for `backward_quorum`. A failed call's output is
         None, and ServiceError is raised only if fewer than the quorum succeed, or
-        none. With `on_failure="zeros"` the output is zeros and nothing is raised.
-        Other keywords replace fields of the pool's policy.
+        none. The backward pass needs every output's Backward, or `backward_quorum` of
+        them. With `on_failure="zeros"`, zeros stand in and nothing is raised. Other
+        keywords replace fields of the pool's policy.
         """
         group = self._group(
             endpoints, handler, schema, quorum, backward_quorum, grace, policy

@@ -1,7 +1,8 @@
 """Decides from a request's header whether it may come in, and signs replies.
 
 A signed request must run at most once. So it names this process's session and a
-deadline, and its nonce is remembered until that deadline has passed.
+deadline, and its nonce is remembered until that deadline has passed. Only a request
+that gets into the queue takes such room, so refused callers cannot crowd others out.
 """
 
 import heapq
@@ -63,6 +64,7 @@ class Limits:
             raise ValueError(f"max_reply_bytes must be at most {MAX_PAYLOAD_BYTES}")
 
 
+_MAX_UNSPENT_NONCES = 1 << 16
 _METHODS: dict[int, Any] = {n: name.lower() for n, name in frames.METHOD_NAMES.items()}
 
 
@@ -95,6 +97,8 @@ class Admission:
         # A clock that stepped back would revive requests whose nonces had expired.
         self._epoch = time.time() - time.monotonic()
         self._nonces = _NonceSet(limits.max_nonces)
+        # Refused requests and Describes have no effect, so these may be forgotten.
+        self._unspent: OrderedDict[bytes, None] = OrderedDict()
         self._rates = _RateLimiter(limits)
 
     def now_ms(self) -> int:
@@ -139,7 +143,8 @@ class Admission:
 
     def identify(self, header: pb.RequestHeader) -> Request:
         """Return a verified request for the first and only time."""
-        if header.sender + header.nonce in self._nonces:
+        nonce = header.sender + header.nonce
+        if nonce in self._nonces or nonce in self._unspent:
             raise ServiceError(ReturnCode.REPLAYED, "this nonce has been used")
         is_backward = header.method == pb.METHOD_BACKWARD
         return Request(
@@ -149,23 +154,33 @@ class Admission:
             size=header.payload_size,
             deadline=header.deadline_ms / 1000 - self._epoch,
             call_id=header.forward_nonce if is_backward else header.nonce,
+            evaluation=header.evaluation,
         )
 
     def admit(self, request: Request, header: pb.RequestHeader) -> None:
-        """Apply the lists and the rate limit, and use up the nonce."""
-        if request.caller in self._deny:
+        """Apply the lists and the rate limit."""
+        # A deny list that cannot be read whole may have named this caller.
+        if request.caller in self._deny or getattr(self._deny, "problems", None):
             raise ServiceError(ReturnCode.DENIED, "the caller is on the deny list")
         if self._allow is not None and request.caller not in self._allow:
             raise ServiceError(
                 ReturnCode.SENDER_UNKNOWN, "the caller is not on the allow list"
             )
         # The refusals below may not last, so a copy must not get a second chance.
-        self._nonces.add(header.sender + header.nonce, request.deadline)
+        self._unspent[header.sender + header.nonce] = None
+        if len(self._unspent) > _MAX_UNSPENT_NONCES:
+            self._unspent.popitem(last=False)
         if self._authorize is not None and not run_callback(
             self._authorize, request, bool
         ):
             raise ServiceError(ReturnCode.DENIED, "the caller may not make this call")
         self._rates.charge(request)
+
+    def spend_nonce(self, request: Request, header: pb.RequestHeader) -> None:
+        """Remember a request that may run until its deadline, or else refuse it."""
+        nonce = header.sender + header.nonce
+        self._nonces.add(nonce, request.deadline)
+        del self._unspent[nonce]
 
     def sign_reply(
         self, header: pb.ReplyHeader, payload: Payload, request: pb.RequestHeader

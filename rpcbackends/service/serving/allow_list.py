@@ -1,8 +1,10 @@
 """A file of callers' keys, which its owner may edit while the server runs."""
 
+import codecs
 import logging
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,20 +13,28 @@ from rpcbackends.service.serving.request import Request
 
 logger = logging.getLogger(__name__)
 
+# A second edit this soon after the first may leave the file's times as they were.
+_CLOCK_TICK_NS = 2_000_000_000
+
 
 class AllowList:
     """The keys in a file, and those in `also`. Give it to a server as `allow`.
 
     Each line is a public key, then optionally a priority; `#` starts a comment. The
-    file is read again whenever it changes. If it then cannot be read, an error is
-    logged and the last good list stays.
+    file is read again whenever it changes. A line, or a file, that then cannot be read
+    allows nobody, and is logged and listed in `problems`. At first it raises.
     """
 
     def __init__(self, path: str | os.PathLike[str], also: Iterable[str] = ()) -> None:
         self._path = Path(path).expanduser()
         self._also = dict.fromkeys(map(checked_public_key, also), 0.0)
-        self._stamp = self._read_stamp()
-        self._priorities = self._read()
+        self._stamp: tuple[int, ...] | None = None
+        self._content: bytes | None = None
+        self._priorities = self._also
+        self.problems: list[str] = []
+        self._refresh()
+        if self.problems:
+            raise ValueError(self.problems[0])
 
     def __contains__(self, key: object) -> bool:
         return key in self._current()
@@ -37,36 +47,40 @@ class AllowList:
         return self._priorities.get(request.caller, 0.0)
 
     def _current(self) -> dict[str, float]:
-        if (stamp := self._read_stamp()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._priorities = self._read()
-            except (OSError, ValueError) as error:
-                logger.error("The allow list stays as it was: %s", error)
+        before = self.problems
+        try:
+            self._refresh()
+        except OSError as error:
+            self._stamp, self._content, self._priorities = None, None, self._also
+            self.problems = [str(error)]
+        if self.problems and self.problems != before:
+            logger.error("Until this is mended it allows nobody: %s", self.problems[0])
         return self._priorities
 
-    def _read_stamp(self) -> tuple[int, ...] | None:
-        try:
-            status = self._path.stat()
-        except OSError:  # Reading the file says why.
-            return None
-        return status.st_ino, status.st_size, status.st_ctime_ns
+    def _refresh(self) -> None:
+        status = self._path.stat()
+        stamp = status.st_ino, status.st_size, status.st_ctime_ns
+        if stamp == self._stamp:
+            return
+        is_settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS
+        if (content := self._path.read_bytes()) != self._content:
+            self._take(content)
+        self._stamp, self._content = stamp if is_settled else None, content
 
-    def _read(self) -> dict[str, float]:
-        try:
-            lines = self._path.read_text(encoding="utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise ValueError(f"{self._path} is not UTF-8 text") from None
+    def _take(self, content: bytes) -> None:
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
         listed: dict[str, float] = {}
-        for number, line in enumerate(lines, 1):
+        problems = []
+        for number, line in enumerate(text.splitlines(), 1):
             if words := line.partition("#")[0].split():
                 try:
                     key, priority = _parse(words)
                     if listed.setdefault(key, priority) != priority:
                         raise ValueError("the key has another priority above")
                 except ValueError as error:
-                    raise ValueError(f"{self._path}, line {number}: {error}") from None
-        return self._also | listed
+                    problems.append(f"{self._path}, line {number}: {error}")
+        self._priorities, self.problems = self._also | listed, problems
 
 
 def _parse(words: list[str]) -> tuple[str, float]:

@@ -61,6 +61,7 @@ class Batcher:
                 shapes = [(t.ndim, t.shape[1:dim], t.shape[dim + 1 :]) for t in tensors]
         form = (
             work.request.method,
+            work.request.evaluation,
             work.inputs.structure,
             work.inputs.hints,
             work.wanted,
@@ -73,22 +74,22 @@ class Batcher:
         """Say whether work of one `batch_key` can run together yet."""
         if first.length == other.length:
             return True
-        return self._outputs.patterns(_form(first)) is not None
+        return self._outputs.patterns(form_of(first)) is not None
 
     def join(self, works: Sequence[Work]) -> Packed:
         inputs = works[0].inputs
         if len(works) == 1:
             return inputs
         columns = zip(*(work.inputs.tensors for work in works), strict=True)
-        if self._padding is None or not _differ_in_length(works):
+        if self._padding is None or not differ_in_length(works):
             return inputs.holding(list(map(_concatenate, columns)))
         return inputs.holding(list(map(_pad, columns, self._padding._fills(inputs))))
 
     def slices(self, works: Sequence[Work], output: Packed) -> list[BatchSlice]:
         """Say which part of `output` is whose, or raise Unbatchable."""
         first, shapes = works[0], _shapes(output)
-        if first.length is not None and not _differ_in_length(works):
-            self._outputs.learn(_form(first), first.length, output)
+        if first.length is not None and not differ_in_length(works):
+            self._outputs.learn(form_of(first), first.length, output)
         if len(works) == 1:
             return [BatchSlice(None, _shapes(first.inputs), shapes)]
         # Plain data was computed from every caller's rows, so it is nobody's to keep.
@@ -96,8 +97,8 @@ class Batcher:
             raise Unbatchable("plain data in the output cannot be split by row")
         *starts, rows = itertools.accumulate((work.rows for work in works), initial=0)
         patterns: Any = [shape[1:] for shape in shapes]
-        if _differ_in_length(works):
-            patterns = self._outputs.patterns(_form(first)) or []
+        if differ_in_length(works):
+            patterns = self._outputs.patterns(form_of(first)) or []
         lengths = [work.length or 0 for work in works]
         if shapes != shapes_at(patterns, rows, max(lengths)):
             raise Unbatchable("the output's shapes do not follow those of the batch")
@@ -116,7 +117,7 @@ def join_gradients(works: Sequence[Work]) -> Gradients:
     return [None if column[0] is None else torch.cat(column) for column in columns]
 
 
-def _form(work: Work) -> Any:
+def form_of(work: Work) -> Any:
     assert isinstance(work.batch_key, tuple)
     return work.batch_key[0]
 
@@ -125,7 +126,7 @@ def _shapes(packed: Packed) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in packed.tensors]
 
 
-def _differ_in_length(works: Sequence[Work]) -> bool:
+def differ_in_length(works: Sequence[Work]) -> bool:
     return any(work.length != works[0].length for work in works)
 
 

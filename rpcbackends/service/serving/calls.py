@@ -313,6 +313,7 @@ class _ServedCall:
             early = read()
             job.priority += early[1]
         scheduler.reserve(job, request.size)
+        self._servicer.admission.spend_nonce(request, self._header)
         while incoming.missing:
             stalled = time.monotonic() + self._limits.stall_timeout
             self._expire_at(

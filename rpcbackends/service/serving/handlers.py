@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.schema import Mismatch, Schema, check_gradients
-from rpcbackends.service.serializer import Packed, pack
+from rpcbackends.service.serializer import Packed, cloned, pack
 from rpcbackends.service.serving.batching import Batcher, join_gradients
+from rpcbackends.service.serving.independence import IndependenceCheck
+from rpcbackends.service.serving.modes import RefusingTraining
 from rpcbackends.service.serving.padding import Padding
 from rpcbackends.service.serving.receipts import Receipt, Sketch, unrepeatable
 from rpcbackends.service.serving.request import Work, running_requests
@@ -38,8 +40,9 @@ class Handler:
 
     With `max_batch_size`, waiting requests are joined along dimension 0, up to that
     many rows, and each waits at most `batch_wait` seconds for company. `padding` joins
-    those of different lengths. At most `concurrency` calls of the callbacks run at
-    once.
+    those of different lengths. Unless `check_batches` is off, `forward` is run a few
+    more times to check that it keeps requests' rows apart, or else they run one by one.
+    At most `concurrency` calls of the callbacks run at once.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Handler:
         max_batch_size: int | None = None,
         batch_wait: float = 0.0,
         padding: Padding | None = None,
+        check_batches: bool = True,
         concurrency: int = 1,
     ) -> None:
         if not callable(forward) or not (backward is None or callable(backward)):
@@ -74,11 +78,16 @@ class Handler:
         self._forward = forward
         self._backward = backward
         self._batcher = Batcher(padding)
+        self._independence = IndependenceCheck(self._batcher) if check_batches else None
         self._id = secrets.token_bytes(8)
 
     @property
     def has_backward(self) -> bool:
         return self._backward is not None
+
+    def _may_learn(self) -> bool:
+        """Say whether one caller's request may change what later ones get."""
+        return self.has_backward
 
     def _mark_for_batching(self, work: Work) -> None:
         if not work.is_backward:
@@ -89,10 +98,11 @@ class Handler:
     @contextlib.contextmanager
     def _serve(self, works: Sequence[Work]) -> Iterator[BatchResult]:
         """Run a batch. An exception in the block undoes what can be undone."""
+        self._check_batch(works)
         inputs = self._batcher.join(works)
-        args, kwargs = inputs.value()
         if works[0].is_backward:
             assert self._backward is not None
+            args, kwargs = inputs.value()
             for work in works:
                 self._require_same_forward(work)
             # A device has one autograd thread, and a client in this process may be
@@ -101,13 +111,38 @@ class Handler:
                 returned = self._backward(*args, *join_gradients(works), **kwargs)
             output = pack_gradients(_as_gradients(returned, inputs), inputs)
         else:
-            with torch.no_grad():
-                output = pack_output(self._forward(*args, **kwargs))
+            output = self._call_forward(inputs, works[0].request.evaluation)
         results = [part.of(output) for part in self._batcher.slices(works, output)]
         for work, result in zip(works, results, strict=True):
             if work.expects_backward and self.has_backward:
                 work.receipt = Receipt(self._id, Sketch.of(result.tensors)).encode()
         yield BatchResult(results)
+
+    def _call_forward(self, inputs: Packed, is_evaluation: bool) -> Packed:
+        args, kwargs = inputs.value()
+        mode = RefusingTraining() if is_evaluation else contextlib.nullcontext()
+        with torch.no_grad(), mode:
+            output = self._forward(*args, **kwargs)
+        return pack_output(output)
+
+    def _check_batch(self, works: Sequence[Work], modes: Iterable[bool] = ()) -> None:
+        """Raise Unbatchable if these requests would affect each other."""
+        if len(works) > 1 and self._independence is not None:
+            self._independence.require(works, tuple(modes), self._rehearse)
+
+    def _rehearse(self, works: Sequence[Work], inputs: Packed) -> Packed:
+        """Run a Forward whose output goes to nobody, and leave `inputs` as they are."""
+        requests = tuple(replace(work.request, method="forward") for work in works)
+        token = running_requests.set(requests)
+        try:
+            with torch.no_grad():
+                return self._run_aside(cloned(inputs), requests[0].evaluation)
+        finally:
+            running_requests.reset(token)
+
+    def _run_aside(self, inputs: Packed, is_evaluation: bool) -> Packed:
+        """Return an output of its own, and undo what can be undone."""
+        return cloned(self._call_forward(inputs, is_evaluation))
 
     def _require_same_forward(self, work: Work) -> None:
         """Refuse the Backward of another handler's Forward, if the outputs differ."""
@@ -115,15 +150,7 @@ class Handler:
             return
         if (receipt := Receipt.decode(work.header.receipt)).origin == self._id:
             return
-        copies = [tensor.detach().clone() for tensor in work.inputs.tensors]
-        args, kwargs = work.inputs.holding(copies).value()
-        token = running_requests.set((replace(work.request, method="forward"),))
-        try:
-            with torch.no_grad():
-                output = pack_output(self._forward(*args, **kwargs))
-        finally:
-            running_requests.reset(token)
-        if not receipt.output.fits(output.tensors):
+        if not receipt.output.fits(self._rehearse([work], work.inputs).tensors):
             raise unrepeatable("the handler gives another output")
 
 

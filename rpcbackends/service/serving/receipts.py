@@ -14,7 +14,7 @@ import numpy
 import torch
 
 from rpcbackends.service.codes import ReturnCode, ServiceError
-from rpcbackends.service.numerics import computable, has_arithmetic
+from rpcbackends.service.numerics import computable, has_arithmetic, rounding_of
 
 _MAX_TENSORS, _MAX_ELEMENTS = 8, 4096
 # NumPy has frozen this generator's stream, so every process gets the same.
@@ -39,7 +39,7 @@ class Sketch(msgspec.Struct, array_like=True, frozen=True):
             return False
         for before, tensor in zip(self.rows, chosen, strict=True):
             now = _row(tensor)
-            slack = now[0] * _tolerance(tensor.dtype)
+            slack = now[0] * rounding_of(tensor.dtype)
             if not all(abs(a - b) <= slack for a, b in zip(before, now, strict=True)):
                 return False
         return True
@@ -74,11 +74,6 @@ def _row(tensor: torch.Tensor) -> tuple[float, float, float, float, float]:
     # Not as a matrix product, which would wake the threads of NumPy's BLAS.
     a, b, c, d = (_DIRECTIONS[:, : len(values)] * values).sum(1).tolist()
     return math.sqrt((values * values).sum()), a, b, c, d
-
-
-def _tolerance(dtype: torch.dtype) -> float:
-    epsilon = torch.finfo(dtype).eps
-    return epsilon * (4 if epsilon > 1e-4 else 1000)
 
 
 class Receipt(msgspec.Struct, array_like=True, frozen=True):

@@ -36,7 +36,8 @@ class Request:
 
     `caller` is the signer's public key, `size` is the payload's in bytes, and
     `deadline` is on the clock of `time.monotonic`. `call_id` is chosen by the
-    caller, and is the same in a Forward and its Backward.
+    caller, and is the same in a Forward and its Backward. `evaluation` says that
+    the caller is in `eval()` mode.
     """
 
     caller: str
@@ -45,6 +46,7 @@ class Request:
     size: int
     deadline: float
     call_id: bytes
+    evaluation: bool = False
 
 
 running_requests: ContextVar[tuple[Request, ...]] = ContextVar("requests", default=())

@@ -7,6 +7,8 @@ import asyncio
 import atexit
 import contextlib
 import functools
+import ipaddress
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -48,6 +50,14 @@ def as_handler(servable: Servable) -> Handler:
     return servable if isinstance(servable, Handler) else Handler(servable)
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None)
+    except socket.gaierror:
+        return False
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
 class TensorServer:
     """Serves named handlers to callers that sign their requests.
 
@@ -55,7 +65,9 @@ class TensorServer:
     `priority` ranks verified requests, highest first; those that wait gain
     `priority_ageing` a second, and `input_priority(request, args, kwargs)` is added
     once their inputs have come. A caller must be in `allow`, if that is given, not
-    in `deny`, and accepted by `authorize`. These callbacks must be quick.
+    in `deny`, and accepted by `authorize`. These callbacks must be quick. Beyond
+    loopback, a handler that callers can change needs `allow`, `authorize`, client
+    certificates or `allow_anyone`.
 
     As a context manager it starts, and on leaving drains for up to `drain_timeout`
     seconds and stops. After an exception it stops at once, logs it, passes it to
@@ -76,6 +88,7 @@ class TensorServer:
         input_priority: InputPriority | None = None,
         priority_ageing: float = 0.0,
         allow: Iterable[str] | None = None,
+        allow_anyone: bool = False,
         deny: Iterable[str] = (),
         authorize: Callable[[Request], bool] | None = None,
         drain_timeout: float = 30.0,
@@ -90,6 +103,12 @@ class TensorServer:
             raise ValueError(f"port must be from 0 to 65535, not {port}")
         if not isinstance(handlers, Mapping | None):
             raise TypeError('handlers must be a dict, as in {"name": module}')
+        if allow_anyone and allow is not None:
+            raise ValueError("give an allow list or allow anyone, not both")
+        self._knows_callers = any(
+            rule is not None for rule in (allow, authorize, tls and tls.trusted)
+        )
+        self._allow_anyone = allow_anyone
         self.identity = identity or Identity.generate()
         self._host = f"[{host}]" if ":" in host and "[" not in host else host
         self._port = port
@@ -140,6 +159,14 @@ class TensorServer:
                 f"unlike {name!r}"
             )
         handler = as_handler(handler)
+        is_open = not (self._knows_callers or self._allow_anyone)
+        if is_open and handler._may_learn() and not _is_loopback(self._host):
+            raise ValueError(
+                f"anyone who reaches {self._host} could change {name!r}, through its "
+                "Backward or its running statistics. List the callers (`allow`; for "
+                "serve, --allow or --allow-file), or say that this is meant "
+                "(`allow_anyone=True`; --allow-anyone)"
+            )
         with self._handlers_lock:
             self._publish({**self._servicer.handlers, name: handler})
 

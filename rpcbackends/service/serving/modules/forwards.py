@@ -19,11 +19,8 @@ from rpcbackends.service.numerics import Gradients
 from rpcbackends.service.serializer import Packed
 from rpcbackends.service.serving.batching import BatchSlice
 from rpcbackends.service.serving.handlers import pack_output
-from rpcbackends.service.serving.modules.state import (
-    ModuleState,
-    drawing_from,
-    generator_of,
-)
+from rpcbackends.service.serving.modes import drawing_from, generator_of
+from rpcbackends.service.serving.modules.state import ModuleState
 from rpcbackends.service.serving.modules.weights import (
     WeightHistory,
     rewound,

@@ -14,9 +14,15 @@ from rpcbackends._arguments import check_positive
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.numerics import Gradients, all_finite
 from rpcbackends.service.schema import Schema
-from rpcbackends.service.serializer import Packed
+from rpcbackends.service.serializer import Packed, cloned
 from rpcbackends.service.serving.batching import BatchSlice, Unbatchable
 from rpcbackends.service.serving.handlers import BatchResult, Handler, pack_gradients
+from rpcbackends.service.serving.modes import (
+    drawing_from,
+    evaluating,
+    generator_of,
+    seeded_state,
+)
 from rpcbackends.service.serving.modules.forwards import (
     RecordedForward,
     call,
@@ -27,13 +33,7 @@ from rpcbackends.service.serving.modules.kept_forwards import (
     KeptForwards,
 )
 from rpcbackends.service.serving.modules.learning import WeightUpdater, added
-from rpcbackends.service.serving.modules.state import (
-    ModuleState,
-    drawing_from,
-    draws_numbers,
-    generator_of,
-    seeded_state,
-)
+from rpcbackends.service.serving.modules.state import ModuleState, draws_numbers
 from rpcbackends.service.serving.modules.weights import (
     OwnerLock,
     checksum,
@@ -71,6 +71,7 @@ class ModuleHandler(Handler):
         max_batch_size: int | None = None,
         batch_wait: float = 0.0,
         padding: Padding | None = None,
+        check_batches: bool = True,
         max_kept_bytes: int = DEFAULT_MAX_KEPT_BYTES,
     ) -> None:
         if not isinstance(module, nn.Module):
@@ -88,6 +89,7 @@ class ModuleHandler(Handler):
             max_batch_size=max_batch_size,
             batch_wait=batch_wait,
             padding=padding,
+            check_batches=check_batches,
         )
         self.module = module
         self._updater = WeightUpdater(
@@ -107,6 +109,12 @@ class ModuleHandler(Handler):
     def is_trained(self) -> bool:
         """Whether a Backward changes the weights, or their `.grad`."""
         return self._updater.optimizer is not None or self._updater.accumulates
+
+    def _may_learn(self) -> bool:
+        return self.is_trained or any(
+            layer.training and getattr(layer, "track_running_stats", False)
+            for layer in self.module.modules()
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the module's, optimizer's and scheduler's states."""
@@ -157,11 +165,20 @@ class ModuleHandler(Handler):
     @contextlib.contextmanager
     def _serve(self, works: Sequence[Work]) -> Iterator[BatchResult]:
         serve = self._serve_backward if works[0].is_backward else self._serve_forward
-        with self._history.lock:
+        # A Backward runs in the mode of its own Forward, which `_forward_of` finds.
+        is_evaluation = works[0].request.evaluation and not works[0].is_backward
+        with self._history.lock, evaluating(self.module, is_evaluation):
             for work in works:
                 self._kept.forget_finished(work)
             with serve(works) as run:
                 yield run
+
+    def _run_aside(self, inputs: Packed, is_evaluation: bool) -> Packed:
+        state = ModuleState(self.module)
+        try:
+            return cloned(call(self.module, inputs))
+        finally:
+            state.restore()
 
     def _has_gradients(self, work: Work) -> bool:
         return any(work.wanted) or bool(self._updater.parameters())
@@ -219,7 +236,15 @@ class ModuleHandler(Handler):
 
     @contextlib.contextmanager
     def _serve_forward(self, works: Sequence[Work]) -> Iterator[BatchResult]:
-        state, seed = ModuleState(self.module), self._new_seed()
+        seed = self._new_seed()
+        if len(works) > 1:
+            # Dropout hides some differences from the check, so it also runs without.
+            for is_evaluation in {False, seed is not None}:
+                with evaluating(self.module, is_evaluation):
+                    self._check_batch(
+                        works, [m.training for m in self.module.modules()]
+                    )
+        state = ModuleState(self.module)
         awaited = [self._awaits_backward(work) for work in works]
         try:
             output, forward = self._run(works, state, seed)
@@ -287,6 +312,12 @@ class ModuleHandler(Handler):
         receipt = Receipt.decode(work.header.receipt) if work.header.receipt else None
         if receipt is None and work.request.call_id:
             raise unrepeatable("the caller did not bring its receipt")
+        with evaluating(self.module, work.request.evaluation):
+            return self._repeat_forward(work, receipt)
+
+    def _repeat_forward(
+        self, work: Work, receipt: Receipt | None
+    ) -> tuple[RecordedForward, BatchSlice]:
         state = ModuleState(self.module)
         seed = self._new_seed() if receipt is None else receipt.seed
         try:

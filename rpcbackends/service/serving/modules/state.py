@@ -1,16 +1,8 @@
-"""What a Forward changes besides its output: buffers, and random generators.
-
-Both are saved, so that a failed request can be undone and a Forward can be run again.
-"""
-
-import contextlib
-import threading
-from collections.abc import Iterator
+"""What a Forward can change in a module, saved so that it can be put back."""
 
 import torch
 from torch import nn
 
-from rpcbackends._torch import generator_state
 from rpcbackends.service.numerics import is_finite
 from rpcbackends.service.serving.modules.weights import storage_of
 
@@ -92,38 +84,6 @@ class ModuleState:
 def _buffer(layer: nn.Module, name: str) -> torch.Tensor | None:
     buffers = layer._buffers  # In a scripted module this is no dict, and has no `get`.
     return buffers[name] if name in buffers else None  # noqa: SIM401
-
-
-_lock = threading.RLock()
-
-
-def generator_of(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator
-
-
-def seeded_state(seed: int | None, generator: torch.Generator) -> torch.Tensor | None:
-    if seed is None:
-        return None
-    return torch.Generator(generator.device).manual_seed(seed).get_state()
-
-
-@contextlib.contextmanager
-def drawing_from(
-    state: torch.Tensor | None, generator: torch.Generator
-) -> Iterator[None]:
-    """Lend the generator `state`, if there is one, and leave it as it was."""
-    if state is None:
-        yield
-        return
-    with _lock:
-        before = generator_state(generator)
-        generator.set_state(state)
-        try:
-            yield
-        finally:
-            generator.set_state(before)
 
 
 def draws_numbers(layer: nn.Module) -> bool:
