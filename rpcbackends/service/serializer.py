@@ -1,12 +1,10 @@
 """The payload format: a manifest, then each tensor's raw bytes. Nothing is pickled.
 
 The manifest says what the tensors are and where their bytes lie. It may come from
-anyone, so it is checked whole before a tensor is made. A caller sends the same shapes
-again and again, so short manifests are cached in both directions.
+anyone, so it is checked whole before a tensor is made.
 """
 
 import enum
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -48,11 +46,6 @@ QUANTIZED = frozenset(
 )
 
 _LENGTH_BYTES = 4
-_REMEMBERED = 256
-_SHORT_BYTES, _FEW_TENSORS = 512, 16
-
-# A tensor's dtype, shape, `requires_grad` and compression.
-Form = tuple[torch.dtype, tuple[int, ...], bool, pb.Compression]
 
 
 class Modality(enum.IntEnum):
@@ -89,30 +82,16 @@ class Manifest(NamedTuple):
         return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in self.slots)
 
 
-def write_manifest(
-    structure: bytes, forms: tuple[Form, ...], modality: Modality, hints: Hints
-) -> bytes:
+def _write_manifest(packed: "Packed", tensors: list[pb.TensorInfo]) -> bytes:
     """Return a payload's first bytes: the manifest, behind its length."""
-    is_short = len(structure) <= _SHORT_BYTES and len(forms) <= _FEW_TENSORS
-    write = _write_remembered if is_short and not hints.records else _write
-    return write(structure, forms, modality, hints)
-
-
-def _write(
-    structure: bytes, forms: tuple[Form, ...], modality: Modality, hints: Hints
-) -> bytes:
     message = pb.Manifest(
-        version=FORMAT_VERSION, structure=structure, modality=pb.Modality.Name(modality)
+        version=FORMAT_VERSION,
+        structure=packed.structure,
+        modality=pb.Modality.Name(packed.modality),
+        tensors=tensors,
+        arrays=sorted(packed.hints.arrays),
     )
-    for dtype, shape, requires_grad, compression in forms:
-        message.tensors.add(
-            dtype=dtype_name(dtype),
-            shape=shape,
-            requires_grad=requires_grad,
-            compression=compression,
-        )
-    message.arrays.extend(sorted(hints.arrays))
-    for fields, containers in hints.records:
+    for fields, containers in packed.hints.records:
         message.records.add(fields=fields, containers=containers)
     encoded = message.SerializeToString()
     if len(encoded) > MAX_MANIFEST_BYTES:
@@ -133,8 +112,7 @@ def read_manifest(payload: memoryview) -> Manifest:
     end = _LENGTH_BYTES + length
     if length > MAX_MANIFEST_BYTES or end > len(payload):
         raise SerializationError(f"the payload cannot hold a {length}-byte manifest")
-    read = _read_remembered if length <= _SHORT_BYTES else _read
-    manifest = read(bytes(payload[_LENGTH_BYTES:end]))
+    manifest = _read(bytes(payload[_LENGTH_BYTES:end]))
     if manifest.payload_size != len(payload):
         raise SerializationError(_why_not_that_size(manifest, len(payload)))
     return manifest
@@ -199,10 +177,6 @@ def _slot(info: pb.TensorInfo, start: int) -> Slot:
         raise SerializationError(f"the shape {shape[:MAX_RANK]} is too large")
     end = start + math.prod(shape) * stored.itemsize
     return Slot(dtype, stored, shape, info.requires_grad, start, end)
-
-
-_write_remembered = functools.lru_cache(_REMEMBERED)(_write)
-_read_remembered = functools.lru_cache(_REMEMBERED)(_read)
 
 
 def known_dtype(name: str) -> torch.dtype:
@@ -283,15 +257,11 @@ def pack(
 def encode(packed: Packed, compression: pb.Compression) -> Payload:
     if len(packed.tensors) > MAX_TENSORS:
         raise SerializationError(f"cannot encode more than {MAX_TENSORS} tensors")
-    forms, bodies = [], []
-    for tensor in packed.tensors:
-        form, body = _encode_tensor(tensor, compression)
-        forms.append(form)
-        bodies.append(body)
-    head = write_manifest(packed.structure, tuple(forms), packed.modality, packed.hints)
+    encoded = [_encode_tensor(tensor, compression) for tensor in packed.tensors]
+    head = _write_manifest(packed, [info for info, _ in encoded])
     pieces: list[bytes | memoryview] = [head]
     offset = len(head)
-    for body in bodies:
+    for _, body in encoded:
         padding = -offset % ALIGNMENT
         pieces += [bytes(padding), body]
         offset += padding + len(body)
@@ -300,17 +270,20 @@ def encode(packed: Packed, compression: pb.Compression) -> Payload:
 
 def _encode_tensor(
     tensor: torch.Tensor, compression: pb.Compression
-) -> tuple[Form, memoryview]:
+) -> tuple[pb.TensorInfo, memoryview]:
     if problem := _why_not_encodable(tensor):
         raise SerializationError(f"cannot encode {problem}")
-    dtype, requires_grad, used = tensor.dtype, tensor.requires_grad, pb.COMPRESSION_NONE
-    if compression and dtype in COMPRESSIBLE:
+    info = pb.TensorInfo(
+        dtype=dtype_name(tensor.dtype),
+        shape=tensor.shape,
+        requires_grad=tensor.requires_grad,
+    )
+    if compression and tensor.dtype in COMPRESSIBLE:
         narrow = tensor.detach().to(NARROW_DTYPES[compression])
         # Values beyond the narrow range travel whole, not as infinities.
         if is_finite(narrow) or torch.equal(narrow.isinf(), tensor.isinf()):
-            tensor, used = narrow, compression
-    body = dense_bytes(tensor if tensor.is_cpu else tensor.detach().cpu())
-    return (dtype, tensor.shape, requires_grad, used), body
+            tensor, info.compression = narrow, compression
+    return info, dense_bytes(tensor if tensor.is_cpu else tensor.detach().cpu())
 
 
 def _why_not_encodable(tensor: torch.Tensor) -> str | None:

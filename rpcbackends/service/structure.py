@@ -104,10 +104,6 @@ _SCALARS = (str, int, float, bytes, type(None))
 _NUMPY_SCALARS = (numpy.bool_, numpy.integer, numpy.float32, numpy.float16)
 _SEQUENCES = (list, tuple)
 
-# The usual output and the usual arguments need no walk.
-_ONE_LEAF = msgpack.packb(LEAF)
-_POSITIONAL = [msgpack.packb([[LEAF] * count, {}]) for count in range(9)]
-
 _NUMPY_DTYPES = {
     "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
@@ -134,29 +130,12 @@ def flatten(
     value: Any, leaf_type: type, name: str = "value"
 ) -> tuple[bytes, list, Hints]:
     """Return the value's structure, its `leaf_type` objects in order, and hints."""
-    if isinstance(value, leaf_type):
-        return _ONE_LEAF, [value], NO_HINTS
-    if _is_positional(value, leaf_type):
-        return _POSITIONAL[len(value[0])], list(value[0]), NO_HINTS
-    marker = _Flattener(leaf_type)
-    marked = marker.mark(value, (name,))
+    flattener = _Flattener(leaf_type)
+    marked = flattener.mark(value, (name,))
     try:
-        return msgpack.packb(marked), marker.leaves, marker.hints()
+        return msgpack.packb(marked), flattener.leaves, flattener.hints()
     except (OverflowError, ValueError) as error:
         raise SerializationError(f"cannot encode {name}: {error}") from error
-
-
-def _is_positional(value: Any, leaf_type: type) -> bool:
-    if type(value) is not list or len(value) != 2:
-        return False
-    args, kwargs = value
-    return (
-        type(args) is list
-        and type(kwargs) is dict
-        and not kwargs
-        and len(args) < len(_POSITIONAL)
-        and set(map(type, args)) == {leaf_type}
-    )
 
 
 class _Flattener:
@@ -234,10 +213,6 @@ def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) 
             leaf.numpy(force=True) if index in hints.arrays else leaf
             for index, leaf in enumerate(leaves)
         ]
-    if len(leaves) == 1 and structure == _ONE_LEAF:
-        return leaves[0]
-    if len(leaves) < len(_POSITIONAL) and structure == _POSITIONAL[len(leaves)]:
-        return [list(leaves), {}]
     try:
         if len(structure) > _SHORT_BYTES:
             # `unpackb` makes room for all that nested lists claim to hold: gigabytes.
@@ -247,9 +222,9 @@ def unflatten(structure: bytes, leaves: Sequence[Any], hints: Hints = NO_HINTS) 
         marked = msgpack.unpackb(structure, strict_map_key=False)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise SerializationError(f"the structure is not msgpack: {error!r}") from error
-    filler = _Unflattener(leaves, hints)
-    value = filler.fill(marked, 1)
-    if next(filler.leaves, LEAF) is not LEAF:
+    unflattener = _Unflattener(leaves, hints)
+    value = unflattener.fill(marked, 1)
+    if next(unflattener.leaves, LEAF) is not LEAF:
         raise SerializationError("the structure has no place for some tensors")
     return value
 
@@ -294,6 +269,4 @@ def has_plain_data(structure: bytes) -> bool:
             return any(map(visit, items))
         return marked not in (None, LEAF, TUPLE)
 
-    return structure != _ONE_LEAF and visit(
-        msgpack.unpackb(structure, strict_map_key=False)
-    )
+    return visit(msgpack.unpackb(structure, strict_map_key=False))

@@ -65,7 +65,7 @@ class Dialer:
 
 # How long calls may go unanswered. A connection that is being set up gets longer.
 _SILENT_SECONDS, _SILENT_SECONDS_AT_FIRST = 1.0, 10.0
-# Routers forget idle connections without a word, which would cost the next call.
+# Routers silently forget idle connections, and the next call would time out.
 _IDLE_SECONDS = 60.0
 
 

@@ -91,7 +91,7 @@ def raise_or_report(
 ) -> None:
     """Raise if the policy says so, or else report the failures that raise nothing."""
     if group.policy.on_failure == "raise":
-        _require(quorum or 1, calls, outcomes, method)
+        _require_successes(quorum or 1, calls, outcomes, method)
     for call, outcome in zip(calls, outcomes, strict=True):
         _report_failure(group, call, outcome, method)
 
@@ -103,7 +103,7 @@ def _report_failure(
         group.caller._report(call.error(outcome, method))
 
 
-def _require(
+def _require_successes(
     needed: int, calls: Sequence[PeerCall], outcomes: Sequence[Outcome], method: str
 ) -> None:
     failed = [pair for pair in zip(calls, outcomes, strict=True) if not pair[1].ok]
@@ -217,14 +217,14 @@ def _run_backward(
         if _needs_backward(call, given, gradients):
             requests[call] = _backward_request(call, given, gradients)
         else:
-            _report(group, call, None)
+            _note_outcome(group, call, None)
     received: dict[PeerCall, Gradients | None] = {}
     if requests:
         group.caller._check_open()
     if group.policy.gradients == "discard":
         for call, request in requests.items():
             request.run_in_background(group.caller).add_done_callback(
-                functools.partial(_report_later, group, call)
+                functools.partial(_note_outcome_later, group, call)
             )
     else:
         answers = fan_out(
@@ -232,7 +232,7 @@ def _run_backward(
         )
         for call, (gradients, outcome) in zip(requests, answers, strict=True):
             received[call] = gradients
-            _report(group, call, outcome)
+            _note_outcome(group, call, outcome)
         outcomes = [outcome for _, outcome in answers]
         # A missing gradient is not seen as a missing output is, so all are needed.
         needed = group.backward_quorum or len(requests)
@@ -269,20 +269,12 @@ def _backward_request(
 def _input_gradients(
     inputs: Packed, sent: Gradients, received: Gradients | None
 ) -> Gradients:
-    if received is not None:
-        return [
-            None if gradient is None else gradient.to(tensor.device)
-            for gradient, tensor in zip(received, inputs.tensors, strict=True)
-        ]
     # As in local autograd, an output that nothing used gives no gradient at all.
     was_used = any(gradient is not None for gradient in sent)
-    return [
-        torch.zeros_like(tensor) if was_used and tensor.requires_grad else None
-        for tensor in inputs.tensors
-    ]
+    return _on_input_devices(received, inputs, was_used) or [None] * len(inputs.tensors)
 
 
-def _report(group: CallGroup, call: PeerCall, outcome: Outcome | None) -> None:
+def _note_outcome(group: CallGroup, call: PeerCall, outcome: Outcome | None) -> None:
     if outcome is not None and group.on_backward is not None:
         group.on_backward(outcome)
     # A retained graph can go backward again; the future tells of the first time.
@@ -290,10 +282,12 @@ def _report(group: CallGroup, call: PeerCall, outcome: Outcome | None) -> None:
         call.backward_outcome.set_result(outcome)
 
 
-def _report_later(group: CallGroup, call: PeerCall, future: "Future[Answer]") -> None:
+def _note_outcome_later(
+    group: CallGroup, call: PeerCall, future: "Future[Answer]"
+) -> None:
     if (error := future.exception()) is None:
         _report_failure(group, call, future.result()[1], "Backward")
-        _report(group, call, future.result()[1])
+        _note_outcome(group, call, future.result()[1])
     else:
         call.backward_outcome.set_exception(error)
 
@@ -305,7 +299,7 @@ def run_backward(
     group.caller._check_open()
     inputs = [_wanting_gradients(given.packed) for given in arguments]
     requests = [
-        ReadyRequest(call, given.error or _step(call, packed, sent), True)
+        ReadyRequest(call, given.error or _lone_backward_step(call, packed, sent), True)
         for call, given, packed, sent in zip(
             group.calls, arguments, inputs, gradients, strict=True
         )
@@ -333,7 +327,7 @@ def _wanting_gradients(inputs: Packed) -> Packed:
     )
 
 
-def _step(call: PeerCall, inputs: Packed, given: Any) -> Any:
+def _lone_backward_step(call: PeerCall, inputs: Packed, given: Any) -> Any:
     try:
         gradients = _listed(given)
         payload = call.encode_backward(inputs, gradients)

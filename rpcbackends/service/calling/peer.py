@@ -71,7 +71,7 @@ class Attempt:
 _GRPC_CODES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: ReturnCode.TIMEOUT,
     grpc.StatusCode.UNAVAILABLE: ReturnCode.UNAVAILABLE,
-    # Not by us, so a stopping server dropped the call.
+    # This side did not cancel, so a stopping server dropped the call.
     grpc.StatusCode.CANCELLED: ReturnCode.UNAVAILABLE,
     grpc.StatusCode.UNIMPLEMENTED: ReturnCode.NOT_IMPLEMENTED,
     grpc.StatusCode.UNAUTHENTICATED: ReturnCode.UNAUTHENTICATED,
@@ -97,9 +97,9 @@ class _Session(NamedTuple):
     revision: int
     max_timeout: float
     accepts_segmented_digest: bool
-    # The server's clock minus time.monotonic(), and when that was learnt.
+    # The server's clock minus time.monotonic(), and when that was noted.
     clock_offset: float
-    learnt: float
+    noted_at: float
 
 
 class Peer:
@@ -213,7 +213,7 @@ class Peer:
         header.single_frame_reply = (
             is_small and route in self._small_replies and not attempt.is_cancellable
         )
-        self._address(header, payload, attempt)
+        self._fill_header(header, payload, attempt)
         encoded = header.SerializeToString()
         signature = self._dialer.identity.sign(frames.REQUEST_CONTEXT + encoded)
         outgoing = _counted(frames.write_frames(encoded, signature, payload), usage)
@@ -243,7 +243,7 @@ class Peer:
             self._small_replies.discard(route)
         return reply, data
 
-    def _address(
+    def _fill_header(
         self, header: pb.RequestHeader, payload: Payload, attempt: Attempt
     ) -> None:
         session = self._session
@@ -309,7 +309,7 @@ class Peer:
         limit = MAX_MANIFEST_BYTES if is_describe else self._dialer.max_reply_bytes
         with IncomingPayload(header, frame.data, self._dialer.hasher) as assembly:
             self._verify(header, frame, request)
-            self._learn(header)
+            self._note_session(header)
             if (size := header.payload_size) > limit:
                 raise FrameError(f"the reply has {size} bytes, over {limit}")
             assembly.accept()
@@ -345,12 +345,12 @@ class Peer:
         if is_long or not 0 <= header.time_ms < 2**62:
             raise FrameError("the reply's session, receipt or time is out of range")
 
-    def _learn(self, header: pb.ReplyHeader) -> None:
+    def _note_session(self, header: pb.ReplyHeader) -> None:
         old, now = self._session, time.monotonic()
         offset = header.time_ms / 1000 - now
         if header.session == old.id and header.code != pb.STALE:
             # A slow reply understates the clock, which would cut later calls short.
-            offset = max(offset, old.clock_offset - _MAX_DRIFT * (now - old.learnt))
+            offset = max(offset, old.clock_offset - _MAX_DRIFT * (now - old.noted_at))
         self._session = _Session(
             header.session,
             header.revision,

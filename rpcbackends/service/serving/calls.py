@@ -204,7 +204,7 @@ class _ServedCall:
 
     async def _write(self, frames: list[bytes]) -> None:
         try:
-            # On its own, or grpcio would send it again after a first frame that stalls.
+            # Sent apart, or grpcio would resend the metadata after a stalled frame.
             async with asyncio.timeout(self._limits.stall_timeout):
                 await self._context.send_initial_metadata(())
             for frame in frames:
@@ -309,7 +309,7 @@ class _ServedCall:
         early = None
         ranks_inputs = self._servicer.input_priority is not None
         if ranks_inputs and not incoming.missing and is_quick_to_read(incoming.buffer):
-            # What its inputs earn it counts towards a place in a full queue.
+            # The inputs' priority then counts towards a place in a full queue.
             early = read()
             job.priority += early[1]
         scheduler.reserve(job, request.size)

@@ -91,7 +91,7 @@ class Handler:
 
     def _mark_for_batching(self, work: Work) -> None:
         if not work.is_backward:
-            work.wanted = ()  # No graph is kept, so it need not keep requests apart.
+            work.wanted = ()  # No graph is kept, so this must not split batches.
         if self.max_batch_size is not None:
             self._batcher.mark(work)
 

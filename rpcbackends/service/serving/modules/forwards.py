@@ -137,7 +137,7 @@ class RecordedForward:
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):
                 raise
-            # torch.func refuses them. Autograd's own check then fails a stale graph.
+            # torch.func refuses hooks. Autograd's own check then fails a stale graph.
             self._state.restore()
             output = self._call(inputs.holding(leaves))
             saved.nbytes = _UNMEASURED_BYTES

@@ -156,7 +156,7 @@ class ModuleHandler(Handler):
         if self.max_batch_size is None or self._stochastic:
             return
         if work.is_backward:
-            # Each has a graph already, so their shapes need not agree.
+            # Each Backward has its own graph, so their shapes need not agree.
             rows = (len(tensor) for tensor in work.inputs.tensors if tensor.ndim)
             work.batch_key, work.rows = "backward", max(next(rows, 1), 1)
         else:
@@ -204,7 +204,7 @@ class ModuleHandler(Handler):
             except RuntimeError as error:
                 if "grad" not in str(error):
                     raise
-                # It runs only under no_grad, as with `x.numpy()`. A Backward says so.
+                # The module needs no_grad, as for `x.numpy()`. A Backward will fail.
                 state.restore()
         generator = self._generator()
         random_state = seeded_state(seed, generator)
