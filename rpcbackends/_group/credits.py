@@ -32,10 +32,6 @@ class Credits:
             self._spent += size + _CALL_OVERHEAD
             self.is_left = self._spent < self._window
 
-    def refund(self, size: int) -> None:
-        """Undo `spend`, for a request that could not be sent."""
-        self.on_repaid(size + _CALL_OVERHEAD)
-
     def on_repaid(self, amount: int) -> None:
         with self._lock:
             self._spent -= amount

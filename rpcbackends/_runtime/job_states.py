@@ -39,16 +39,17 @@ QUEUED, LOADING, STARTED, PAUSED, ANSWERED = State
 LOAD, START, REQUEUE, PAUSE, RESUME, ANSWER, DROP = Event
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
+    # These three lead towards running, and only a call that is wanted takes them.
     LOAD: {QUEUED: LOADING},
     START: {QUEUED: STARTED, LOADING: STARTED},
     REQUEUE: {STARTED: QUEUED},
+    # Any call takes these.
     PAUSE: {STARTED: PAUSED},
     RESUME: {PAUSED: STARTED},
     ANSWER: dict.fromkeys([QUEUED, LOADING, STARTED, PAUSED], ANSWERED),
+    # Only a call that is not wanted takes this.
     DROP: {QUEUED: ANSWERED},
 }
-# A call moves towards running only if it is wanted, and is dropped only if not.
-_NEEDS_WANTED = {LOAD: True, START: True, REQUEUE: True, DROP: False}
 
 
 class JobState:
@@ -59,6 +60,7 @@ class JobState:
     """
 
     state = QUEUED
+    holds_credits = True
     has_started = False  # stays as it was once the call is answered
     is_cancelled = False
     is_timed_out = False  # by its caller's clock, which started before ours
@@ -75,32 +77,29 @@ class JobState:
 
     def advance(self, event: Event, now: float) -> bool:
         """Make a transition. Return False, and change nothing, if it is not allowed."""
+        if self.is_cancelled or (self.expires and self.has_timed_out(now)):
+            if event <= REQUEUE:
+                return False
+        elif event is DROP:
+            return False
         if (state := TRANSITIONS[event].get(self.state)) is None:
             return False
-        if event in _NEEDS_WANTED and _NEEDS_WANTED[event] != self.is_wanted(now):
-            return False
-        self.state = state
+        self.state, self.holds_credits = state, state < STARTED
         if state is not ANSWERED:
             self.has_started = state >= STARTED
         return True
 
-    def is_wanted(self, now: float) -> bool:
-        has_expired = self.expires and (self.is_timed_out or now >= self.deadline)
-        return not (self.is_cancelled or has_expired)
+    def has_timed_out(self, now: float) -> bool:
+        return self.is_timed_out or now >= self.deadline
 
-    @property
-    def holds_credits(self) -> bool:
-        return self.state <= LOADING
-
-    @property
     def open_until(self) -> float:
-        """Until when a graceful shutdown waits for the call, if it stays as it is."""
+        """Return until when a graceful shutdown waits, if the call stays as it is."""
         state = self.state
-        if state is ANSWERED:  # until the answer has been sent
-            return math.inf
-        if self.is_stream:  # a cancelled one has its generator's cleaning up to do
-            return math.inf if self.is_cancelled else self.deadline
+        if self.is_stream:
+            # One that is ending has its generator to clean up, and its answer to send.
+            return math.inf if self.is_cancelled or state is ANSWERED else self.deadline
         if state is PAUSED or (state is QUEUED and not self.must_run):
-            is_awaited = not (self.is_abandoned or self.is_timed_out)
-            return self.deadline if is_awaited else -math.inf
+            return (
+                -math.inf if self.is_abandoned or self.is_timed_out else self.deadline
+            )
         return math.inf

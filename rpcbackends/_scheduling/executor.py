@@ -88,16 +88,16 @@ class Executor:
         with self._lock:
             self._queue[object() if key is None else key] = function, args
             if not self._unfinished and self._work is not None:
-                self._work.add(self)
+                self._work.hold_until(self)
             self._unfinished += 1
             if not self._waking:
                 self._wake_one()
 
     def withdraw(self, key: object) -> None:
-        """Remove a task from the queue, unless a thread has taken it."""
+        """Remove a task that no thread has taken, from a pool that is not open work."""
         with self._lock:
             if (task := self._queue.pop(key, None)) is not None:
-                self._count_finished()
+                self._unfinished -= 1
         del task  # outside the lock: finalizers may submit
 
     def discard_queued(self) -> None:
@@ -133,11 +133,6 @@ class Executor:
         with self._lock:
             self._running += 1
 
-    def _count_finished(self) -> None:
-        self._unfinished -= 1
-        if not self._unfinished and self._work is not None:
-            self._work.end(self)
-
     def _wake_one(self) -> None:
         if self._running >= self._limit:
             self._watch()
@@ -172,7 +167,9 @@ class Executor:
                 if just_woken:
                     self._waking = just_woken = False
                 else:
-                    self._count_finished()
+                    self._unfinished -= 1
+                    if not self._unfinished and self._work is not None:
+                        self._work.end(self)
                 if tasks and self._running <= self._limit and is_fit:
                     function, args = tasks.popitem(last=False)[1]
                     self._taken += 1

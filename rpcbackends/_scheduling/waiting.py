@@ -106,39 +106,29 @@ class OpenWork:
     falsely empty. Work that might never end is held only until a deadline.
     """
 
-    __slots__ = ("_deadlines", "add", "changed", "watchers")
+    __slots__ = ("changed", "deadlines", "watchers")
 
     def __init__(self, changed: Notifier) -> None:
         self.changed = changed
         # Whoever needs `changed` to be notified. Each joins before it looks.
         self.watchers: set[object] = set()
-        # None stands for no deadline. One dict, so that one look sees all the work.
-        self._deadlines: dict[object, float | None] = {}
-        self.add: Callable[[object], object] = self._deadlines.setdefault
+        self.deadlines: dict[object, float] = {}  # one dict, so one look sees all
 
     def __bool__(self) -> bool:
-        now, deadlines = time.monotonic(), list(self._deadlines.values())
-        return any(deadline is None or deadline > now for deadline in deadlines)
+        return max(self.deadlines.values(), default=-math.inf) > time.monotonic()
 
-    def hold_until(self, work: object, deadline: float) -> None:
-        """Add work, or change its deadline, which may be infinite."""
-        if deadline == math.inf:
-            self._deadlines[work] = None
-        else:
-            self._deadlines[work] = deadline
-            self._tell_watchers()
+    def hold_until(self, work: object, deadline: float = math.inf) -> None:
+        """Add work, or change its deadline."""
+        self.deadlines[work] = deadline
+        if self.watchers and math.inf not in self.deadlines.values():
+            self.changed.notify()
 
     def end(self, work: object) -> None:
-        self._deadlines.pop(work, None)
-        if self.watchers:
-            self._tell_watchers()
+        self.deadlines.pop(work, None)
+        if self.watchers and math.inf not in self.deadlines.values():
+            self.changed.notify()
 
     def lapses_at(self) -> float:
         """Return the future time at which deadlines alone empty this, or infinity."""
-        deadlines = list(self._deadlines.values())
-        last = max((math.inf if d is None else d for d in deadlines), default=0.0)
+        last = max(self.deadlines.values(), default=-math.inf)
         return last if last > time.monotonic() else math.inf
-
-    def _tell_watchers(self) -> None:
-        if self.watchers and None not in self._deadlines.values():
-            self.changed.notify()

@@ -103,8 +103,8 @@ RACES = [
         "work_ends_after_it_says_so",
         "lifecycle",
         "_scheduling/waiting.py:OpenWork.end",
-        old="self._deadlines.pop(work, None)",
-        new="self.changed.notify()\n    self._deadlines.pop(work, None)\n    return",
+        old="self.deadlines.pop(work, None)",
+        new="self.changed.notify()\n    self.deadlines.pop(work, None)\n    return",
     ),
     # A value freed early, or never
     Variant(

@@ -49,8 +49,9 @@ def lives(kind):
 
 
 def snapshot(job):
-    names = "state", "has_started", "holds_credits", "open_until", *FLAGS
-    return types.SimpleNamespace(**{name: getattr(job, name) for name in names})
+    names = "state", "has_started", "holds_credits", *FLAGS
+    fields = {name: getattr(job, name) for name in names}
+    return types.SimpleNamespace(**fields, open_until=job.open_until())
 
 
 def has_expired(kind, job, now):

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rpcbackends._group.peer import Peer
@@ -47,7 +47,6 @@ from rpcbackends._wire.failures import unpack_error
 from rpcbackends._wire.values import Payload
 from rpcbackends.errors import RpcCancelledError, RpcTimeoutError, WorkerLostError
 
-_NO_HOOKS: dict[str, CallHook] = {}
 _REPORT_SECONDS = 0.25  # the longest wait for a `TimeoutReport`
 
 # How the error of a timeout ends.
@@ -64,35 +63,19 @@ _BY_PROGRESS = {
 class Call:
     """A call as its caller sees it. `on_end` is called once, on any thread."""
 
-    __slots__ = (
-        "bytes_received",
-        "bytes_sent",
-        "deadline",
-        "failure",
-        "function",
-        "headers",
-        "hooks",
-        "id",
-        "is_cancelled",
-        "is_small",
-        "items",
-        "kind",
-        "on_end",
-        "options",
-        "parent",
-        "payload",
-        "peer",
-        "seconds_allowed",
-        "started",
-        "timeout",
-        "waiter",
-    )
-
     on_end: Callable[["Call"], object]
     waiter: Any  # what `on_end` tells: a wakeup lock, a future or an `Outcome`
-    # Of its answer.
+    hooks: Mapping[str, CallHook] = {}
+    parent: Job | None = None  # whose cancelling cancels this
+    is_small = True  # its request went in the lane of small messages
+    bytes_sent = bytes_received = 0
+
+    # How it ended.
+    failure: MakeError | None = None
+    is_cancelled = False
     payload: Payload
     headers: ExtensionHeaders | None
+    items = 0  # that its stream sent
 
     def __init__(
         self, id: int, peer: Peer, request: Request, timeout: float | None
@@ -108,11 +91,6 @@ class Call:
         self.seconds_allowed = timeout
         self.started = time.monotonic()
         self.deadline = math.inf if timeout is None else self.started + timeout
-        self.hooks = _NO_HOOKS
-        self.failure: MakeError | None = None
-        self.bytes_sent = self.bytes_received = self.items = 0
-        self.is_small, self.is_cancelled = True, False
-        self.parent: Job | None = None  # whose cancelling cancels this
 
     def remaining(self) -> float | None:
         return self.timeout and max(self.deadline - time.monotonic(), 0)
@@ -157,7 +135,7 @@ class PendingCalls:
 
     def add(self, call: Call) -> bool:
         """Enter a call that is about to be sent. Return False if it ended at once."""
-        self._work.add(call)
+        self._work.hold_until(call)
         self.table[call.id] = call
         # Checked only now: a shutdown that comes later finds the call in the table.
         if (failure := self._why_closed or call.failure) is not None:

@@ -163,28 +163,14 @@ class Sender:
         self, call: Call, request: Request, captured: Captured, options: object
     ) -> None:
         peer, (encoded, headers) = call.peer, captured
-        message = new_tuple(
-            request.message,
-            (
-                call.id,
-                call.function,
-                request.layout,
-                request.value_id,
-                headers,
-                call.seconds_allowed,
-                options,
-            ),
-        )
+        fields = call.id, call.function, request.layout, request.value_id, headers
+        message = new_tuple(request.message, (*fields, call.seconds_allowed, options))
         body, small = self._router.pack(peer, message, encoded, request.actor_ref)
         buffers, call.is_small = encoded.buffers, small
         size = len(body) + sum(map(len, buffers)) if buffers else len(body)
         call.bytes_sent = size
+        peer.send(call.kind, body, buffers, small)
         peer.credits.spend(size)
-        try:
-            peer.send(call.kind, body, buffers, small)
-        except BaseException:
-            peer.credits.refund(size)
-            raise
 
     def _follow_parent(self, call: Call, parent: Job) -> None:
         """Cancel the call if the job that made it is cancelled."""

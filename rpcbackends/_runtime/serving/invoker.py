@@ -71,7 +71,8 @@ class Invoker:
     def run(self, job: Job) -> None:
         jobs = self._jobs
         try:
-            jobs.require(job, LOAD)
+            if not jobs.advance(job, LOAD):
+                raise job.unwanted_error()
             current_job.set(job)
             result = self._intercepted_load_and_call(job)
             if type(result) is Deferred:
@@ -115,7 +116,7 @@ class Invoker:
             function, args, kwargs = self._call_method_of_rref, value, {}
         if (spans := self._observers.operator_spans) is not None:
             function = recording(spans, function)
-        self._jobs.require(job, START)
+        self._jobs.start(job)
         result = function(*args, **kwargs)
         if job.is_stream or type(result) is types.CoroutineType:
             return Suspended(result, contextvars.copy_context(), TaskModes())

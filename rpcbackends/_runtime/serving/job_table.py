@@ -54,7 +54,7 @@ class JobTable:
         self._lock = threading.Lock()
 
     def add(self, job: Job) -> None:
-        self._work.hold_until(job, job.open_until)
+        self._work.hold_until(job, job.open_until())
         self.unanswered[job.peer, job.request.call_id] = job
 
     def advance(self, job: Job, event: Event) -> bool:
@@ -65,8 +65,9 @@ class JobTable:
             held_credits = job.holds_credits
             has_moved = job.advance(event, time.monotonic())
             # Even if it has not moved: its flags or its deadline may have changed.
-            self._work.hold_until(job, job.open_until)
-            if job.holds_credits == held_credits:
+            if (deadline := job.open_until()) != self._work.deadlines[job]:
+                self._work.hold_until(job, deadline)
+            if job.holds_credits is held_credits:
                 return has_moved
         if not held_credits:
             job.peer.credits.reclaim(job.size)
@@ -74,12 +75,11 @@ class JobTable:
             self._router.tell(job.peer.member.incarnation, Credit(amount))
         return True
 
-    def require(self, job: Job, event: Event) -> None:
-        """Move a job towards running, or raise the error to `fail` it with."""
-        if not self.advance(job, event):
+    def start(self, job: Job) -> None:
+        """Let a job's code run on this thread, or raise the error to fail it with."""
+        if not self.advance(job, START):
             raise job.unwanted_error()
-        if event is START:
-            job.runner.on_started(job)
+        job.runner.on_started(job)
 
     # News of the caller
 
@@ -98,7 +98,7 @@ class JobTable:
             self._drop_if_unwanted(job)
         if job.has_started:
             return Progress.STARTED
-        return Progress.QUEUED if job.is_wanted(time.monotonic()) else Progress.DROPPED
+        return Progress.DROPPED if job.expires or job.is_cancelled else Progress.QUEUED
 
     def abandon(self, job: Job) -> None:
         """Let a shutdown go ahead without a job that waits, as nobody waits for it."""
@@ -159,14 +159,9 @@ class JobTable:
         self.unanswered.pop((job.peer, job.request.call_id), None)
         sent = 0
         try:
-            try:
-                sent = send(job, answer)
-            finally:
-                self._finish(job, sent)
+            sent = send(job, answer)
         except Exception as error:
-            logger.failure(f"answering {job.function} failed", error)
-
-    def _finish(self, job: Job, sent: int) -> None:
+            logger.failure(f"{job.function} could not be answered", error)
         try:
             self._observers.call_ended(
                 "incoming",
@@ -182,6 +177,8 @@ class JobTable:
                 hook.finish()
             if job.suspended is not None:  # a coroutine that never ran
                 getattr(job.suspended.body, "close", tuple)()
+        except Exception as error:
+            logger.failure(f"cleaning up after {job.function} failed", error)
         finally:
             # A task that the job began may outlive it, and must not keep these.
             job.payload = job.value = job.suspended = None

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rpcbackends._runtime.job_states import PAUSE, REQUEUE, START
+from rpcbackends._runtime.job_states import PAUSE, REQUEUE
 from rpcbackends._runtime.jobs import Job, Suspended
 from rpcbackends._runtime.loops import on_this_loop, start_task
 from rpcbackends._runtime.serving.job_table import JobTable
@@ -31,13 +31,14 @@ def run_as_task(jobs: JobTable, job: Job, suspended: Suspended, drive: Drive) ->
     def start(job: Job) -> None:
         job.task = start_task(_main(jobs, job, drive), context, modes)
 
-    jobs.require(job, REQUEUE)
+    if not jobs.advance(job, REQUEUE):
+        raise job.unwanted_error()
     job.runner.enqueue_on_loop(job, start)
 
 
 async def _main(jobs: JobTable, job: Job, drive: Drive) -> None:
     try:
-        jobs.require(job, START)
+        jobs.start(job)
         assert job.suspended is not None
         running, job.suspended = drive(job, job.suspended.body), None
         job.when_cancelled(_main, on_this_loop(functools.partial(_cancel_task, job)))
