@@ -202,6 +202,13 @@ def wrap_collect_all(undo: ExitStack, wrapper: Wrapper) -> None:
     _wrap(undo, *_torch.COLLECT_ALL, wrapper)
 
 
+def wrap_backward(undo: ExitStack, wrapper: Wrapper) -> None:
+    """Wrap the function through which `torch.autograd.backward` reaches the engine."""
+    from rpcbackends import _torch
+
+    _wrap(undo, *_torch.ENGINE_ENTRY, wrapper)
+
+
 def wrap_ddp_forward(undo: ExitStack, wrapper: Wrapper) -> None:
     from torch.nn.parallel import DistributedDataParallel
 

@@ -320,6 +320,7 @@ def rng_state_kernels() -> Iterator[tuple[Any, Any, Callable[[Any], None]]]:
 _AUTOGRAD = "Distributed autograd"
 
 LEAF_NODE = lookup("torch:_C._functions.AccumulateGrad")
+ENGINE_ENTRY = torch.autograd, "_engine_run_backward"  # its module, and its name
 view_base = _attribute("torch:Tensor._base", _AUTOGRAD)
 tensor_hooks = _attribute("torch:Tensor._backward_hooks", _AUTOGRAD)
 post_accumulate_hooks = _attribute(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import warnings
 from pathlib import Path
 from types import FrameType
@@ -13,6 +14,16 @@ _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
 )
 _warned: set[tuple[str, str, int]] = set()
+
+# Set while compat serves: a program written for torch's RPC may do what that allows.
+as_torch = threading.Event()
+
+
+def refuse_natively(message: str) -> None:
+    """Raise for a mistake that torch's RPC lets pass. Under compat, only warn."""
+    if not as_torch.is_set():
+        raise RuntimeError(message)
+    warn_once(message)
 
 
 def warn_once(message: str) -> None:

@@ -24,8 +24,8 @@ _ALWAYS = frozenset(
         "numpy._core.multiarray": "_reconstruct scalar",
         "numpy._core.numeric": "_frombuffer",
         "torch": "Size device",
-        "rpcbackends._wire.pickling": "_parameter_at _reference_at _subclass_at "
-        "_tensor_at _update",
+        "rpcbackends._wire.pickling": "_array_at _parameter_at _reference_at "
+        "_subclass_at _tensor_at _update",
         "rpcbackends.rpc.actors": "ActorHandle",
         "rpcbackends.rpc.rref": "_backward",
         "rpcbackends.rpc.tracing": "_read_clock _start_recording _stop_recording",

@@ -3,7 +3,7 @@
 import io
 import pickle
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy
 import torch
 
 from rpcbackends import _torch
-from rpcbackends._wire import definitions, torchscript
+from rpcbackends._warnings import as_torch
+from rpcbackends._wire import arrays, definitions, torchscript
 from rpcbackends._wire.code import reduce_code
 from rpcbackends._wire.names import NAMED_TYPES, Reference, importable_name, resolve
 from rpcbackends._wire.subclasses import holds_plain_data, pickles_itself, reduce_mesh
@@ -78,6 +79,8 @@ class MessagePickler(NamingPickler):
 
     # A subclass's instance that this pickle is of, and so must not be left out.
     root_tensor: torch.Tensor | None = None
+    # The arrays that must travel as tensors, to go on sharing memory.
+    overlapping: Collection[arrays.Extent] = ()
 
     def __init__(
         self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
@@ -85,19 +88,28 @@ class MessagePickler(NamingPickler):
         super().__init__(file, PROTOCOL, buffer_callback)
         self.tensors: list[torch.Tensor] = []
         self.references: list[Reference] = []
+        self.arrays: list[numpy.ndarray] = []
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.Tensor:
             self.tensors.append(obj)
-            return _tensor_at, (len(self.tensors) - 1,)
-        if (
-            kind is numpy.ndarray
-            and 0 < obj.nbytes <= _SMALL_ARRAY_BYTES
-            and obj.dtype.kind in "biufc"
-            and obj.flags.c_contiguous
-        ):  # NumPy's own reducer runs Python code, on both sides
-            return kind, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
+            reduction = _tensor_at, (len(self.tensors) - 1,)
+            if not obj.__dict__ or as_torch.is_set():
+                return reduction
+            return *reduction, obj.__dict__, None, None, _update
+        if kind is numpy.ndarray and obj.nbytes and not obj.dtype.hasobject:
+            self.arrays.append(obj)
+            if self.overlapping and arrays.extent_of(obj) in self.overlapping:
+                self.tensors.append(arrays.as_bytes(obj))
+                index = len(self.tensors) - 1
+                return _array_at, (index, obj.dtype, arrays.directions_of(obj))
+            if (
+                obj.nbytes <= _SMALL_ARRAY_BYTES
+                and obj.dtype.kind in "biufc"
+                and obj.flags.c_contiguous
+            ):  # NumPy's own reducer runs Python code, on both sides
+                return kind, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
         if isinstance(obj, torch.Tensor):
             return self._reduce_subclass(obj)
         if isinstance(obj, Reference):
@@ -162,6 +174,10 @@ def dumps_whole(value: Any) -> bytes:
 
 def _tensor_at(index: int) -> torch.Tensor:
     return _tables.tensors[index]
+
+
+def _array_at(index: int, dtype: numpy.dtype, directions: Any) -> numpy.ndarray:
+    return _tables.tensors[index].numpy().view(dtype)[..., 0][directions]
 
 
 def _reference_at(index: int) -> Reference:

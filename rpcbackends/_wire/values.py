@@ -7,15 +7,15 @@ body holds each scalar itself, `(i,)` for tensor i and `(~i,)` for RRef i.
 import functools
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from rpcbackends import _torch
-from rpcbackends._warnings import warn_once
-from rpcbackends._wire import pickling
+from rpcbackends._warnings import refuse_natively
+from rpcbackends._wire import arrays, pickling
 from rpcbackends._wire.copying import PendingCopies
 from rpcbackends._wire.descriptions import COMPUTED, PICKLED, DeviceMap
 from rpcbackends._wire.names import Reference
@@ -79,7 +79,7 @@ class Encoded:
         body: list[Any] = []
         for item in items:
             kind = type(item)
-            if kind is _Tensor:
+            if kind is _Tensor and not item.__dict__:
                 body.append((_index_in(self.tensors, item),))
             elif (
                 item is None
@@ -102,21 +102,32 @@ class Encoded:
         return body, writer.describe_all(inner, self._pickle_tensor)
 
     def _pickle(
-        self, value: Any, writer: TensorWriter, root_tensor: torch.Tensor | None = None
+        self,
+        value: Any,
+        writer: TensorWriter,
+        root_tensor: torch.Tensor | None = None,
+        overlapping: Collection[arrays.Extent] = (),
     ) -> tuple[Any, list[torch.Tensor]]:
-        out_of_band = []
+        large: list[memoryview] = []
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-            with buffer.raw() as data:
-                if len(data) <= INLINE_BYTES:
-                    return True
-                out_of_band.append(writer.add_bytes(data))
+            if len(data := buffer.raw()) <= INLINE_BYTES:
+                return True
+            large.append(data)
             return False
 
-        file = io.BytesIO()
+        file, known = io.BytesIO(), len(self.references)
         pickler = pickling.MessagePickler(file, stays_in_band)
         pickler.references, pickler.root_tensor = self.references, root_tensor
+        pickler.overlapping = overlapping
         pickler.dump(value)
+        if pickler.arrays and not overlapping:
+            # That an array overlaps a later one is known only now, and is rare.
+            overlapping = arrays.find_overlapping(pickler.arrays, pickler.tensors)
+            if overlapping:
+                del self.references[known:]
+                return self._pickle(value, writer, root_tensor, overlapping)
+        out_of_band = list(map(writer.add_bytes, large))
         with file.getbuffer() as data:
             return (writer.add_bytes(data), out_of_band), pickler.tensors
 
@@ -181,7 +192,7 @@ class Payload:
     def load_result(
         self, function: str, worker: str, tensors: Sequence[torch.Tensor] | None = None
     ) -> Any:
-        """Like `load`, but warn if a backward pass ends at an unrecorded result."""
+        """Like `load`, but fail a backward pass that ends at an unrecorded result."""
         descriptions = self._content[2]
         if not descriptions:
             return self.load(())
@@ -190,7 +201,8 @@ class Payload:
         for tensor, description in zip(tensors, descriptions, strict=True):
             is_computed = description[2] == COMPUTED and torch.is_tensor(tensor)
             if is_computed and tensor.is_leaf and tensor.requires_grad:
-                _warn_if_backward_reaches(tensor, function, worker)
+                hook = functools.partial(_refuse_cut_graph, function, worker)
+                tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
         return self.load(tensors)
 
     def _read(
@@ -269,19 +281,14 @@ class Payload:
             ) from error
 
 
-def _warn_if_backward_reaches(result: torch.Tensor, function: str, worker: str) -> None:
-    hook = functools.partial(_warn_of_cut_graph, function, worker)
-    result.register_hook(torch.utils.hooks.unserializable_hook(hook))
-
-
-def _warn_of_cut_graph(
+def _refuse_cut_graph(
     function: str, worker: str, gradient: torch.Tensor | None
 ) -> None:
     if gradient is not None:
-        warn_once(
+        refuse_natively(
             f"This backward pass ends at a result of {function} on {worker}, and that "
             "call was not recorded, so nothing before it gets a gradient. Make it "
-            "inside autograd.context(), on the thread that root_tensor it, and use "
+            "inside autograd.context(), on the thread that opened it, and use "
             "autograd.backward. If this is meant, use the result's "
             "detach().requires_grad_()"
         )

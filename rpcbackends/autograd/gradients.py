@@ -20,6 +20,7 @@ import torch
 
 from rpcbackends import _torch
 from rpcbackends._scheduling.signals import shielded
+from rpcbackends._warnings import as_torch
 from rpcbackends.autograd.running import active_run
 
 _DIVERTED = "rpcbackends.diverted"
@@ -118,6 +119,27 @@ def divert_to_context(node: Any, leaf: torch.Tensor) -> None:
         metadata[_DIVERTED] = True
 
 
+def divert_nested_backward(
+    run_backward: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps torch's backward, by which a reentrant function reaches hidden parameters.
+
+    Other leaves keep `.grad`: there the function reads the gradients of its inputs.
+    """
+    if kwargs.get("accumulate_grad") and active_run.get() is not None:
+        waiting: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
+        seen = {None}
+        while waiting:
+            if (node := waiting.pop()) in seen:
+                continue
+            seen.add(node)
+            if type(node) is not _torch.LEAF_NODE:
+                waiting += [child for child, _ in node.next_functions]
+            elif isinstance(node.variable, torch.nn.Parameter):
+                divert_to_context(node, node.variable)
+    return run_backward(roots, *args, **kwargs)
+
+
 def exempt_from_contexts(leaves: Iterable[torch.Tensor]) -> None:
     """Let these short-lived leaves have their gradients in `.grad`, even in a pass."""
     for leaf in leaves:
@@ -129,7 +151,7 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     if run is None:
         return None
     if hooks := _torch.post_accumulate_hooks(leaf):
-        _SkippedInPasses.guard(hooks)
+        _WithContextGradient.wrap(hooks)
     if leaf in run.reduced:
         return None
     if gradients[0] is not None:
@@ -138,21 +160,27 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
     return (None,)
 
 
-class _SkippedInPasses:
-    """Wraps a post-accumulate hook, which reads `.grad`: a pass puts nothing there."""
+class _WithContextGradient:
+    """Wraps a post-accumulate hook, which looks for the gradient in `.grad`."""
+
+    _lock = threading.RLock()  # passes of other contexts would swap the same `.grad`
 
     def __init__(self, hook: Callable[[torch.Tensor], None]) -> None:
         self._hook = hook
 
     @classmethod
-    def guard(cls, hooks: dict[int, Any]) -> None:
+    def wrap(cls, hooks: dict[int, Any]) -> None:
         for key, hook in list(hooks.items()):
             if not isinstance(hook, cls):
                 hooks[key] = cls(hook)
 
     def __call__(self, leaf: torch.Tensor) -> None:
-        if active_run.get() is None:
+        run = active_run.get()
+        if run is None or leaf in run.reduced:
             self._hook(leaf)
+        elif not as_torch.is_set():
+            with self._lock, swapped_into_grad(leaf, run.gradients):
+                self._hook(leaf)
 
 
 def _copy_for(leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

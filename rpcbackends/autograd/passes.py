@@ -47,6 +47,7 @@ class EngineRun:
 
     def __init__(self, owner: Pass) -> None:
         self.context_id = owner.context.id
+        self.gradients = owner.context.gradients
         self.arrived: dict[int, torch.Tensor | None] = {}
         self.reduced: set[torch.Tensor] = set()
         self.storages: set[int] = set()
@@ -54,7 +55,7 @@ class EngineRun:
 
     def collect(self, leaf: torch.Tensor, gradient: torch.Tensor, keep: bool) -> None:
         if not self._owner.failed:
-            self._owner.context.gradients.add(leaf, gradient, keep)
+            self.gradients.add(leaf, gradient, keep)
 
     def send_back(self, origin: Origin, gradients: Gradients) -> None:
         self._owner.send_back(origin, gradients)

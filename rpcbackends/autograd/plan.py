@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from rpcbackends._torch import tensor_hooks
+from rpcbackends._torch import post_accumulate_hooks, tensor_hooks
 from rpcbackends.autograd.graph import Component, Graph, Sent
 
 ROOTS = -1  # stands for the roots, as if they were a message
@@ -59,7 +59,7 @@ def _feeders_of_hooked_leaves(
     """A leaf's hooks must run once, on the sum, so its users have to share a run."""
     groups = []
     for leaf, users in graph.leaves.items():
-        if len(users) > 1 and tensor_hooks(leaf):
+        if len(users) > 1 and (tensor_hooks(leaf) or post_accumulate_hooks(leaf)):
             components = {user.find() for user in users}
             groups.append(set().union(*(feeders.get(c, ()) for c in components)))
     return groups

@@ -22,6 +22,7 @@ class ActiveRun(Protocol):
     """What nodes and hooks need of `passes.EngineRun`, which imports them."""
 
     context_id: int
+    gradients: Any  # the context's `GradientStore`
     arrived: dict[int, torch.Tensor | None]  # by the number of the send
     reduced: set[torch.Tensor]  # leaves that DDP looks after
     storages: set[int]  # of the gradients that leaves were offered

@@ -12,6 +12,7 @@ from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.extensions import Extension
 from rpcbackends._runtime.jobs import Deferred, Job
 from rpcbackends._torch import NativeFuture
+from rpcbackends._warnings import as_torch
 from rpcbackends._wire.names import resolve
 from rpcbackends.compat import profiler, rref
 from rpcbackends.compat.agent import gil_probe
@@ -29,6 +30,10 @@ class TorchServing(Extension):
         self.around_call = self._fail_as_torch_would
         self.around_function = _profile_for_the_server
         self.make_rref = rref.wrap_handle
+        as_torch.set()
+
+    def close(self) -> None:
+        as_torch.clear()
 
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(raising_runtime_errors, callback)

@@ -16,7 +16,7 @@ import torch
 
 from rpcbackends import rpc
 from rpcbackends._cuda_sync import catch_up_streams, publish_streams
-from rpcbackends._warnings import warn_once
+from rpcbackends._warnings import refuse_natively, warn_once
 from rpcbackends.autograd.extension import current_autograd
 from rpcbackends.autograd.scope import Within
 from rpcbackends.optim.shard import Group, Shard, call_shard, make_shard
@@ -108,8 +108,16 @@ class DistributedOptimizer:
 
     def _step(self, context_id: int) -> None:
         with _within_context(context_id):
-            had_gradients = self._on_every_shard("step", context_id)
-        if not any(had_gradients):
+            found = self._on_every_shard("step", context_id)
+        if any(in_context for in_context, _ in found):
+            return
+        if any(in_grad for _, in_grad in found):
+            refuse_natively(
+                "DistributedOptimizer.step found gradients in .grad, where a plain "
+                "backward() leaves them, and none in the context. Use "
+                "autograd.backward(context_id, [loss])"
+            )
+        else:
             warn_once(
                 "DistributedOptimizer.step found no gradient for any of its parameters "
                 "in this context. Was the forward made in the context and on its "

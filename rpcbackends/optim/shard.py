@@ -33,8 +33,8 @@ class Shard:
         self._parameters = owned
         self._schedulers: list[Any] = []
 
-    def step(self, context_id: int) -> bool:
-        """Return whether any parameter had a gradient."""
+    def step(self, context_id: int) -> tuple[bool, bool]:
+        """Return whether any parameter had a gradient there, and any in `.grad`."""
         gradients = autograd.get_gradients(context_id)
         for parameter in self._parameters if replaced else ():
             if parameter in replaced and parameter not in gradients:
@@ -51,7 +51,8 @@ class Shard:
         finally:
             for parameter, gradient in zip(self._parameters, earlier, strict=True):
                 parameter.grad = gradient
-        return any(parameter in gradients for parameter in self._parameters)
+        in_context = any(parameter in gradients for parameter in self._parameters)
+        return in_context, any(gradient is not None for gradient in earlier)
 
     def measure(self, context_id: int, norm_type: float) -> list[tuple[Any, float]]:
         """Return the gradients' norms, keyed if other workers report them too."""

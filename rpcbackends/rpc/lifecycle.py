@@ -22,7 +22,7 @@ from rpcbackends._runtime.current import (
 from rpcbackends._runtime.futures import collect_all
 from rpcbackends._scheduling.executor import in_pool_thread
 from rpcbackends._scheduling.signals import call_when_safe, interruptible, shielded
-from rpcbackends.autograd import checkpoints, ddp
+from rpcbackends.autograd import checkpoints, ddp, gradients
 from rpcbackends.errors import RpcError, WorkerLostError
 from rpcbackends.observe.report import report_failure
 from rpcbackends.observe.tracebacks import attempt
@@ -113,6 +113,7 @@ def _start(
         patches.add(_process.wrap_signal_handlers, call_when_safe)
         # Before joining, since a peer may call as soon as it is connected.
         patches.add(_process.wrap_checkpoints, *checkpoints.WRAPPERS)
+        patches.add(_process.wrap_backward, gradients.divert_nested_backward)
         patches.add(_process.wrap_ddp_forward, ddp.watch_forward)
         patches.add(_process.wrap_collect_all, collect_all)
         interruptible(agent.start)

@@ -121,16 +121,39 @@ def test_a_call_works_in_a_checkpoint_unless_it_is_reentrant():
 
 
 @on_rank_zero()
-def test_post_accumulate_hooks_run_only_in_a_plain_backward():
+def test_a_post_accumulate_hook_runs_once_on_the_gradient_of_the_context():
     x, seen = leaf(1), []
-    handle = x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.item()))
+    x.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.item()))
+    (x * 5).sum().backward()
     with autograd.context() as context_id:
-        autograd.backward(context_id, [call(1, torch.mul, x, 3).sum()])
-        (x * 5).sum().backward()
-        handle.remove()
-        (x * 5).sum().backward()
-        assert gradient_of(context_id, x) == [3]
-    assert seen == [5]
+        loss = call(1, torch.mul, x, 3) + call(1, torch.mul, x, 4)
+        autograd.backward(context_id, [loss.sum()])
+        assert gradient_of(context_id, x) == [7]
+    assert seen == [5, 7] and x.grad.item() == 5
+
+
+class Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x, layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(gradient)
+        return x.grad, None
+
+
+@on_rank_zero()
+def test_a_parameter_inside_any_reentrant_function_gets_its_gradient():
+    x, weight = leaf(2), torch.nn.Parameter(leaf(5))
+    with autograd.context() as context_id:
+        y = Recompute.apply(call(1, torch.mul, x, 3), weight.mul)
+        autograd.backward(context_id, [y.sum()])
+        assert gradient_of(context_id, x) == [15]
+        assert gradient_of(context_id, weight) == [6] and weight.grad is None
 
 
 class GiveGradient(torch.autograd.Function):

@@ -216,3 +216,13 @@ def test_a_step_with_no_gradient_at_all_warns_once_for_its_line():
     assert [(w.filename, "no gradient" in str(w.message)) for w in heard] == [
         (__file__, True)
     ]
+
+
+@on_rank_zero()
+def test_a_step_after_a_plain_backward_raises():
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rpc.RRef(weight)], lr=1)
+    with autograd.context() as context_id:
+        weight.sum().backward()
+        with pytest.raises(RuntimeError, match="found gradients in .grad"):
+            optimizer.step(context_id)
