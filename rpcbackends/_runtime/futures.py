@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from rpcbackends._arguments import check_seconds
+from rpcbackends._cuda_sync import catch_up_streams
 from rpcbackends._runtime.extensions import Extension
 from rpcbackends._runtime.jobs import Job, current_job
 from rpcbackends._runtime.loops import on_this_loop, until_done
@@ -107,7 +108,7 @@ class Future(torch.futures.Future[T]):
         elif self._await_call is not None and self.outcome.forks == Forks.count:
             self._await_call(cast(int, self._call_id))
         self.outcome.wait()
-        return self.outcome.result()
+        return self.value()
 
     result = wait
 
@@ -167,7 +168,8 @@ class Future(torch.futures.Future[T]):
     def value(self) -> T:
         if not self.outcome.done:
             raise RuntimeError("the future has no value yet: use wait()")
-        return self.outcome.result()
+        catch_up_streams(value := self.outcome.result())
+        return value
 
     def set_result(self, result: T) -> None:
         self.settle(result, None)
@@ -263,7 +265,7 @@ class Future(torch.futures.Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         with self.guarding(blocks=False):
             yield from until_done(self.outcome).__await__()
-        return self.outcome.result()
+        return self.value()
 
 
 def collect_all(original: Callable[[Any], Any], futures: Sequence[Any]) -> Any:

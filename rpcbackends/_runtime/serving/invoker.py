@@ -130,12 +130,12 @@ class Invoker:
     def _call_method_of_rref(
         self, rref: Any, name: str, kwargs: dict[str, Any] | None, /, *args: Any
     ) -> Any:
-        value: Outcome = rref._handle.value
-        value.wait()
-        catch_up_streams()
+        outcome: Outcome = rref._handle.value
+        outcome.wait()
+        catch_up_streams(value := outcome.result())
         if self._allowlist is not None:
-            self._allowlist.check_method(value.result(), name)
-        method = getattr(value.result(), name)
+            self._allowlist.check_method(value, name)
+        method = getattr(value, name)
         result = method(*args, **(kwargs or {}))
         return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
 
