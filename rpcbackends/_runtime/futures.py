@@ -30,6 +30,7 @@ from rpcbackends._runtime.unread import Unread, UnreadErrors
 from rpcbackends._scheduling import signals
 from rpcbackends._scheduling.outcome import Forks, MakeError, Outcome
 from rpcbackends._scheduling.signals import interruptible, shielded
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._torch import NativeFuture, never_compiled, set_future_unwrapper
 from rpcbackends._wire.failures import copy_error
 from rpcbackends.errors import RpcTimeoutError
@@ -191,12 +192,7 @@ class Future(torch.futures.Future[T]):
             raise RuntimeError("Future can only be marked completed once")
         if _chain.depth >= _DEEPEST_CHAIN:
             with contextlib.suppress(RuntimeError):  # with no thread, go deeper
-                threading.Thread(
-                    target=self._announce,
-                    args=(value, failure),
-                    name="rpcbackends-callbacks",
-                    daemon=True,
-                ).start()
+                start_thread("callbacks", self._announce, value, failure)
                 return
         self._announce(value, failure)
 

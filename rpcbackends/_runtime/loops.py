@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
-import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from rpcbackends._runtime.modes import TaskModes
 from rpcbackends._scheduling.outcome import Outcome
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._scheduling.waiting import NoPool, this_thread
 
 _PATIENCE = 1.0  # seconds for tasks to clean up, once the loop is closed
@@ -54,11 +54,8 @@ class Loop:
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_new_task)
-        self.thread = threading.Thread(
-            target=self._run, name=f"rpcbackends-{name}", daemon=True
-        )
         try:
-            self.thread.start()
+            self.thread = start_thread(name, self._run)
         except BaseException:
             self._loop.close()
             raise

@@ -27,6 +27,7 @@ from rpcbackends._protocol.messages import Bookkeeping, Copies, Id, checked
 from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.outcome import MakeError, Outcome
 from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._wire.values import Payload
 from rpcbackends.errors import SerializationError
 from rpcbackends.observe.logs import RuntimeLogger
@@ -122,10 +123,7 @@ class References:
         self._lost: set[int] = set()
         self._closing = threading.Event()
         router.route(Bookkeeping, self._on_bookkeeping)
-        self._thread = threading.Thread(
-            target=self._release_dropped, name="rpcbackends-rrefs", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("rrefs", self._release_dropped)
 
     def counters(self) -> dict[str, int]:
         ledger = self._ledger

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends._scheduling.waiting import (
     NoPool,
@@ -59,7 +60,7 @@ class Executor:
         work: OpenWork | None,
         tidy_thread: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._name = f"rpcbackends-{name}"
+        self._name = name
         self._size = self._limit = size
         self._most = max(most, size)
         self._timers = timers
@@ -144,9 +145,8 @@ class Executor:
             self._start_thread()
 
     def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
         try:
-            thread.start()
+            thread = start_thread(self._name, self._serve)
         except (RuntimeError, MemoryError) as error:
             if not self._short_of_threads:
                 logger.warning("work must wait for a %s thread: %r", self._name, error)
@@ -189,7 +189,7 @@ class Executor:
             try:
                 contextvars.Context().run(function, *args)
             except BaseException as error:
-                logger.failure(f"a task of {self._name} failed", error)
+                logger.failure(f"a task of the {self._name} pool failed", error)
             del function, args
             is_fit = self._tidy_thread()
 
@@ -259,11 +259,7 @@ class OwnThreads:
 
     def grow_to(self, count: int) -> None:
         while len(self.started) < count:
-            thread = threading.Thread(
-                target=self._serve, name="rpcbackends-actor", daemon=True
-            )
-            thread.start()
-            self.started.append(thread)
+            self.started.append(start_thread("actor", self._serve))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         self._tasks.put((function, *args))

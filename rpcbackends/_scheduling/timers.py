@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
 
 logger = RuntimeLogger(__name__)
@@ -34,10 +35,7 @@ class Timers:
         self._order = itertools.count()
         self._sweep_at = 1024
         self._closed = False
-        self._thread = threading.Thread(
-            target=self._run, name="rpcbackends-timers", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("timers", self._run)
 
     @shielded
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
