@@ -1,4 +1,4 @@
-"""Every change that the package makes to Python and torch, each with its undo.
+"""Every change that the package makes to Python and torch, and how it is undone.
 
 Some features need a hook that Python or torch does not offer, and so must replace a
 function that the whole process shares. The program did not ask for that, so:
@@ -12,8 +12,9 @@ function that the whole process shares. The program did not ask for that, so:
   and in a name that was imported from the patched module.
 
 This module knows what to replace and how to put it back. What a replacement does is
-passed in by the feature that needs it. docs/process.md lists the effects for users.
-torch is imported only by the patches that change it.
+passed in by the feature that needs it, as `rpc/lifecycle.py` does for an agent. Only
+the fork hooks stay, since Python cannot remove them. docs/process.md lists the effects
+for users. torch is imported only by the patches that change it.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -79,9 +80,9 @@ class Patches:
             self._is_undone = True
             for key, (owners, undo) in list(_in_force.items()):
                 owners.discard(self)
-                if not owners:
+                # A signal handler that shuts down may have taken it meanwhile.
+                if not owners and _in_force.pop(key, None) is not None:
                     unneeded.push(undo)
-                    del _in_force[key]
 
 
 class _InForce(NamedTuple):
@@ -340,29 +341,26 @@ def on_fork(
         _after_fork_in_child.append(in_child)
 
 
-def _run_all(hooks: list[Hook]) -> None:
-    """Run every hook, even after one has raised."""
+def run_all(hooks: list[Hook]) -> None:
+    """Run every hook in order, even after one has raised, and then raise that."""
     with ExitStack() as stack:
         for hook in reversed(hooks):
             stack.callback(hook)
 
 
 def _undo_parents_patches() -> None:
-    global _lock
-    _lock = threading.RLock()  # another of the parent's threads may have held it
     for owner in {owner for patch in _in_force.values() for owner in patch.owners}:
         owner.undo()
 
 
 def _after_fork() -> None:
-    try:
-        _run_all(_after_fork_in_child)
-    finally:
-        _undo_parents_patches()
+    global _lock
+    _lock = threading.RLock()  # another of the parent's threads may have held it
+    run_all([*_after_fork_in_child, _undo_parents_patches])
 
 
 os.register_at_fork(
-    before=functools.partial(_run_all, _before_fork),
-    after_in_parent=functools.partial(_run_all, _after_fork_in_parent),
+    before=functools.partial(run_all, _before_fork),
+    after_in_parent=functools.partial(run_all, _after_fork_in_parent),
     after_in_child=_after_fork,
 )

@@ -17,6 +17,7 @@ from rpcbackends._group.leaving import GracefulShutdown, RingShutdown
 from rpcbackends._group.remote_peer import RemotePeer
 from rpcbackends._group.router import Router
 from rpcbackends._options import RpcBackendOptions
+from rpcbackends._process import run_all
 from rpcbackends._protocol.members import Member, new_incarnation
 from rpcbackends._protocol.messages import Copies
 from rpcbackends._protocol.ring import LARGEST_MESH
@@ -59,10 +60,10 @@ _LOOP_PATIENCE = 0.25  # seconds for the event loop to end, however hasty the st
 class Agent:
     """Everything that `init_rpc` starts and `shutdown` stops. A process has one.
 
-    It has no logic of its own beyond the order of starting and stopping. Each part is
-    given what it needs when it is made, and uses only parts that were made before it.
-    The router and the group come first, so what they report to later parts goes through
-    the methods at the end of this class.
+    Each part is given what it needs when it is made, and uses only parts that were made
+    before it. The router and the group come first, so what they report to later parts,
+    such as the loss of a worker, is passed on by the methods at the end of this class.
+    Any thread may use it.
     """
 
     def __init__(
@@ -107,8 +108,10 @@ class Agent:
         self._make_rref = make_rref
 
     def _make_group(self, transport: Transport) -> None:
-        size, can_dial = self._store.world_size, Feature.DYNAMIC_MEMBERSHIP
-        is_ring = (size or 0) > LARGEST_MESH and can_dial in transport.features
+        # A large group links neighbours only, and makes other links when it needs them.
+        size = self._store.world_size
+        can_link_later = Feature.DYNAMIC_MEMBERSHIP in transport.features
+        is_ring = (size or 0) > LARGEST_MESH and can_link_later
         self.watchers = MembershipWatchers(self.callbacks)
         self.directory = directory = Directory(self.me)
         self.router = router = Router(directory, self)
@@ -189,31 +192,30 @@ class Agent:
                 return
             self.stopped = True
         self.references.why_closed = self.shutdown_error
-        try:
-            self.pending.close(self.shutdown_error)
-            self.streams.fail_all(self.shutdown_error)
-            self.leaving.say_goodbye(why)
-        finally:
-            self.connector.abandon_handshakes()
-            self.group.close()
-            self.connector.close()
-            if self._startup is not None:
-                self._startup.close()
-            self._workers.discard_queued()
-            self._server.close()
-            for extension in self.extensions.values():
-                extension.close()
-            self.references.close(self.shutdown_error)
-            _join_all(self.actors.close(self.shutdown_error), patience)
-            _join_all(self._loop.close(), max(patience, _LOOP_PATIENCE))
-            self._workers.close(patience)
-            for executor in self._executors:
-                executor.close(1.0)
-            self.timers.close()
-            self.unread.close()
-            for callback in self.on_stop:
-                callback()
-            pool.clear()
+        error = self.shutdown_error
+        run_all(
+            [
+                lambda: self.pending.close(error),
+                lambda: self.streams.fail_all(error),
+                lambda: self.leaving.say_goodbye(why),
+                self.connector.abandon_handshakes,
+                self.group.close,
+                self.connector.close,
+                lambda: self._startup is None or self._startup.close(),
+                self._workers.discard_queued,
+                self._server.close,
+                *(extension.close for extension in self.extensions.values()),
+                lambda: self.references.close(error),
+                lambda: _join_all(self.actors.close(error), patience),
+                lambda: _join_all(self._loop.close(), max(patience, _LOOP_PATIENCE)),
+                lambda: self._workers.close(patience),
+                *(functools.partial(each.close, 1.0) for each in self._executors),
+                self.timers.close,
+                self.unread.close,
+                *self.on_stop,
+                pool.clear,
+            ]
+        )
 
     def disown(self) -> None:
         """Make the copy that a forked child inherited refuse to work."""

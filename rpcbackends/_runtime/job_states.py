@@ -3,14 +3,17 @@
 A plain function, a coroutine, an actor's method and a stream all follow it:
 
     QUEUED -> LOADING -> STARTED <-> PAUSED
-       ^                    |
-       +--------------------+   the function only made a coroutine, which now queues
-                                for an event loop
 
-and each of these states can lead to ANSWERED, once. Whatever else depends on how far
-a call has come is read from here, so that no kind of call has rules of its own: whether
-it may still start, whether it holds its caller's credits, and how long a graceful
-shutdown waits for it. `serving/job_table.py` acts on the transitions.
+and each of these states can lead to ANSWERED, once. Calling an `async def` only makes
+a coroutine. That job goes back to QUEUED, for an event loop, and from there straight to
+STARTED.
+
+Whatever else depends on how far a call has come is read from here, so that no kind of
+call has rules of its own: whether it may still start, whether it holds its caller's
+credits, and how long a graceful shutdown waits for it. `serving/job_table.py` acts on
+the transitions.
+
+A call is *wanted* unless it has been cancelled, or has expired before it started.
 """
 
 import enum
@@ -41,7 +44,8 @@ LOAD, START, REQUEUE, PAUSE, RESUME, ANSWER, DROP = Event
 TRANSITIONS: dict[Event, dict[State, State]] = {
     # These three lead towards running, and only a call that is wanted takes them.
     LOAD: {QUEUED: LOADING},
-    START: {QUEUED: STARTED, LOADING: STARTED},
+    # A function that ran code of its own before it made a coroutine starts twice.
+    START: dict.fromkeys([QUEUED, LOADING, STARTED], STARTED),
     REQUEUE: {STARTED: QUEUED},
     # Any call takes these.
     PAUSE: {STARTED: PAUSED},
@@ -50,6 +54,7 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     # Only a call that is not wanted takes this.
     DROP: {QUEUED: ANSWERED},
 }
+_ONLY_IF_WANTED = {LOAD, START, REQUEUE}
 
 
 class JobState:
@@ -77,8 +82,9 @@ class JobState:
 
     def advance(self, event: Event, now: float) -> bool:
         """Make a transition. Return False, and change nothing, if it is not allowed."""
-        if self.is_cancelled or (self.expires and self.has_timed_out(now)):
-            if event <= REQUEUE:
+        has_expired = self.expires and not self.has_started and self.has_timed_out(now)
+        if self.is_cancelled or has_expired:
+            if event in _ONLY_IF_WANTED:
                 return False
         elif event is DROP:
             return False

@@ -41,6 +41,7 @@ class Suspended(NamedTuple):
     body: Any
     context: Context
     modes: TaskModes
+    has_run: bool  # the function is a plain one, so its own code ran to make `body`
 
 
 class Runner(abc.ABC):

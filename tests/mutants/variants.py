@@ -8,8 +8,8 @@ VARIANTS = [
         "call_runs_twice",
         "calls",
         "_runtime/serving/invoker.py:Invoker._call",
-        old="result = function(*args, **kwargs)",
-        new="function(*args, **kwargs); result = function(*args, **kwargs)",
+        old="result = call(*args, **kwargs)",
+        new="call(*args, **kwargs); result = call(*args, **kwargs)",
     ),
     Variant(
         "pool_never_grows",

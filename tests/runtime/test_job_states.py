@@ -55,7 +55,8 @@ def snapshot(job):
 
 
 def has_expired(kind, job, now):
-    return kind == "drop_expired" and (job.is_timed_out or now >= DEADLINE)
+    is_late = job.is_timed_out or now >= DEADLINE
+    return kind == "drop_expired" and is_late and not job.has_started
 
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -87,7 +88,7 @@ def test_a_call_starts_exactly_when_it_is_still_wanted(kind):
     for steps in lives(kind):
         for now, before, event, moved, _ in steps:
             is_unwanted = before.is_cancelled or has_expired(kind, before, now)
-            if event is START and before.state < STARTED:
+            if event is START and before.state <= STARTED:
                 assert moved != is_unwanted
             if event is DROP:
                 assert moved == (is_unwanted and before.state is QUEUED)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import sqlite3
+import sys
 import threading
 import time
 
@@ -12,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from rpcbackends import rpc
+from rpcbackends._group.peer import TO_SEND
 from rpcbackends._protocol import messages
 from rpcbackends._runtime import jobs
 from rpcbackends._runtime.calling import streams
@@ -147,6 +149,82 @@ def test_a_send_that_raises_leaves_no_gap_in_an_actors_calls(monkeypatch):
         actor.note("lost")
     assert actor.note("next").wait(20) == "next"
     assert rpc.debug_counters()["calls_in_flight"] == 0
+
+
+async def hold_the_loop():
+    Notes().hold()
+
+
+def work_then_make_a_coroutine():
+    note("work")
+    current_cluster().post("worked")
+    return note_later("coroutine")
+
+
+@on_rank_zero()
+def test_a_function_that_worked_before_making_its_coroutine_has_started(cluster):
+    held = rpc.rpc_async(1, hold_the_loop)
+    cluster.wait("started")
+    late = rpc.rpc_async(1, work_then_make_a_coroutine, timeout=2, drop_expired=True)
+    cluster.wait("worked")
+    assert "never started" not in str(late.exception())
+    cluster.post("release")
+    held.wait()
+    cluster.wait_until(lambda: not rpc.rpc_sync(1, count_open), "every job to end")
+    assert rpc.rpc_sync(1, what_ran) == ["work", "coroutine"]
+
+
+def return_a_cycle_to_a_slow_caller():
+    peer, cycle = other_peer(), []
+    peer.is_behind, peer.has_room = True, lambda limits: limits is not TO_SEND
+    cycle.append(cycle)
+    return cycle
+
+
+@on_rank_zero()
+def test_a_result_that_holds_itself_reaches_a_caller_that_is_behind():
+    cycle = rpc.rpc_sync(1, return_a_cycle_to_a_slow_caller)
+    assert cycle[0] is cycle
+
+
+def fail_when_released():
+    Notes().hold()
+    raise ValueError("nobody saw this")
+
+
+def is_error_read(rref):
+    return rref._handle.value.failure.is_read
+
+
+@on_rank_zero()
+def test_a_fetch_that_timed_out_has_not_read_the_error(cluster):
+    rref = rpc.remote(1, fail_when_released)
+    with pytest.raises(RpcTimeoutError):
+        rref.to_here(0.05)
+    cluster.wait_until(
+        lambda: rpc.rpc_sync(1, has_fetch_timed_out), "the owner's clock to agree"
+    )
+    cluster.post("release")
+    cluster.wait_until(lambda: not rpc.rpc_sync(1, count_open), "every job to end")
+    assert not rpc.rpc_sync(1, is_error_read, (rref,))
+    with pytest.raises(ValueError):
+        rref.to_here()
+    assert rpc.rpc_sync(1, is_error_read, (rref,))
+
+
+def has_fetch_timed_out():
+    waiting = list(current_agent().jobs.unanswered.values())
+    return any(job.has_timed_out(time.monotonic()) for job in waiting)
+
+
+@dist_init(world_size=1, setup_rpc=False)
+def test_a_stop_goes_on_past_a_step_that_raises(cluster):
+    interval = sys.getswitchinterval()
+    cluster.init_rpc()
+    current_agent().on_stop.insert(0, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        rpc.shutdown()
+    assert sys.getswitchinterval() == interval
 
 
 class HeldInLoading:

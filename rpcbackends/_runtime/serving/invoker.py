@@ -7,6 +7,8 @@ stands for one to come: a coroutine, a future, or the items of a stream.
 import contextlib
 import contextvars
 import functools
+import inspect
+import time
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -114,12 +116,13 @@ class Invoker:
             function, args, kwargs = job.runner.invocation(job, value)
         else:
             function, args, kwargs = self._call_method_of_rref, value, {}
-        if (spans := self._observers.operator_spans) is not None:
-            function = recording(spans, function)
+        spans = self._observers.operator_spans
+        call = function if spans is None else recording(spans, function)
         self._jobs.start(job)
-        result = function(*args, **kwargs)
+        result = call(*args, **kwargs)
         if job.is_stream or type(result) is types.CoroutineType:
-            return Suspended(result, contextvars.copy_context(), TaskModes())
+            context = contextvars.copy_context()
+            return Suspended(result, context, TaskModes(), not _is_lazy(function))
         if type(result) in _GENERATORS and type(job.request) is Call:
             raise SerializationError(
                 f"{job.function} returned a generator, which cannot be sent: read it "
@@ -201,7 +204,8 @@ class Invoker:
         value, payload = job.value, job.payload
         assert value is not None and payload is not None
         if isinstance(value.failure, RemoteFailure):
-            value.failure.is_read = True
+            if not job.is_abandoned and not job.has_timed_out(time.monotonic()):
+                value.failure.is_read = True
             self._jobs.fail_as_packed(job, value.failure.packed)
             return
         try:
@@ -212,6 +216,16 @@ class Invoker:
             self._jobs.fail(job, error)
         else:
             self._jobs.succeed(job, result)
+
+
+def _is_lazy(function: Callable[..., Any]) -> bool:
+    """Say whether calling it runs none of its body. Decorators are looked through."""
+    function = inspect.unwrap(function)
+    return (
+        inspect.iscoroutinefunction(function)
+        or inspect.isasyncgenfunction(function)
+        or inspect.isgeneratorfunction(function)
+    )
 
 
 def _check_function(allowlist: Allowlist, job: Job) -> None:

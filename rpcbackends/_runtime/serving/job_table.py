@@ -2,8 +2,8 @@
 
 `job_states.py` says which transitions there are. Here each is made under one lock, and
 everything that depends on it is brought up to date: the caller's credits, the open work
-that a shutdown waits for, and the runner's queue. No other module does any of that, so
-the same rules hold for every kind of call.
+that a shutdown waits for, and whether the job leaves its runner's queue. So the same
+rules hold for every kind of call.
 """
 
 import functools
@@ -71,7 +71,7 @@ class JobTable:
                 return has_moved
         if not held_credits:
             job.peer.credits.reclaim(job.size)
-        elif amount := job.peer.credits.release(job.size, event is DROP):
+        elif amount := job.peer.credits.release(job.size, at_once=event is DROP):
             self._router.tell(job.peer.member.incarnation, Credit(amount))
         return True
 
@@ -139,13 +139,13 @@ class JobTable:
         if not self.advance(job, ANSWER):
             return
         send = self._replies.send_result
-        if job.peer.is_behind and _may_wait(job, result):
+        if job.peer.is_behind and _waits_for_room(job, result):
             # It waits uncopied, as a copy would add to what the caller is not reading.
-            send = functools.partial(send, versions=_torch.tensor_versions(result))
-            later = functools.partial(self._answer, job, send, result)
-            job.peer.park(self._callbacks.submit, later)
-        else:
-            self._answer(job, send, result)
+            if (versions := _versions_if_known(result)) is not None:
+                send = functools.partial(send, versions=versions)
+                later = functools.partial(self._answer, job, send, result)
+                return job.peer.park(self._callbacks.submit, later)
+        self._answer(job, send, result)
 
     def fail(self, job: Job, error: BaseException) -> None:
         self.fail_as_packed(job, self._replies.pack(error))
@@ -160,7 +160,7 @@ class JobTable:
         sent = 0
         try:
             sent = send(job, answer)
-        except Exception as error:
+        except BaseException as error:
             logger.failure(f"{job.function} could not be answered", error)
         try:
             self._observers.call_ended(
@@ -190,7 +190,15 @@ class JobTable:
             self._work.end(job)
 
 
-def _may_wait(job: Job, result: Any) -> bool:
+def _versions_if_known(result: Any) -> list[int] | None:
+    """Return None for a result that cannot be walked, such as a list inside itself."""
+    try:
+        return _torch.tensor_versions(result)
+    except Exception:
+        return None
+
+
+def _waits_for_room(job: Job, result: Any) -> bool:
     """Say whether a result is to be kept until its caller has read earlier ones."""
     if result is None or type(job.request) is Create:  # the reply is tiny
         return False

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from rpcbackends import _torch
-from rpcbackends._runtime.jobs import RETURNS_FUTURE
 from rpcbackends.observe.trace import Span
 
 _MARK = "rpcbackends.call"
@@ -19,10 +18,7 @@ def recording(spans: collections.deque[Span], function: Any) -> Callable[..., An
     """Return a function that adds the operators of each run to `spans`."""
     if _torch.is_profiling():  # its caller's profiler has this thread
         return function
-    recorded = functools.partial(_run, spans, function)
-    if hasattr(function, RETURNS_FUTURE):
-        setattr(recorded, RETURNS_FUTURE, function)
-    return recorded
+    return functools.partial(_run, spans, function)
 
 
 def _run(

@@ -43,7 +43,7 @@ class Producers:
 
     def run(self, job: Job, suspended: Suspended) -> None:
         """Stream what a job's function returned. Raises the error to fail it with."""
-        body, context, modes = suspended
+        body, context, modes, _ = suspended
         if isinstance(body, AsyncIterable):
             run_as_task(self._jobs, job, suspended, self._produce_async)
         elif not isinstance(body, Iterable):

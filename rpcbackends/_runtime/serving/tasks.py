@@ -24,14 +24,15 @@ def run_as_task(jobs: JobTable, job: Job, suspended: Suspended, drive: Drive) ->
     """Queue a job for its runner's event loop.
 
     Calling an `async def` runs none of its code. So the job counts as queued again, and
-    can be dropped, until its task's first step.
+    can be dropped, until its task's first step. A plain function that returns a
+    coroutine may have done work already, so its job stays started.
     """
-    _, context, modes = job.suspended = suspended
+    _, context, modes, has_run = job.suspended = suspended
 
     def start(job: Job) -> None:
         job.task = start_task(_main(jobs, job, drive), context, modes)
 
-    if not jobs.advance(job, REQUEUE):
+    if not has_run and not jobs.advance(job, REQUEUE):
         raise job.unwanted_error()
     job.runner.enqueue_on_loop(job, start)
 
