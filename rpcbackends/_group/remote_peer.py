@@ -467,7 +467,7 @@ class RemotePeer(Peer):
         if self._is_flushing and link.is_drained():
             self.end("it was dropped from the group")
 
-    # Timers, on the timer thread.
+    # Probing a link that is stuck or silent. `_tick` and `_check_silence` are timers.
 
     def _probe(self) -> None:
         self._link.probe()

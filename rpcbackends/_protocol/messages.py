@@ -69,7 +69,7 @@ class Layout(enum.IntEnum):
     ARGS = 0
     ARGS_AND_KWARGS = 1
     WITH_FUNCTION = 2  # the function itself, which cannot be imported, then both
-    METHOD = 3  # an RRef, the name of its value's method, the kwargs, then the args
+    RREF_METHOD = 3  # an RRef, the name of its method, the kwargs, then the args
 
 
 class ActorSpec(NamedTuple):
@@ -191,8 +191,8 @@ RESTART_INTERVAL_SHARE = 0.05
 # How far a generator may run ahead of its reader.
 WINDOW_ITEMS = 128
 WINDOW_BYTES = 16 << 20
-# How long a stream counts as being read, after the last sign of its reader.
-READER_LEASE_SECONDS = 10.0
+# How long a stream counts as being read, after the last sign of its consumer.
+STREAM_LEASE_SECONDS = 10.0
 
 
 @carried_as(Kind.RESULT)

@@ -179,7 +179,7 @@ class Agent:
         """Serve until a graceful shutdown may go ahead."""
         # If this is a signal handler, the call beneath it cannot time itself out.
         self.pending.deadlines.watch(time.monotonic())
-        self.streams.close_this_threads()
+        self.streams.close_for_this_thread()
         for extension in self.extensions.values():
             extension.on_graceful_shutdown()
         self.leaving.wait_until_finished(timeout)
@@ -201,7 +201,7 @@ class Agent:
                 self.connector.abandon_handshakes,
                 self.group.close,
                 self.connector.close,
-                lambda: self._startup is None or self._startup.close(),
+                *([] if self._startup is None else [self._startup.close]),
                 self._workers.discard_queued,
                 self._server.close,
                 *(extension.close for extension in self.extensions.values()),

@@ -24,7 +24,7 @@ class State(enum.IntEnum):
     QUEUED = 0  # no thread has it, so any thread may drop it
     LOADING = 1  # a thread is decoding its arguments
     STARTED = 2
-    PAUSED = 3  # it awaits what may never come: a future, a value, or its reader
+    PAUSED = 3  # it awaits what may never come: a future, a value, or its consumer
     ANSWERED = 4
 
 
@@ -74,7 +74,7 @@ class JobState:
     def __init__(
         self, deadline: float, expires: bool, must_run: bool, is_stream: bool
     ) -> None:
-        # When its caller stops waiting; for a stream, when its reader's lease ends.
+        # When its caller stops waiting; for a stream, when its consumer's lease ends.
         self.deadline = deadline
         self.expires = expires  # it must not start after the deadline
         self.must_run = must_run  # a shutdown waits for it to start, however long

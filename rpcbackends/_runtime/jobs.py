@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol.messages import (
     PLAIN_CALL,
-    READER_LEASE_SECONDS,
+    STREAM_LEASE_SECONDS,
     Request,
     StreamAck,
 )
@@ -29,7 +29,7 @@ RETURNS_FUTURE = "_wrapped_async_rpc_function"
 Step = Callable[["Job"], None]  # the next thing to do for a job, on a runner's thread
 
 
-class Deferred(NamedTuple):
+class FutureResult(NamedTuple):
     """A function returns this to have the future's value sent in its place."""
 
     future: Any
@@ -48,7 +48,7 @@ class Runner(abc.ABC):
     """Decides when a job runs, and on which thread: a pool, an event loop or an actor.
 
     A runner only queues and schedules. What a job does, and its state, are not its
-    concern. Readers call these methods, so none may block or run user code.
+    concern. Reader threads call these methods, so none may block or run user code.
     """
 
     @abc.abstractmethod
@@ -80,7 +80,7 @@ class Job(JobState):
     """One request, from its arrival to its answer.
 
     The job table changes its state. Its other fields belong to the thread that runs
-    it, except those for cancelling and for acks, which readers set.
+    it, except those for cancelling and for acks, which reader threads set.
     """
 
     suspended: Suspended | None = None  # while its coroutine waits for the event loop
@@ -116,7 +116,7 @@ class Job(JobState):
         self.on_cancel: dict[object, Callable[[], object]] = {}
         self.arrived = now = time.monotonic()
         streams = options.streams
-        seconds = READER_LEASE_SECONDS if streams else request.timeout or math.inf
+        seconds = STREAM_LEASE_SECONDS if streams else request.timeout or math.inf
         must_run = not options.expires and options.actor is None
         JobState.__init__(self, now + seconds, options.expires, must_run, streams)
 

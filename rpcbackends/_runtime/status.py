@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from rpcbackends._group.directory import Directory
-from rpcbackends._runtime.calling.pending import Call
+from rpcbackends._runtime.calling.pending import PendingCall
 from rpcbackends._runtime.jobs import Job
 from rpcbackends.observe.metrics import ActorMetrics
 
@@ -22,10 +22,12 @@ class CallInfo(NamedTuple):
     seconds: float  # since it was made, or since it arrived
 
 
-def list_calls(outgoing: Iterable[Call], incoming: Iterable[Job]) -> list[CallInfo]:
+def list_calls(
+    outgoing: Iterable[PendingCall], incoming: Iterable[Job]
+) -> list[CallInfo]:
     outgoing, incoming, now = list(outgoing), list(incoming), time.monotonic()
     calls = [
-        CallInfo("outgoing", call.peer.member.name, call.function, now - call.started)
+        CallInfo("outgoing", call.peer.member.name, call.function, now - call.created)
         for call in outgoing
     ]
     calls += [

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rpcbackends._runtime.jobs import RETURNS_FUTURE, Deferred
+from rpcbackends._runtime.jobs import RETURNS_FUTURE, FutureResult
 from rpcbackends._wire import pickling
 from rpcbackends.compat.rref import is_deleted
 from rpcbackends.errors import ShutdownError
@@ -94,4 +94,4 @@ def through_custom_pickler(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any,
 def _run_serialized(data: bytes, table: Sequence[Any]) -> Any:
     func, args, kwargs = default_pickler.deserialize(data, table)
     result = func(*args, **kwargs)
-    return Deferred(result) if hasattr(func, RETURNS_FUTURE) else result
+    return FutureResult(result) if hasattr(func, RETURNS_FUTURE) else result

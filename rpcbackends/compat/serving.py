@@ -10,7 +10,7 @@ import torch
 from rpcbackends._protocol.messages import Layout
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.extensions import Extension
-from rpcbackends._runtime.jobs import Deferred, Job
+from rpcbackends._runtime.jobs import FutureResult, Job
 from rpcbackends._torch import NativeFuture
 from rpcbackends._warnings import as_torch
 from rpcbackends._wire.names import resolve
@@ -48,7 +48,7 @@ class TorchServing(Extension):
             print(f"On {self._me}:\n{format_error(error)}\n", file=sys.stderr)
             _raise_as_torch_would(error, job)
             raise
-        if type(result) is Deferred and not isinstance(result.future, NativeFuture):
+        if type(result) is FutureResult and not isinstance(result.future, NativeFuture):
             raise RuntimeError(
                 "Functions decorated with @rpc.async_function must return a "
                 f"torch.futures.Future object, but {job.function} returned "

@@ -220,7 +220,7 @@ class RRef(Reference, Generic[T]):
     ) -> tuple[Peer, Request, float | None]:
         agent = self._agent()
         if isinstance(function, str):  # a method of the value
-            name, layout = f"RRef.{function}", messages.Layout.METHOD
+            name, layout = f"RRef.{function}", messages.Layout.RREF_METHOD
             request = Request(message, name, layout, args)
         else:
             request = make_request(message, function, args, None)

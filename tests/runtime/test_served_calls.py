@@ -307,7 +307,7 @@ LEASE = 0.5
 
 def join_with_a_short_lease(cluster, monkeypatch):
     for module in messages, jobs, producers, streams:
-        monkeypatch.setattr(module, "READER_LEASE_SECONDS", LEASE)
+        monkeypatch.setattr(module, "STREAM_LEASE_SECONDS", LEASE)
     monkeypatch.setattr(streams, "_RENEWAL_SECONDS", LEASE / 10)
     cluster.init_rpc(world_size=None)
     cluster.barrier()

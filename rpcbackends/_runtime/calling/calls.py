@@ -1,8 +1,8 @@
 """The ways to make a call: waiting for it, for a future, for an RRef, or to many.
 
-Start reading the caller's side here. Each way makes a `Call`, has the `Sender` capture
-and send it, and differs only in whom the end of the call is told to. `PendingCalls`
-decides when that is. `streams.py` is one more way.
+Start reading the caller's side here. Each way makes a `PendingCall`, has the `Sender`
+capture and send it, and differs only in whom the end of the call is told to.
+`PendingCalls` decides when that is. `streams.py` is one more way.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 from rpcbackends._group.peer import Peer
 from rpcbackends._runtime.calling.broadcasts import encode_for_each, private_copy_for
 from rpcbackends._runtime.calling.handoff import WaiterHandoff
-from rpcbackends._runtime.calling.pending import Call, PendingCalls
+from rpcbackends._runtime.calling.pending import PendingCall, PendingCalls
 from rpcbackends._runtime.calling.sender import Sender
 from rpcbackends._runtime.extensions import Extension
 from rpcbackends._runtime.futures import Future, FutureHost, Guard, remember
@@ -35,7 +35,7 @@ class Calls:
     """Makes calls, from any thread. A `timeout` is in seconds, and None is no limit.
 
     Results are decoded by the thread that waits, or on the callback pool, and never by
-    a reader, since decoding runs user code.
+    a reader thread, since decoding runs user code.
     """
 
     def __init__(
@@ -59,8 +59,10 @@ class Calls:
             pending.table, self._settle_on_waiter, self._settle_later
         )
 
-    def new_call(self, peer: Peer, request: Request, timeout: float | None) -> Call:
-        return Call(next(self._ids), peer, request, timeout)
+    def new_call(
+        self, peer: Peer, request: Request, timeout: float | None
+    ) -> PendingCall:
+        return PendingCall(next(self._ids), peer, request, timeout)
 
     @shielded
     def call_and_wait(
@@ -71,9 +73,9 @@ class Calls:
         unless_failed: Outcome | None = None,
     ) -> Any:
         """Make a call on this thread. It fails along with `unless_failed`, if given."""
-        call = Call(next(self._ids), peer, request, timeout)
+        call = PendingCall(next(self._ids), peer, request, timeout)
         call.on_end, call.waiter = _wake, new_wakeup_lock()
-        captured = self._sender.capture(call, request, True)
+        captured = self._sender.capture(call, request, blocking=True)
         try:
             self._sender.send(call, request, captured)
             if unless_failed is not None:
@@ -96,7 +98,7 @@ class Calls:
         timeout: float | None,
         guard: Guard | None = None,
     ) -> Future[Any]:
-        call = Call(next(self._ids), peer, request, timeout)
+        call = PendingCall(next(self._ids), peer, request, timeout)
         return self._send_for_future(call, request, guard, None)
 
     @shielded
@@ -113,9 +115,13 @@ class Calls:
         return [call.waiter for call in calls]
 
     def _send_for_future(
-        self, call: Call, request: Request, guard: Guard | None, encoded: Encoded | None
+        self,
+        call: PendingCall,
+        request: Request,
+        guard: Guard | None,
+        encoded: Encoded | None,
     ) -> Future[Any]:
-        captured = self._sender.capture(call, request, False, encoded)
+        captured = self._sender.capture(call, request, encoded=encoded)
         await_call: Callable[[int], None] | None = None
         # An actor has no `rpc_sync`, so its futures are often waited for at once.
         if request.actor_ref is None or call.hooks:
@@ -132,7 +138,7 @@ class Calls:
         """Start a `remote` call, and return the handle to its value."""
         id = self._references.new_id()
         request = request._replace(value_id=id)
-        call = Call(next(self._ids), peer, request, timeout)
+        call = PendingCall(next(self._ids), peer, request, timeout)
         captured = self._sender.capture(call, request)
         if call.failure is not None:  # the owner will never hear of it
             raise call.failure()
@@ -153,20 +159,20 @@ class Calls:
     def _cancel_and_settle(self, id: int) -> bool:
         """Cancel a call, and have its future done by the time that this returns."""
 
-        def settle(call: Call) -> None:
+        def settle(call: PendingCall) -> None:
             self._handoff.dismiss(id)
             self._settle(call)
 
         return self._pending.cancel(id, on_end=settle)
 
-    def _result(self, call: Call) -> Any:
+    def _result(self, call: PendingCall) -> Any:
         if call.failure is not None:
             raise call.failure()
         payload = call.payload
         del call.payload
         return self._sender.load(call, payload, call.headers)
 
-    def _settle(self, call: Call) -> None:
+    def _settle(self, call: PendingCall) -> None:
         """Decode the result, and complete the call's future or outcome with it."""
         value, failure = None, call.failure
         try:
@@ -186,7 +192,7 @@ class Calls:
             else:
                 call.waiter.settle(value, failure)
 
-    def _settle_on_waiter(self, call: Call) -> None:
+    def _settle_on_waiter(self, call: PendingCall) -> None:
         """Settle a future on the thread that waits for it, if that changes nothing.
 
         The pool settles it instead if it has failed or has callbacks, or if this thread
@@ -206,9 +212,9 @@ class Calls:
             future.settle(value, None)
 
 
-def _wake(call: Call) -> None:
+def _wake(call: PendingCall) -> None:
     call.waiter.release()
 
 
-def _confirm(call: Call) -> None:
+def _confirm(call: PendingCall) -> None:
     call.waiter.settle(None, call.failure)

@@ -6,7 +6,7 @@ That takes a fifth off the round trip of a call to an actor.
 import threading
 from collections.abc import Callable, Mapping
 
-from rpcbackends._runtime.calling.pending import Call
+from rpcbackends._runtime.calling.pending import PendingCall
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import acquire, new_wakeup_lock
 
@@ -16,17 +16,17 @@ class WaiterHandoff:
 
     def __init__(
         self,
-        in_flight: Mapping[int, Call],
-        settle_here: Callable[[Call], None],
-        settle_later: Callable[[Call], None],
+        in_flight: Mapping[int, PendingCall],
+        settle_here: Callable[[PendingCall], None],
+        settle_later: Callable[[PendingCall], None],
     ) -> None:
         self._in_flight = in_flight
         self._settle_here = settle_here
         self._settle_later = settle_later
         self._lock = threading.Lock()
-        self._waiters: dict[int, tuple[threading.Lock, list[Call]]] = {}
+        self._waiters: dict[int, tuple[threading.Lock, list[PendingCall]]] = {}
 
-    def hand_over(self, call: Call) -> None:
+    def hand_over(self, call: PendingCall) -> None:
         with self._lock:
             if (waiter := self._waiters.pop(call.id, None)) is not None:
                 waiter[1].append(call)
@@ -45,7 +45,7 @@ class WaiterHandoff:
     @shielded
     def wait(self, id: int) -> None:
         """Wait for the call and settle it, unless it has ended or has a waiter."""
-        wakeup, handed = new_wakeup_lock(), list[Call]()
+        wakeup, handed = new_wakeup_lock(), list[PendingCall]()
         if id in self._waiters:
             # This may be a signal handler, during which the first waiter cannot run.
             self.dismiss(id)

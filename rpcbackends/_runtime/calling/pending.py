@@ -1,8 +1,8 @@
 """The calls that this worker has made and that have not ended.
 
-A call can end in five ways, on five different threads: by its answer, its timeout, a
-cancel, the loss of its callee, or shutdown. Whoever takes it out of the table ends it,
-so each call ends exactly once, with no lock.
+A call can end by its answer, its timeout, a cancel, the loss of its callee, or
+shutdown, and these can race on different threads. Whoever takes it out of the table
+ends it, so each call ends exactly once, with no lock.
 
 Only the callee knows whether a call has started. So a call whose timeout passes waits a
 moment longer for the callee's report, which then goes into its error. Its fate is
@@ -60,10 +60,10 @@ _BY_PROGRESS = {
 }
 
 
-class Call:
+class PendingCall:
     """A call as its caller sees it. `on_end` is called once, on any thread."""
 
-    on_end: Callable[["Call"], object]
+    on_end: Callable[["PendingCall"], object]
     waiter: Any  # what `on_end` tells: a wakeup lock, a future or an `Outcome`
     hooks: Mapping[str, CallHook] = {}
     parent: Job | None = None  # whose cancelling cancels this
@@ -87,10 +87,11 @@ class Call:
         self.options = options = request.options or PLAIN_CALL
         self.timeout = timeout
         if timeout is not None and options.restarts_timeout:
+            # An actor's news of its progress can be that share of a timeout late.
             timeout /= 1 - RESTART_INTERVAL_SHARE
         self.seconds_allowed = timeout
-        self.started = time.monotonic()
-        self.deadline = math.inf if timeout is None else self.started + timeout
+        self.created = time.monotonic()
+        self.deadline = math.inf if timeout is None else self.created + timeout
 
     def remaining(self) -> float | None:
         return self.timeout and max(self.deadline - time.monotonic(), 0)
@@ -113,12 +114,16 @@ class Call:
 
 
 class PendingCalls:
-    """Ends each call exactly once. Any thread may use it; it runs no user code."""
+    """Ends each call exactly once. Any thread may use it.
+
+    It decodes nothing. The only code of others that it runs is the call's `on_end`, and
+    the observers.
+    """
 
     def __init__(
         self, router: Router, observers: Observers, timers: Timers, work: OpenWork
     ) -> None:
-        self.table: dict[int, Call] = {}
+        self.table: dict[int, PendingCall] = {}
         # When an actor of each worker, by incarnation, last reported progress.
         self.progress_times: dict[int, float] = {}
         self.deadlines = Deadlines(timers, self._time_out_overdue)
@@ -126,14 +131,14 @@ class PendingCalls:
         self._observers = observers
         self._timers = timers
         self._work = work
-        self._awaiting_report: dict[int, Call] = {}
+        self._awaiting_report: dict[int, PendingCall] = {}
         self._why_closed: MakeError | None = None
         router.route(Result, self._on_result)
         router.route(Failure, self._on_failure)
         router.route(TimeoutReport, self._on_report)
         router.route(RestartTimeouts, self._on_restart)
 
-    def add(self, call: Call) -> bool:
+    def add(self, call: PendingCall) -> bool:
         """Enter a call that is about to be sent. Return False if it ended at once."""
         self._work.hold_until(call)
         self.table[call.id] = call
@@ -165,7 +170,7 @@ class PendingCalls:
         self,
         id: int,
         why: MakeError | None = None,
-        on_end: Callable[[Call], object] | None = None,
+        on_end: Callable[[PendingCall], object] | None = None,
     ) -> bool:
         """End a call unless it has ended, through this `on_end` if one is given."""
         if (call := self.table.pop(id, None)) is None:
@@ -179,7 +184,7 @@ class PendingCalls:
         return True
 
     @shielded
-    def time_out(self, call: Call) -> bool:
+    def time_out(self, call: PendingCall) -> bool:
         """Have a call end with a timeout's error soon, unless it has ended."""
         if self.table.pop(call.id, None) is None:
             return False
@@ -195,7 +200,7 @@ class PendingCalls:
         self._tell_callee(call, TimedOut(call.id, must_not_run and not call.is_small))
         return True
 
-    def _tell_callee(self, call: Call, news: Cancel) -> None:
+    def _tell_callee(self, call: PendingCall, news: Cancel) -> None:
         self._router.tell(call.peer.member.incarnation, news)
         if news.is_fenced:
             body, _ = self._router.pack(call.peer, CancelFence(call.id))
@@ -205,7 +210,7 @@ class PendingCalls:
     def _time_out_overdue(self) -> float:
         now, earliest = time.monotonic(), math.inf
         for call in list(self.table.values()):
-            if call.options.streams:  # its time runs only while its reader waits
+            if call.options.streams:  # its time runs only while its consumer waits
                 continue
             if call.deadline <= now:
                 self.time_out(call)
@@ -237,7 +242,7 @@ class PendingCalls:
             call.items, call.bytes_received = failure.items, value.size
             self._end(call, functools.partial(unpack_error, failure.error))
 
-    def _end(self, call: Call, failure: MakeError | None) -> None:
+    def _end(self, call: PendingCall, failure: MakeError | None) -> None:
         call.failure = failure
         if call.parent is not None:
             call.parent.on_cancel.pop(call.id, None)
@@ -247,7 +252,7 @@ class PendingCalls:
                 call.peer.member,
                 call.id,
                 call.function,
-                call.started,
+                call.created,
                 failure is not None,
                 call.bytes_sent,
                 call.bytes_received,

@@ -11,7 +11,7 @@ from rpcbackends._group.router import Router
 from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import ActorGone, ExtensionHeaders, Id
-from rpcbackends._runtime.calling.pending import Call, PendingCalls
+from rpcbackends._runtime.calling.pending import PendingCall, PendingCalls
 from rpcbackends._runtime.devices import DeviceMaps
 from rpcbackends._runtime.extensions import CallSite, Extension
 from rpcbackends._runtime.jobs import Job, current_job
@@ -61,7 +61,7 @@ class Sender:
 
     def capture(
         self,
-        call: Call,
+        call: PendingCall,
         request: Request,
         blocking: bool = False,
         encoded: Encoded | None = None,
@@ -97,7 +97,9 @@ class Sender:
             call.finish_hooks()
             raise
 
-    def send(self, call: Call, request: Request, captured: Captured | None) -> None:
+    def send(
+        self, call: PendingCall, request: Request, captured: Captured | None
+    ) -> None:
         """Enter the call in the table, and send it. Its `on_end` must have been set."""
         if not self._pending.add(call) or captured is None:
             return
@@ -116,7 +118,7 @@ class Sender:
             self._follow_parent(call, call.parent)
 
     def load(
-        self, call: Call, payload: Payload, headers: ExtensionHeaders | None
+        self, call: PendingCall, payload: Payload, headers: ExtensionHeaders | None
     ) -> Any:
         """Decode the call's result, or an item of its stream. It runs user code."""
         if not call.hooks and (scalar := payload.scalar()):
@@ -134,7 +136,7 @@ class Sender:
     def on_lost(self, peer: Peer) -> None:
         self._sequences.pop(peer.member.incarnation, None)
 
-    def _hold_back(self, call: Call) -> bool:
+    def _hold_back(self, call: PendingCall) -> bool:
         """Wait until the callee can take more. Return False if the call times out."""
         restarts, worker = call.options.restarts_timeout, call.peer.member.incarnation
         while not call.peer.wait_until_callable(call.remaining()):
@@ -148,7 +150,7 @@ class Sender:
         return True
 
     def _transmit_in_sequence(
-        self, call: Call, request: Request, captured: Captured, actor: Id
+        self, call: PendingCall, request: Request, captured: Captured, actor: Id
     ) -> None:
         sequences = self._sequences.setdefault(call.peer.member.incarnation, {})
         sequence = sequences.get(actor) or sequences.setdefault(actor, _ActorSequence())
@@ -160,7 +162,7 @@ class Sender:
             sequence.next += 1
 
     def _transmit(
-        self, call: Call, request: Request, captured: Captured, options: object
+        self, call: PendingCall, request: Request, captured: Captured, options: object
     ) -> None:
         peer, (encoded, headers) = call.peer, captured
         fields = call.id, call.function, request.layout, request.value_id, headers
@@ -172,7 +174,7 @@ class Sender:
         peer.send(call.kind, body, buffers, small)
         peer.credits.spend(size)
 
-    def _follow_parent(self, call: Call, parent: Job) -> None:
+    def _follow_parent(self, call: PendingCall, parent: Job) -> None:
         """Cancel the call if the job that made it is cancelled."""
         pending = self._pending
         cancel = functools.partial(pending.cancel, call.id, parent.cancelled_error)

@@ -5,8 +5,8 @@ messages overtake large ones, so items are numbered, and the stream is complete 
 when the answer and that many items have come.
 
 A graceful shutdown waits for a stream that is being read, but not for one that was
-opened and forgotten. So the reader holds a lease, on both workers. Reading renews it,
-and it does not run out while the reader waits for an item.
+opened and forgotten. So the consumer holds a lease, on both workers. Reading renews
+it, and it does not run out while the consumer waits for an item.
 """
 
 import asyncio
@@ -22,14 +22,14 @@ from rpcbackends._group.peer import Peer
 from rpcbackends._group.router import Router
 from rpcbackends._protocol.members import Member
 from rpcbackends._protocol.messages import (
-    READER_LEASE_SECONDS,
+    STREAM_LEASE_SECONDS,
     WINDOW_BYTES,
     WINDOW_ITEMS,
     ExtensionHeaders,
     Item,
     StreamAck,
 )
-from rpcbackends._runtime.calling.pending import IN_TRANSIT, Call, PendingCalls
+from rpcbackends._runtime.calling.pending import IN_TRANSIT, PendingCall, PendingCalls
 from rpcbackends._runtime.calling.sender import Sender
 from rpcbackends._runtime.futures import Guard
 from rpcbackends._runtime.loops import until_done
@@ -42,7 +42,7 @@ from rpcbackends._scheduling.waiting import OpenWork
 from rpcbackends._wire.values import Payload
 from rpcbackends.errors import RpcError, ShutdownError
 
-_RENEWAL_SECONDS = READER_LEASE_SECONDS / 10
+_RENEWAL_SECONDS = STREAM_LEASE_SECONDS / 10
 
 END = object()
 Entry = tuple[Any, BaseException | None]  # an item or `END`, or else the stream's error
@@ -50,7 +50,7 @@ _Arrived = tuple[Payload, ExtensionHeaders | None]  # an item that is not yet de
 
 
 class Streams:
-    """The streams that this worker reads. Readers deliver items to their inboxes."""
+    """The streams that this worker consumes. Reader threads fill their inboxes."""
 
     def __init__(
         self,
@@ -69,12 +69,14 @@ class Streams:
         router.route(Item, self._on_item)
 
     @shielded
-    def start(self, call: Call, request: Request, guard: Guard | None) -> "Inbox":
+    def start(
+        self, call: PendingCall, request: Request, guard: Guard | None
+    ) -> "Inbox":
         """Send a stream's call, whose timeout bounds each wait for an item."""
         captured = self.sender.capture(call, request)
         inbox = self.open[call.id] = Inbox(self, call, guard)
         call.on_end = inbox.on_call_ended
-        self.work.hold_until(inbox, time.monotonic() + READER_LEASE_SECONDS)
+        self.work.hold_until(inbox, time.monotonic() + STREAM_LEASE_SECONDS)
         self.sender.send(call, request, captured)
         self.work.end(call)  # the lease stands in for it
         return inbox
@@ -85,10 +87,10 @@ class Streams:
             if peer is None or inbox.call.peer is peer:
                 inbox.cut_short(failure)
 
-    def close_this_threads(self) -> None:
+    def close_for_this_thread(self) -> None:
         """Close the streams that this thread was reading, as it is shutting down."""
         for inbox in list(self.open.values()):
-            if inbox.reader == threading.get_ident():
+            if inbox.consumer == threading.get_ident():
                 why = f"the stream of {inbox.call.function} was closed by shutdown"
                 inbox.stop(functools.partial(ShutdownError, why))
 
@@ -104,9 +106,11 @@ class Inbox:
     handler raises while it is being read.
     """
 
-    def __init__(self, streams: Streams, call: Call, guard: Guard | None) -> None:
+    def __init__(
+        self, streams: Streams, call: PendingCall, guard: Guard | None
+    ) -> None:
         self.call = call
-        self.reader = threading.get_ident()  # the last thread to have read
+        self.consumer = threading.get_ident()  # the last thread to have read
         self._streams = streams
         self._guard = guard
         self._forks = Forks.count
@@ -137,7 +141,7 @@ class Inbox:
         if wakeup is not None:
             wakeup.settle()
 
-    def on_call_ended(self, call: Call) -> None:
+    def on_call_ended(self, call: PendingCall) -> None:
         if call.hooks:
             self._streams.callbacks.submit(call.finish_hooks)
         with self._lock:
@@ -163,7 +167,7 @@ class Inbox:
 
     @shielded
     def cut_short(self, failure: MakeError | None) -> None:
-        """Take no more items. The reader gets `failure` after those that have come."""
+        """Take no more items. The consumer gets `failure` after those already here."""
         with self._lock:
             if not self._is_complete:
                 self._failure = failure
@@ -200,9 +204,9 @@ class Inbox:
         """Append the next entry to the buffer, if it has come, and say whether it has.
 
         A returned value could be lost to a signal. With the entry in its own buffer,
-        the reader can `give_back` what it was kept from handing to the program.
+        the consumer can `give_back` what it was kept from handing to the program.
         """
-        self.reader = threading.get_ident()
+        self.consumer = threading.get_ident()
         with self._lock:
             if self._given_back:
                 buffer.append(self._given_back.pop())
@@ -254,7 +258,7 @@ class Inbox:
             self._renew_at = now + _RENEWAL_SECONDS
             ack = StreamAck(self.call.id, self._taken, self._taken_bytes, is_waiting)
             self._last_ack = ack
-            lease = math.inf if is_waiting else READER_LEASE_SECONDS
+            lease = math.inf if is_waiting else STREAM_LEASE_SECONDS
             streams.work.hold_until(self, now + lease)
             streams.router.tell(self.call.peer.member.incarnation, ack)
 

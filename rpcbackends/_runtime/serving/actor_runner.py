@@ -1,8 +1,9 @@
 """One actor: its object, its queue of calls, and the threads that run them.
 
 An actor has `concurrency` slots. A job takes one when it is dispatched to a thread, and
-keeps it until its result has been encoded, so that no later call can change that. The
-job to dispatch is the one that has waited longest, unless its caller must wait:
+keeps it until its result has been encoded, so that no later call can change that. Only
+an `async_execution` method gives its slot up early, on returning its future. The job to
+dispatch is the one that has waited longest, unless its caller must wait:
 
 - for its previous call to start. Decoding arguments takes time, and a call that was
   dispatched beside a larger one would otherwise start first.
@@ -62,10 +63,12 @@ class ActorRunner(Runner):
         self._why_ended: MakeError | None = None
 
         self._callers: dict[Peer, CallerQueue] = {}
-        self._busy_callers: dict[CallerQueue, None] = {}  # those with a job waiting
+        self._waiting_callers: dict[CallerQueue, None] = {}  # those with a job waiting
         self._places = itertools.count()
         self._steps: dict[Job, Step] = {}  # of each job that has not been dispatched
-        self._running: dict[Job, CallerQueue | None] = {}  # the jobs that hold slots
+        self._slot_holders: dict[Job, CallerQueue | None] = (
+            {}
+        )  # the jobs that hold slots
         self._ended_count = 0
         self._restart_timeouts_at = math.inf
 
@@ -81,7 +84,7 @@ class ActorRunner(Runner):
         return self._why_ended is None
 
     def is_running(self, job: Job) -> bool:
-        return job in self._running
+        return job in self._slot_holders
 
     def needs_this_thread(self, job: Job) -> bool:
         """Say whether the job would run on an event loop that is this thread's."""
@@ -92,7 +95,7 @@ class ActorRunner(Runner):
         return list(self._callers)
 
     def metrics(self, id: str) -> ActorMetrics:
-        counts = len(self._running), len(self._steps), self._ended_count
+        counts = len(self._slot_holders), len(self._steps), self._ended_count
         return ActorMetrics(id, self.name, self.spec.concurrency, *counts)
 
     # The runner's interface
@@ -125,24 +128,25 @@ class ActorRunner(Runner):
         self.release(job)
 
     def on_started(self, job: Job) -> None:
-        is_alone = self.spec.concurrency == 1
-        if not is_alone and job.task is None and job not in self._on_threads:
+        has_one_slot = self.spec.concurrency == 1
+        if not has_one_slot and job.task is None and job not in self._on_threads:
             return  # it is only making its coroutine, which will say so again
         if time.monotonic() >= self._restart_timeouts_at:
             self._restart_timeouts(job)
-        if is_alone or (caller := self._running.get(job)) is None:
+        if has_one_slot or (caller := self._slot_holders.get(job)) is None:
             return
-        if caller.waiting and len(self._running) < self.spec.concurrency:
-            # Waking the next job's thread from here could let it overtake this job.
+        if caller.waiting and len(self._slot_holders) < self.spec.concurrency:
+            # This job has not entered its method yet. A thread woken from here could
+            # get into its own first; the detour gives this one the time to go on.
             self._callbacks.submit(self._let_next_start, job, caller)
         else:
             self._let_next_start(job, caller)
 
     def release(self, job: Job) -> None:
         with self._lock:
-            if job not in self._running:
+            if job not in self._slot_holders:
                 return
-            if (caller := self._running.pop(job)) is not None:
+            if (caller := self._slot_holders.pop(job)) is not None:
                 caller.starting.discard(job)
                 self._ended_count += 1
             self._on_threads.discard(job)
@@ -218,7 +222,10 @@ class ActorRunner(Runner):
     def _restart_timeouts(self, started: Job) -> None:
         """The actor is making progress, so no job is to time out for having waited."""
         with self._lock:
-            waiting = [*self._steps, *(j for j in self._running if not j.has_started)]
+            waiting = [
+                *self._steps,
+                *(j for j in self._slot_holders if not j.has_started),
+            ]
             jobs = [job for job in (started, *waiting) if job.options.restarts_timeout]
             self._restart_timeouts_at = min(map(_next_restart, jobs), default=math.inf)
         self._callbacks.submit(self._jobs.restart_timeouts, jobs)
@@ -227,7 +234,7 @@ class ActorRunner(Runner):
 
     def _join_queue(self, job: Job, caller: CallerQueue) -> None:
         caller.waiting[job] = next(self._places)
-        self._busy_callers[caller] = None
+        self._waiting_callers[caller] = None
         if job.options.restarts_timeout:
             self._restart_timeouts_at = min(
                 self._restart_timeouts_at, _next_restart(job)
@@ -235,16 +242,18 @@ class ActorRunner(Runner):
         if job.options.closes:
             # A stream need never end by itself, so the close cannot wait behind one.
             self._waiting_closes.add(job)
-            for stream in [running for running in self._running if running.is_stream]:
+            for stream in [
+                running for running in self._slot_holders if running.is_stream
+            ]:
                 self._cancel_stream(stream, job)
 
     def _leave_queue(self, job: Job, caller: CallerQueue) -> None:
         del caller.waiting[job]
         if not caller.waiting:
-            del self._busy_callers[caller]
+            del self._waiting_callers[caller]
 
     def _fill_slots(self) -> None:
-        while self._busy_callers and (caller := self._next_caller()) is not None:
+        while self._waiting_callers and (caller := self._next_caller()) is not None:
             job = next(iter(caller.waiting))
             self._leave_queue(job, caller)
             if job.state is ANSWERED:  # it has been dropped, and is being withdrawn
@@ -258,7 +267,7 @@ class ActorRunner(Runner):
                 self._cancel_stream(job, next(iter(self._waiting_closes)))
             else:
                 self._dispatch(job, caller)
-        if self._closing is not None and not self._running:
+        if self._closing is not None and not self._slot_holders:
             job, self._closing = self._closing, None
             if job.state is ANSWERED:  # cancelled too late to keep the actor open
                 self._stop_threads()
@@ -268,10 +277,10 @@ class ActorRunner(Runner):
     def _next_caller(self) -> CallerQueue | None:
         """Return the caller whose first job is to leave the queue now, if any is."""
         if self._why_ended is not None:
-            return next(iter(self._busy_callers))
-        if not self._is_built or len(self._running) >= self.spec.concurrency:
+            return next(iter(self._waiting_callers))
+        if not self._is_built or len(self._slot_holders) >= self.spec.concurrency:
             return None
-        ready = [caller for caller in self._busy_callers if self._is_ready(caller)]
+        ready = [caller for caller in self._waiting_callers if self._is_ready(caller)]
         if len(ready) == 1:
             return ready[0]
         return min(ready, key=CallerQueue.first_place, default=None)
@@ -300,7 +309,7 @@ class ActorRunner(Runner):
     def _dispatch(self, job: Job, caller: CallerQueue | None) -> None:
         """Give a job a slot and a thread. A constructor or a close has no `caller`."""
         step = self._steps.pop(job)
-        self._running[job] = caller
+        self._slot_holders[job] = caller
         if caller is not None:
             caller.starting.add(job)
         try:

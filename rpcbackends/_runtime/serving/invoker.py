@@ -24,7 +24,7 @@ from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.job_states import LOAD, PAUSE, START
 from rpcbackends._runtime.jobs import (
     RETURNS_FUTURE,
-    Deferred,
+    FutureResult,
     Job,
     Suspended,
     current_job,
@@ -45,13 +45,13 @@ from rpcbackends._wire.values import Payload
 from rpcbackends.errors import SerializationError
 
 _GENERATORS = {types.GeneratorType, types.AsyncGeneratorType}
-_METHOD = Layout.METHOD
+_RREF_METHOD = Layout.RREF_METHOD
 
 
 class Invoker:
     """Runs jobs, the same way for every runner. Each job that it is given is answered.
 
-    `run` runs user code, on the runner's thread. `fetch` is for readers.
+    `run` runs user code, on the runner's thread. `fetch` is for reader threads.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Invoker:
                 raise job.unwanted_error()
             current_job.set(job)
             result = self._intercepted_load_and_call(job)
-            if type(result) is Deferred:
+            if type(result) is FutureResult:
                 self._await_future(job, result.future)
             elif type(result) is not Suspended:
                 jobs.succeed(job, result)
@@ -112,7 +112,7 @@ class Invoker:
             return self._intercepted_call(job, payload.load(tensors))
 
     def _call(self, job: Job, value: Any) -> Any:
-        if job.request.layout is not _METHOD:
+        if job.request.layout is not _RREF_METHOD:
             function, args, kwargs = job.runner.invocation(job, value)
         else:
             function, args, kwargs = self._call_method_of_rref, value, {}
@@ -128,7 +128,7 @@ class Invoker:
                 f"{job.function} returned a generator, which cannot be sent: read it "
                 "with rpc.stream, or with the stream method of an actor's method"
             )
-        return Deferred(result) if hasattr(function, RETURNS_FUTURE) else result
+        return FutureResult(result) if hasattr(function, RETURNS_FUTURE) else result
 
     def _call_method_of_rref(
         self, rref: Any, name: str, kwargs: dict[str, Any] | None, /, *args: Any
@@ -140,7 +140,7 @@ class Invoker:
             self._allowlist.check_method(value, name)
         method = getattr(value, name)
         result = method(*args, **(kwargs or {}))
-        return Deferred(result) if hasattr(method, RETURNS_FUTURE) else result
+        return FutureResult(result) if hasattr(method, RETURNS_FUTURE) else result
 
     def _attach_hooks(self, job: Job, payload: Payload) -> list[torch.Tensor]:
         """Let the extensions that the caller named join the call."""
@@ -163,7 +163,7 @@ class Invoker:
                 f"torch.futures.Future, not {type(future).__name__}"
             )
         self._jobs.advance(job, PAUSE)
-        job.when_cancelled(Deferred, functools.partial(self._jobs.abandon, job))
+        job.when_cancelled(FutureResult, functools.partial(self._jobs.abandon, job))
         job.runner.release(job)  # an actor's later call may be what completes it
         answer = functools.partial(self._answer_from_future, job)
         if isinstance(future, Future):
@@ -232,7 +232,7 @@ def _check_function(allowlist: Allowlist, job: Job) -> None:
     if job.request.layout is Layout.WITH_FUNCTION:
         raise refusal(job.function)
     # A method is checked later, by the class of its object.
-    if job.options.actor is None and job.request.layout is not _METHOD:
+    if job.options.actor is None and job.request.layout is not _RREF_METHOD:
         allowlist.check_function(job.function)
 
 

@@ -34,7 +34,7 @@ class JobTable:
     """Answers each job exactly once. Any thread may use it, holding no runner's lock.
 
     `succeed` and `fail` run user code, as they encode. The other methods leave that to
-    the callback pool, so readers may call them. None waits for a caller to make room.
+    the callback pool, so reader threads may call them. None waits for room.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class JobTable:
     def time_out(self, job: Job) -> Progress:
         job.is_timed_out = True
         if job.is_stream:
-            self.cancel(job, "by its reader's timeout")
+            self.cancel(job, "by its caller's timeout")
         else:
             self._drop_if_unwanted(job)
         if job.has_started:
@@ -113,7 +113,7 @@ class JobTable:
         """Give these jobs their whole timeouts anew, here and on their callers."""
         ids_by_caller: dict[Peer, list[int]] = {}
         for job in jobs:
-            if not job.is_stream:  # whose deadline is its reader's lease
+            if not job.is_stream:  # whose deadline is its consumer's lease
                 timeout = job.request.timeout or math.inf
                 self.set_deadline(job, time.monotonic() + timeout)
             ids_by_caller.setdefault(job.peer, []).append(job.request.call_id)
@@ -139,13 +139,17 @@ class JobTable:
         if not self.advance(job, ANSWER):
             return
         send = self._replies.send_result
-        if job.peer.is_behind and _waits_for_room(job, result):
+        if (
+            job.peer.is_behind
+            and _waits_for_room(job, result)
+            and (versions := _versions_if_known(result)) is not None
+        ):
             # It waits uncopied, as a copy would add to what the caller is not reading.
-            if (versions := _versions_if_known(result)) is not None:
-                send = functools.partial(send, versions=versions)
-                later = functools.partial(self._answer, job, send, result)
-                return job.peer.park(self._callbacks.submit, later)
-        self._answer(job, send, result)
+            send = functools.partial(send, versions=versions)
+            later = functools.partial(self._answer, job, send, result)
+            job.peer.park(self._callbacks.submit, later)
+        else:
+            self._answer(job, send, result)
 
     def fail(self, job: Job, error: BaseException) -> None:
         self.fail_as_packed(job, self._replies.pack(error))

@@ -1,4 +1,4 @@
-"""The callee's side of streams: runs a generator only while its reader keeps up.
+"""The callee's side of streams: runs a generator only while its consumer keeps up.
 
 A generator can leave any state on its thread: torch's modes, a lock, a database
 connection. Nothing could carry all that to another thread, so a paused generator keeps
@@ -16,7 +16,7 @@ from typing import Any
 
 from rpcbackends._group.peer import TO_START
 from rpcbackends._protocol.messages import (
-    READER_LEASE_SECONDS,
+    STREAM_LEASE_SECONDS,
     WINDOW_BYTES,
     WINDOW_ITEMS,
     StreamAck,
@@ -60,9 +60,9 @@ class Producers:
             self._jobs.succeed(job, None)
 
     def on_ack(self, job: Job, ack: StreamAck) -> None:
-        """Note what the reader has read. Readers call this."""
+        """Note what the consumer has read. Reader threads call this."""
         job.ack = ack
-        lease = math.inf if ack.is_waiting else READER_LEASE_SECONDS
+        lease = math.inf if ack.is_waiting else STREAM_LEASE_SECONDS
         self._jobs.set_deadline(job, time.monotonic() + lease)
         _wake(job)
 

@@ -35,7 +35,7 @@ class RemoteFailure(Unread):
 
 
 class Replies:
-    """Keeps no state of its own. Encoding runs user code, so readers never call it.
+    """Keeps no state. Encoding runs user code, so reader threads never call it.
 
     The result of a `remote` call, or its error, stays here as the RRef's value, and its
     caller is only told that the call has ended.

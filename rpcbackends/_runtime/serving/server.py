@@ -7,7 +7,8 @@ Start reading the callee's side here. A request passes through:
     Invoker     decodes the arguments and calls the function, on the runner's thread
     JobTable    answers it, through `Replies`
 
-Each of these uses only those below it.
+The table also tells a job's runner when the job starts, is dropped or ends. It does so
+through the `Runner` interface of `jobs.py`, so it knows no runner by name.
 """
 
 from rpcbackends._group.directory import Directory
@@ -38,7 +39,7 @@ from rpcbackends._wire.values import Payload
 
 
 class Server:
-    """Its handlers run on readers, so they neither block nor run user code."""
+    """Its handlers run on reader threads, so they neither block nor run user code."""
 
     def __init__(
         self,
@@ -137,7 +138,8 @@ class Server:
         """Remember a cancel that may have overtaken its request, until the fence comes.
 
         The fence follows the request in the lane of large messages, and the cancel goes
-        in the other. So either may be first, and the second clears the mark.
+        in the other. So either may be first: that one sets the mark, and the second
+        clears it. A request that finds its mark set has been cancelled.
         """
         self._half_fenced ^= {(self._peers[sender.incarnation], half.call_id)}
 

@@ -314,7 +314,7 @@ class Pool:
         for slot in slots:
             slot.is_leaving = True
         if everyone:  # or the workers would wait for this thread to read them
-            self._agent.streams.close_this_threads()
+            self._agent.streams.close_for_this_thread()
         before = None
         for _ in range(_MAX_ROUNDS):
             serving = [slot for slot in slots if self._is_serving(slot)]
