@@ -14,6 +14,9 @@ an accuser opens a dispute, and sends `Ask` to the accused:
 - If one comes, two live workers cannot reach each other, and the junior is out: the
   later to join, or in a fixed group the higher rank.
 
+A joiner whose dial timed out has not seen the accused fail: it may only be busy. Then
+the junior is out even if no answer comes.
+
 The judge sends its verdict, `Out`, to everyone before it hangs up on that worker.
 Otherwise the break that it causes could be counted against the judge itself.
 """
@@ -36,6 +39,7 @@ class View(NamedTuple):
     connected: tuple[Member, ...]
     broken: tuple[int, ...]
     out: tuple[int, ...]
+    maybe_busy: tuple[int, ...] = ()  # of the broken
 
 
 @carried_as(Kind.MEMBERSHIP)
@@ -51,6 +55,7 @@ class Broken(NamedTuple):
 
     worker: int
     why: str
+    may_be_busy: bool = False  # there never was a link, as the dial timed out
 
 
 @carried_as(Kind.MEMBERSHIP)
@@ -116,6 +121,7 @@ class Roster:
         self._connected: dict[int, int] = {}  # with their seniority
         self._lost: dict[int, bool] = {}  # whether each is out by a verdict
         self._never_met: set[int] = set()  # lost, but not yet passed to `on_lost`
+        self._maybe_busy: set[int] = set()  # lost by a dial that timed out
         # A worker's witnesses are our peers that say they are connected to it.
         self._witnesses: dict[int, set[int]] = collections.defaultdict(set)
         self._disputes: set[tuple[int, int]] = set()  # (accuser, accused)
@@ -180,13 +186,19 @@ class Roster:
             self._tell_all(Connected(member), but=worker)
         return True
 
-    def lose(self, worker: int, why: str) -> None:
+    def lose(self, worker: int, why: str, may_be_busy: bool = False) -> None:
         """Note that our own link to a worker has ended, or could not be made."""
+        if may_be_busy:
+            self._maybe_busy.add(worker)
         if worker in self._known:
-            self._drop(Broken(worker, why))
+            self._drop(Broken(worker, why, may_be_busy))
         elif not self.is_lost(worker):
             self._lost[worker] = False
             self._never_met.add(worker)
+
+    def expel(self, worker: int, why: str) -> None:
+        """Give the verdict that a worker is out, with no dispute."""
+        self._drop(Out(worker, why), flush=True)
 
     def receive(self, sender: int, message: News) -> None:
         if sender not in self._connected:
@@ -220,6 +232,7 @@ class Roster:
             tuple(self._known[worker] for worker in self._connected),
             tuple(worker for worker, is_out in self._lost.items() if not is_out),
             tuple(worker for worker, is_out in self._lost.items() if is_out),
+            tuple(self._maybe_busy),
         )
 
     def _on_view(self, sender: int, view: View) -> None:
@@ -230,7 +243,8 @@ class Roster:
             elif worker != self._me.incarnation:
                 self.lose(worker, _LONG_AGO)
         for worker in view.broken:
-            self._on_broken(sender, Broken(worker, _LONG_AGO), is_history=True)
+            news = Broken(worker, _LONG_AGO, worker in view.maybe_busy)
+            self._on_broken(sender, news, is_history=True)
         for member in view.connected:
             self._on_connected(sender, member)
 
@@ -240,7 +254,7 @@ class Roster:
             return
         self._witnesses[worker].add(sender)
         if worker in self._never_met:
-            self._drop(Broken(worker, _LONG_AGO))
+            self._drop(Broken(worker, _LONG_AGO, worker in self._maybe_busy))
         self.learn(member)
 
     def _on_broken(self, sender: int, news: Broken, is_history: bool) -> None:
@@ -256,7 +270,7 @@ class Roster:
         else:
             is_lost_twice = self.is_lost(accused)
             if is_history:
-                self.lose(accused, news.why)
+                self.lose(accused, news.why, news.may_be_busy)
             else:
                 self._drop(news)
             # Two workers have lost it, which is as good as a verdict.
@@ -267,7 +281,11 @@ class Roster:
         why = f"{self._known[accuser].name} lost it: {news.why}"
 
         def give_up() -> None:
-            if (accuser, accused) in self._disputes:
+            if (accuser, accused) not in self._disputes:
+                return
+            if news.may_be_busy:
+                self._expel_junior(accuser, accused)
+            else:
                 self._drop(Out(accused, why))
 
         self._disputes.add((accuser, accused))

@@ -103,6 +103,7 @@ class Endpoint:
     tls: Tls | None = None
     silence_timeout: float | None = None  # seconds; None leaves it to the transport
     between_hosts: str = "tcp"  # the backend that `hybrid` uses for far peers
+    is_ring: bool = False  # a large group, in which a thread for each peer is too many
 
 
 class Transport(abc.ABC):

@@ -3,20 +3,24 @@
 import errno
 import itertools
 import logging
+import os
 import select
+import signal
 import threading
 
 import pytest
 
 from rpcbackends import rpc
+from rpcbackends._group.joining import startup
 from rpcbackends._group.remote_peer import RemotePeer
-from rpcbackends._protocol import handshake
+from rpcbackends._protocol import handshake, roster
 from rpcbackends.errors import AuthenticationError, RpcError, WorkerLostError
 from rpcbackends.transports import Kind
 from tests.group.support import (
     BACKENDS,
     SECRET,
     Log,
+    hold_the_gil,
     join,
     leave,
     starts_itself,
@@ -293,4 +297,53 @@ def test_a_graceful_shutdown_in_a_membership_callback_raises(cluster):
     if cluster.rank == 0:
         cluster.kill(1)
         assert raised.wait(60)
+    leave()
+
+
+def wait_with_the_gil(pid_of_caller):
+    os.kill(pid_of_caller, signal.SIGUSR1)
+    hold_the_gil(3)
+
+
+@starts_itself(world_size=3)
+def test_a_joiner_has_no_busy_worker_expelled(cluster, monkeypatch):
+    monkeypatch.setattr(roster, "ANSWER_SECONDS", 0.5)
+    pid = cluster.post("pid", os.getpid()) if cluster.rank == 2 else cluster.wait("pid")
+    is_busy = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: is_busy.set())
+    if cluster.rank < 2:
+        join("hybrid", dynamic=True)
+    cluster.barrier()
+    if cluster.rank == 0:
+        rpc.rpc_sync(1, wait_with_the_gil, (pid,))
+    elif cluster.rank == 2:
+        monkeypatch.setattr(startup, "HANDSHAKE_SECONDS", 0.5)
+        cluster.wait_until(is_busy.is_set, "worker1 to be busy")
+        with pytest.raises(WorkerLostError, match="worker1 and worker2 cannot reach"):
+            join("hybrid", dynamic=True)
+    cluster.barrier()
+    if cluster.rank < 2:
+        assert rpc.rpc_sync(1 - cluster.rank, abs, (-1,)) == 1
+    cluster.barrier()
+    if cluster.rank < 2:
+        rpc.shutdown()
+
+
+@starts_itself(world_size=5)
+def test_workers_that_watch_each_other_and_freeze_together_are_lost(cluster):
+    if cluster.rank < 4:  # the last to join is the only one to stay awake
+        cluster.post(f"pid{cluster.rank}", os.getpid())
+    if cluster.rank:
+        cluster.wait(f"joined{cluster.rank - 1}")
+    join("tcp", dynamic=True, silence_timeout=2, reconnect_grace=0.2)
+    cluster.post(f"joined{cluster.rank}", True)
+    if cluster.rank == 4:
+        pids = [cluster.wait(f"pid{rank}") for rank in range(4)]
+        try:
+            for pid in pids:
+                os.kill(pid, signal.SIGSTOP)
+            cluster.wait_until(lambda: worker_names() == ["worker4"], "the losses", 30)
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
     leave()

@@ -268,7 +268,8 @@ class Startup:
 
         def conclude(roster: Roster) -> None:
             for record, problem in self._unreached.items():
-                roster.lose(record.id, f"it cannot be reached ({problem})")
+                why = f"it cannot be reached ({problem})"
+                roster.lose(record.id, why, isinstance(problem, TimeoutError))
             roster.finish_dialling()
 
         group.update(conclude)
@@ -384,6 +385,7 @@ class Startup:
             options.tls,
             options.silence_timeout and min(options.silence_timeout, LONGEST_SILENCE),
             options.between_hosts,
+            self._group.is_ring,
         )
         return self._connector.listen(endpoint, self._secret)
 

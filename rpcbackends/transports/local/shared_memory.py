@@ -119,7 +119,9 @@ class SharedMemory:
         def allocate(size: int) -> memoryview | None:
             try:
                 if not taken or taken[-1][0].used + size > len(taken[-1][1]):
-                    taken.append(self._slabs.take(size))
+                    if (fresh := self._slabs.take(size)) is None:
+                        return None
+                    taken.append(fresh)
                 slab, whole = taken[-1]
                 start = slab.reserve(size)
                 return whole[start : start + size]

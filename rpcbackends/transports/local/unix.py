@@ -3,11 +3,13 @@
 A packet's table is `(returned offsets, [(header, parts), ...])`. A part is a size,
 whose bytes follow the table, or `(offset, size)` in the sender's arena. The sender
 keeps each block that it lends until the offset is returned. A part may also be
-`(loan, offset, size)` in a slab: each loan's descriptor comes with the packet, and its
-number, which is negative, is returned like an offset.
+`(loan, offset, size)` in a slab: each loan's descriptor comes ahead, with an empty
+packet, and its number, which is negative, is returned like an offset. Each frame has
+loans of its own, and so a mapping of its own to write to.
 """
 
 import collections
+import errno
 import itertools
 import os
 import socket
@@ -48,9 +50,12 @@ _WITHOUT_WAITING = int(socket.MSG_DONTWAIT) | _NO_SIGNAL
 _DESCRIPTOR = struct.Struct("i")
 _ONE_DESCRIPTOR = socket.CMSG_LEN(_DESCRIPTOR.size)
 _MOST_DESCRIPTORS = 256  # that may wait for their packets
+_MOST_LOANS = 32  # in one packet
 _CUT_SHORT = int(socket.MSG_CTRUNC)
 _LENGTH = packets.TABLE_LENGTH
 _TABLE_START = _LENGTH.size
+_EMPTY_TABLE = msgspec.msgpack.encode(((), ()))
+_EMPTY_PACKET = _LENGTH.pack(len(_EMPTY_TABLE)) + _EMPTY_TABLE
 _new_tuple = tuple.__new__
 _loan_numbers = itertools.count(-1, -1)
 
@@ -83,7 +88,7 @@ class UnixConnection(Connection):
         self._loans: dict[int, list[memoryview]] = {}
         self._slab_views: SlabViews | None = None
         self._slab_loans: dict[int, set[int]] = {}  # each with all of its slab's
-        self._lending: dict[Slab, int] = {}  # in the packet being written
+        self._lent_in_packet = 0  # slabs, in the packet being written
         self._borrowed: dict[int, tuple[int, Any]] = {}  # in the packet being read
         self._descriptors: collections.deque[int | None] = collections.deque()
         self._sending = threading.Lock()
@@ -110,23 +115,26 @@ class UnixConnection(Connection):
         if not self._has_greeted:
             self._exchange_arenas()
         with self._sending:
-            unsent, self._unsent = self._unsent, b""
-            table, *buffers = self._pieces(frames)
-            if self._lending:
+            if self._unsent:
+                unsent, self._unsent = self._unsent, b""
                 self._socket.sendall(unsent, _NO_SIGNAL)
-                unsent, table = b"", self._send_descriptors(table)
-            for piece in (unsent + table, *buffers):
+            self._lent_in_packet = 0
+            for piece in self._pieces(frames):
                 self._socket.sendall(piece, _NO_SIGNAL)
 
-    def _send_descriptors(self, table: bytes) -> bytes:
-        """Send each slab's descriptor with a byte of the table; return the rest."""
-        slabs, self._lending = self._lending, {}
-        for index, slab in enumerate(slabs):
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS
-            attached = [(*rights, _DESCRIPTOR.pack(slab.descriptor))]
-            byte = table[index : index + 1]
-            self._socket.sendmsg([byte], attached, _NO_SIGNAL)
-        return table[len(slabs) :]
+    def _send_descriptor(self, data: bytes, descriptor: int) -> bool:
+        """Send both, or neither if this user has too many descriptors on their way."""
+        attached = socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor)
+        try:
+            sent = self._socket.sendmsg([data], [attached], _NO_SIGNAL)
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                raise
+            self._memory.warn(error)
+            return False
+        if sent < len(data):
+            self._socket.sendall(data[sent:], _NO_SIGNAL)
+        return True
 
     def try_send(self, frame: Frame) -> bool:
         header, buffers, _ = frame
@@ -187,12 +195,16 @@ class UnixConnection(Connection):
     def _parts(self, buffers: Sequence[memoryview], pieces: list[Any]) -> list[Any]:
         parts: list[Any] = []
         arena = self._arena
+        slab_loans: dict[Slab, int | None] = {}
         for buffer in buffers:
             offset = None if arena is None else arena.offset_of(buffer)
             if offset is None and arena is not None and (slab := slab_of(buffer)):
-                offset = address_of(buffer) - slab.address
-                parts.append((self._lend(slab), offset, len(buffer)))
-            elif offset is None:
+                if slab not in slab_loans:
+                    slab_loans[slab] = self._lend(slab)
+                if (loan := slab_loans[slab]) is not None:
+                    parts.append((loan, address_of(buffer) - slab.address, len(buffer)))
+                    continue
+            if offset is None:
                 parts.append(len(buffer))
                 pieces.append(buffer)
             else:
@@ -201,12 +213,16 @@ class UnixConnection(Connection):
                     self._loans.setdefault(offset, []).append(buffer)
         return parts
 
-    def _lend(self, slab: Slab) -> int:
-        if slab not in self._lending:
-            loan = self._lending[slab] = next(_loan_numbers)
-            slab.loans.add(loan)
-            self._slab_loans[loan] = slab.loans
-        return self._lending[slab]
+    def _lend(self, slab: Slab) -> int | None:
+        """Send the descriptor ahead, and return the loan, or None to use the socket."""
+        if self._lent_in_packet >= _MOST_LOANS or not self._send_descriptor(
+            _EMPTY_PACKET, slab.descriptor
+        ):
+            return None
+        self._lent_in_packet += 1
+        slab.loans.add(loan := next(_loan_numbers))
+        self._slab_loans[loan] = slab.loans
+        return loan
 
     def receive(self) -> Sequence[Frame]:
         if not self._has_greeted:
@@ -328,8 +344,8 @@ class UnixConnection(Connection):
         self._has_greeted = True
         arena, accepted = self._memory.new_arena(), False
         try:
-            offered = [] if arena is None else [arena.descriptor]
-            socket.send_fds(self._socket, [_GREETING], offered)
+            if arena is None or not self._send_descriptor(_GREETING, arena.descriptor):
+                self._socket.sendall(_GREETING, _NO_SIGNAL)
             greeting, descriptors, _, _ = socket.recv_fds(
                 self._socket, len(_GREETING), 1
             )

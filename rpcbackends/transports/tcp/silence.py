@@ -3,7 +3,9 @@
 An unreachable one shows in the kernel's keepalive. For a frozen one, the kernel would
 go on answering, so each worker also beats a pulse: a thread stays inside one huge
 `send` of zeros, which needs no GIL, and which goes on whenever the watcher reads a
-little. Only a few connections get one, as their watchers tell the rest of the group.
+little. Each connection gets one, since any other watcher may have frozen too. In a
+ring, whose threads must not grow with its size, only a few do, and their watchers tell
+the rest.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from rpcbackends.transports.tcp.paired_sockets import PairedSockets
 logger = RuntimeLogger(__name__)
 
 CHECKS = 8  # in one silence timeout
-_MOST_PULSES = 3
+_FEW_PULSES = 3
 _PULSE_WINDOW_BYTES = 4096
 _MOST_DRAINED_BYTES = 256 << 10
 _ZEROS = [bytes(256 << 10)] * 1024
@@ -41,8 +43,9 @@ class SilenceDetector:
     The listener's thread calls `check`; any thread may add or discard a connection.
     """
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, is_ring: bool) -> None:
         self._timeout = timeout
+        self._most_pulses = _FEW_PULSES if is_ring else math.inf
         self._lock = threading.Lock()
         self._states: dict[PairedSockets, _State] = {}
         self._pulses: set[threading.Thread] = set()
@@ -104,7 +107,7 @@ class SilenceDetector:
     def _start_pulse(self) -> None:
         with self._lock:
             if (
-                len(self._pulses) >= _MOST_PULSES
+                len(self._pulses) >= self._most_pulses
                 or (sockets := self._without_pulse()) is None
             ):
                 return

@@ -40,7 +40,7 @@ class TcpTransport(Transport):
         if endpoint.tls is not None:
             self._tls, self._role = TlsContexts(endpoint.tls), TLS
         timeout = endpoint.silence_timeout or SILENCE_TIMEOUT
-        self._silence = SilenceDetector(timeout)
+        self._silence = SilenceDetector(timeout, endpoint.is_ring)
         listening = listen_tcp(endpoint)
         port = listening.getsockname()[1]
         self._addresses.add((endpoint.bind_host, port))
