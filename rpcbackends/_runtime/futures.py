@@ -23,7 +23,7 @@ import torch
 from rpcbackends._arguments import check_seconds
 from rpcbackends._cuda_sync import catch_up_streams
 from rpcbackends._runtime.extensions import Extension
-from rpcbackends._runtime.jobs import Job, current_job
+from rpcbackends._runtime.jobs import Job, current_job, task_scope
 from rpcbackends._runtime.loops import on_this_loop, until_done
 from rpcbackends._runtime.modes import Modes
 from rpcbackends._runtime.unread import Unread, UnreadErrors
@@ -68,7 +68,9 @@ class FutureHost(NamedTuple):
         """Return a callback that runs in the state that this thread is in now."""
         for extension in self.extensions.values():
             callback = extension.bind(callback)
-        job, modes = current_job.get(), Modes.of_this_thread()
+        # A task that a job has started may serve others too, as may its callbacks.
+        job = None if task_scope.get() else current_job.get()
+        modes = Modes.of_this_thread()
         return functools.partial(_run_for, job, modes, callback)
 
 

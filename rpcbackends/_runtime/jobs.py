@@ -76,7 +76,47 @@ class Runner(abc.ABC):
         return invocation_of(job.request, value)
 
 
-class Job(JobState):
+class CancelScope:
+    """Code whose calls are cancelled when it is: a job, or a task that one started."""
+
+    is_cancelled = False
+    # Once the code knows, the calls that it makes are its cleaning up, and run.
+    knows_of_cancel = False
+    on_cancel: dict[object, Callable[[], object]]
+    cancelled_error: Callable[[], RpcCancelledError]
+
+    def when_cancelled(self, key: object, callback: Callable[[], object]) -> None:
+        """Call back once if it is, or later gets, cancelled."""
+        self.on_cancel[key] = callback
+        if self.is_cancelled and self.on_cancel.pop(key, None) is not None:
+            callback()
+
+    def pass_on_cancel(self) -> None:
+        """Call back in order, so that a task is cancelled before what it awaits."""
+        for key in list(self.on_cancel):
+            if (callback := self.on_cancel.pop(key, None)) is not None:
+                callback()
+
+
+class TaskScope(CancelScope):
+    """A task that a job's code has started.
+
+    It may serve other callers too, as a shared loop does. So the job's cancel reaches
+    its calls only if asyncio passes that on to the task, as `gather` does.
+    """
+
+    def __init__(self, job: "Job") -> None:
+        self.on_cancel = {}
+        self.cancelled_error = job.cancelled_error
+        self._job = job
+
+    def on_task_cancelled(self) -> None:
+        if self._job.is_cancelled:
+            self.is_cancelled = self.knows_of_cancel = True
+            self.pass_on_cancel()
+
+
+class Job(JobState, CancelScope):
     """One request, from its arrival to its answer.
 
     The job table changes its state. Its other fields belong to the thread that runs
@@ -88,8 +128,6 @@ class Job(JobState):
     failed = False
 
     cancel_reason = ""  # completes "was cancelled ..."
-    # Once the function knows, the calls that it makes are its cleaning up, and run.
-    knows_of_cancel = False
 
     # Of a stream.
     items_sent = bytes_sent = 0
@@ -113,7 +151,7 @@ class Job(JobState):
         self.value = value
         self.size = payload.size
         self.hooks: dict[str, CallHook] = {}
-        self.on_cancel: dict[object, Callable[[], object]] = {}
+        self.on_cancel = {}
         self.arrived = now = time.monotonic()
         streams = options.streams
         seconds = STREAM_LEASE_SECONDS if streams else request.timeout or math.inf
@@ -123,18 +161,6 @@ class Job(JobState):
     @property
     def function(self) -> str:
         return self.request.function
-
-    def when_cancelled(self, key: object, callback: Callable[[], object]) -> None:
-        """Call back once if the job is, or later gets, cancelled."""
-        self.on_cancel[key] = callback
-        if self.is_cancelled and self.on_cancel.pop(key, None) is not None:
-            callback()
-
-    def pass_on_cancel(self) -> None:
-        """Call back in order, so that a task is cancelled before what it awaits."""
-        for key in list(self.on_cancel):
-            if (callback := self.on_cancel.pop(key, None)) is not None:
-                callback()
 
     def cancelled_error(self) -> RpcCancelledError:
         self.knows_of_cancel = True
@@ -155,3 +181,8 @@ class Job(JobState):
 
 # The job that this thread or task is working for.
 current_job: ContextVar[Job | None] = ContextVar("current_job", default=None)
+task_scope: ContextVar[TaskScope | None] = ContextVar("task_scope", default=None)
+
+
+def current_scope() -> CancelScope | None:
+    return task_scope.get() or current_job.get()

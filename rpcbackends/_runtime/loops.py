@@ -6,6 +6,7 @@ import contextvars
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
+from rpcbackends._runtime.jobs import TaskScope, current_job, task_scope
 from rpcbackends._runtime.modes import TaskModes
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.threads import start_thread
@@ -17,14 +18,19 @@ _PATIENCE = 1.0  # seconds for tasks to clean up, once the loop is closed
 class _Isolated(Coroutine[Any, Any, Any]):
     """A coroutine whose `no_grad`, say, does not hold for others while it awaits."""
 
-    def __init__(self, coroutine: Any, modes: TaskModes) -> None:
+    def __init__(
+        self, coroutine: Any, modes: TaskModes, scope: TaskScope | None = None
+    ) -> None:
         self._coroutine = coroutine
         self._modes = modes
+        self._scope = scope
 
     def send(self, value: Any) -> Any:
         return self._modes.run(self._coroutine.send, value)
 
     def throw(self, *error: Any) -> Any:
+        if self._scope is not None and isinstance(error[0], asyncio.CancelledError):
+            self._scope.on_task_cancelled()
         return self._modes.run(self._coroutine.throw, *error)
 
     def close(self) -> None:
@@ -38,7 +44,11 @@ class _Isolated(Coroutine[Any, Any, Any]):
 
 
 def _new_task(loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
-    return asyncio.Task(_Isolated(coroutine, TaskModes()), loop=loop, **options)
+    scope = None
+    if options.get("context") is None and (job := current_job.get()) is not None:
+        options["context"] = context = contextvars.copy_context()
+        context.run(task_scope.set, scope := TaskScope(job))
+    return asyncio.Task(_Isolated(coroutine, TaskModes(), scope), loop=loop, **options)
 
 
 def start_task(

@@ -101,6 +101,19 @@ def _leave_casts() -> int:
     return count
 
 
+def thread_defaults() -> Callable[[], None]:
+    """Return a function that gives another thread this one's grad mode and GPU."""
+    is_grad_enabled = torch.is_grad_enabled()
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def adopt() -> None:
+        torch.set_grad_enabled(is_grad_enabled)
+        if device is not None:
+            torch.cuda.set_device(device)
+
+    return adopt
+
+
 def tidy_thread() -> bool:
     """Say whether a task has left its thread as a new one would be."""
     if not torch.is_grad_enabled():  # the usual leftover, and cheap to undo

@@ -257,9 +257,10 @@ class OwnThreads:
         self.started: list[threading.Thread] = []
         self._tasks: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
 
-    def grow_to(self, count: int) -> None:
+    def grow_to(self, count: int, prepare: Callable[[], object]) -> None:
+        """Start threads, each of which first calls `prepare`."""
         while len(self.started) < count:
-            self.started.append(start_thread("actor", self._serve))
+            self.started.append(start_thread("actor", self._serve, prepare))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         self._tasks.put((function, *args))
@@ -267,8 +268,9 @@ class OwnThreads:
     def close(self) -> None:
         self._tasks.put(None)
 
-    def _serve(self) -> None:
+    def _serve(self, prepare: Callable[[], object]) -> None:
         this_thread.pool = NoPool()
+        prepare()
         while (task := self._tasks.get()) is not None:
             try:
                 contextvars.Context().run(*task)

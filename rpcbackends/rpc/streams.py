@@ -70,6 +70,12 @@ class Stream(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         call = self._inbox.call
         return f"Stream({call.function} on {call.peer.member.name})"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._runtime.futures import Future
-from rpcbackends._runtime.jobs import current_job
+from rpcbackends._runtime.jobs import current_scope
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends._torch import NativeFuture
@@ -21,9 +21,9 @@ F = TypeVar("F")
 
 def cancelled() -> bool:
     """Say whether the call that this code is serving has been cancelled."""
-    if (job := current_job.get()) is None or not job.is_cancelled:
+    if (scope := current_scope()) is None or not scope.is_cancelled:
         return False
-    job.knows_of_cancel = True
+    scope.knows_of_cancel = True
     return True
 
 

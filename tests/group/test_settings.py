@@ -56,6 +56,7 @@ def test_a_server_name_alone_is_no_tls(monkeypatch):
     [
         *("RPCBACKENDS_ALLOWLIST", "RPCBACKENDS_TLS_CERT", "RPCBACKENDS_SECERT"),
         *("RPCBACKEND_SECRET", "rpcbackends_secret", "RPCBACKENDS_SECRET "),
+        "RPCBACKENDS_BINDHOST",
     ],
 )
 def test_a_protection_under_a_name_that_nothing_reads_is_refused(monkeypatch, name):

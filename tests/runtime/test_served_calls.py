@@ -227,6 +227,76 @@ def test_a_stop_goes_on_past_a_step_that_raises(cluster):
     assert sys.getswitchinterval() == interval
 
 
+def answer_when_released():
+    Notes().hold()
+    return "shared"
+
+
+class SharedLoad:
+    task = None
+
+    async def get(self):
+        self.task = self.task or asyncio.create_task(self._load())
+        try:
+            return await asyncio.shield(self.task)
+        except asyncio.CancelledError:
+            current_cluster().post("cancelled")
+            raise
+
+    async def _load(self):
+        return await rpc.rpc_async(0, answer_when_released), rpc.cancelled()
+
+
+@on_rank_zero()
+def test_a_cancel_spares_a_task_that_serves_other_callers_too(cluster):
+    actor = rpc.actor(1, SharedLoad, concurrency=2)
+    first = actor.get()
+    cluster.wait("started")
+    first.cancel()
+    cluster.wait("cancelled")
+    cluster.post("release")
+    assert actor.get().wait() == ("shared", False)
+
+
+def wait_to_be_cancelled():
+    current_cluster().post("started")
+    current_cluster().wait_until(rpc.cancelled, "the cancel")
+    current_cluster().post("cancelled")
+
+
+async def gather_a_call():
+    async def call():
+        await rpc.rpc_async(0, wait_to_be_cancelled)
+
+    await asyncio.gather(call())
+
+
+@on_rank_zero()
+def test_a_cancel_reaches_the_calls_of_gathered_tasks(cluster):
+    outer = rpc.rpc_async(1, gather_a_call)
+    cluster.wait("started")
+    assert outer.cancel()
+    cluster.wait("cancelled")
+
+
+class WithoutGradients:
+    def __init__(self):
+        torch.set_grad_enabled(False)
+        self.everyone = threading.Barrier(3)
+
+    def is_recording(self):
+        self.everyone.wait()
+        return torch.is_grad_enabled()
+
+
+@on_rank_zero()
+def test_each_thread_of_an_actor_has_its_constructors_grad_mode():
+    actor = rpc.actor(1, WithoutGradients, concurrency=3)
+    assert (
+        torch.futures.wait_all([actor.is_recording() for _ in range(3)]) == [False] * 3
+    )
+
+
 class HeldInLoading:
     def __reduce__(self):
         return Notes().hold, ()

@@ -35,7 +35,7 @@ from rpcbackends._protocol.messages import (
     kind_of,
 )
 from rpcbackends._runtime.extensions import CallHook
-from rpcbackends._runtime.jobs import Job
+from rpcbackends._runtime.jobs import CancelScope
 from rpcbackends._runtime.observers import Observers
 from rpcbackends._runtime.requests import Request
 from rpcbackends._scheduling.deadlines import Deadlines
@@ -66,7 +66,7 @@ class PendingCall:
     on_end: Callable[["PendingCall"], object]
     waiter: Any  # what `on_end` tells: a wakeup lock, a future or an `Outcome`
     hooks: Mapping[str, CallHook] = {}
-    parent: Job | None = None  # whose cancelling cancels this
+    parent: CancelScope | None = None  # whose cancelling cancels this
     is_small = True  # its request went in the lane of small messages
     bytes_sent = bytes_received = 0
 

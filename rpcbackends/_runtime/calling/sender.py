@@ -14,7 +14,7 @@ from rpcbackends._protocol.messages import ActorGone, ExtensionHeaders, Id
 from rpcbackends._runtime.calling.pending import PendingCall, PendingCalls
 from rpcbackends._runtime.devices import DeviceMaps
 from rpcbackends._runtime.extensions import CallSite, Extension
-from rpcbackends._runtime.jobs import Job, current_job
+from rpcbackends._runtime.jobs import CancelScope, current_scope
 from rpcbackends._runtime.requests import Request, new_tuple
 from rpcbackends._scheduling.signals import interruptible
 from rpcbackends._wire.buffers import pool
@@ -70,11 +70,11 @@ class Sender:
 
         Returns None, and sets the call's `failure`, if the call is not to be sent.
         """
-        peer, job = call.peer, current_job.get()
-        if job is not None and not job.knows_of_cancel and call.kind is not Kind.REMOTE:
-            call.parent = job
-            if job.is_cancelled:
-                call.failure, call.is_cancelled = job.cancelled_error, True
+        peer, parent = call.peer, current_scope()
+        if parent and not parent.knows_of_cancel and call.kind is not Kind.REMOTE:
+            call.parent = parent
+            if parent.is_cancelled:
+                call.failure, call.is_cancelled = parent.cancelled_error, True
                 return None
         if (peer.is_behind or not peer.credits.is_left) and not self._hold_back(call):
             call.failure = call.timeout_error(_HELD_BACK)
@@ -174,7 +174,7 @@ class Sender:
         peer.send(call.kind, body, buffers, small)
         peer.credits.spend(size)
 
-    def _follow_parent(self, call: PendingCall, parent: Job) -> None:
+    def _follow_parent(self, call: PendingCall, parent: CancelScope) -> None:
         """Cancel the call if the job that made it is cancelled."""
         pending = self._pending
         cancel = functools.partial(pending.cancel, call.id, parent.cancelled_error)

@@ -25,6 +25,7 @@ from rpcbackends._group.peer import TO_START, Myself, Peer
 from rpcbackends._protocol.messages import RESTART_INTERVAL_SHARE, ActorSpec
 from rpcbackends._runtime.job_states import ANSWERED
 from rpcbackends._runtime.jobs import Job, Runner, Step
+from rpcbackends._runtime.modes import thread_defaults
 from rpcbackends._runtime.requests import (
     Invocation,
     invocation_of,
@@ -76,6 +77,7 @@ class ActorRunner(Runner):
         self._closing: Job | None = None  # the close that waits for running jobs
 
         self._threads = OwnThreads()
+        self._prepare_thread: Callable[[], None] = lambda: None
         self._on_threads: set[Job] = set()
         self._loop = LoopRunner("actor")
 
@@ -173,6 +175,7 @@ class ActorRunner(Runner):
 
     def _construct(self, kind: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._instance = kind(*args, **kwargs)
+        self._prepare_thread = thread_defaults()
 
     def on_built(self, failure: MakeError | None) -> None:
         if failure is not None:
@@ -317,7 +320,7 @@ class ActorRunner(Runner):
                 self._loop.enqueue(job, step)
             else:
                 self._on_threads.add(job)
-                self._threads.grow_to(len(self._on_threads))
+                self._threads.grow_to(len(self._on_threads), self._prepare_thread)
                 self._threads.submit(step, job)
         except (RuntimeError, OSError, MemoryError) as error:
             why = f"{self.name} could not start a thread: {error}"
