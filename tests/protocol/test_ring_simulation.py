@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from rpcbackends._group.joining.relayed import RelayedRendezvous
-from rpcbackends._group.joining.rendezvous import Record
+from rpcbackends._group.joining.rendezvous import WorkerRecord
 from rpcbackends._protocol.ring import RingRoster
 from rpcbackends._protocol.roster import Roster
 from tests.protocol.ring_world import World
@@ -179,9 +179,9 @@ def meet(size, store):
     turns = Turns(size)
 
     def join(rank):
-        point = SimpleNamespace(world_size=size, rank=rank, open=lambda: store)
+        point = SimpleNamespace(world_size=size, rank=rank, open=lambda: (store, ""))
         deadline = SimpleNamespace(attempts=functools.partial(turns.attempts, rank))
-        mine = Record(f"w{rank}", rank, id(turns) + rank, size, "tcp", "", "")
+        mine = WorkerRecord(f"w{rank}", rank, id(turns) + rank, size, "tcp", "", "")
         rendezvous = RelayedRendezvous(point, deadline)
         turns.gates[rank].acquire()
         try:

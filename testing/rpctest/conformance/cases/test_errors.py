@@ -12,6 +12,7 @@ from rpctest.conformance.cases.support import (
     call,
     echo,
     fail,
+    hold,
     make_asynchronous,
     make_lock,
     on_rank_zero,
@@ -292,3 +293,15 @@ def test_async_execution_without_a_future(cluster):
     make_asynchronous(return_no_future)
     with pytest.raises((TypeError, RuntimeError), match="Future"):
         call(1 - cluster.rank, return_no_future)
+
+
+@dist_init(world_size=2)
+@on_rank_zero
+def test_wait_all_raises_without_waiting_for_the_rest(cluster):
+    slow = cluster.rpc.rpc_async("worker1", hold, args=("slow",))
+    failing = cluster.rpc.rpc_async("worker1", fail, args=("bad batch",))
+    with pytest.raises(ValueError, match="bad batch"):
+        torch.futures.wait_all([slow, failing])
+    assert not slow.done()
+    cluster.post("release")
+    assert slow.wait() == "slow"

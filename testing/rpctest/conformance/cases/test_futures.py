@@ -206,17 +206,6 @@ def test_wait_all_raises_an_error(cluster):
 
 @dist_init(world_size=2)
 @on_rank_zero
-def test_wait_all_raises_without_waiting_for_the_rest(cluster):
-    slow = start(hold, "slow")
-    with pytest.raises(ValueError, match="bad batch"):
-        torch.futures.wait_all([slow, start(fail, "bad batch")])
-    assert not slow.done()
-    cluster.post("release")
-    assert slow.wait() == "slow"
-
-
-@dist_init(world_size=2)
-@on_rank_zero
 def test_collect_all_mixes_remote_and_local_futures(cluster):
     local = torch.futures.Future()
     collected = torch.futures.collect_all([start(echo, "remote"), local])
