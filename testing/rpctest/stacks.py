@@ -19,6 +19,7 @@ _LAUNCHERS = (
     str(Path(pluggy.__file__).parent),
     str(_KIT / "rank"),
     str(_KIT / "collectives"),
+    str(_KIT / "watching"),
     str(_KIT / "control.py"),
     str(_KIT / "server.py"),
     str(_KIT / "simulation"),

@@ -6,12 +6,12 @@ import threading
 import time
 from types import FrameType
 
-from rpctest.collectives.interception import is_waiting_in
 from rpctest.control import THREAD_NAME, Control
 from rpctest.messages import Activity, Place, Snapshot
 from rpctest.rank.leaks import RESIDENT_THREADS, child_processes
 from rpctest.runtimes import Runtime
 from rpctest.stacks import format_threads
+from rpctest.watching.interception import is_waiting_in
 
 # Where torch waits in C++ for collectives that it has started there.
 _WAITING_FILES = (

@@ -18,7 +18,6 @@ import pytest
 
 from rpctest import coverage_relay, messages, sharing
 from rpctest.cluster import Cluster, set_current_cluster
-from rpctest.collectives.interception import Interceptor
 from rpctest.control import Aborted, Control
 from rpctest.imports import when_imported
 from rpctest.messages import Gather, Problem, Stage, Verdict
@@ -33,6 +32,7 @@ from rpctest.rank.torch_process import TorchProcess
 from rpctest.runtimes import Feature, runtime_for
 from rpctest.server import ABORT_SIGNAL
 from rpctest.spec import spec_of
+from rpctest.watching.interception import Interceptor
 
 
 class RankRunner:

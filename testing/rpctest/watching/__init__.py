@@ -1,0 +1,1 @@
+"""What runs inside a rank for the checks, under any harness. See `watcher`."""
