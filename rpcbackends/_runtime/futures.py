@@ -236,7 +236,7 @@ class Future(torch.futures.Future[T]):
                 bound(self)
             except BaseException as error:
                 if not _pass_on_if_a_signal(error):
-                    logger.failure("a future's callback failed", error)
+                    logger.unread("a future's callback failed", error)
 
         self.outcome.when_done(run)
 

@@ -15,10 +15,11 @@ logger = RuntimeLogger(__name__)
 class Unread:
     """A failure that notes whether its exception was ever made, and so read."""
 
-    def __init__(self, failure: MakeError, what: str) -> None:
+    def __init__(self, failure: MakeError, what: str, function: str = "") -> None:
         self.is_read = False
         self._failure = failure
         self._what = what
+        self._function = function
 
     def __call__(self) -> BaseException:
         self.is_read = True
@@ -29,7 +30,8 @@ class Unread:
             error = self()
             # The program itself asked for these.
             if not issubclass(type(error), RpcCancelledError | ShutdownError):
-                logger.failure(f"nobody read the error of {self._what}", error)
+                headline = f"nobody read the error of {self._what}"
+                logger.unread(headline, error, self._function)
 
 
 class UnreadErrors:

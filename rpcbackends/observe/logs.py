@@ -20,3 +20,13 @@ class RuntimeLogger(logging.LoggerAdapter[logging.Logger]):
     def failure(self, what: str, error: BaseException) -> None:
         """Log a traceback, even of an exception that raises when it is read."""
         self.error("%s\n%s", what, attempt(lambda: format_error(error), ""))
+
+    def unread(self, what: str, error: BaseException, function: str = "") -> None:
+        """Log an error that has reached no code, of a call to `function` if of any.
+
+        The record's `unread_error` and `unread_function` are public, for the test kit.
+        """
+        marks = {"unread_error": type(error), "unread_function": function}
+        self.error(
+            "%s\n%s", what, attempt(lambda: format_error(error), ""), extra=marks
+        )

@@ -181,7 +181,8 @@ class Calls:
         except BaseException as error:
             failure = remember(error)
         if failure is not None and not call.is_cancelled:
-            failure = Unread(failure, f"{call.function} on {call.peer.member.name}")
+            what = f"{call.function} on {call.peer.member.name}"
+            failure = Unread(failure, what, call.function)
             self._unread.watch(call.waiter, failure)
         try:
             if call.hooks:
