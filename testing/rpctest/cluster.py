@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 from rpctest import messages
+from rpctest.rules import RequiredFaults, Rules
 from rpctest.runtimes import Errors, Feature, runtime_for
 
 if TYPE_CHECKING:
     import torch
 
-    from rpcbackends.transports import Faults
     from rpctest.collectives.faults import CollectiveFaults
     from rpctest.control import Control
     from rpctest.spec import Spec
@@ -72,10 +72,6 @@ def _answer() -> None:
 class Cluster:
     """The `cluster` fixture. It coordinates outside RPC, so it works when RPC fails."""
 
-    # The rank's runner sets these.
-    restarts: int
-    collective_faults: CollectiveFaults
-
     def __init__(
         self,
         rank: int,
@@ -83,8 +79,14 @@ class Cluster:
         spec: Spec,
         files: messages.RunFiles,
         control: Control,
+        restarts: int,
+        rules: Rules,
+        collective_faults: CollectiveFaults,
     ) -> None:
         self.rank = rank
+        self.restarts = restarts
+        self.collective_faults: Any = RequiredFaults(collective_faults, rules)
+        self._rules = rules
         self.stage = job.stage
         self.seed = job.seed
         self.world_size = job.world_size
@@ -138,11 +140,11 @@ class Cluster:
         return torch.device(kind) if kind == "cpu" else torch.device(kind, self.rank)
 
     @property
-    def faults(self) -> Faults:
+    def faults(self) -> Any:
         """The faults of what this rank sends. Skips the test if there can be none."""
         if self._faults is None:
             pytest.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
-        return self._faults
+        return RequiredFaults(self._faults, self._rules)
 
     @property
     def init_method(self) -> str:

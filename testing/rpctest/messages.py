@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rpctest.checks import Check
+
 # In the environment of a pytest process that the driver started: where to find
 # its `ServerPlan`, and the descriptor that it answers on.
 PLAN_VARIABLE = "RPCTEST_PLAN"
 CHANNEL_VARIABLE = "RPCTEST_CHANNEL"
-# In that of a spawned rank only: its `StartRank`, as JSON.
+# In that of a rank that imports the tests itself: its `StartRank`, as JSON.
 RANK_VARIABLE = "RPCTEST_RANK"
+# In that of a command that is being checked: the monitor's socket, and the checks.
+ADDRESS_VARIABLE = "RPCTEST_MONITOR"
+CHECKS_VARIABLE = "RPCTEST_CHECKS"
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class TorchTest(NamedTuple):
     fake_pg: bool = False
 
 
+class SharedFixture(NamedTuple):
+    """What the ranks get of a fixture that the pytest process has set up."""
+
+    value: bytes
+    runs_again: bool  # in each rank, for its effects on memory
+    settings: bytes  # those of torch that it has changed
+
+
 @dataclass(frozen=True)
 class Job:
     """One run of one test, which all of its ranks read from a file."""
@@ -46,15 +59,28 @@ class Job:
     environment: dict[str, str]
     working_directory: str
     import_path: list[str]
-    shared_fixtures: dict[tuple[str, str], bytes]
+    shared_fixtures: dict[tuple[str, str], SharedFixture]
     chaos_seed: int | None
     coverage_config: bytes | None
     debug_rank: int | None
     debug_failures: bool
     seed: int
-    check_collectives: bool
+    checks: frozenset[Check]
     stage: int = 0
     torch_test: TorchTest | None = None
+
+    def environment_of(self, request: "StartRank") -> dict[str, str]:
+        """Return a rank's variables, which are torchrun's but in torch's own tests."""
+        if self.torch_test:
+            return self.environment
+        sizes = "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"
+        return self.environment | {
+            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(request.rank)),
+            **dict.fromkeys(sizes, str(self.world_size)),
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+            "TORCHELASTIC_RESTART_COUNT": str(request.restarts),
+        }
 
 
 class RunFiles(NamedTuple):
@@ -78,6 +104,7 @@ class RunFiles(NamedTuple):
 
 class Ready(NamedTuple):
     threads: list[str]  # those that imports started, which a fork leaves behind
+    variables_read: list[str]  # by the tests' modules, as they were imported
 
 
 class StartRank(NamedTuple):
@@ -224,6 +251,7 @@ class Finished:
     properties: list[tuple[str, object]] = field(default_factory=list)
     faults: dict[str, int] = field(default_factory=dict)
     coverage: bytes | None = None
+    exit: Problem | None = None  # if the test's body called `sys.exit(0)`
 
 
 class Exiting(NamedTuple):

@@ -9,10 +9,12 @@ from typing import Any
 import pytest
 
 from rpctest import class_style, torch_classes
+from rpctest.checks import PURPOSES
 from rpctest.cluster import Cluster
 from rpctest.modes import ExecMode
 from rpctest.runtimes import SIMULATED, TENSORPIPE
 from rpctest.settings import (
+    NO_CHECK_MARK,
     RANK_PLUGIN,
     SESSION_ATTRIBUTES,
     STARTUP_PATH,
@@ -60,11 +62,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="run the tests of torch's multi-process TestCase classes on warm ranks",
     )
     group.addoption(
-        "--rpc-no-check-collectives",
-        action="store_false",
-        dest="rpc_check_collectives",
-        help="do not compare the collectives that the ranks call",
+        "--rpc-check-children",
+        action="store_true",
+        help="run the checks in the ranks that ordinary tests start themselves",
     )
+    for check, purpose in PURPOSES.items():
+        group.addoption(
+            f"--rpc-no-check-{check}",
+            action="store_false",
+            dest=f"rpc_check_{check}",
+            help=f"do not {purpose}",
+        )
     group.addoption(
         "--rpc-debug-rank",
         type=int,
@@ -90,7 +98,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{MARK}: set by rpctest.dist_init")
     config.addinivalue_line("markers", simulation.MARK_HELP)
+    config.addinivalue_line("markers", f"{NO_CHECK_MARK}(*checks): turn these off")
     config.pluginmanager.register(tally.Summary())
+    if config.getoption("rpc_check_children") and not in_rank_process(config):
+        from rpctest.children.plugin import ChildrenChecker
+
+        config.pluginmanager.register(ChildrenChecker(config))
     if config.getoption("rpc_backend"):
         selected_backends(config)
     if config.getoption("rpc_chaos") is not None:
@@ -213,11 +226,14 @@ def _register_drivers(
 ) -> None:
     from rpctest.driver.own_tests import backends_of
     from rpctest.driver.plugin import register_drivers
+    from rpctest.fixture_effects import FixtureEffects
 
     selected = selected_backends(config)
     real = [item for item in own if set(backends_of(item, selected)) != {SIMULATED}]
     simulated = [item for item in own if SIMULATED in backends_of(item, selected)]
     simulation.check_options(config, bool(simulated) or SIMULATED in selected)
+    if own:
+        config.pluginmanager.register(FixtureEffects())
     register_drivers(config, real, torchs)
     if simulated:
         from rpctest.simulation.search.driver import register_driver

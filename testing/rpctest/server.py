@@ -1,11 +1,11 @@
 """The parent of all ranks: it starts them, reaps them, and lets none outlive pytest.
 
 To fork, `serve` runs inside a pytest process that has collected the tests (see
-`rpctest.rank.plugin`). To spawn, this module is the program.
+`rpctest.rank.plugin`). For ranks that import the tests themselves, it runs in
+`rpctest.rank.unimported`.
 """
 
 import contextlib
-import json
 import os
 import pickle
 import shutil
@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NoReturn
@@ -40,19 +40,20 @@ def serve(
     become_rank: BecomeRank,
     earlier_threads: Collection[threading.Thread] = (),
     before_fork: BeforeFork = lambda request: None,
+    variables_read: Sequence[str] = (),
 ) -> NoReturn:
     """Start ranks on request, until the driver closes the channel or dies."""
     server = _Server(become_rank, before_fork)
     try:
-        server.run([threading.current_thread(), *earlier_threads])
+        server.run([threading.current_thread(), *earlier_threads], variables_read)
     except (EOFError, ConnectionError):
         server.show_stacks()
-    finally:
         server.end_ranks()
         # The driver cannot, if it was killed.
-        shutil.rmtree(
-            Path(os.environ[messages.PLAN_VARIABLE]).parent, ignore_errors=True
-        )
+        folder = Path(os.environ[messages.PLAN_VARIABLE]).parent
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        server.end_ranks()
     os._exit(0)
 
 
@@ -72,12 +73,14 @@ class _Server:
         self._terminal = load_plan().terminal
         self._ranks: dict[int, messages.StartRank] = {}
 
-    def run(self, harmless: Collection[threading.Thread]) -> None:
+    def run(
+        self, harmless: Collection[threading.Thread], variables_read: Sequence[str]
+    ) -> None:
         self._signals.setblocking(False)
         signal.set_wakeup_fd(self._signals.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         started = [t.name for t in threading.enumerate() if t not in harmless]
-        self._channel.send(messages.Ready(started))
+        self._channel.send(messages.Ready(started, list(variables_read)))
         while True:
             ready = wait([self._channel, self._wakeup])
             if self._wakeup in ready:
@@ -91,25 +94,25 @@ class _Server:
 
     def show_stacks(self) -> None:
         """Say where the ranks are. A timeout or a signal has killed pytest."""
+        dumps = {}
+        with contextlib.suppress(OSError):  # another server may remove the folder
+            for directory, rank, _ in self._ranks.values():
+                path = messages.RunFiles(Path(directory)).of_rank(rank, "stacks")
+                dumps[rank] = os.open(path, os.O_RDONLY)
         for pid in self._ranks:
             os.kill(pid, DUMP_SIGNAL)
             os.kill(pid, signal.SIGCONT)
-        dumps = {
-            rank: messages.RunFiles(Path(directory)).of_rank(rank, "stacks")
-            for directory, rank, _ in self._ranks.values()
-        }
         deadline, sizes = time.monotonic() + _DUMP_SECONDS, None
-        while dumps and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
             time.sleep(0.1)
-            before, sizes = sizes, [
-                d.exists() and d.stat().st_size for d in dumps.values()
-            ]
+            before, sizes = sizes, [os.fstat(dump).st_size for dump in dumps.values()]
             if all(sizes) and sizes == before:
                 break
         for rank, dump in dumps.items():
             heading = f"\nStacks of rank {rank}, when pytest was ended:\n"
             with contextlib.suppress(OSError):  # nobody may be reading any more
-                stacks = without_launchers(dump.read_text(errors="replace"))
+                with open(dump, errors="replace") as file:
+                    stacks = without_launchers(file.read())
                 os.write(self._terminal, f"{heading}{stacks}\n".encode())
 
     def end_ranks(self) -> None:
@@ -118,6 +121,7 @@ class _Server:
             kill_group(pid)
         for pid in self._ranks:
             os.waitpid(pid, 0)
+        self._ranks.clear()
 
     def _start(self, request: messages.StartRank) -> None:
         descriptors = receive_descriptors(self._channel, 3)
@@ -160,15 +164,3 @@ class _Server:
             del self._ranks[pid]
             kill_group(pid)
             self._channel.send(messages.Exited(pid, os.waitstatus_to_exitcode(status)))
-
-
-def _become_new_interpreter(request: messages.StartRank, channel: int) -> None:
-    command = load_plan().pytest_command
-    os.set_inheritable(channel, True)
-    os.environ[messages.CHANNEL_VARIABLE] = str(channel)
-    os.environ[messages.RANK_VARIABLE] = json.dumps(request)
-    os.execv(command[0], command)
-
-
-if __name__ == "__main__":
-    serve(_become_new_interpreter)

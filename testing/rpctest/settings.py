@@ -5,9 +5,12 @@ from typing import Any
 import pytest
 
 from rpctest import runtimes
+from rpctest.checks import Check
 
 # The name under which a rank, or the server that forks ranks, registers itself.
 RANK_PLUGIN = "rpctest-rank"
+
+NO_CHECK_MARK = "rpc_no_check"
 
 # `sys.path` before test folders join it, whose modules may shadow standard ones.
 STARTUP_PATH = pytest.StashKey[list[str]]()
@@ -19,6 +22,21 @@ _BACKENDS = pytest.StashKey[list[str]]()
 def in_rank_process(config: pytest.Config) -> bool:
     """Say whether this pytest process is a rank, or the one that forks the ranks."""
     return config.pluginmanager.has_plugin(RANK_PLUGIN)
+
+
+def checks_of_run(config: pytest.Config) -> frozenset[Check]:
+    return frozenset(c for c in Check if config.getoption(f"rpc_check_{c}"))
+
+
+def checks_of(item: pytest.Item) -> frozenset[Check]:
+    """Return the checks that neither the command line nor a mark has turned off."""
+    checks = checks_of_run(item.config)
+    for mark in item.iter_markers(NO_CHECK_MARK):
+        if not mark.args or not all(name in list(Check) for name in mark.args):
+            message = f"{NO_CHECK_MARK} takes names from {', '.join(Check)}"
+            pytest.fail(f"{message}, not {mark.args!r}", pytrace=False)
+        checks -= set(mark.args)
+    return checks
 
 
 def selected_backends(config: pytest.Config) -> list[str]:

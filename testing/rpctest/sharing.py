@@ -1,11 +1,23 @@
 """The scope rules: which fixtures the pytest process sets up, and which each rank."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import pytest
 
+from rpctest.messages import SharedFixture
+
 FixtureKey = tuple[str, str]
+
+
+class Effects(NamedTuple):
+    """What a fixture did as the pytest process set it up; see `fixture_effects`."""
+
+    is_only_in_memory: bool = False
+    settings: dict[str, object] = {}
+
+
+EFFECTS = pytest.StashKey[dict[pytest.FixtureDef[Any], Effects]]()
 
 # Their fixtures act on the process that has them: `setup_class`, event loops, mocks.
 _PER_PROCESS_PLUGINS = ("_pytest", "pytest_asyncio", "pytest_mock")
@@ -41,27 +53,36 @@ def supply(
     return (value,)
 
 
-def pack_shared(item: pytest.Function) -> dict[FixtureKey, bytes]:
+def pack_shared(item: pytest.Function) -> dict[FixtureKey, SharedFixture]:
     """Pickle the values of the shared fixtures that were set up for `item`."""
     info = item._fixtureinfo
     fixturedefs = [found for chain in info.name2fixturedefs.values() for found in chain]
     wanted = set(info.argnames).union(
         *(found.argnames for found in fixturedefs if not is_shared(found))
     )
-    return {
-        fixture_key(fixturedef): _pack(fixturedef, fixturedef.argname in wanted)
-        for fixturedef in filter(is_shared, fixturedefs)
-        if fixturedef.cached_result  # or a closer fixture overrides it
-    }
+    # One with no result is overridden by a closer fixture.
+    shared = [f for f in fixturedefs if is_shared(f) and f.cached_result]
+    values = {found: _pack(found, found.argname in wanted) for found in shared}
+    left_behind = {found.argname for found in shared if not values[found][1]}
+    packed = {}
+    for found in shared:
+        effects = item.config.stash.get(EFFECTS, {}).get(found, Effects())
+        packed[fixture_key(found)] = SharedFixture(
+            values[found][0],
+            effects.is_only_in_memory and left_behind.isdisjoint(found.argnames),
+            cloudpickle.dumps(effects.settings),
+        )
+    return packed
 
 
-def _pack(fixturedef: pytest.FixtureDef[Any], is_wanted: bool) -> bytes:
+def _pack(fixturedef: pytest.FixtureDef[Any], is_wanted: bool) -> tuple[bytes, bool]:
+    """Return a pickle, and whether it is of the value and not of a stand-in."""
     assert fixturedef.cached_result
     value = fixturedef.cached_result[0]
     if isinstance(value, pytest.TempPathFactory):
         value.getbasetemp()  # or each rank would make, or clear, its own
     try:
-        return cloudpickle.dumps(value)
+        return cloudpickle.dumps(value), True
     except Exception as error:  # `__reduce__` can raise anything
         explanation = (
             f"the {fixturedef.scope}-scoped fixture {fixturedef.argname!r} cannot "
@@ -72,7 +93,7 @@ def _pack(fixturedef: pytest.FixtureDef[Any], is_wanted: bool) -> bytes:
         )
     if is_wanted:
         pytest.fail(explanation, pytrace=False)
-    return cloudpickle.dumps(_LeftBehind(explanation))
+    return cloudpickle.dumps(_LeftBehind(explanation)), False
 
 
 def pack_or_explain(value: object, name: str) -> bytes:

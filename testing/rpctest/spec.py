@@ -23,6 +23,10 @@ class Spec:
     clean_shutdown: bool = True
     check_leaks: bool = True
     check_collectives: bool = True
+    check_replicas: bool = True
+    check_buffers: bool = True
+    check_files: bool = True
+    check_errors: bool = True
     timeout: float | None = None
     rpc_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     requires: Collection[enum.Enum] = ()
@@ -40,6 +44,10 @@ def dist_init(
     clean_shutdown: bool | None = None,
     check_leaks: bool | None = None,
     check_collectives: bool | None = None,
+    check_replicas: bool | None = None,
+    check_buffers: bool | None = None,
+    check_files: bool | None = None,
+    check_errors: bool | None = None,
     timeout: float | None = None,
     rpc_options: Mapping[str, Any] | None = None,
     requires: Collection[enum.Enum] | None = None,
@@ -60,6 +68,10 @@ def dist_init(
             it still holds does not count as a leak.
         check_leaks: Fail if RRefs, autograd contexts, threads or processes remain.
         check_collectives: Fail if the ranks' collectives do not match.
+        check_replicas: Fail if tensors that are declared equal across ranks differ.
+        check_buffers: Fail if a tensor is used while a collective works on it.
+        check_files: Fail if ranks race for a file.
+        check_errors: Fail for a remote function's or callback's error that nobody read.
         timeout: Seconds for the test's body; by default `rpctest_timeout`, 60.
         rpc_options: Fields of the backend's options, such as `rpc_timeout`.
         requires: Features without which a backend skips the test as unsupported.

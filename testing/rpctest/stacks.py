@@ -1,5 +1,6 @@
 """Shows where a rank's threads are."""
 
+import importlib.util
 import re
 import sys
 import threading
@@ -7,19 +8,19 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-import _pytest
-import pluggy
-
 _KIT = Path(__file__).parent
 # Frames from these say how a test or a thread was started, not where it is.
 _LAUNCHERS = (
     "<frozen runpy>",
-    str(Path(_pytest.__file__).parent.with_name("pytest")),
-    str(Path(_pytest.__file__).parent),
-    str(Path(pluggy.__file__).parent),
+    *(
+        folder
+        for spec in map(importlib.util.find_spec, ("pytest", "_pytest", "pluggy"))
+        for folder in (spec and spec.submodule_search_locations) or ()
+    ),
     str(_KIT / "rank"),
     str(_KIT / "collectives"),
     str(_KIT / "watching"),
+    str(_KIT / "children"),
     str(_KIT / "control.py"),
     str(_KIT / "server.py"),
     str(_KIT / "simulation"),

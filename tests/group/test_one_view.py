@@ -107,11 +107,11 @@ def test_a_verdict_arrives_before_the_hang_up_that_follows_it(cluster):
     join("simulated", wrap_connection=remember, reconnect_grace=0)
     # Only worker0 can judge, and worker3 can hear of that only from worker2, slowly.
     if cluster.rank in (0, 1):
-        cluster.faults.hold(Kind.MEMBERSHIP, to="worker3")
+        cluster.faults.hold(Kind.MEMBERSHIP, to="worker3", optional=True)
     elif cluster.rank == 2:
         cluster.faults.delay(Kind.MEMBERSHIP, seconds=0.5)
     else:
-        cluster.faults.hold(Kind.MEMBERSHIP)
+        cluster.faults.hold(Kind.MEMBERSHIP, optional=True)
     events = watch()
     cluster.barrier()
     if cluster.rank == 1:

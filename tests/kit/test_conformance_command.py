@@ -116,6 +116,12 @@ def test_an_entry_that_matches_nothing_fails_the_run(tmp_path, jobs):
     assert run.report["errors"][0] in run.output
 
 
+def test_a_run_in_which_no_case_ran_fails(tmp_path):
+    run = Conformance(tmp_path, "-n1", "--backend", "tensorpipe", "--topic", "streams")
+    assert run.status == 1 and run.outcomes.keys() == {"unsupported"}
+    assert "no case ran" in run.output
+
+
 def test_stopping_early_is_on_record(tmp_path):
     run = run_flawed(tmp_path, "", "-k", "errors_arrive", "-x", "-n1")
     assert (run.status, run.outcomes) == (1, {"failed": 1})

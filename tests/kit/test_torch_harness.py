@@ -5,7 +5,7 @@ import pytest
 from tests.kit.reports import run_module
 
 SOURCE = """
-import random, unittest
+import logging, random, unittest
 import torch, torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -19,6 +19,8 @@ from torch.testing._internal.distributed._tensor.common_dtensor import (
 )
 
 SEEN = []
+LOG = logging.getLogger("trainer")
+LOG.propagate = False
 
 def assert_fresh_and_warm():
     assert not SEEN and "rpctest.server" in sys.modules
@@ -53,6 +55,7 @@ class Plain(Pair):
         self.assertEqual(random.random(), random.Random(SEED).random())
         self.assertNotEqual(int(os.environ["SET_UP_IN"]), os.getpid())
         self.assertNotIn("RANK", os.environ)
+        self.assertEqual(LOG.handlers, [])
 
     def test_fails(self):
         print("said by", self.rank)

@@ -183,7 +183,8 @@ def hit(operation, line, expected):
 
 @pytest.mark.parametrize("backend", backend_names())
 @pytest.mark.parametrize("handling", ["ctrl_c", "exception", "call"])
-@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+# A signal may come between a failing call and the reading of its error.
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG, check_errors=False)
 def test_a_signal_at_any_line(cluster, backend, handling):
     join(backend, rpc_timeout=30)
     handled = []
@@ -253,7 +254,7 @@ def test_ctrl_c_in_a_shutdown(cluster, backend):
 
 
 @pytest.mark.parametrize("backend", backend_names())
-@dist_init(world_size=3, setup_rpc=False, timeout=LONG)
+@dist_init(world_size=3, setup_rpc=False, timeout=LONG, check_errors=False)
 def test_a_handler_shuts_down(cluster, backend):
     signal.signal(signal.SIGINT, shut_down_if_running)
     for operation in rpc.shutdown, *OPERATIONS:

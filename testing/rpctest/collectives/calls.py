@@ -1,8 +1,10 @@
-"""What a rank tells the driver about its collectives."""
+"""What a rank tells the judge about its collectives."""
 
 from typing import NamedTuple
 
-SEND, RECEIVE = "send", "recv"
+from rpctest.usercode import Stack
+
+SEND, RECEIVE, NEW_GROUP = "send", "recv", "new_group"
 
 
 class Joined(NamedTuple):
@@ -26,6 +28,7 @@ class Signature(NamedTuple):
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()  # if the call takes memory as it lies, out of order
+    ranks: tuple[int, ...] = ()  # of a new group
 
 
 class Call(NamedTuple):
@@ -35,10 +38,14 @@ class Call(NamedTuple):
     group: str
     backend: str  # a group may have several, each with its own order of calls
     members: tuple[int, ...]  # `root` and `peer` are positions in this
+    position: int  # the caller's
     signature: Signature
-    location: str
+    stack: Stack
     timeout: float
     handling: str | None  # the error that the caller was handling
+    layer: str = ""  # of FSDP, which ranks must agree on
+    bucket: str = ""  # of DDP
+    is_deferred: bool = False  # it is asynchronous, and `Waited` will tell of its end
 
 
 class Launched(NamedTuple):
@@ -51,8 +58,12 @@ class Refused(NamedTuple):
     id: int
 
 
+class Waited(NamedTuple):
+    id: int
+
+
 class WaitFailed(NamedTuple):
     """The test has seen an error from one of its collectives."""
 
 
-Event = Joined | Call | Launched | Refused | WaitFailed
+Event = Joined | Call | Launched | Refused | Waited | WaitFailed

@@ -68,7 +68,9 @@ class CollectiveFault:
 class CollectiveFaults:
     """`cluster.collective_faults`. With no operation named, a rule takes any."""
 
-    def __init__(self, intercept: Callable[[], None], die: Callable[[], None]) -> None:
+    def __init__(
+        self, intercept: Callable[[], object], die: Callable[[], None]
+    ) -> None:
         self._intercept = intercept
         self._die = die
         self._rules: list[CollectiveFault] = []
@@ -92,6 +94,6 @@ class CollectiveFaults:
         self._rules.append(rule)
         return rule
 
-    def _strike(self, operation: str) -> None:
+    def strike(self, operation: str) -> None:
         for rule in self._rules:
             rule._strike(operation)

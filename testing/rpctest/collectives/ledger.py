@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rpctest.collectives import calls
-from rpctest.collectives.calls import RECEIVE, SEND, Signature
+from rpctest.collectives.calls import NEW_GROUP, RECEIVE, SEND, Signature
 
 
 class Entry(NamedTuple):
@@ -115,6 +115,17 @@ class Ledger:
             )
         ]
 
+    def left_unmatched(self) -> list[Group]:
+        """Return the groups whose calls are mistakes if the run ends now.
+
+        A rank that never makes a last new group has harmed nobody.
+        """
+        return [
+            group
+            for group in self.unexcused_groups()
+            if next(group.entries()).call.signature.operation != NEW_GROUP
+        ]
+
     def waiting_ranks(self) -> set[int]:
         """Return the ranks with an unmatched call, and none that will soon time out."""
         entries = [e for group in self.unexcused_groups() for e in group.entries()]
@@ -198,6 +209,11 @@ def _disagreement(group: Group, first: Entry, second: Entry) -> str | None:
     one, other = first.call.signature, second.call.signature
     if one.operation != other.operation:
         return "operation"
+    if one.ranks != other.ranks:
+        return "members"
+    layers = first.call.layer, second.call.layer
+    if all(layers) and layers[0] != layers[1]:
+        return "layer"
     if aspect := _tensor_disagreement(one, other):
         return aspect
     if one.strides != other.strides:
@@ -219,9 +235,18 @@ def _disagreement(group: Group, first: Entry, second: Entry) -> str | None:
 def _tensor_disagreement(one: Signature, other: Signature) -> str | None:
     if one.dtypes != other.dtypes:
         return "dtype"
-    if list(map(_squeezed, one.shapes)) != list(map(_squeezed, other.shapes)):
+    if len(one.shapes) != len(other.shapes) or not all(
+        map(_fit, one.shapes, other.shapes)
+    ):
         return "shape"
     return None
+
+
+def _fit(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """A flat buffer takes any shape of its size."""
+    one, other = _squeezed(one), _squeezed(other)
+    is_flat = min(len(one), len(other)) == 1
+    return one == other or (is_flat and math.prod(one) == math.prod(other))
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ OPERATORS = {
     "recv_": (RECEIVE, "tensors"),
     "recv_any_source_": (RECEIVE, "tensors"),
 }
-_TAKE_RAW_MEMORY = "allreduce_", "broadcast_", "reduce_"
+_TAKE_RAW_MEMORY = "allreduce_", "broadcast_", "reduce_", "scatter_"
 
 
 def signature_of(operator: str, arguments: Mapping[str, Any], size: int) -> Signature:
@@ -71,7 +71,7 @@ def signature_of(operator: str, arguments: Mapping[str, Any], size: int) -> Sign
 
 
 def tensors_in(value: Any) -> list[Any]:
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [tensor for entry in value for tensor in tensors_in(entry)]
     return [value]
 

@@ -1,10 +1,10 @@
 """Shows what each rank called, and from which line."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from rpctest.collectives.calls import SEND
+from rpctest.collectives.calls import NEW_GROUP, SEND
 from rpctest.collectives.ledger import Entry, Group, Mismatch
+from rpctest.usercode import closest, format_stacks
 
 _MOST_ROWS = 8
 
@@ -14,17 +14,19 @@ def describe_mismatch(mismatch: Mismatch) -> str:
     where = _name(group)
     if number is None:
         headline = f"a send and its receive in {where} disagree on the {aspect}"
-        return f"{headline}\n\n{_table(group, entries)}"
+        return f"{headline}\n\n{_table(group, entries)}\n\n{_stacks(entries)}"
     if aspect == "operation":
         aspect = "operation, or the order,"
     lines = [
-        f"the ranks disagree on the {aspect} of collective {number} in {where}",
+        f"the ranks disagree on the {aspect} of {_round_name(group, number, entries)}",
         "",
         _round(group, {entry.rank: entry for entry in entries}),
     ]
     if last := group.last_matched:
         lines += ["", f"The last that matched: {_call(group, last)} at {_line(last)}"]
-    return "\n".join(lines)
+    if aspect == "members":
+        lines += ["", "Every rank must make every group, member or not, in one order."]
+    return "\n".join([*lines, "", _stacks(entries)])
 
 
 def describe_unmatched(groups: Sequence[Group]) -> str:
@@ -37,9 +39,14 @@ def describe_unmatched(groups: Sequence[Group]) -> str:
             number = min(group.rounds)
             later = len(group.rounds) - 1
             more = f", and so are the {later} after it" if later else ""
+            is_new_group = _makes_a_group(group.rounds[number].values())
+            what = (
+                f"New group {number}"
+                if is_new_group
+                else f"Collective {number} in {name}"
+            )
             parts.append(
-                f"Collective {number} in {name} is unmatched{more}:\n"
-                + _round(group, group.rounds[number])
+                f"{what} is unmatched{more}:\n" + _round(group, group.rounds[number])
             )
         if group.transfers:
             hidden = len(group.transfers) - _MOST_ROWS
@@ -51,10 +58,25 @@ def describe_unmatched(groups: Sequence[Group]) -> str:
     return "\n\n".join(parts)
 
 
-def headline_of_unmatched(group: Group) -> str:
-    entry = next(group.entries())
+def describe_left_unmatched(groups: Sequence[Group]) -> str:
+    entry = next(groups[0].entries())
     operation = entry.call.signature.operation
-    return f"rank {entry.rank}'s {operation} at {_line(entry)} was never matched"
+    headline = f"rank {entry.rank}'s {operation} at {_line(entry)} was never matched"
+    return f"{headline}\n\n{describe_unmatched(groups)}\n\n{_stacks([entry])}"
+
+
+def _makes_a_group(entries: Iterable[Entry]) -> bool:
+    return any(entry.call.signature.operation == NEW_GROUP for entry in entries)
+
+
+def _round_name(group: Group, number: int, entries: Iterable[Entry]) -> str:
+    if _makes_a_group(entries):
+        return f"new group {number}"
+    return f"collective {number} in {_name(group)}"
+
+
+def _stacks(entries: Iterable[Entry]) -> str:
+    return format_stacks({entry.rank: entry.call.stack for entry in entries})
 
 
 def _name(group: Group) -> str:
@@ -71,8 +93,11 @@ def _round(group: Group, entries: Mapping[int, Entry]) -> str:
 def _table(group: Group, entries: Sequence[Entry], absent: Sequence[int] = ()) -> str:
     rows = [(rank, "(not called)", "") for rank in absent]
     for entry in entries:
-        handling = entry.call.handling
-        origin = _line(entry) + (f", while handling {handling}" if handling else "")
+        call, origin = entry.call, _line(entry)
+        if sender := call.layer or call.bucket:
+            origin += f", for {sender}"
+        if call.handling:
+            origin += f", while handling {call.handling}"
         rows.append((entry.rank, _call(group, entry), origin))
     width = max(len(call) for _, call, _ in rows)
     rows.sort(key=lambda row: row[0])
@@ -88,6 +113,8 @@ def _call(group: Group, entry: Entry) -> str:
     if len(shapes) > 1 and len(set(shapes)) == 1:
         shapes = [f"{len(shapes)} x {shapes[0]}"]
     parts = [*signature.dtypes, *shapes, signature.reduction]
+    if signature.ranks:
+        parts.append(str(list(signature.ranks)))
     if signature.strides:
         parts.append(f"strides={list(signature.strides)}")
     if signature.root is not None:
@@ -108,4 +135,4 @@ def _rank_at(group: Group, position: int) -> int | None:
 
 
 def _line(entry: Entry) -> str:
-    return entry.call.location.removeprefix(os.getcwd() + os.sep)
+    return closest(entry.call.stack)

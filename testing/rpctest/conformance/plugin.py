@@ -212,6 +212,10 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         report = self._report
         report.results = sorted(self.results.values(), key=_position)
+        if report.results and all(
+            r.outcome is Outcome.UNSUPPORTED for r in report.results
+        ):
+            self._errors.append("no case ran: all that were chosen are unsupported")
         report.errors = list(dict.fromkeys(self._errors))
         report.complete = len(report.results) == session.testscollected > 0
         if report.errors and session.exitstatus == pytest.ExitCode.OK:

@@ -1,5 +1,6 @@
 """Keeps ranks waiting, at barriers and for flags, until they may go on."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rpctest.driver.ranks import Rank, Ranks
@@ -35,7 +36,8 @@ class Barriers:
     A dead rank is not waited for.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, on_reply: Callable[[Rank], None]) -> None:
+        self._on_reply = on_reply
         self._ranks = ranks
         self._waiters: list[Waiter] = []
         self.flags: dict[str, bytes] = {}
@@ -145,6 +147,7 @@ class Barriers:
 
     def _reply(self, waiter: Waiter, reply: Reply) -> None:
         self._waiters.remove(waiter)
+        self._on_reply(waiter.rank)
         waiter.rank.send(reply)
 
 

@@ -2,13 +2,19 @@
 
 import time
 from collections.abc import Collection
+from typing import Protocol
 
-from rpctest.driver.ranks import Rank, Ranks
+from rpctest.driver.ranks import Rank
 from rpctest.messages import Activity, Place, Probe
 
 PROBE_SECONDS = 0.25
 # Probes reach the ranks at different moments, so one round proves nothing.
 _ROUNDS = 3
+
+
+class Ranks(Protocol):
+    @property
+    def alive(self) -> list[Rank]: ...
 
 
 class DeadlockDetector:

@@ -1,6 +1,7 @@
 """Runs `dist_init` tests in ranks, and presents each to pytest as one test."""
 
 import functools
+import unittest
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +78,12 @@ class Driver:
         self._complete(item, first, self._run)
         for plan in later:
             self._complete(item, plan, self._set_up(item, plan, "call"))
+        # unittest's own verdict is in the ranks, and each can speak only for itself.
+        if any(
+            getattr(holder, "__unittest_expecting_failure__", False)
+            for holder in (item.cls, item.function)
+        ) and isinstance(item.instance, unittest.TestCase):
+            pytest.fail("Unexpected success", pytrace=False)
 
     def _plans_of(self, item: pytest.Function, spec: Spec) -> list[_RunPlan]:
         backends = backends_of(item, self._backends)
@@ -98,7 +105,6 @@ class Driver:
             backend=plan.backend,
             stage=plan.stage,
             shared_fixtures=sharing.pack_shared(item),
-            check_collectives=self._spec.check_collectives,
         )
 
     def _timeout(self, item: pytest.Function) -> float:

@@ -9,20 +9,22 @@ import random
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
 
 from rpctest import coverage_relay, messages
-from rpctest.collectives.ledger import Ledger
+from rpctest.checks import Check
+from rpctest.checks.judge import Judge
 from rpctest.driver import chaos, report
 from rpctest.driver.launcher import Launcher, rank_environment
 from rpctest.driver.ranks import LOOPBACK, Ranks
 from rpctest.driver.run import TestRun
 from rpctest.driver.terminal import converse
-from rpctest.spec import key_of
+from rpctest.settings import checks_of
+from rpctest.spec import Spec, key_of, spec_of
 
 AnyRun = TypeVar("AnyRun", bound=TestRun)
 
@@ -35,7 +37,8 @@ class RankPool:
     """
 
     runner = "rpctest.rank.runner:RankRunner"
-    server_environment: Mapping[str, str] = {}
+    checks = frozenset(Check)
+    is_exact = True  # see `Launcher`
 
     def __init__(
         self, config: pytest.Config, files: Iterable[Path], preloaded: Sequence[str]
@@ -54,10 +57,17 @@ class RankPool:
             preloaded,
             self._terminal,
             self.runner,
-            self.server_environment,
+            self.hash_seeds(),
+            self.is_exact,
         )
         self._launcher = self._new_launcher()
         config.add_cleanup(self._close)
+
+    def hash_seeds(self) -> list[str]:
+        """Return each server's PYTHONHASHSEED: the user's, or else from the seed."""
+        chosen = os.environ.get("PYTHONHASHSEED", "")
+        draw = random.Random(self._seed).randrange
+        return [chosen if chosen.isdecimal() else str(draw(1, 2**32)) for _ in range(2)]
 
     def _close(self) -> None:
         self._launcher.close()
@@ -74,11 +84,11 @@ class RankPool:
             self._launcher.await_ready()
 
     def job(self, item: pytest.Item, world_size: int, **fields: Any) -> messages.Job:
+        checks, spec = checks_of(item) & self.checks, spec_of(item) or Spec()
         debug_rank = self._config.getoption("rpc_debug_rank")
         if debug_rank not in (None, *range(world_size)):
             message = f"cannot debug rank {debug_rank}: the test has {world_size} ranks"
             pytest.fail(message, pytrace=False)
-        fields["check_collectives"] &= self._config.getoption("rpc_check_collectives")
         return messages.Job(
             key=key_of(item),
             world_size=world_size,
@@ -90,6 +100,7 @@ class RankPool:
             debug_rank=debug_rank,
             debug_failures=self._config.getoption("usepdb", False),
             seed=self._seed,
+            checks=frozenset(c for c in checks if getattr(spec, f"check_{c}")),
             **fields,
         )
 
@@ -105,7 +116,7 @@ class RankPool:
         item.addfinalizer(ranks.close)
         run = kind(
             ranks,
-            Ledger(job.world_size, patience, time.monotonic),
+            Judge(job.world_size, job.checks, patience, time.monotonic),
             timeout,
             functools.partial(converse, self._config),
         )

@@ -83,6 +83,7 @@ class Ranks:
 
     def start(self, job: messages.Job, capture: bool) -> None:
         self.files.job.write_bytes(pickle.dumps(job))
+        self._job = job
         self._capture = capture
         for number in range(job.world_size):
             self.all.append(self._start_one(number, restarts=0))
@@ -103,23 +104,24 @@ class Ranks:
                     for path in [self.files.of_rank(number, kind)]
                 ]
             request = messages.StartRank(str(self.files.directory), number, restarts)
-            self._launcher.start_rank(request, [theirs.fileno(), *streams])
+            self._launcher.start_rank(self._job, request, [theirs.fileno(), *streams])
         return Rank(number, ours, restarts=restarts)
 
     def events(self, timeout: float | None) -> Iterator[tuple[Rank, object]]:
         """Wait for something to happen, and yield it with the rank that it concerns."""
-        server = self._launcher.channel
-        # The server names every process before any rank can ask to kill one.
+        servers = self._launcher.channels
+        # A server names every process before any rank can ask to kill one.
         starting = any(rank.pid is None for rank in self.all)
         listening = [r for r in self.alive if not (starting or r.channel.closed)]
         self.is_between_messages = True
-        ready = wait([server, *(rank.channel for rank in listening)], timeout)
+        ready = wait([*servers, *(rank.channel for rank in listening)], timeout)
         self.is_between_messages = False
         for rank in listening:
             if rank.channel in ready:
                 yield from self._receive(rank)
-        if server in ready:
-            yield from self._receive_from_server()
+        for server in servers:
+            if server in ready:
+                yield from self._receive_from_server(server)
 
     def _receive(self, rank: Rank) -> Iterator[tuple[Rank, object]]:
         try:
@@ -129,13 +131,13 @@ class Ranks:
         else:
             yield rank, message
 
-    def _receive_from_server(self) -> Iterator[tuple[Rank, object]]:
+    def _receive_from_server(self, server: Connection) -> Iterator[tuple[Rank, object]]:
         try:
-            message = self._launcher.channel.recv()
+            message = server.recv()
         except (EOFError, OSError):
             for rank in self.alive:
                 rank.kill()
-            raise self._launcher.failure() from None
+            raise self._launcher.failure(server) from None
         if isinstance(message, messages.Started):
             self.all[message.rank].pid = message.pid
             return

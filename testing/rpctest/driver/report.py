@@ -7,9 +7,11 @@ from typing import NamedTuple
 import pytest
 
 from rpctest.messages import Problem, Snapshot, Verdict
+from rpctest.usercode import name_ranks
 
 # These decide a test only if no other rank goes on to fail.
 SOFT_VERDICTS = (Verdict.SKIPPED, Verdict.XFAILED)
+_STOPPED_LATE = (Verdict.ABORTED, "teardown")
 
 
 class RankProblem(NamedTuple):
@@ -30,7 +32,7 @@ class Hang(NamedTuple):
 
 
 class Collectives(NamedTuple):
-    """What the ranks' collectives add to the report."""
+    """What the checks add to the report."""
 
     mistake: str = ""  # which fails the test, and explains any crash
     unmatched: str = ""  # which may explain a hang, or an error from a collective
@@ -65,6 +67,8 @@ def outcome(
         parts += map(_format_failure, _merge(failures))
         if not hang and not collectives.mistake and failures[0].in_a_collective:
             parts.append(collectives.unmatched)
+        if collectives.mistake:  # one that only the end shows has cut nothing short
+            consequences = [c for c in consequences if c.problem[:2] != _STOPPED_LATE]
         parts += [_format_consequences(consequences), footer]
         return pytest.fail.Exception("\n\n".join(filter(None, parts)), pytrace=False)
     if Verdict.XFAILED in verdicts:
@@ -120,11 +124,6 @@ def _merge(problems: Iterable[RankProblem]) -> list[list[RankProblem]]:
     return list(groups.values())
 
 
-def _name(ranks: Iterable[int]) -> str:
-    numbers = sorted(set(ranks))
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-
-
 def _headline(group: list[RankProblem]) -> str:
     problem = group[0].problem
     verb = {Verdict.CRASHED: "crashed", Verdict.ABORTED: "stopped"}.get(
@@ -132,7 +131,7 @@ def _headline(group: list[RankProblem]) -> str:
     )
     phase = "" if problem.phase == "call" else f" in {problem.phase}"
     first_line = problem.summary.strip().partition("\n")[0]
-    return f"{_name(found.rank for found in group)} {verb}{phase}: {first_line}"
+    return f"{name_ranks(found.rank for found in group)} {verb}{phase}: {first_line}"
 
 
 def _format_failure(group: list[RankProblem]) -> str:
@@ -145,7 +144,8 @@ def _format_consequences(problems: Sequence[RankProblem]) -> str:
 
 
 def format_hang(hang: Hang, unmatched: str) -> str:
-    what = "the test" if hang.phase == "call" else f"the test's {hang.phase}"
+    wholes = {"call": "the test", "run": "the run"}
+    what = wholes.get(hang.phase, f"the test's {hang.phase}")
     lines = [
         f"{what} {'deadlocked' if hang.is_deadlock else 'hung'}: {hang.ending}",
         "",
@@ -158,5 +158,5 @@ def format_hang(hang: Hang, unmatched: str) -> str:
         if stacks:
             ranks_by_stacks.setdefault(stacks, []).append(rank)
     for stacks, ranks in ranks_by_stacks.items():
-        lines += ["", f"Stacks of {_name(ranks)}:", stacks]
+        lines += ["", f"Stacks of {name_ranks(ranks)}:", stacks]
     return "\n".join(lines)

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 
 from rpctest import messages
-from rpctest.collectives import calls, tables
-from rpctest.collectives.ledger import Ledger
+from rpctest.checks.events import Acquired, Released, Timed
+from rpctest.checks.judge import Judge
+from rpctest.collectives import tables
 from rpctest.driver.barriers import Barriers
 from rpctest.driver.deadlocks import PROBE_SECONDS, DeadlockDetector
 from rpctest.driver.ranks import Rank, Ranks
@@ -28,6 +29,8 @@ _PHASE_SECONDS = 120
 _GRACE_SECONDS = 2
 _CLEANUP_SECONDS = 10
 _SNAPSHOT_SECONDS = 3
+# The channel of all that ranks tell each other through the driver.
+_CLUSTER = "cluster"
 
 
 class TestRun:
@@ -43,7 +46,7 @@ class TestRun:
     def __init__(
         self,
         ranks: Ranks,
-        ledger: Ledger,
+        judge: Judge,
         timeout: float,
         converse: Callable[[messages.Prompt], str],
     ) -> None:
@@ -53,11 +56,14 @@ class TestRun:
         self.finished: dict[int, messages.Finished] = {}
         self._timeout = timeout
         self._converse = converse
-        self._barriers = Barriers(ranks)
+        self._barriers = Barriers(
+            ranks, lambda rank: judge.note(rank.number, Acquired(_CLUSTER))
+        )
         self._snapshots: dict[int, messages.Snapshot] = {}
-        self._ledger = ledger
+        self._judge = judge
+        self._ledger = judge.ledger
         self._deadlocks = DeadlockDetector(ranks)
-        self._left_unmatched = ""
+        self._is_concluded = False
         self._unmatched_at_hang = ""
         self._phase = "setup"
         self._debugged = False
@@ -72,9 +78,8 @@ class TestRun:
 
     @property
     def collectives(self) -> Collectives:
-        mismatch = self._ledger.mismatch
         return Collectives(
-            tables.describe_mismatch(mismatch) if mismatch else self._left_unmatched,
+            "\n\n".join(self._judge.findings),
             self._unmatched_at_hang
             or tables.describe_unmatched(self._ledger.open_groups()),
         )
@@ -86,8 +91,7 @@ class TestRun:
         return bool(
             self.hang
             or self._is_deadlocked
-            or self._ledger.mismatch
-            or self._left_unmatched
+            or self._judge.has_findings
             or any(p.is_final or p.verdict not in SOFT_VERDICTS for p in problems)
         )
 
@@ -105,7 +109,14 @@ class TestRun:
         if self._advance(lambda: not self._still_in_body()):
             self._phase = "teardown"
             self._barriers.release(self._barriers.at(Stage.BODY_ENDED), True)
-            self._advance(lambda: not self.ranks.alive)
+            if self._advance(lambda: not self.ranks.alive):
+                self._fail_if_all_exited()
+
+    def _fail_if_all_exited(self) -> None:
+        """One rank may leave on purpose, but if all do, none has finished the test."""
+        exits = {rank: finished.exit for rank, finished in self.finished.items()}
+        if all(exits.values()):
+            self.problems += (RankProblem(r, p, False) for r, p in exits.items() if p)
 
     def _advance(self, arrived: Callable[[], bool]) -> bool:
         limit = self._timeout
@@ -156,7 +167,7 @@ class TestRun:
         barriers.release_barrier(lenient=not self._must_stop)
         barriers.release_example_parties()
         if ended := barriers.all_at(Stage.ALL_ENDED) and barriers.at(Stage.ALL_ENDED):
-            self._check_all_matched()
+            self._conclude_checks()
             if not self._must_stop:
                 barriers.release(ended)
         if self._must_stop or self._ending:
@@ -164,10 +175,10 @@ class TestRun:
         if self._ending or self._expects_departures:
             barriers.release(barriers.at(Stage.BODY_ENDED), False)
 
-    def _check_all_matched(self) -> None:
-        if not self.is_over and (groups := self._ledger.unexcused_groups()):
-            headline = tables.headline_of_unmatched(groups[0])
-            self._left_unmatched = f"{headline}\n\n{tables.describe_unmatched(groups)}"
+    def _conclude_checks(self) -> None:
+        if not self.is_over and not self._is_concluded:
+            self._is_concluded = True
+            self._judge.conclude()
 
     def _wait(
         self, done: Callable[[], bool], seconds: float, watch: bool = False
@@ -207,8 +218,8 @@ class TestRun:
                 self._snapshots[rank.number] = event
             case messages.Exited(_, code):
                 self._handle_exit(rank, code)
-            case _ if isinstance(event, calls.Event) and not self._ending:
-                self._ledger.add(rank.number, event)
+            case Timed() if not self._ending:
+                self._judge.add(rank.number, event)
 
     def _add_problem(self, rank: Rank, problem: messages.Problem) -> None:
         in_a_collective = rank.number in self._ledger.saw_errors
@@ -222,12 +233,13 @@ class TestRun:
             self._ledger.settle(rank.number)
             self._add_problem(rank, self._crash_of(rank, code))
         elif not self.is_over:
-            self._ledger.lose(rank.number)
+            self._judge.lose(rank.number)
 
     def _crash_of(self, rank: Rank, code: int) -> messages.Problem:
         return crash_problem(code, self._phase, self.ranks.read(rank.number, "stacks"))
 
     def _handle_request(self, rank: Rank, request: messages.Request) -> None:
+        self._judge.note(rank.number, Released(_CLUSTER))
         match request.action:
             case messages.Post(flag, value):
                 self._barriers.flags[flag] = value
@@ -255,7 +267,7 @@ class TestRun:
             case messages.Gather(Stage.BODY_ENDED):
                 rank.left_body = True
             case messages.Kill(target):
-                self._ledger.lose(target)
+                self._judge.lose(target)
                 self.ranks.all[target].kill()
             case messages.Freeze(target):
                 self.ranks.all[target].signal(signal.SIGSTOP)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpctest import messages
-from rpctest.collectives import calls
+from rpctest.checks.events import Timed
 from rpctest.driver.ranks import Rank
 from rpctest.driver.run import TestRun
 from rpctest.messages import Problem, Stage, Verdict
@@ -34,7 +34,7 @@ class TorchRun(TestRun):
         self._expects_exits = expects_exits
         self._advance(lambda: not self.ranks.alive)
         if not expects_exits and not any(rank.exit_code for rank in self.ranks.all):
-            self._check_all_matched()
+            self._conclude_checks()
 
     def follow(self, done: Callable[[], bool], seconds: float | None = None) -> None:
         """Keep up with the ranks, before `join`, until `done` or for `seconds`."""
@@ -70,7 +70,7 @@ class TorchRun(TestRun):
     def _handle(self, rank: Rank, event: object) -> None:
         if isinstance(event, messages.Exiting):
             self.exits[rank.number] = event
-        elif self._expects_exits and isinstance(event, calls.Event):
+        elif self._expects_exits and isinstance(event, Timed):
             return
         super()._handle(rank, event)
 
@@ -81,7 +81,7 @@ class TorchRun(TestRun):
         if -code in _FAULT_SIGNALS and not self._expects_exits:
             self.blame(rank)
         elif code and not self.is_over:
-            self._ledger.lose(rank.number)
+            self._judge.lose(rank.number)
 
     def _answer_waiters(self) -> None:
         super()._answer_waiters()

@@ -99,7 +99,6 @@ class _Test:
             int(world_size),
             backend=self._backend,
             shared_fixtures={},
-            check_collectives=True,
             torch_test=test,
         )
         timeout = harness().get_timeout(self._case.id())

@@ -1,17 +1,18 @@
 """Tells the driver whether this rank can go on without the others."""
 
+import gc
 import signal
 import sys
 import threading
 import time
+from collections.abc import Collection
 from types import FrameType
 
 from rpctest.control import THREAD_NAME, Control
 from rpctest.messages import Activity, Place, Snapshot
 from rpctest.rank.leaks import RESIDENT_THREADS, child_processes
-from rpctest.runtimes import Runtime
+from rpctest.runtimes import Runtime, is_rpc_running
 from rpctest.stacks import format_threads
-from rpctest.watching.interception import is_waiting_in
 
 # Where torch waits in C++ for collectives that it has started there.
 _WAITING_FILES = (
@@ -29,9 +30,16 @@ _IDLE_SHARE_OF_A_CORE = 0.1
 
 
 class ActivityProbe:
-    """Answers the driver's probes. Only the control thread uses it."""
+    """Answers the driver's probes. Only the control thread uses it.
 
-    def __init__(self, runtime: Runtime) -> None:
+    `runtime` is the RPC runtime under test, if the harness knows of one. The
+    `bystanders` are threads that have no part in the test.
+    """
+
+    def __init__(
+        self, runtime: Runtime | None, bystanders: Collection[threading.Thread] = ()
+    ) -> None:
+        self._bystanders = bystanders
         self._runtime = runtime
         self._positions: object = None
         self._clock = self._cpu = 0.0
@@ -48,6 +56,7 @@ class ActivityProbe:
             thread: frames[thread.ident]
             for thread in threading.enumerate()
             if thread.ident in frames
+            and thread not in self._bystanders
             and self._is_the_tests(thread, frames[thread.ident])
         }
         places = {thread: _place_of(frame) for thread, frame in threads.items()}
@@ -60,14 +69,17 @@ class ActivityProbe:
             or any(not thread.daemon for thread in free)
             or self._calls()
             or signal.getitimer(signal.ITIMER_REAL)[0]
-            or child_processes()
+            or ((children := child_processes()) and children.keys() - _loader_workers())
         ):
             return Activity(None)
         if Place.COLLECTIVE in places.values():
             place = Place.COLLECTIVE
-        return Activity(place, bool(free), self._runtime.is_initialized())
+        serves_rpc = self._runtime is not None and self._runtime.is_initialized()
+        return Activity(place, bool(free), serves_rpc)
 
     def _calls(self) -> list[str]:
+        if self._runtime is None:
+            return ["runs RPC"] * is_rpc_running()
         try:
             return (
                 self._runtime.describe_calls() if self._runtime.is_initialized() else []
@@ -76,7 +88,8 @@ class ActivityProbe:
             return ["is starting or ending RPC"]
 
     def _is_the_tests(self, thread: threading.Thread, frame: FrameType) -> bool:
-        others = (THREAD_NAME, *RESIDENT_THREADS, *self._runtime.thread_prefixes)
+        prefixes = self._runtime.thread_prefixes if self._runtime else ()
+        others = (THREAD_NAME, "QueueFeederThread", *RESIDENT_THREADS, *prefixes)
         if isinstance(thread, threading._DummyThread) or thread.name.startswith(others):
             return False
         # gRPC's threads have no names of their own, and act only for a call.
@@ -92,11 +105,20 @@ class ActivityProbe:
         return is_idle and not has_moved
 
 
+def _loader_workers() -> set[int]:
+    """A `DataLoader`'s workers only answer their rank, and so cannot free it."""
+    loaders = sys.modules.get("torch.utils.data.dataloader")
+    kind = getattr(loaders, "_MultiProcessingDataLoaderIter", None)
+    iterators = (found for found in gc.get_objects() if type(found) is kind)
+    return {w.pid for found in iterators for w in getattr(found, "_workers", ())}
+
+
 def _place_of(frame: FrameType) -> Place | None:
     if frame.f_code is Control.ask.__code__:
         return None if frame.f_locals["seconds"] else Place.DRIVER
     filename = frame.f_code.co_filename
-    if is_waiting_in(frame) or filename.endswith(_WAITING_FILES):
+    is_wait = frame.f_code.co_name == "_wait_for_work" and not frame.f_locals["timeout"]
+    if is_wait or filename.endswith(_WAITING_FILES):
         return Place.COLLECTIVE
     if _RENDEZVOUS_FUNCTIONS & _functions(frame, within="rpc"):
         return Place.RENDEZVOUS

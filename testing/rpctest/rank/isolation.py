@@ -2,13 +2,13 @@
 
 import pickle
 import sys
-import sysconfig
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from rpctest import messages
+from rpctest.usercode import is_library
 
 # Options under which pytest and well-known plugins write a file as they start.
 _REPORT_OPTIONS = (
@@ -55,7 +55,7 @@ class Isolation:
             return
         installed = {_package_of(p) for p, _ in self._plugins.list_plugin_distinfo()}
         is_local = package != "_pytest" and package not in installed
-        is_local &= not _is_in_site_packages(package)
+        is_local &= not _is_installed(package)
         for name in _REPORTING_HOOKS + _SESSION_HOOKS * is_local:
             hook = getattr(self._plugins.hook, name)
             if any(found.plugin is plugin for found in hook.get_hookimpls()):
@@ -74,9 +74,9 @@ class Isolation:
         return True
 
 
-def _is_in_site_packages(package: str) -> bool:
+def _is_installed(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return file.startswith(sysconfig.get_path("purelib"))
+    return bool(file) and is_library(file)
 
 
 def _package_of(plugin: object) -> str:

@@ -1,4 +1,4 @@
-"""Turns a pytest process into the fork server or, when spawned, into one rank.
+"""Turns a pytest process into the fork server or else into one rank.
 
 Either way it has collected the tests with the user's own options and conftest
 files, so that a rank runs its test through pytest itself.
@@ -6,11 +6,13 @@ files, so that a rank runs its test through pytest itself.
 
 import json
 import os
+import pickle
 import pkgutil
 import sys
 import threading
 from collections.abc import Generator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 import pytest
@@ -20,6 +22,7 @@ from rpctest.rank.isolation import Isolation
 from rpctest.rank.preload import make_forks_cheap, preload
 from rpctest.rank.runner import RankRunner
 from rpctest.rank.seeds import Generators
+from rpctest.rank.variables import VariableReads
 from rpctest.settings import RANK_PLUGIN
 from rpctest.spec import key_of
 
@@ -43,6 +46,10 @@ class _Collector:
         self._plan = plan
         if plan.preloaded_backends:
             preload(plan.preloaded_backends)
+        # Known already if this process is a rank, and not the server.
+        request = os.environ.get(messages.RANK_VARIABLE)
+        self._request = messages.StartRank(*json.loads(request)) if request else None
+        self._reads = VariableReads()
         self._items: dict[str, pytest.Item] = {}
         self._errors: list[str] = []
         self._threads_of_plugins: set[threading.Thread] = set()
@@ -55,6 +62,10 @@ class _Collector:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         session.config.args = self._plan.files
+        if self._request:
+            files = messages.RunFiles(Path(self._request.directory))
+            job: messages.Job = pickle.loads(files.job.read_bytes())
+            session.config.args = [job.key.partition("::")[0]]
         session.config.option.pyargs = False
         # They serve the session, as pytest-rerunfailures' does, and no rank needs them.
         running = set(threading.enumerate())
@@ -71,13 +82,15 @@ class _Collector:
     def pytest_runtestloop(self) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
-        if self._plan.spawn:
-            request = json.loads(os.environ[messages.RANK_VARIABLE])
-            channel = int(os.environ[messages.CHANNEL_VARIABLE])
-            self._become_rank(messages.StartRank(*request), channel)
+        variables_read = self._reads.stop()
+        if self._request:
+            self._become_rank(self._request, int(os.environ[messages.CHANNEL_VARIABLE]))
         make_forks_cheap()
         server.serve(
-            self._become_rank, self._threads_of_plugins, self._runner.before_fork
+            self._become_rank,
+            self._threads_of_plugins,
+            self._runner.before_fork,
+            variables_read,
         )
 
     def _become_rank(self, request: messages.StartRank, channel: int) -> NoReturn:

@@ -18,6 +18,7 @@ _IMPORTED_LAZILY = (
     "grpc._interceptor",
     "grpc._server",
     "grpc._utilities",
+    "rpctest.watching.interception",
     "torch._dynamo",
     "torch.fx.experimental.symbolic_shapes",
     "torch.profiler._cupti_monitor",

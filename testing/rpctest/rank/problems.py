@@ -7,6 +7,13 @@ import pytest
 from rpctest.control import Aborted
 from rpctest.messages import Problem, Verdict
 from rpctest.rank.examples import FailedElsewhere
+from rpctest.runtimes import is_rpc_running
+
+_COMPAT_HINT = (
+    "\n\nThe test calls torch.distributed.rpc, but dist_init has started another "
+    "runtime. Call rpcbackends.compat.install() at the top of conftest.py, use "
+    "cluster.rpc, or pass --rpc-backend tensorpipe."
+)
 
 
 def problem_of(
@@ -22,7 +29,7 @@ def problem_of(
     if isinstance(value, SystemExit) and (reason := torch_skip_reason(value.code)):
         return Problem(Verdict.SKIPPED, phase, reason)
     # Whether an xfail test passed is known only of all ranks together.
-    if report.passed or report.longreprtext.startswith("[XPASS(strict)]"):
+    if report.passed or _is_unexpected_success(report):
         return None
     if hasattr(report, "wasxfail"):
         excuses_anything = not isinstance(value, pytest.xfail.Exception) and not any(
@@ -38,6 +45,11 @@ def problem_of(
     return failure_of(phase, report.longrepr, error)
 
 
+def _is_unexpected_success(report: pytest.TestReport) -> bool:
+    text = report.longreprtext.removeprefix("Failed: ")
+    return text.startswith(("[XPASS(strict)]", "Unexpected success"))
+
+
 def failure_of(
     phase: str, shown: object, error: pytest.ExceptionInfo[BaseException] | None
 ) -> Problem:
@@ -47,9 +59,22 @@ def failure_of(
         Verdict.FAILED,
         phase,
         summary=crash.message if crash else error.exconly() if error else str(shown),
-        detail=str(shown).strip(),
+        detail=str(shown).strip() + _COMPAT_HINT * _called_torchs_rpc(error),
         location=f"{crash.path}:{crash.lineno}" if crash else "",
         may_follow_a_crash=bool(error and error.errisinstance((RuntimeError, OSError))),
+    )
+
+
+def _called_torchs_rpc(error: pytest.ExceptionInfo[BaseException] | None) -> bool:
+    """Say whether torch's own RPC refused a call while the rank runs another."""
+    if error is None or not is_rpc_running():
+        return False
+    place = error.traceback[-1].frame
+    torchs = sys.modules.get("torch.distributed.rpc")
+    return (
+        place.f_globals.get("__name__") == "torch.distributed.rpc.api"
+        and torchs is not None
+        and not torchs._is_current_rpc_agent_set()
     )
 
 

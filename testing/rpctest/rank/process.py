@@ -22,9 +22,7 @@ def prepare_process(
     rank = request.rank
     for name in os.environ.keys() - job.environment.keys():
         del os.environ[name]
-    os.environ.update(job.environment)
-    if job.torch_test is None:
-        os.environ.update(_as_under_torchrun(request, job.world_size))
+    os.environ.update(job.environment_of(request))
     os.chdir(job.working_directory)
     sys.path[:] = job.import_path
     threads = os.environ["OMP_NUM_THREADS"]
@@ -48,15 +46,3 @@ def prepare_process(
         handler.setFormatter(pytest_logging.formatter)
         handler.setLevel(pytest_logging.log_level or logging.NOTSET)
         logging.getLogger().addHandler(handler)
-
-
-def _as_under_torchrun(request: messages.StartRank, world_size: int) -> dict[str, str]:
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(request.rank)),
-        **dict.fromkeys(
-            ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)
-        ),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "TORCHELASTIC_RESTART_COUNT": str(request.restarts),
-    }

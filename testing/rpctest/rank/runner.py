@@ -1,6 +1,9 @@
 """Runs one test in one rank, in step with the other ranks."""
 
+import ast
 import functools
+import inspect
+import linecache
 import os
 import pickle
 import signal
@@ -10,15 +13,19 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NoReturn
 
 import cloudpickle
 import pytest
+from _pytest.fixtures import resolve_fixture_function
 
 from rpctest import coverage_relay, messages, sharing
 from rpctest.cluster import Cluster, set_current_cluster
+from rpctest.collectives.faults import CollectiveFaults
 from rpctest.control import Aborted, Control
+from rpctest.fixture_effects import apply_settings
 from rpctest.imports import when_imported
 from rpctest.messages import Gather, Problem, Stage, Verdict
 from rpctest.rank import setup
@@ -29,10 +36,11 @@ from rpctest.rank.problems import problem_of
 from rpctest.rank.process import prepare_process
 from rpctest.rank.seeds import Generators
 from rpctest.rank.torch_process import TorchProcess
-from rpctest.runtimes import Feature, runtime_for
+from rpctest.rules import Rules
+from rpctest.runtimes import Feature, is_rpc_running, runtime_for
 from rpctest.server import ABORT_SIGNAL
 from rpctest.spec import spec_of
-from rpctest.watching.interception import Interceptor
+from rpctest.watching.watcher import Watcher
 
 
 class RankRunner:
@@ -54,12 +62,15 @@ class RankRunner:
         prepare_process(self._config, self._job, self._files, request)
         self._interruptible = False
         signal.signal(ABORT_SIGNAL, self._on_abort_signal)
-        self._probe = ActivityProbe(runtime_for(self._job.backend))
+        # Plugins may have started some, if this rank has started pytest itself.
+        earlier = set(threading.enumerate()) - {threading.main_thread()}
+        self._probe = ActivityProbe(runtime_for(self._job.backend), earlier)
         self._control = self._connect(channel)
         self._debugger = Debugger(self._rank, self._control)
         self._finished = messages.Finished()
         self._healthy = True
         self._has_exited = False
+        self._fixtures_in_force: list[object] = []
         self._exit_code = 0
 
     def _connect(self, channel: Connection) -> Control:
@@ -88,11 +99,8 @@ class RankRunner:
     def _run_item(self, item: pytest.Function) -> None:
         job, control = self._job, self._control
         self._item = item
-        self._interceptor = Interceptor(
-            control.tell, lambda: control.ask(messages.Kill(self._rank)), str(item.path)
-        )
-        if job.check_collectives:
-            self._interceptor.record()
+        self._watcher = Watcher(job.checks)
+        self._watcher.open(control.tell)
         # Not the whole key: its path differs from one machine to the next.
         seed = f"{job.seed} {job.key.partition('::')[2]} {job.stage}"
         self._generators.seed(f"{seed} {self._rank} {self._request.restarts}")
@@ -113,8 +121,9 @@ class RankRunner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
         if self._job.torch_test:
+            self._watcher.watch_files(is_rpc_running)
             self._exit_code = TorchProcess(
-                item, self._job, self._rank, self._control, self._report
+                item, self._job, self._rank, self._control, self._report, self._watcher
             ).run()
         else:
             self._run_phases(item)
@@ -124,13 +133,27 @@ class RankRunner:
         spec = spec_of(item)
         assert spec is not None
         self._spec = spec
-        self.cluster = Cluster(self._rank, self._job, spec, self._files, self._control)
-        self.cluster.restarts = self._request.restarts
-        self.cluster.collective_faults = self._interceptor.faults
+        self._rules = Rules(self._watcher.reporter.tell)
+        faults = CollectiveFaults(
+            self._watcher.intercept,
+            lambda: self._control.ask(messages.Kill(self._rank)),
+        )
+        self._watcher.strike = faults.strike
+        self.cluster = Cluster(
+            self._rank,
+            self._job,
+            spec,
+            self._files,
+            self._control,
+            self._request.restarts,
+            self._rules,
+            faults,
+        )
         set_current_cluster(self.cluster)
         threads_before = set(threading.enumerate())
         if self._phase("setup", self._set_up):
             self._phase("call", self._call)
+        self._watcher.check_for_rpc()
         if not self._has_exited:
             self._healthy &= self._control.ask(Gather(Stage.BODY_ENDED))
         self._phase("teardown", lambda: self._tear_down(threads_before))
@@ -144,6 +167,11 @@ class RankRunner:
         error = call.excinfo
         if when == "call" and error and _is_clean_exit(error.value):
             self._has_exited = True
+            # torch's tests end so on purpose, and skip nothing.
+            if not _is_a_tests_last_statement(error.tb):
+                summary = "every rank left the test early, by sys.exit(0)"
+                detail = str(report.longrepr).strip()
+                self._finished.exit = Problem(Verdict.FAILED, "call", summary, detail)
             return True
         problem = problem_of(self._item, report, error)
         if problem:
@@ -167,7 +195,15 @@ class RankRunner:
                 f"has params, so pass world_size={size} to dist_init",
                 pytrace=False,
             )
+        self._watcher.watch_files(self._uses_rpc)
         self._control.ask(Gather(Stage.BODY_STARTS))
+
+    def _uses_rpc(self) -> bool:
+        """RPC that `dist_init` has started orders nothing until it carries a call."""
+        runtime = runtime_for(self._job.backend)
+        if self._spec.setup_rpc:
+            return not runtime.is_initialized() or runtime.has_carried_calls()
+        return runtime.is_initialized() or is_rpc_running() or self.cluster._starts > 0
 
     def _call(self) -> None:
         if self._job.debug_rank == self._rank:
@@ -195,6 +231,9 @@ class RankRunner:
             threads_before,
             patience,
         )
+        self._watcher.finish()
+        self._rules.tell_hits()
+        setup.end_process_group(self._spec, self._control)
 
     def _interruptibly(self, hook: Callable[..., object]) -> None:
         self._interruptible = True
@@ -223,10 +262,24 @@ class RankRunner:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> object:
-        packed = self._job.shared_fixtures.get(sharing.fixture_key(fixturedef))
-        if packed is None or not sharing.is_shared(fixturedef):
+        shared = self._job.shared_fixtures.get(sharing.fixture_key(fixturedef))
+        if shared is None or not sharing.is_shared(fixturedef):
             return None
-        return sharing.supply(fixturedef, request, pickle.loads(packed))
+        if not shared.runs_again:
+            apply_settings(pickle.loads(shared.settings))
+            return sharing.supply(fixturedef, request, pickle.loads(shared.value))
+        # The variables of its first run stand, as one may be a random name. It is not
+        # torn down: that may undo, outside the process, what later tests need.
+        variables = dict(os.environ)
+        arguments = {
+            name: request.getfixturevalue(name) for name in fixturedef.argnames
+        }
+        started = resolve_fixture_function(fixturedef, request)(**arguments)
+        if inspect.isgenerator(started):
+            next(started)
+            self._fixtures_in_force.append(started)
+        os.environ.update(variables)
+        return sharing.supply(fixturedef, request, None)
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str
@@ -244,6 +297,19 @@ class RankRunner:
 
 def _is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and error.code in (0, None)
+
+
+def _is_a_tests_last_statement(traceback: TracebackType) -> bool:
+    """Inside an `if`, a loop or a helper, an exit may have skipped a part of a test."""
+    *_, (frame, line) = walk_tb(traceback)
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    return any(
+        isinstance(node, ast.FunctionDef)
+        and node.name.startswith("test")
+        and isinstance(node.body[-1], ast.Expr | ast.Raise)
+        and node.body[-1].lineno == line
+        for node in ast.walk(ast.parse(source))
+    )
 
 
 def _stopping_at_entry(test: Callable[..., Any], debugger: Debugger) -> Any:

@@ -88,6 +88,9 @@ def shut_down(
         found = leaks.leaked_threads(threads_before, ignored, patience)
         if found := found + leaks.leaked_processes(patience):
             report(leak_problem(found))
+
+
+def end_process_group(spec: Spec, control: Control) -> None:
     # Before the group goes, as that waits for a collective that nobody will match.
     control.ask(Gather(Stage.ALL_ENDED))
     if spec.setup_process_group:

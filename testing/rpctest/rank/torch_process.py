@@ -1,6 +1,7 @@
 """Runs in a rank what torch's harness would run in one of its processes."""
 
 import atexit
+import logging
 import multiprocessing
 import sys
 import threading
@@ -15,6 +16,7 @@ from rpctest.control import Control
 from rpctest.messages import Exiting, Gather, Job, Problem, Stage
 from rpctest.rank.problems import failure_of, torch_skip_reason
 from rpctest.torch_classes import harness
+from rpctest.watching.watcher import Watcher
 
 # A spawned interpreter takes about this long to exit, and tests rely on that to keep
 # a quick rank from closing its sockets under a slow one.
@@ -29,6 +31,7 @@ class TorchProcess:
         rank: int,
         control: Control,
         report: Callable[[Problem, Any], None],
+        watcher: Watcher,
     ) -> None:
         assert job.torch_test is not None
         self._item = item
@@ -38,6 +41,7 @@ class TorchProcess:
         self._rank = rank
         self._control = control
         self._report = report
+        self._watcher = watcher
         self._skip_reason: str | None = None
         self._has_lingered = False
 
@@ -51,6 +55,7 @@ class TorchProcess:
             code = self._code_of(request)
         except BaseException as error:
             code, uncaught = 1, self._describe(error)
+        self._watcher.finish()
         self._control.tell(Exiting(code, self._skip_reason, uncaught))
         self._linger()
         atexit._run_exitfuncs()
@@ -66,6 +71,11 @@ class TorchProcess:
         # These are pytest's, which no process of torch's harness has.
         threading.excepthook = threading.__excepthook__
         sys.unraisablehook = sys.__unraisablehook__
+        loggers: list[Any] = [logging.root, *logging.root.manager.loggerDict.values()]
+        for logger in loggers:
+            for handler in list(getattr(logger, "handlers", ())):
+                if type(handler).__module__.startswith("_pytest."):
+                    logger.removeHandler(handler)
         filters: Any = warnings.filters
         filters[:] = [rule for rule in filters if rule[0] != "error"]
 

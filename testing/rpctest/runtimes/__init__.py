@@ -5,6 +5,7 @@ from rpctest.runtimes.registry import (
     SIMULATED,
     TENSORPIPE,
     default_backend,
+    is_rpc_running,
     known_backends,
     runtime_for,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "Feature",
     "Runtime",
     "default_backend",
+    "is_rpc_running",
     "known_backends",
     "runtime_for",
     "torch_has_tensorpipe",

@@ -100,6 +100,10 @@ class Runtime(abc.ABC):
         count = self.counters().get("calls_in_flight")
         return [f"has {count} in flight; {self.name} does not say which"] * bool(count)
 
+    def has_carried_calls(self) -> bool:
+        """Say whether this process may have made or served a call since `init_rpc`."""
+        return True
+
     def means_peer_is_gone(self, error: Exception) -> bool:
         return isinstance(error, self.errors.worker_lost)
 

@@ -18,6 +18,7 @@ _ON_EVERY_TRANSPORT = {
 class NativeRuntime(Runtime):
     package = "rpcbackends"
     thread_prefixes = ("rpcbackends-",)
+    _keeps_metrics = True
 
     @property
     def features(self) -> Collection[Feature]:
@@ -58,10 +59,18 @@ class NativeRuntime(Runtime):
             for call in self.module("rpc").calls_in_flight()
         ]
 
+    def has_carried_calls(self) -> bool:
+        rpc = self.module("rpc")
+        # In this order, as a call moves from the first to the second.
+        return bool(
+            not self._keeps_metrics or rpc.calls_in_flight() or rpc.metrics().calls
+        )
+
     def new_faults(self) -> transports.Faults:
         return transports.Faults()
 
     def with_faults(self, options: Any, faults: transports.Faults) -> Any:
+        self._keeps_metrics = options.metrics
         wrap = options.wrap_connection
         if getattr(wrap, "func", None) is not _wrap:
             options.wrap_connection = functools.partial(_wrap, faults, wrap)

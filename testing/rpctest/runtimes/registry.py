@@ -1,6 +1,7 @@
 """Finds a backend's runtime by name."""
 
 import functools
+import sys
 from importlib.metadata import EntryPoint, entry_points
 
 from rpctest.runtimes.base import Runtime
@@ -38,6 +39,13 @@ def default_backend() -> str:
     from rpcbackends.transports import DEFAULT_BACKEND
 
     return DEFAULT_BACKEND
+
+
+def is_rpc_running() -> bool:
+    """Say whether this process runs our RPC or torch's. It imports neither."""
+    ours = getattr(sys.modules.get("rpcbackends.rpc"), "is_initialized", bool)
+    torchs = sys.modules.get("torch.distributed.rpc")
+    return ours() or getattr(torchs, "_is_current_rpc_agent_set", bool)()
 
 
 @functools.cache

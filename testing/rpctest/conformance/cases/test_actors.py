@@ -170,7 +170,8 @@ def test_a_small_call_does_not_overtake_a_large_one(cluster):
 @on_rank_zero
 def test_order_holds_while_a_large_call_is_held_up(cluster):
     log = new()
-    with cluster.faults.hold(runtime_for(cluster.backend).message_kind("CHUNK")):
+    chunk = runtime_for(cluster.backend).message_kind("CHUNK")
+    with cluster.faults.hold(chunk, optional=True):
         log.add("large", ballast=chunked())
         log.add("small")
         assert call("worker1", echo, 1) == 1

@@ -205,7 +205,8 @@ def test_a_timeout_says_that_a_call_had_started(cluster):
 @on_rank_zero
 def test_a_cancel_may_overtake_its_call(cluster):
     keeper = cluster.rpc.actor(1, Keeper)
-    with cluster.faults.hold(runtime_for(cluster.backend).message_kind("CHUNK")):
+    chunk = runtime_for(cluster.backend).message_kind("CHUNK")
+    with cluster.faults.hold(chunk, optional=True):
         assert keeper.keep("cancelled", chunked()).cancel()
         call("worker1", echo, None)
     assert keeper.keep("next").wait() == ["next"]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from rpctest import messages
-from rpctest.collectives.ledger import Ledger
+from rpctest.checks.judge import Judge
 from rpctest.driver.ranks import Rank
 from rpctest.driver.run import TestRun
 from rpctest.messages import Problem, Stage, Verdict
@@ -31,11 +31,11 @@ class SimulatedRun(TestRun):
     def __init__(
         self,
         conductor: Conductor,
-        ledger: Ledger,
+        judge: Judge,
         timeout: float,
         converse: Callable[[messages.Prompt], str],
     ) -> None:
-        super().__init__(conductor, ledger, timeout, converse)
+        super().__init__(conductor, judge, timeout, converse)
         self.conductor = conductor
         self.uncontrolled: str | None = None
         self.ran_out_of_time = False

@@ -1,7 +1,6 @@
 """Tells the test's code from the runtime's, and both from everything else."""
 
 import os
-import site
 import sys
 import sysconfig
 from types import FrameType
@@ -9,6 +8,7 @@ from types import FrameType
 import rpcbackends
 import rpctest
 from rpctest.simulation.choices import Point, Site
+from rpctest.usercode import is_library
 
 
 class Zone:
@@ -25,7 +25,6 @@ def _folder(*parts: str) -> str:
 
 
 _KIT, _STANDARD = rpctest.__path__[0], sysconfig.get_path("stdlib")
-_INSTALLED = [*site.getsitepackages(), site.getusersitepackages()]
 _PREFIXES = [
     (_folder(_KIT, "conformance", "cases"), Zone.TESTS),
     (_folder(_KIT, "simulation"), Zone.SYNCHRONIZATION),
@@ -35,14 +34,14 @@ _PREFIXES = [
         (os.path.join(_STANDARD, name), Zone.SYNCHRONIZATION)
         for name in ("threading.py", "queue.py", "contextlib.py", "concurrent")
     ),
-    *((_folder(path), Zone.LIBRARY) for path in [_STANDARD, *_INSTALLED]),
 ]
 NOWHERE = Site("", 0, "", Point.WAKE)
 
 
 class _Zones(dict[str, str]):
     def __missing__(self, file: str) -> str:
-        zone = Zone.TESTS if os.path.isabs(file) else Zone.LIBRARY  # or it is generated
+        is_users = os.path.isabs(file) and not is_library(file)  # or it is generated
+        zone = Zone.TESTS if is_users else Zone.LIBRARY
         self[file] = next((z for start, z in _PREFIXES if file.startswith(start)), zone)
         return self[file]
 

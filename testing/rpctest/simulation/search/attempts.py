@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from rpctest import messages
-from rpctest.collectives.ledger import Ledger
+from rpctest.checks import Check
+from rpctest.checks.judge import Judge
 from rpctest.driver import report
 from rpctest.driver.pool import RankPool
 from rpctest.driver.terminal import converse
@@ -56,12 +57,17 @@ class SimulatedRankPool(RankPool):
     """Its server is apart from the real backends', as it replaces Python's locks."""
 
     runner = "rpctest.simulation.rank.runner:SimulatedRunner"
-    server_environment = {"PYTHONHASHSEED": "0"}
+    # Simulated ranks have no collectives to order their files, and no common clock.
+    checks = frozenset(Check) - {Check.FILES}
+    is_exact = False
 
     def __init__(
         self, config: pytest.Config, files: Iterable[Path], needs_torch: bool
     ) -> None:
         super().__init__(config, files, [SIMULATED] if needs_torch else [])
+
+    def hash_seeds(self) -> list[str]:
+        return ["0"]
 
     def attempt(
         self,
@@ -79,8 +85,8 @@ class SimulatedRankPool(RankPool):
                 job = dataclasses.replace(job, debug_rank=None, debug_failures=False)
             talk = functools.partial(converse, self._config) if is_shown else _go_on
             conductor = Conductor(self.ready_launcher(), plan, stage, timeout, talk)
-            ledger = Ledger(job.world_size, timeout, conductor.clock)
-            run = SimulatedRun(conductor, ledger, timeout, talk)
+            judge = Judge(job.world_size, job.checks, timeout, conductor.clock)
+            run = SimulatedRun(conductor, judge, timeout, talk)
             try:
                 with self.guarding(run):
                     capture = self._is_capturing or not is_shown
