@@ -1,0 +1,45 @@
+"""Run a command, and check the ranks that it starts for silent mistakes.
+
+It takes ranks of torchrun, mp.spawn or a process pool on this host, as in
+`rpcbackends check -- torchrun --nproc-per-node 2 train.py`. The exit status is 1 if
+there is a finding, and otherwise the command's.
+"""
+
+import argparse
+import importlib.util
+import os
+import sys
+
+_CHECKS = ("collectives", "replicas", "buffers", "files", "errors")
+_USAGE_ERROR = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for check in _CHECKS:
+        parser.add_argument(
+            f"--no-check-{check}",
+            action="append_const",
+            const=check,
+            dest="left_out",
+            default=[],
+            help=f"leave out the check of {check}",
+        )
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        print(
+            "give a command, as in: rpcbackends check -- torchrun ...", file=sys.stderr
+        )
+        return _USAGE_ERROR
+    if not importlib.util.find_spec("pytest"):
+        print(
+            "rpcbackends check needs pytest, which comes with the `test` extra. In the "
+            "project's folder, run: pip install '.[test]'",
+            file=sys.stderr,
+        )
+        return _USAGE_ERROR
+    checker = [sys.executable, "-P", "-m", "rpctest.children", *arguments.left_out]
+    os.execv(sys.executable, [*checker, "--", *command])
