@@ -10,7 +10,10 @@ from tests.launching import ROOT, python_in, run_python
 from tests.ranks import on_rank_zero
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CALL, TEST, MIGRATION = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)
+# The kit's tests run the third.
+CALL, TEST, _, MIGRATION = re.findall(
+    r"```python\n(.*?)```", PAGES[0].read_text(), re.S
+)
 
 
 def test_readme_call(tmp_path):

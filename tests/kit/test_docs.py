@@ -20,9 +20,10 @@ def test_writing_tests(pytester):
     result.assert_outcomes(passed=2 * (4 + 1 + 1 + 1))
 
 
-def test_checking_collectives(pytester):
-    pytester.makepyfile(*blocks("collectives.md", "python"))
-    pytester.runpytest_subprocess(timeout=300).assert_outcomes(passed=1)
+def test_the_checks(pytester):
+    examples = blocks("collectives.md", "python") + blocks("checks.md", "python")
+    pytester.makepyfile(**{f"test_{n}": source for n, source in enumerate(examples)})
+    pytester.runpytest_subprocess(timeout=300).assert_outcomes(passed=3)
 
 
 def test_writing_a_backend(tmp_path):
