@@ -4,8 +4,6 @@ pip install gymnasium; python examples/cartpole.py
 """
 
 import collections
-import os
-import signal
 import statistics
 
 import gymnasium
@@ -69,7 +67,7 @@ def main():
                 games += [player.play(next(seeds)) for _ in range(EPISODES)]
             if step == 5:
                 print("killing worker1")
-                os.kill(pool.pids["worker1"], signal.SIGKILL)
+                pool.kill("worker1")
             episodes = []
             for number, game in enumerate(games):
                 try:

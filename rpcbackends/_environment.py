@@ -79,6 +79,15 @@ def memory_below_limit() -> float:
     return min((limit - used for limit, used in _memory_cgroups()), default=math.inf)
 
 
+def count_oom_kills() -> int:
+    """Return how many processes have been killed for memory, in this cgroup or host."""
+    for folder in *_cgroups("memory"), Path("/proc"):
+        words = _words(folder, "memory.events", "memory.oom_control", "vmstat")
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
 def _memory_cgroups() -> Iterator[tuple[int, int]]:
     """Yield each limit, and its usage less the file cache, which can be dropped."""
     for folder in _cgroups("memory"):

@@ -241,6 +241,12 @@ def wrap_signal_handlers(undo: ExitStack, wrapper: HandlerWrapper) -> None:
     _handlers.request(wrapper)
 
 
+def wrap_signal_setters(undo: ExitStack, wrapper: Wrapper) -> None:
+    """Wrap the functions of `signal` that only the main thread may call."""
+    for name in "signal", "set_wakeup_fd":
+        _wrap(undo, signal, name, wrapper)
+
+
 def is_handler_wrapped(number: int) -> bool:
     return _handlers.is_patched and callable(signal.getsignal(number))
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 __all__ = [
+    "ActorRestartedError",
     "AuthenticationError",
     "RpcCancelledError",
     "RpcError",
@@ -35,6 +36,10 @@ class WorkerLostError(RpcError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.args[0], self.worker), self.__dict__
+
+
+class ActorRestartedError(WorkerLostError):
+    """A pool's actor has been built again, without its state. The call did not run."""
 
 
 class ShutdownError(RpcError):

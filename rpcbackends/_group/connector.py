@@ -55,7 +55,7 @@ class Connector:
         group: Group,
         transport: Transport,
         options: RpcBackendOptions,
-        describe_worker: Callable[[], dict[str, Any]],
+        describe_worker: Callable[[bool], dict[str, Any]],
     ) -> None:
         self.address = ""
         self._group = group
@@ -297,9 +297,9 @@ class Connector:
         """Accept or refuse a proven dialler. Say whether a peer took the connection."""
         group, member, connection = self._group, hello.member, conversation.connection
         worker = member.incarnation
-        if hello.purpose == "status":
+        if hello.purpose in ("status", "stacks"):
             conversation.say(proof=proof)
-            conversation.say(status=self._describe_worker())
+            conversation.say(status=self._describe_worker(hello.purpose == "stacks"))
             conversation.wait_for_hang_up()  # or the end of a long answer could be lost
             return False
         if hello.purpose == "check" and not (

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from rpcbackends._group.directory import Directory
@@ -42,7 +43,9 @@ class GracefulShutdown:
         self._is_dynamic = is_dynamic
         self._lock = threading.Lock()  # for the vote
         self._vote = ShutdownVote()
-        self._left: set[int] = set()
+        self._voters: set[int] | None = None  # unless all are
+        self._is_finished = False
+        self._left: dict[int, bool] = {}  # with whether each had finished
         self.startup_failure: str | None = None  # ours, or the first that we heard of
         router.route(Goodbye, self._on_goodbye)
         router.route(Ballot, self._on_ballot)
@@ -50,12 +53,23 @@ class GracefulShutdown:
     def has_left(self, worker: int) -> bool:
         return worker in self._left
 
+    def has_finished(self, worker: int) -> bool:
+        """Say whether a worker has left, and did so gracefully."""
+        return self._left.get(worker, False)
+
+    def call_vote(self, voters: Iterable[int]) -> None:
+        """Have these workers of a dynamic group end together, as a fixed one does."""
+        with self._lock:
+            self._voters, self._is_dynamic = set(voters), False
+            self._is_finished = False
+
     def say_goodbye(self, why: str) -> None:
         """Tell the peers why we go, and give them a moment to hang up first."""
         group = self._group
         group.is_leaving = True
         group.changed.notify()
-        self._tell_all(Goodbye(why, group.is_ending, self.startup_failure))
+        news = why, group.is_ending, self.startup_failure, self._is_finished
+        self._tell_all(Goodbye(*news))
         group.changed.wait_for(lambda: not group.linked(), _GOODBYE_SECONDS)
 
     def wait_until_finished(self, timeout: float | None) -> None:
@@ -70,6 +84,7 @@ class GracefulShutdown:
                     f"shutdown timed out after {timeout:g} s waiting for {awaited}"
                 )
             self._wait_for_progress(deadline - now)
+        self._is_finished = True
 
     def _wait_for_progress(self, timeout: float) -> None:
         lapses_at = self._work.lapses_at()
@@ -99,8 +114,9 @@ class GracefulShutdown:
         return ""
 
     def _awaited_voters(self) -> str:
-        vote = self._vote
-        return self._names(vote.awaited(list(self._group.live)) if vote.round else [])
+        vote, live = self._vote, list(self._group.live)
+        voters = live if self._voters is None else self._voters.intersection(live)
+        return self._names(vote.awaited(voters) if vote.round else [])
 
     def _names(self, workers: list[int]) -> str:
         return ", ".join(self._directory.peer(id).member.name for id in workers)
@@ -123,7 +139,7 @@ class GracefulShutdown:
             self._router.tell(peer.member.incarnation, message)
 
     def _on_goodbye(self, sender: Member, goodbye: Goodbye, payload: Payload) -> None:
-        self._left.add(sender.incarnation)
+        self._left[sender.incarnation] = goodbye.has_finished
         self.startup_failure = self.startup_failure or goodbye.startup_failure
         if goodbye.is_group_ending:
             self._group.is_ending = True

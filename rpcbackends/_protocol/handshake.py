@@ -32,7 +32,8 @@ from rpcbackends.errors import AuthenticationError
 
 # join: a first connection. resume: a replacement for a broken one. check: does the
 # listener still count the dialler as a member? status: describe yourself.
-Purpose = Literal["join", "resume", "check", "status"]
+# stacks: the same, with what each thread is doing.
+Purpose = Literal["join", "resume", "check", "status", "stacks"]
 
 
 class CrossedError(ConnectionError):

@@ -247,6 +247,7 @@ class Goodbye(NamedTuple):
     why: str
     is_group_ending: bool
     startup_failure: str | None  # the first error that kept a worker from starting
+    has_finished: bool = False  # it leaves gracefully
 
 
 @carried_as(Kind.SHUTDOWN)

@@ -87,6 +87,8 @@ class Agent:
         self.extensions: dict[str, Extension] = {}
         self.stopped = False
         self.on_stop: list[Callable[[], object]] = []
+        # Each may briefly hold up the failing of a lost peer's calls, to say why.
+        self.before_loss: list[Callable[[RemotePeer], None]] = []
         self.shutdown_error = functools.partial(
             ShutdownError, f"RPC was shut down on {name}"
         )
@@ -263,11 +265,12 @@ class Agent:
             self.pending.table.values(), self.jobs.unanswered.values()
         )
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, with_stacks: bool) -> dict[str, Any]:
         address, calls = self.connector.address, self.calls_in_flight()
-        return status.describe(
+        found = status.describe(
             self.directory, address, self.gauges(), calls, self.actors.metrics()
         )
+        return {**found, "stacks": status.list_stacks()} if with_stacks else found
 
     # What the router asks, for the RRefs that messages carry.
 
@@ -290,6 +293,8 @@ class Agent:
         if self.stopped:
             return
         if peer is not None:
+            for callback in self.before_loss:
+                callback(peer)
             self.pending.fail_all(peer.lost_error, peer)
             self.streams.fail_all(peer.lost_error, peer)
             self._sender.on_lost(peer)

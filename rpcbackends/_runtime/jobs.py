@@ -125,7 +125,9 @@ class Job(JobState, CancelScope):
 
     suspended: Suspended | None = None  # while its coroutine waits for the event loop
     task: "asyncio.Task[None] | None" = None  # while that runs its coroutine
+    actor: Outcome | None = None  # whose method it is, and which it keeps alive
     failed = False
+    unwanted_since = math.inf  # when it was cancelled, or its caller timed out
 
     cancel_reason = ""  # completes "was cancelled ..."
 
@@ -147,8 +149,7 @@ class Job(JobState, CancelScope):
         self.options = options = request.options or PLAIN_CALL
         self.runner = runner
         self.payload: Payload | None = payload  # until it is decoded
-        # The RRef's value that it fills or reads, or the actor that it keeps alive.
-        self.value = value
+        self.value = value  # of the RRef that it fills or reads
         self.size = payload.size
         self.hooks: dict[str, CallHook] = {}
         self.on_cancel = {}

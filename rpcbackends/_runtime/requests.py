@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from rpcbackends._protocol import messages
 from rpcbackends._protocol.messages import CallOptions, Id, Layout
+from rpcbackends._runtime.unread import Witness
 from rpcbackends._wire.names import Reference, display_name, importable_name, resolve
+from rpcbackends._wire.values import Encoded
 
 Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]  # function, args, kwargs
 
@@ -13,6 +15,7 @@ Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]  # function, args, k
 # only for the path that every call takes.
 new_tuple = tuple.__new__
 _ARGS, _ARGS_AND_KWARGS = Layout.ARGS, Layout.ARGS_AND_KWARGS
+_NO_EXTRAS = (None,) * 5
 
 
 class Request(NamedTuple):
@@ -26,6 +29,8 @@ class Request(NamedTuple):
     options: CallOptions | None = None
     actor_ref: Reference | None = None  # goes along to keep the actor alive
     value_id: Id | None = None  # of the RRef that it fills or reads
+    encoded: Encoded | None = None  # `value`, if it has been captured
+    witness: Witness | None = None
 
 
 def function_request(
@@ -40,7 +45,7 @@ def function_request(
         return Request(message, display_name(function), layout, value, function)
     if kwargs:
         return Request(message, name, _ARGS_AND_KWARGS, (args, kwargs), function)
-    return new_tuple(Request, (message, name, _ARGS, args, function, None, None, None))
+    return new_tuple(Request, (message, name, _ARGS, args, function, *_NO_EXTRAS))
 
 
 def actor_request(
@@ -49,10 +54,12 @@ def actor_request(
     kwargs: dict[str, Any],
     options: CallOptions,
     actor_ref: Reference,
+    encoded: Encoded | None,
+    witness: Witness | None,
 ) -> Request:
     layout, value = (_ARGS_AND_KWARGS, (args, kwargs)) if kwargs else (_ARGS, args)
     fields = messages.Call, name, layout, value, None, options, actor_ref, None
-    return new_tuple(Request, fields)
+    return new_tuple(Request, (*fields, encoded, witness))
 
 
 def fetch_request(value_id: Id) -> Request:

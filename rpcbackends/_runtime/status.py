@@ -3,13 +3,17 @@
 import dataclasses
 import os
 import socket
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from rpcbackends._group.directory import Directory
 from rpcbackends._runtime.calling.pending import PendingCall
 from rpcbackends._runtime.jobs import Job
+from rpcbackends._scheduling.waiting import OpenWork
 from rpcbackends.observe.metrics import ActorMetrics
 
 _MOST_CALLS = 100
@@ -35,6 +39,38 @@ def list_calls(
         for job in incoming
     ]
     return sorted(calls, key=lambda call: -call.seconds)
+
+
+def list_open_work(work: OpenWork) -> tuple[tuple[str, str], ...]:
+    """Describe what a graceful shutdown waits for, each with the other worker in it."""
+    now = time.monotonic()
+    found: dict[tuple[str, str], tuple[str, str]] = {}
+    for item, deadline in work.deadlines.copy().items():
+        if deadline <= now:
+            continue
+        item = getattr(item, "call", item)  # of a stream
+        if isinstance(item, PendingCall | Job):
+            other, way = item.peer.member.name, (
+                "from" if isinstance(item, Job) else "to"
+            )
+            # The first for each worker, so that a long queue hides no other.
+            text = f"a call of {item.function:.200} {way} {other}"
+            found.setdefault((other, way), (text, other))
+        else:
+            found["", ""] = "a callback or a backward pass", ""
+    return tuple(found.values())[:_MOST_CALLS]
+
+
+def list_stacks() -> list[dict[str, str]]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return [
+        {
+            "thread": names.get(id, str(id)),
+            "stack": "".join(traceback.format_stack(top)),
+        }
+        for id, top in sys._current_frames().items()
+        if id != threading.get_ident()
+    ]
 
 
 def describe(

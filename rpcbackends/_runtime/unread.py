@@ -1,5 +1,6 @@
 """Logs an error, once, if whatever holds it goes without anyone having read it."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,21 @@ from rpcbackends.errors import RpcCancelledError, ShutdownError
 from rpcbackends.observe.logs import RuntimeLogger
 
 logger = RuntimeLogger(__name__)
+
+
+Witness = Callable[[BaseException], None]
+
+
+@dataclasses.dataclass
+class Witnessed:
+    """A failure whose exception is shown to a witness when the program gets it."""
+
+    failure: MakeError
+    witness: Witness
+
+    def __call__(self) -> BaseException:
+        self.witness(error := self.failure())
+        return error
 
 
 class Unread:
@@ -27,7 +43,8 @@ class Unread:
 
     def log_if_unread(self) -> None:
         if not self.is_read:
-            error = self()
+            self.is_read, failure = True, self._failure
+            error = (failure.failure if isinstance(failure, Witnessed) else failure)()
             # The program itself asked for these.
             if not issubclass(type(error), RpcCancelledError | ShutdownError):
                 headline = f"nobody read the error of {self._what}"

@@ -27,6 +27,7 @@ _ALWAYS = frozenset(
         "rpcbackends._wire.pickling": "_array_at _parameter_at _reference_at "
         "_subclass_at _tensor_at _update",
         "rpcbackends.rpc.actors": "ActorHandle",
+        "rpcbackends.rpc.pools.actor_list": "ActorList",
         "rpcbackends.rpc.rref": "_backward",
         "rpcbackends.rpc.tracing": "_read_clock _start_recording _stop_recording",
         "rpcbackends.rpc.workers": "WorkerInfo",

@@ -4,6 +4,7 @@ import importlib
 import sys
 import types
 import uuid
+from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -21,6 +22,19 @@ NAMED_TYPES = (
 )
 
 _names: dict[Any, str] = {}
+_is_script_unshared = False
+
+
+def send_script_by_value(undo: ExitStack) -> None:
+    """A patch that treats the script as a notebook, for workers that do not have it."""
+
+    def switch(is_on: bool) -> None:
+        global _is_script_unshared
+        _is_script_unshared = is_on
+        _names.clear()
+
+    undo.callback(switch, False)
+    switch(True)
 
 
 def importable_name(target: Any) -> str | None:
@@ -61,6 +75,8 @@ def _find_name(target: Any) -> str | None:
 
 def is_interactive(main: types.ModuleType) -> bool:
     """Whether `__main__` is a notebook, a prompt or `python -c`, and not a script."""
+    if _is_script_unshared:
+        return True
     if hasattr(main, "__file__"):
         return False
     # A script loses its `__file__` when it ends, before `atexit` runs.

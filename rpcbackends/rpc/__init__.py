@@ -20,8 +20,10 @@ from rpcbackends.rpc.lifecycle import (
     session,
     shutdown,
 )
+from rpcbackends.rpc.pools.actor_list import ActorList
+from rpcbackends.rpc.pools.pool import Pool
+from rpcbackends.rpc.pools.starting import connect, spawn
 from rpcbackends.rpc.rref import RRef, remote
-from rpcbackends.rpc.spawning.pool import Pool, spawn
 from rpcbackends.rpc.streams import Stream, stream
 from rpcbackends.rpc.tracing import trace
 from rpcbackends.rpc.waiting import as_completed, cancelled, wait
@@ -36,6 +38,7 @@ from rpcbackends.transports import Tls
 
 __all__ = [
     "ActorHandle",
+    "ActorList",
     "BackendType",
     "CallInfo",
     "MembershipEvent",
@@ -50,6 +53,7 @@ __all__ = [
     "broadcast",
     "calls_in_flight",
     "cancelled",
+    "connect",
     "debug_counters",
     "functions",
     "get_address",

@@ -1,24 +1,31 @@
 """Objects that live on a worker and take their calls in order."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rpcbackends._arguments import check_count
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol import messages
 from rpcbackends._protocol.messages import ActorSpec, CallOptions
 from rpcbackends._runtime.agent import Agent
+from rpcbackends._runtime.calling.broadcasts import encode_for_each, private_copy_for
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future, Guard
+from rpcbackends._runtime.loops import is_on_a_loop
 from rpcbackends._runtime.requests import Request, actor_request, new_tuple
-from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.signals import interruptible, shielded
 from rpcbackends._torch import never_compiled
+from rpcbackends._wire.buffers import pool
 from rpcbackends._wire.names import display_name
-from rpcbackends.errors import RpcTimeoutError, WorkerLostError
+from rpcbackends._wire.values import Encoded
+from rpcbackends.errors import WorkerLostError
 from rpcbackends.rpc.calls import Worker, make_request
+from rpcbackends.rpc.recovery import Recovery, WaitingCall
 from rpcbackends.rpc.rref import RRef, wrap_handle
-from rpcbackends.rpc.streams import Stream, open_stream
+from rpcbackends.rpc.streams import LateStream, Stream, open_stream
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT, is_unset, seconds_for
 from rpcbackends.rpc.workers import find_peer
 
@@ -64,15 +71,33 @@ def _async_methods(cls: Any) -> tuple[str, ...]:
     return tuple(name for name, _ in inspect.getmembers_static(cls, is_async))
 
 
+class _MethodCall(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    timeout: float
+    encoded: Encoded | None = None  # the arguments, if they have been captured
+    streams: bool = False
+    closes: bool = False
+
+
 class ActorHandle:
     """Each attribute is a method of the actor. A handle can be sent in any call."""
 
     def __init__(
-        self, actor_ref: RRef[None], name: str, restarter: RRef[Any] | None = None
+        self,
+        actor_ref: RRef[None],
+        name: str,
+        restarter: RRef[Any] | None = None,  # a pool's, which replaces a lost actor
+        holder: messages.Id | None = None,
+        is_loss_known: bool = False,
     ) -> None:
-        self._actor_ref = actor_ref
+        self._first_ref = actor_ref
         self._name = name
-        self._restarter = restarter  # a pool's, which replaces a lost actor
+        self._identity = (restarter or actor_ref)._handle.id
+        self._recovery = None
+        if restarter is not None:
+            self._recovery = Recovery(name, actor_ref, restarter, holder, is_loss_known)
 
     def __getattr__(self, name: str) -> "ActorMethod":
         if name.startswith("_"):  # which notebooks, copy and pickle all probe for
@@ -97,7 +122,8 @@ class ActorHandle:
 
         Its streams are cancelled. If its class has a `close` method, that runs last.
         """
-        return self._call("close", (), {}, UNSET_RPC_TIMEOUT, closes=True)
+        closing = _MethodCall("close", (), {}, UNSET_RPC_TIMEOUT, closes=True)
+        return self._call(closing)
 
     def __enter__(self) -> Self:
         return self
@@ -111,74 +137,156 @@ class ActorHandle:
         return f"ActorHandle({self._name} on {self._actor_ref.owner_name()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._actor_ref, self._name, self._restarter)
+        if (recovery := self._recovery) is None:
+            return ActorHandle, (self._actor_ref, self._name)
+        state = recovery.restarter, *recovery.for_a_copy()
+        return ActorHandle, (self._actor_ref, self._name, *state)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorHandle) and self._identity() == other._identity()
+        return isinstance(other, ActorHandle) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._identity)
 
-    def _identity(self) -> messages.Id:
-        return (self._restarter or self._actor_ref)._handle.id
+    @property
+    def _actor_ref(self) -> RRef[None]:
+        if (recovery := self._recovery) is None:
+            return self._first_ref
+        return (recovery.being_restored() or recovery).actor_ref
 
-    def _prepare(
-        self,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        timeout: float,
-        streams: bool = False,
-        closes: bool = False,
-    ) -> tuple[Agent, Peer, Request, Guard | None]:
+    def _is_reachable(self) -> bool:
         actor_ref = self._actor_ref
+        return actor_ref._agent().directory.is_alive(
+            actor_ref._handle.owner.incarnation
+        )
+
+    def _wake(self) -> bool:
+        """Say whether a call would be answered soon. If not, have the actor rebuilt."""
+        if (recovery := self._recovery) is None:
+            return self._is_reachable()
+        return recovery.wake(self._first_ref._agent())
+
+    def _may_return(self) -> bool:
+        return self._recovery is not None and not self._recovery.is_gone
+
+    # Each kind of call starts at once, or else waits for a pool's actor to be rebuilt.
+
+    @shielded
+    def _call(self, call: _MethodCall) -> Future[Any]:
+        if (recovery := self._recovery) is None:
+            return self._start_call(call)
+        if restoring := recovery.being_restored():
+            restoring.calls.append(future := self._start_call(call))
+            return future
+        if waiting := self._wait_if_lost(self._start_call, call):
+            return waiting.as_future()
+        return self._start_call(call)
+
+    @shielded
+    def _stream(self, call: _MethodCall) -> Stream[Any]:
+        if waiting := self._wait_if_lost(self._start_stream, call):
+            return LateStream(waiting.outcome)
+        return self._start_stream(call)
+
+    @shielded
+    def _remote(self, call: _MethodCall) -> RRef[Any]:
+        if (recovery := self._recovery) is not None and is_on_a_loop():
+            agent = self._first_ref._agent()
+            if not (recovery.is_ready(agent) or recovery.being_restored()):
+                recovery.refuse_to_wait(agent)
+        if waiting := self._wait_if_lost(self._start_remote, call):
+            waiting.outcome.wait()  # an RRef must know its owner
+            return waiting.outcome.result()
+        return self._start_remote(call)
+
+    def _wait_if_lost(
+        self, start: Callable[[_MethodCall], Any], call: _MethodCall
+    ) -> WaitingCall | None:
+        if (recovery := self._recovery) is None:
+            return None
+        agent, worker = self._first_ref._agent(), self._first_ref._handle.owner.name
+        if recovery.is_ready(agent) or recovery.being_restored():
+            return None
+        if call.closes and not recovery.is_recovering:  # no actor is built to be closed
+            return None
+        seconds = seconds_for(agent, call.timeout)
+        if call.encoded is None:
+            value, devices = _value_of(call), agent.device_maps.forward.get(worker)
+            encoded = interruptible(Encoded, value, pool.allocate, devices)
+            call = call._replace(encoded=encoded)
+        what = f"{self._name}.{call.method}"
+        waiting = WaitingCall(agent, what, functools.partial(start, call))
+        if seconds is not None:
+            waiting.time_out_after(seconds, worker)
+        recovery.wait_in_line(agent, waiting)
+        return waiting
+
+    def _start_call(self, call: _MethodCall) -> Future[Any]:
+        if call.closes and self._recovery is not None:
+            self._recovery.disable()
+        try:
+            agent, peer, request, guard = self._prepare(call)
+        except WorkerLostError as error:
+            failed = current_agent().new_future()
+            failed.set_exception(error)
+            return failed
+        return agent.calls.call(peer, request, seconds_for(agent, call.timeout), guard)
+
+    def _start_stream(self, call: _MethodCall) -> Stream[Any]:
+        agent, peer, request, guard = self._prepare(call)
+        return open_stream(agent, peer, request, call.timeout, guard)
+
+    def _start_remote(self, call: _MethodCall) -> RRef[Any]:
+        agent, peer, request, _ = self._prepare(call)
+        request, seconds = request._replace(message=messages.Create), call.timeout
+        return wrap_handle(
+            agent.calls.create(peer, request, seconds_for(agent, seconds))
+        )
+
+    def _prepare(self, call: _MethodCall) -> tuple[Agent, Peer, Request, Guard | None]:
+        method, args, kwargs, timeout, encoded, streams, closes = call
+        actor_ref, recovery = self._actor_ref, self._recovery
         agent = actor_ref._agent()
-        if self._restarter is not None:
-            actor_ref = self._current_ref(agent, self._restarter, timeout, closes)
         id, peer = actor_ref._handle.id, actor_ref._owner_peer(agent)
         expires = not (closes or streams)
         fields = expires, streams, id, 0, None, closes, is_unset(timeout)
         name, options = f"{self._name}.{method}", new_tuple(CallOptions, fields)
         guard = agent.actors.guard_for(id) if peer is agent.router.myself else None
-        return agent, peer, actor_request(name, args, kwargs, options, actor_ref), guard
+        if encoded is not None:  # sending adds the actor's own RRef to it
+            encoded = copy.copy(private_copy_for(peer, encoded))
+            encoded.references = list(encoded.references)
+        witness = recovery.witness(agent, actor_ref) if recovery else None
+        request = actor_request(
+            name, args, kwargs, options, actor_ref, encoded, witness
+        )
+        return agent, peer, request, guard
 
-    def _current_ref(
-        self, agent: Agent, restarter: RRef[Any], timeout: float, closes: bool
-    ) -> RRef[None]:
-        """Return a pool's actor, or its replacement if its worker has been lost."""
-        actor_ref = self._actor_ref
-        if closes:
-            restarter.rpc_sync(timeout).disable()
-        if not agent.directory.is_alive(actor_ref._handle.owner.incarnation):
-            try:
-                self._actor_ref = actor_ref = restarter.rpc_sync(
-                    timeout
-                ).replacement_for(actor_ref)
-            except RpcTimeoutError as error:
-                raise RpcTimeoutError(
-                    f"a call to {self._name} timed out while {actor_ref.owner_name()} "
-                    "was being replaced"
-                ) from error
-        return actor_ref
 
-    @shielded
-    def _call(
-        self,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        timeout: float,
-        closes: bool = False,
-    ) -> Future[Any]:
-        try:
-            agent, peer, request, guard = self._prepare(
-                method, args, kwargs, timeout, False, closes
-            )
-        except (WorkerLostError, RpcTimeoutError) as error:
-            failed = current_agent().new_future()
-            failed.set_exception(error)
-            return failed
-        return agent.calls.call(peer, request, seconds_for(agent, timeout), guard)
+def _value_of(call: _MethodCall) -> Any:
+    return (call.args, call.kwargs) if call.kwargs else call.args
+
+
+@never_compiled
+@shielded
+def call_each(
+    handles: list[ActorHandle],
+    method: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    timeout: float,
+) -> list[Future[Any]]:
+    """Call a method of several actors, with arguments that are captured once."""
+    agent, call = current_agent(), _MethodCall(method, args, kwargs, timeout)
+    if method == "close":
+        return [handle.close() for handle in handles]
+    owners = [handle._actor_ref._handle.owner.incarnation for handle in handles]
+    peers = [agent.directory.by_id.get(owner) for owner in owners]
+    known = [peer for peer in peers if peer is not None]
+    encodings = encode_for_each(known, _value_of(call), agent.device_maps)
+    return [
+        handle._call(call._replace(encoded=encodings[peer] if peer else None))
+        for handle, peer in zip(handles, peers, strict=True)
+    ]
 
 
 class ActorMethod:
@@ -194,15 +302,20 @@ class ActorMethod:
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue the call, with its arguments as they are now, and return a future."""
-        return self._handle._call(self._name, args, kwargs, self._timeout)
+        fields = self._name, args, kwargs, self._timeout, None, False, False
+        return self._handle._call(new_tuple(_MethodCall, fields))
+
+    @never_compiled
+    def remote(self, /, *args: Any, **kwargs: Any) -> RRef[Any]:
+        """Queue the call, and return an RRef to a copy of its result, kept there."""
+        return self._handle._remote(
+            _MethodCall(self._name, args, kwargs, self._timeout)
+        )
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream[Any]:
         """Iterate over what the method yields. It is one call, until it ends."""
-        timeout = self._timeout
-        agent, peer, request, guard = self._handle._prepare(
-            self._name, args, kwargs, timeout, streams=True
-        )
-        return open_stream(agent, peer, request, timeout, guard)
+        call = _MethodCall(self._name, args, kwargs, self._timeout, streams=True)
+        return self._handle._stream(call)
 
     def options(self, *, timeout: float) -> "ActorMethod":
         """Return the method with a timeout that includes its time in the queue.

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import enum
 import operator
 import re
@@ -57,9 +58,19 @@ def init_rpc(
     With `env://`, rank and world size default to `RANK` and `WORLD_SIZE`. A group
     with no world size is dynamic: workers join and leave at any time.
     """
-    options = (
-        RpcBackendOptions() if rpc_backend_options is None else rpc_backend_options
-    )
+    join(name, backend, rank, world_size, rpc_backend_options)
+
+
+def join(
+    name: str,
+    backend: str | None,
+    rank: int,
+    world_size: int | None,
+    options: RpcBackendOptions | None,
+    for_pool: Callable[[Agent], None] | None = None,
+) -> None:
+    """A pool's driver gets its agent before any message comes, in a dynamic group."""
+    options = RpcBackendOptions() if options is None else options
     if not isinstance(options, RpcBackendOptions):
         raise TypeError(
             f"rpc_backend_options must be an RpcBackendOptions, not {options!r}"
@@ -75,6 +86,8 @@ def init_rpc(
     transport = load_transport(backend)
     size = None if world_size is None else _integer("world_size", world_size)
     point = store.parse(options.init_method, _integer("rank", rank), size)
+    if for_pool is not None:  # whatever WORLD_SIZE says
+        point = dataclasses.replace(point, world_size=None)
     if (
         point.world_size is None
         and Feature.DYNAMIC_MEMBERSHIP not in transport.features
@@ -85,7 +98,7 @@ def init_rpc(
     while_starting = _process.Patches()  # `_start` itself needs the shield
     try:
         while_starting.add(_process.wrap_signal_handlers, call_when_safe)
-        _start(name, point, backend, transport, options)
+        _start(name, point, backend, transport, options, for_pool)
     finally:
         while_starting.undo()
 
@@ -97,6 +110,7 @@ def _start(
     backend: str,
     transport: type[Transport],
     options: RpcBackendOptions,
+    for_pool: Callable[[Agent], None] | None,
 ) -> None:
     with _starting:
         if (running := find_agent()) is not None:
@@ -116,6 +130,8 @@ def _start(
         patches.add(_process.wrap_backward, gradients.divert_nested_backward)
         patches.add(_process.wrap_ddp_forward, ddp.watch_forward)
         patches.add(_process.wrap_collect_all, collect_all)
+        if for_pool is not None:
+            for_pool(agent)
         interruptible(agent.start)
         # After joining: a thread that awaits the GIL wakes once an interval, and on a
         # crowded host those waits are long.
@@ -126,12 +142,12 @@ def _start(
         leaving = agent.leaving
         if not (isinstance(error, WorkerLostError) and leaving.startup_failure):
             leaving.startup_failure = _summary(error)
-        _stop(agent, f"it could not start ({leaving.startup_failure})")
+        stop(agent, f"it could not start ({leaving.startup_failure})")
         raise
 
 
 @shielded
-def _stop(agent: Agent, why: str, patience: float = 0.0) -> None:
+def stop(agent: Agent, why: str, patience: float = 0.0) -> None:
     clear_agent(agent)
     agent.stop(why, patience=patience)
 
@@ -153,7 +169,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     agent = current_agent()
     check_seconds("timeout", timeout)
     if not graceful:
-        _stop(agent, "it shut down without waiting")
+        stop(agent, "it shut down without waiting")
         return
     if in_pool_thread():
         raise RpcError(
@@ -163,9 +179,9 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     try:
         agent.wait_until_finished(timeout or None)
     except BaseException as error:
-        _stop(agent, f"it gave up a graceful shutdown ({_summary(error)})")
+        stop(agent, f"it gave up a graceful shutdown ({_summary(error)})")
         raise
-    _stop(agent, "it shut down", patience=1.0)
+    stop(agent, "it shut down", patience=1.0)
 
 
 class session(contextlib.ContextDecorator):
@@ -203,7 +219,7 @@ class session(contextlib.ContextDecorator):
                 shutdown()
             return
         if agent is not None:
-            _stop(agent, f"it failed with {_summary(error)}")
+            stop(agent, f"it failed with {_summary(error)}")
         who = f"worker {self._arguments[0]}"
         interruptible(report_failure, error, who, self._reporter)
 
@@ -225,7 +241,7 @@ def _integer(name: str, value: int) -> int:
 @atexit.register
 def _leave_at_exit() -> None:
     if (agent := find_agent()) is not None:
-        _stop(agent, "it exited without calling shutdown", patience=_EXIT_PATIENCE)
+        stop(agent, "it exited without calling shutdown", patience=_EXIT_PATIENCE)
 
 
 def _unlock_after_fork() -> None:

@@ -92,6 +92,9 @@ class RRef(Reference, Generic[T]):
         """On the owner, wait for the value and return it, uncopied."""
         handle = self._handle
         if handle.value is None:
+            # A worker that has taken the owner's name is not the owner.
+            if (owner := self._owner_peer(self._agent())).why_lost is not None:
+                raise owner.lost_error()
             raise RpcError(
                 f"Can't call RRef.local_value() on a non-owner: the value is on "
                 f"{handle.owner.name}, so use to_here()"

@@ -9,7 +9,9 @@ from rpcbackends._runtime.agent import Agent
 from rpcbackends._runtime.calling.streams import END, Entry, Inbox
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Guard
+from rpcbackends._runtime.loops import until_done
 from rpcbackends._runtime.requests import Request
+from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends.errors import SerializationError
 from rpcbackends.rpc.calls import Worker, make_request
@@ -85,6 +87,37 @@ class Stream(Generic[T]):
             "a stream can be read only by the worker that opened it: to pass its "
             "items on, yield from it"
         )
+
+
+class LateStream(Stream[T]):
+    """A stream whose call waits for a pool's actor to be rebuilt."""
+
+    def __init__(self, opening: Outcome) -> None:
+        self._opening = opening  # of the stream itself
+        self._is_over = False
+
+    def close(self) -> None:
+        self._is_over, opening = True, self._opening
+        opening.when_done(lambda: opening.failure or opening.result().close())
+
+    def __next__(self) -> T:
+        if self._is_over:
+            raise StopIteration
+        self._opening.wait()
+        return next(self._opened())
+
+    async def __anext__(self) -> T:
+        if self._is_over:
+            raise StopAsyncIteration
+        await until_done(self._opening)
+        return await anext(self._opened())
+
+    def __repr__(self) -> str:
+        return "Stream(of a rebuilt actor)"
+
+    def _opened(self) -> Stream[T]:
+        self._is_over |= self._opening.failure is not None
+        return self._opening.result()
 
 
 def _ending(buffer: list[Entry], usual: type[Exception]) -> BaseException:

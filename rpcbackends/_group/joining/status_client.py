@@ -11,7 +11,7 @@ from rpcbackends._group.joining import addresses
 from rpcbackends._group.joining.secret import choose_secret
 from rpcbackends._options import RpcBackendOptions
 from rpcbackends._protocol import handshake
-from rpcbackends._protocol.handshake import Conversation, Hello
+from rpcbackends._protocol.handshake import Conversation, Hello, Purpose
 from rpcbackends._protocol.members import Member, new_incarnation
 from rpcbackends.transports import Endpoint, Transport, load_transport
 from rpcbackends.transports.sockets import split_address
@@ -32,8 +32,14 @@ class StatusClient:
     """Asks workers for their status, with the credentials that a peer would need."""
 
     def __init__(
-        self, backend: str, near: str, options: RpcBackendOptions, timeout: float
+        self,
+        backend: str,
+        near: str,
+        options: RpcBackendOptions,
+        timeout: float,
+        purpose: Purpose = "status",
     ) -> None:
+        self._purpose = purpose
         self._timeout = timeout
         self._me = Member("status", -1, new_incarnation())
         self._secret = choose_secret(options)
@@ -86,7 +92,7 @@ class StatusClient:
         timer.start()
         try:
             conversation = Conversation(connection)
-            hello = Hello("status", self._me, "", None)
+            hello = Hello(self._purpose, self._me, "", None)
             handshake.introduce(conversation, hello, self._secret)
             return conversation.hear(proven=True)[0]["status"]
         except OSError:

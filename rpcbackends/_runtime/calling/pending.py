@@ -38,14 +38,21 @@ from rpcbackends._runtime.extensions import CallHook
 from rpcbackends._runtime.jobs import CancelScope
 from rpcbackends._runtime.observers import Observers
 from rpcbackends._runtime.requests import Request
+from rpcbackends._runtime.unread import Witnessed
 from rpcbackends._scheduling.deadlines import Deadlines
+from rpcbackends._scheduling.executor import in_pool_thread
 from rpcbackends._scheduling.outcome import MakeError
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends._scheduling.waiting import OpenWork
 from rpcbackends._wire.failures import unpack_error
 from rpcbackends._wire.values import Payload
-from rpcbackends.errors import RpcCancelledError, RpcTimeoutError, WorkerLostError
+from rpcbackends.errors import (
+    RpcCancelledError,
+    RpcTimeoutError,
+    ShutdownError,
+    WorkerLostError,
+)
 
 _REPORT_SECONDS = 0.25  # the longest wait for a `TimeoutReport`
 
@@ -84,6 +91,7 @@ class PendingCall:
         self.peer = peer
         self.kind = kind_of[request.message]
         self.function = request.function
+        self.witness = request.witness
         self.options = options = request.options or PLAIN_CALL
         self.timeout = timeout
         if timeout is not None and options.restarts_timeout:
@@ -133,6 +141,8 @@ class PendingCalls:
         self._work = work
         self._awaiting_report: dict[int, PendingCall] = {}
         self._why_closed: MakeError | None = None
+        # The program has ended, so its daemon threads are to make no more work.
+        self.is_exiting = False
         router.route(Result, self._on_result)
         router.route(Failure, self._on_failure)
         router.route(TimeoutReport, self._on_report)
@@ -143,7 +153,10 @@ class PendingCalls:
         self._work.hold_until(call)
         self.table[call.id] = call
         # Checked only now: a shutdown that comes later finds the call in the table.
-        if (failure := self._why_closed or call.failure) is not None:
+        failure = self._why_closed or call.failure
+        if self.is_exiting and not in_pool_thread():
+            failure = functools.partial(ShutdownError, "the program is exiting")
+        if failure is not None:
             self.fail(call.id, failure)
         return failure is None
 
@@ -243,6 +256,8 @@ class PendingCalls:
             self._end(call, functools.partial(unpack_error, failure.error))
 
     def _end(self, call: PendingCall, failure: MakeError | None) -> None:
+        if failure is not None and call.witness is not None:
+            failure = Witnessed(failure, call.witness)
         call.failure = failure
         if call.parent is not None:
             call.parent.on_cancel.pop(call.id, None)

@@ -85,6 +85,7 @@ class Sender:
             for key, extension in self._extensions.items():
                 if (hook := extension.start_call(site)) is not None:
                     call.hooks = {**call.hooks, key: hook}
+            encoded = encoded or request.encoded
             if not request.value and request.actor_ref is None:
                 encoded = _NO_ARGUMENTS
             elif encoded is None:

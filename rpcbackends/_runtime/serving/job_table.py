@@ -46,6 +46,8 @@ class JobTable:
         work: OpenWork,
     ) -> None:
         self.unanswered: dict[tuple[Peer, int], Job] = {}  # by caller and call id
+        # If set, a shutdown waits only this long for a job that is no longer wanted.
+        self.cleanup_seconds: float | None = None
         self._router = router
         self._replies = replies
         self._observers = observers
@@ -54,7 +56,7 @@ class JobTable:
         self._lock = threading.Lock()
 
     def add(self, job: Job) -> None:
-        self._work.hold_until(job, job.open_until())
+        self._work.hold_until(job, self._open_until(job))
         self.unanswered[job.peer, job.request.call_id] = job
 
     def advance(self, job: Job, event: Event) -> bool:
@@ -65,7 +67,7 @@ class JobTable:
             held_credits = job.holds_credits
             has_moved = job.advance(event, time.monotonic())
             # Even if it has not moved: its flags or its deadline may have changed.
-            if (deadline := job.open_until()) != self._work.deadlines[job]:
+            if (deadline := self._open_until(job)) != self._work.deadlines[job]:
                 self._work.hold_until(job, deadline)
             if job.holds_credits is held_credits:
                 return has_moved
@@ -74,6 +76,14 @@ class JobTable:
         elif amount := job.peer.credits.release(job.size, at_once=event is DROP):
             self._router.tell(job.peer.member.incarnation, Credit(amount))
         return True
+
+    def _open_until(self, job: Job) -> float:
+        if self.cleanup_seconds is None:
+            return job.open_until()
+        wanted_until = job.unwanted_since
+        if not job.is_stream and job.deadline < wanted_until:
+            wanted_until = job.deadline
+        return min(job.open_until(), wanted_until + self.cleanup_seconds)
 
     def start(self, job: Job) -> None:
         """Let a job's code run on this thread, or raise the error to fail it with."""
@@ -86,12 +96,13 @@ class JobTable:
     def cancel(self, job: Job, reason: str) -> None:
         """Drop a job that is queued, or else let its code know."""
         if not job.is_cancelled:
+            job.unwanted_since = time.monotonic()
             job.cancel_reason, job.is_cancelled = reason, True
         if not self._drop_if_unwanted(job):
             self._callbacks.submit(job.pass_on_cancel)
 
     def time_out(self, job: Job) -> Progress:
-        job.is_timed_out = True
+        job.is_timed_out, job.unwanted_since = True, time.monotonic()
         if job.is_stream:
             self.cancel(job, "by its caller's timeout")
         else:
@@ -185,7 +196,7 @@ class JobTable:
             logger.failure(f"cleaning up after {job.function} failed", error)
         finally:
             # A task that the job began may outlive it, and must not keep these.
-            job.payload = job.value = job.suspended = None
+            job.payload = job.value = job.actor = job.suspended = None
             job.runner.release(job)
             if job.is_cancelled:
                 job.pass_on_cancel()

@@ -17,6 +17,7 @@ from rpcbackends._runtime.jobs import Job
 from rpcbackends._runtime.requests import new_tuple
 from rpcbackends._runtime.unread import Unread, UnreadErrors
 from rpcbackends._wire.failures import pack_error, unpack_error
+from rpcbackends._wire.snapshots import snapshot
 from rpcbackends._wire.values import Encoded
 from rpcbackends.errors import SerializationError, WorkerLostError
 from rpcbackends.observe.logs import RuntimeLogger
@@ -57,6 +58,11 @@ class Replies:
         `versions` are those of its tensors when the function returned it.
         """
         if type(job.request) is Create and job.value is not None:
+            try:
+                if job.options.actor is not None:  # whose next call could change it
+                    result = snapshot(result, keeps_graph=bool(job.hooks))
+            except BaseException as error:
+                return self.send_failure(job, self.pack(error))
             value, job.value = job.value, None
             value.settle(result)
             result = None

@@ -35,6 +35,7 @@ from rpcbackends._runtime.serving.actors import Actors
 from rpcbackends._runtime.serving.invoker import Invoker
 from rpcbackends._runtime.serving.job_table import JobTable
 from rpcbackends._runtime.serving.producers import Producers
+from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._wire.values import Payload
 
 
@@ -88,12 +89,22 @@ class Server:
 
     # Requests
 
-    def _on_call(self, sender: Member, request: Call, payload: Payload) -> None:
+    def _on_call(
+        self,
+        sender: Member,
+        request: Request,
+        payload: Payload,
+        value: Outcome | None = None,
+    ) -> None:
         runner, actor = self._pool, None
-        if request.options is not None and (id := request.options.actor) is not None:
-            actor = self._references.value(id)
-            runner = self._actors.runner_for(id, actor)
-        job = Job(self._peers[sender.incarnation], request, payload, runner, actor)
+        if (options := request.options) is not None:
+            if options.actor is not None:
+                actor = self._references.value(options.actor)
+                runner = self._actors.runner_for(options.actor, actor)
+            elif options.actor_spec is not None and value is not None:
+                runner = self._actors.runner_for(_value_id(request), value)
+        job = Job(self._peers[sender.incarnation], request, payload, runner, value)
+        job.actor = actor
         self._jobs.add(job)
         if self._half_fenced and (job.peer, request.call_id) in self._half_fenced:
             self._jobs.cancel(job, f"by {sender.name}")
@@ -101,13 +112,8 @@ class Server:
         runner.enqueue(job, self._invoker.run)
 
     def _on_create(self, sender: Member, request: Create, payload: Payload) -> None:
-        runner, id = self._pool, _value_id(request)
-        value = self._references.announce(id, sender)
-        if request.options is not None and request.options.actor_spec is not None:
-            runner = self._actors.runner_for(id, value)
-        job = Job(self._peers[sender.incarnation], request, payload, runner, value)
-        self._jobs.add(job)
-        runner.enqueue(job, self._invoker.run)
+        value = self._references.announce(_value_id(request), sender)
+        self._on_call(sender, request, payload, value)
 
     def _on_fetch(self, sender: Member, request: Fetch, payload: Payload) -> None:
         value = self._references.value(_value_id(request))

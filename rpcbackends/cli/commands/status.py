@@ -26,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("address", nargs="?", help="of any worker, as rpc.get_address() gives it")
     add("--calls", type=int, default=10, help="how many to show (default: 10)")
     add("--timeout", type=float, default=5, help="seconds a worker (default: 5)")
+    add("--stacks", action="store_true", help="also show every thread's stack")
     add("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        workers = _survey(arguments.address, arguments.timeout)
+        workers = _survey(arguments.address, arguments.timeout, arguments.stacks)
     except (OSError, RuntimeError, ValueError) as error:
         print(f"rpcbackends status: {error}", file=sys.stderr)
         return 2
@@ -42,7 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any("error" in worker for worker in workers))
 
 
-def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
+def _survey(
+    address: str | None, timeout: float, stacks: bool = False
+) -> list[dict[str, Any]]:
     from rpcbackends._arguments import check_seconds
     from rpcbackends._group.joining.status_client import StatusClient, local_addresses
     from rpcbackends._options import RpcBackendOptions
@@ -57,7 +60,9 @@ def _survey(address: str | None, timeout: float) -> list[dict[str, Any]]:
     ]
     found: dict[Any, dict[str, Any]] = {}
     problems = []
-    client = StatusClient(backend, place, RpcBackendOptions(), timeout)
+    client = StatusClient(
+        backend, place, RpcBackendOptions(), timeout, "stacks" if stacks else "status"
+    )
     try:
         while pending:
             known = pending.pop(0)
@@ -104,6 +109,11 @@ def _report(workers: list[dict[str, Any]], most_calls: int) -> str:
         f"{w['name']} did not answer: {w['error']}" for w in workers if "error" in w
     ]
     parts.append(format_table(calls[:most_calls]) if calls else "No call is in flight.")
+    parts += [
+        f"{worker['name']}, thread {entry['thread']}:\n{entry['stack'].rstrip()}"
+        for worker in answered
+        for entry in worker.get("stacks", ())
+    ]
     return "\n\n".join(parts)
 
 

@@ -1,7 +1,8 @@
 """Join a group and serve its calls, as a process of torchrun, Slurm or Kubernetes.
 
 In a group of fixed size it ends when the others have shut down; in a dynamic one, at
-SIGTERM, once its calls have ended. It reads the RPCBACKENDS_* variables.
+SIGTERM, once its calls have ended. With --pool it serves a driver that calls
+`rpc.connect`, and ends with that. It reads the RPCBACKENDS_* variables.
 """
 
 import argparse
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: {', or '.join(_SIZES)}, plus --first-rank; or else dynamic",
     )
     size("--dynamic", action="store_true", help="whatever size the launcher gives")
+    size("--pool", action="store_true", help="be a worker of rpc.connect")
     add("--init-method", default="env://", metavar="URL", help="default: %(default)s")
     add("--backend", metavar="NAME")
     add(
@@ -50,14 +52,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from rpcbackends import rpc
+    from rpcbackends._launching.keeper import end_descendants
+    from rpcbackends.rpc.pools.output import OutputRelay
+    from rpcbackends.rpc.pools.worker import PoolWorker
 
+    worker = PoolWorker(OutputRelay()) if arguments.pool else None
     sys.path.insert(0, os.getcwd())  # as `python -m` does, for the callers' modules
     try:
         size = _join(arguments)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"rpcbackends worker: {error}", file=sys.stderr)
         return _USAGE_ERROR
-    print(f"{rpc.get_worker_info().name} serves at {rpc.get_address()}", flush=True)
+    serving = f"{rpc.get_worker_info().name} serves at {rpc.get_address()}"
+    print(serving, file=sys.__stdout__ if worker else None, flush=True)
+    if worker is not None:
+        signal.signal(
+            signal.SIGTERM, lambda n, _: worker.end("it got SIGTERM", 128 + n)
+        )
+        try:
+            return worker.serve(None)
+        finally:
+            end_descendants()
     if size is None:
         end_now = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
@@ -77,7 +92,7 @@ def _join(arguments: argparse.Namespace) -> int | None:
         raise ValueError(f"give --rank, or set one of {', '.join(_RANKS)}")
     rank += arguments.first_rank
     size = arguments.world_size
-    if arguments.dynamic:
+    if arguments.dynamic or arguments.pool:
         os.environ.pop("WORLD_SIZE", None)  # which env:// would read
     elif size is None and (size := _first_number(_SIZES)) is not None:
         size += arguments.first_rank
@@ -85,7 +100,8 @@ def _join(arguments: argparse.Namespace) -> int | None:
         importlib.import_module(module)
     options = rpc.RpcBackendOptions(init_method=arguments.init_method)
     name = arguments.name.replace("{rank}", str(rank))
-    rpc.init_rpc(name, arguments.backend, rank, size, options)
+    # A pool's driver has rank 0, and its workers are named from 0 all the same.
+    rpc.init_rpc(name, arguments.backend, rank + arguments.pool, size, options)
     return size
 
 

@@ -18,7 +18,7 @@ FIRST_EXAMPLE = re.search(
 )
 
 HEAD = """
-import multiprocessing, os, signal, sys, time, pytest
+import multiprocessing, os, signal, sys, threading, time, pytest
 from rpcbackends import errors, rpc
 
 class Counter:
@@ -29,6 +29,22 @@ class Counter:
         return self.count
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+    def save(self):
+        time.sleep(0.5)
+        print("saved on", PLACE)
+
+def set_up(word):
+    global PLACE
+    PLACE = f"{word} {os.environ['CUDA_VISIBLE_DEVICES']}"
+
+def linger():
+    time.sleep(600)
+
+def keep_calling():
+    with pytest.raises(errors.ShutdownError):
+        while True:
+            rpc.rpc_sync("worker0", time.sleep, (0.05,))
 
 def add_through(handle):
     return handle.add().wait()
@@ -132,6 +148,40 @@ def test_a_pool_is_protected_and_ends_with_a_killed_driver(tmp_path):
     assert stranger.returncode == 2 and "secret" in stranger.stderr
 
 
+def test_an_exit_finishes_what_is_wanted_and_nothing_else(tmp_path):
+    body = """
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    pool = rpc.spawn(
+        2,
+        restarts=1,
+        initializer=set_up,
+        initargs=("device",),
+        env=lambda number: {"CUDA_VISIBLE_DEVICES": str(number)},
+    )
+    print(pool.pids["worker0"], rpc.get_address(), flush=True)
+    stuck = rpc.rpc_async("worker0", linger, timeout=0)
+    input()
+    stuck.cancel()
+    threading.Thread(target=keep_calling, daemon=True).start()
+    [counter] = pool.actors(Counter, (0,), workers=["worker1"], on_restart=id)
+    pool.kill("worker1")
+    counter.save()
+    """
+    variables = {**os.environ, "RPCBACKENDS_USE_LOCAL_SECRET": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, script(tmp_path, body)]
+    with subprocess.Popen(command, env=variables, **pipes) as driver:
+        try:
+            pid, address = driver.stdout.readline().split()
+            stacks = run_python("-m", "rpcbackends", "status", "--stacks", address)
+            output = driver.communicate("\n", timeout=240)[0]
+        finally:
+            driver.kill()
+    assert "worker0, thread rpcbackends-worker" in stacks and "in linger" in stacks
+    assert driver.returncode == 0 and "[worker1] saved on device 1" in output
+    assert not psutil.pid_exists(int(pid))
+
+
 def test_a_script_with_no_guard_is_told_so(tmp_path):
     (path := tmp_path / "unguarded.py").write_text(
         "from rpcbackends import rpc\nrpc.spawn(1)\n"
@@ -146,6 +196,8 @@ def test_a_script_with_no_guard_is_told_so(tmp_path):
         ({"count": -1}, "count must be zero or more"),
         ({"count": "2"}, "count must be an integer"),
         ({"count": 1, "restarts": True}, "restarts must be an integer"),
+        ({"count": 1, "env": {"A": 1}}, "env must give a dict of strings"),
+        ({"count": 1, "initargs": "ab"}, "initargs must be a tuple"),
         ({"count": 1, "options": {}}, "must be an RpcBackendOptions"),
     ],
 )
@@ -186,8 +238,9 @@ def test_the_first_example_in_a_notebook(tmp_path, monkeypatch):
     wait_until_ended([pid])
 
 
-def test_the_manuals_examples_when_piped_to_python():
-    page = (ROOT / "docs/actors.md").read_text()
+@pytest.mark.parametrize("name", ["actors.md", "pools.md"])
+def test_the_manuals_examples_when_piped_to_python(name):
+    page = (ROOT / "docs" / name).read_text()
     program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
     assert "rpc.spawn" in program
     subprocess.run([sys.executable], input=program, text=True, check=True, timeout=600)

@@ -1,0 +1,1 @@
+"""Workers that a driver watches, feeds and replaces. Start reading at `pool.py`."""

@@ -1,1 +1,0 @@
-"""Local workers that a driver starts, watches and replaces."""
