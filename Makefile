@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance check test lint versions proto mutants races simulate signals soak differential
+.PHONY: install conformance check test lint versions proto mutants races simulate signals soak stress differential
 
 install: $(READY)
 
@@ -61,9 +61,15 @@ simulate: $(READY)
 
 signals: $(READY)
 	TESTS_SWEEP=all $(BIN)/pytest -n 2 tests/process
+	TESTS_SWEEP=all $(BIN)/pytest tests/pools/test_workers.py -k ctrl_c
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.run
+
+# SEED=1 does other things to the pools.
+stress: $(READY)
+	$(BIN)/python -m tests.pools.stress --seed $(or $(SEED),0) --rounds 300
+	$(BIN)/python -m tests.pools.stress --seed $(or $(SEED),0) --rounds 40 --hosts
 
 # The seeded comparisons of remote with local, of which `make test` runs the start.
 differential: $(READY)

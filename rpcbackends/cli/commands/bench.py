@@ -2,6 +2,7 @@
 
 `calls` times calls, RRefs and backward passes beside TensorPipe, torch's own transport.
 `actors` times an actor's call, a stream and a broadcast, each beside what it replaces.
+`pools` times `pool.map` beside ProcessPoolExecutor, and the start of eight workers.
 `scale` shows how costs grow with workers, with work in flight and with tensor size.
 `service` times the tensor service beside a bare grpcio echo server.
 """
@@ -19,7 +20,7 @@ from rpcbackends._bench.tables import format_table
 from rpcbackends.cli.arguments import output_file, positive
 
 # Each is a module of `_bench`, whose `run` takes options and yields titled tables.
-_PARTS = "calls", "actors", "scale", "service"
+_PARTS = "calls", "actors", "pools", "scale", "service"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--workload", **names, help="calls: repeatable (default: all)")
     add("--only", **names, help="the others: just this table or row; repeatable")
-    add("--rounds", type=positive(int), help="calls: 5, actors: 15, service: 7")
+    add(
+        "--rounds",
+        type=positive(int),
+        help="calls: 5, actors: 15, pools: 5, service: 7",
+    )
     add("--seconds", type=positive(float), help="of a round; calls: 0.4, service: 1")
     add("--mib", type=positive(int), help="actors: MiB to broadcast (default: 256)")
     add("--size", type=positive(float), help="scale: 1 needs 256 workers and 11 GiB")
