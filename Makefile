@@ -73,5 +73,5 @@ stress: $(READY)
 
 # The seeded comparisons of remote with local, of which `make test` runs the start.
 differential: $(READY)
-	TESTS_VALUES=20000 TESTS_MODELS=1000 TESTS_PROGRAMS=2000 \
-	$(BIN)/pytest tests/wire/test_generated_values.py tests/autograd/test_random_*.py
+	TESTS_VALUES=20000 TESTS_MODELS=1000 TESTS_PROGRAMS=2000 TESTS_PLACING=all \
+	$(BIN)/pytest tests/wire/test_generated_values.py tests/autograd/test_random_*.py tests/placing

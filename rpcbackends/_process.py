@@ -216,6 +216,24 @@ def wrap_ddp_forward(undo: ExitStack, wrapper: Wrapper) -> None:
     _wrap(undo, DistributedDataParallel, "forward", wrapper)
 
 
+def hook_optimizers(undo: ExitStack, before: Wrapper, after: Wrapper) -> None:
+    """Surround the `step` of every optimizer."""
+    from torch.optim.optimizer import (
+        register_optimizer_step_post_hook,
+        register_optimizer_step_pre_hook,
+    )
+
+    undo.callback(register_optimizer_step_pre_hook(before).remove)
+    undo.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def wrap_data_check(undo: ExitStack, wrapper: Wrapper) -> None:
+    """Wrap the check before `tensor.data = new`, where either dispatches to Python."""
+    from rpcbackends import _torch
+
+    undo.callback(_torch.override_data_check(wrapper))
+
+
 # Signals
 
 

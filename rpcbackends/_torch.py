@@ -145,6 +145,18 @@ def is_inspected_by_compiler() -> bool:
     return context is not None and context.try_get() is not None
 
 
+def who_lists_tensors(frame: Any) -> str | None:
+    """From within `named_modules`: the module of whoever asked for `parameters`.
+
+    It is None if neither parameters nor buffers are being listed.
+    """
+    is_listing = False
+    while frame.f_globals.get("__name__") == torch.nn.Module.__module__:
+        is_listing |= frame.f_code.co_name == "_named_members"
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "") if is_listing else None
+
+
 def convert_tensors(module: torch.nn.Module, convert: Any, recurse: bool) -> None:
     module._apply(convert, recurse)
 
@@ -172,6 +184,97 @@ def _disabled_when_loaded(target: F) -> F:
         return (disabled if "torch._dynamo" in sys.modules else target)(*args, **kwargs)
 
     return cast(F, run)
+
+
+# Placed tensors
+
+_PLACING = "Placing a model"
+
+PARAMETER_FLAG = "_is_param"  # makes an instance of any subclass count as a Parameter
+no_torch_function: Any = lookup("torch:_C._disabled_torch_function_impl")
+make_wrapper = function("torch:Tensor._make_wrapper_subclass", _PLACING)
+without_dispatch = function("torch:_C._DisableTorchDispatch", _PLACING)
+storage_identity = function("torch:_C._storage_id", _PLACING)
+assign_data = function("torch:_C.TensorBase.data.__set__", _PLACING)
+_has_kernel = function("torch:_C._dispatch_has_kernel_for_dispatch_key", _PLACING)
+_COMPOSITE = "CompositeImplicitAutograd"
+
+
+def set_lazy_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+
+
+def defining_module(overload: Any) -> str | None:
+    """Return the module whose import registers a `torch.library.custom_op`."""
+    found = (loaded("torch._library.custom_ops:OPDEFS") or {}).get(overload.name())
+    return None if found is None else found._init_fn.__module__
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether it is made of other operators, and has no kernel for a CPU."""
+    name = overload.name()
+    return _has_kernel(name, _COMPOSITE) and not _has_kernel(name, "CPU")
+
+
+def decompose(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Unlike `overload.decompose`, never use the compiler's version of it."""
+    return overload._op_dk(getattr(torch.DispatchKey, _COMPOSITE), *args, **kwargs)
+
+
+def has_kernel(overload: Any, device: torch.device) -> bool:
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key)
+
+
+def override_data_check(wrapper: Callable[..., bool]) -> Callable[[], None]:
+    """Return the undo. Only tensors that dispatch to Python have this key."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    library = torch.library.Library("aten", "IMPL")
+    kernel = functools.partial(wrapper, lambda *args: decompose(check, args, {}))
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library._destroy
+
+
+def swap_contents(tensor: Any, new: torch.Tensor) -> None:
+    """Like `swap_tensors`, for a tensor that has hooks, views or weak references."""
+    if tensor.requires_grad and tensor._use_count() > 1:
+        with torch.inference_mode(False):
+            node = torch.autograd.graph.get_gradient_edge(tensor).node
+        node.register_prehook(_refuse_old_graph)
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, new)
+    new.__class__, new.__dict__ = tensor.__class__, dict(vars(tensor))
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def _refuse_old_graph(gradients: Any) -> NoReturn:
+    raise RuntimeError("This graph was made before place moved one of its parameters")
+
+
+def parameters_within(module: torch.nn.Module) -> list[Any]:
+    """Like `parameters`, in a fifth of the time, and with repeats."""
+    found: list[Any] = []
+    waiting: list[Any] = [module]
+    for inner in waiting:
+        if inner is not None:
+            found += inner._parameters.values()
+            waiting += inner._modules.values()
+    return found
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def remove_forward_hooks(module: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    for name in "_forward_pre_hooks", "_forward_hooks":
+        hooks = getattr(module, name)
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+            del hooks[key], getattr(module, f"{name}_with_kwargs")[key]
 
 
 # Sharded tensors and modules

@@ -51,7 +51,7 @@ class Operation:
 
     def __init__(self, operator: Operator, args: Any, kwargs: Kwargs) -> None:
         self._operator, self._args, self._kwargs = operator, args, kwargs
-        self._seedable = _with_generator(operator)
+        self._seedable = with_generator(operator)
         self.is_tagged = is_tagged(operator)
         tensors = (arg for arg in args if isinstance(arg, torch.Tensor))
         device = kwargs.get("device") or next((t.device for t in tensors), _CPU)
@@ -62,13 +62,16 @@ class Operation:
 
     def is_random(self) -> bool:
         """Whether this call may draw. Only a tagged operator's arguments can tell."""
-        if self.shared is None:
+        if self.shared is None or not self.may_use_a_generator():
             return False
+        # Not from the user's own generator, which a local checkpoint leaves alone too.
+        given = self._arguments() if self.is_tagged else {}
+        return given.get("generator") in (None, self.shared)
+
+    def may_use_a_generator(self) -> bool:
         if not self.is_tagged:
             return True
         given = self._arguments()
-        if given.get("generator") not in (None, self.shared):
-            return False  # the user's own, which a local checkpoint leaves alone too
         drops = given.get("dropout_p", given.get("dropout", 1))
         return bool(drops) and given.get("train", given.get("training")) is not False
 
@@ -215,7 +218,7 @@ _Seedable = Callable[[torch.Generator, Any, Kwargs], Any]
 
 
 @functools.cache
-def _with_generator(operator: Operator) -> _Seedable | None:
+def with_generator(operator: Operator) -> _Seedable | None:
     """Return a way to run the operator on a given generator, if there is one."""
     if not is_tagged(operator):
         return None

@@ -4,5 +4,3 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # All but the first of each set of replicated parameters, so that a norm counts one.
 copies = WeakIdKeyDictionary()
-# Parameters that `place` has moved to another worker, with their submodule's name.
-replaced = WeakIdKeyDictionary()

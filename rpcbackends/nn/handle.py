@@ -1,5 +1,6 @@
 """The methods of `nn.Module` that have to reach tensors on other workers."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -11,6 +12,16 @@ from rpcbackends.nn import hosting
 _CAST_TYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128, torch.int64),
+)
+# They list a parent's members in order to work on those of this process alone.
+_WANT_LOCAL = (
+    *("torch.nn.parallel", "torch.distributed", "torch._dynamo", "torch.jit"),
+    *(
+        "torch.export",
+        "torch._export",
+        "rpcbackends.autograd",
+        "rpcbackends.nn.sharding",
+    ),
 )
 
 
@@ -105,20 +116,34 @@ class Handle(torch.nn.Module):
             self._on_all_workers(hosting.cast, casts, recurse)
         return self
 
-    def _hide_tensors(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """A parent's `parameters` comes through here, and would skip the module."""
+        asker = _torch.who_lists_tensors(sys._getframe(1))
+        if asker is not None and not asker.startswith(_WANT_LOCAL):
+            self._hide_members()
+        return super().named_modules(*args, **kwargs)
+
+    def named_children(self) -> Iterator[Any]:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return iter(()) if asker.startswith(_WANT_LOCAL) else self._hide_members()
+
+    def _hide_members(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        refuse_tracing()
         if _torch.is_inspected_by_compiler():  # Older compilers list the parameters.
             return iter(())
-        self._refuse_tensors()
+        self._refuse_members()
 
-    def _refuse_tensors(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_members(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
-            f"The tensors of a {type(self).__name__} are on its worker. Use "
-            "remote_parameters(), named_parameters(), state_dict() or to()"
+            f"The tensors and submodules of a {type(self).__name__} are on its worker, "
+            "so they would be left out. Use remote_parameters(), state_dict() or, for "
+            "a parent, named_remote_parameters(). Or use place(), which keeps a model "
+            "whole"
         )
 
-    # The inherited methods would do nothing. Called on a parent, they skip this module.
-    parameters = buffers = named_buffers = _hide_tensors
-    xpu = ipu = share_memory = to_empty = _refuse_tensors
+    # The inherited methods would find nothing.
+    parameters = buffers = named_buffers = _hide_members
+    xpu = ipu = share_memory = to_empty = _refuse_members
 
     # Through these two, the state dict of a parent module includes the remote state.
 

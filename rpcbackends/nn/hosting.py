@@ -88,10 +88,6 @@ def is_instance(make: Any, args: Any, kwargs: Any) -> bool:
     return isinstance(make, torch.nn.Module) and not args and not kwargs
 
 
-def adopt(modules: list[torch.nn.Module], device: str) -> list[Module]:
-    return [rpc.RRef(module.to(device)) for module in modules]
-
-
 def forward(
     rref: Module,
     device: str,
@@ -129,11 +125,31 @@ def is_sharded(rref: Module) -> bool:
 def named_parameters(
     rref: Module, args: Any, kwargs: Any
 ) -> list[tuple[str, rpc.RRef[Any], int]]:
-    """Return names, RRefs and ids. The ids show parameters that modules share."""
     module = rref.local_value()
     sharding.reshard(module)
-    found = module.named_parameters(*args, **kwargs)
-    return [(name, rpc.RRef(parameter), id(parameter)) for name, parameter in found]
+    return list_parameters(module, *args, **kwargs)
+
+
+def list_parameters(
+    module: torch.nn.Module,
+    prefix: str = "",
+    recurse: bool = True,
+    remove_duplicate: bool = True,
+) -> list[tuple[str, rpc.RRef[Any], int]]:
+    """Return names, RRefs and ids. The ids show parameters that modules share."""
+    found: dict[Any, tuple[str, rpc.RRef[Any], int]] = {}
+    modules = module.named_modules(None, prefix, remove_duplicate)
+    inner: Any
+    for path, inner in modules if recurse else [(prefix, module)]:
+        if hasattr(type(inner), "_list_parameters"):  # a handle
+            entries = inner._list_parameters(path, recurse, remove_duplicate)
+        else:
+            own = inner.named_parameters(path, False, remove_duplicate)
+            entries = [(name, rpc.RRef(tensor), id(tensor)) for name, tensor in own]
+        for name, rref, address in entries:
+            key = rref.owner_name(), address if remove_duplicate else name
+            found.setdefault(key, (name, rref, address))
+    return list(found.values())
 
 
 def call_method(rref: Module, method: str, args: Any, kwargs: Any) -> None:

@@ -1,121 +1,242 @@
-"""Spreads an existing model over workers."""
+"""Spreads a model's tensors over workers. See docs/placing.md."""
 
-from collections.abc import Mapping
+import fnmatch
+import os
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import Module
 
-from rpcbackends import rpc
+from rpcbackends import _process, _torch, rpc
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._wire.sharing import find_groups
-from rpcbackends.autograd.replicas import replaced
-from rpcbackends.autograd.scope import Within
-from rpcbackends.nn import hosting
 from rpcbackends.nn.handle import Handle
-from rpcbackends.nn.recorders import refuse_recording
-from rpcbackends.nn.remote_module import RemoteModule, parse_remote_device
-from rpcbackends.rpc.workers import find_peer
+from rpcbackends.nn.hosting import list_parameters
+from rpcbackends.nn.placing import hooks
+from rpcbackends.nn.placing.channel import channel_to
+from rpcbackends.nn.placing.instructions import PUT, READ, is_dense
+from rpcbackends.nn.placing.tensor import (
+    Home,
+    PlacedTensor,
+    can_take_data,
+    home_of,
+    move,
+    wrap,
+)
+from rpcbackends.nn.placing.weights import Stored, compute_buffers, find_weights
+from rpcbackends.nn.remote_module import parse_remote_device
 
-M = TypeVar("M", bound=torch.nn.Module)
-Place = tuple[str, str]  # a worker's name, and a device
+M = TypeVar("M", bound=Module)
+Destination = str | Sequence[str] | None
+Names = dict[torch.Tensor, list[str]]
+
+_patched_agents: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def place(model: M, placement: Mapping[str, str]) -> M:
-    """Move submodules to workers, put RemoteModules in their stead, and return `model`.
+def place(
+    model: M,
+    placement: Mapping[str, Destination],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+) -> M:
+    """Move the tensors of submodules to workers, and return `model`.
 
-    `placement` maps names of submodules to remote devices. Tensors that submodules
-    share stay shared if they go to one place, and are refused otherwise. After an
-    error the model is as it was.
+    `placement` maps names of submodules, or patterns, to a remote device, to a list of
+    them to spread over, or to None for this process. `weights` is a folder of
+    safetensors, from which each worker reads its own. After an error no tensor has
+    moved.
     """
-    places = {name: _resolve(where) for name, where in placement.items()}
-    modules = {name: _movable(model, name, places) for name in places}
-    _check_ties(model, places)
-    handles = {}
-    for worker, device in dict.fromkeys(places.values()):
-        names = [name for name in places if places[name] == (worker, device)]
-        with Within(None):  # in one message, which keeps their ties
-            request = [modules[name] for name in names], device
-            rrefs = rpc.rpc_sync(worker, hosting.adopt, request)
-        for name, rref in zip(names, rrefs, strict=True):
-            handles[name] = RemoteModule.init_from_module_rref(placement[name], rref)
-            handles[name].training = modules[name].training
-    for name, module in modules.items():
-        refuse_recording(model, name)
-        replaced.update(dict.fromkeys(module.parameters(), name))
-    for name, handle in handles.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, handle)
+    if not isinstance(model, Module) or not isinstance(placement, Mapping):
+        raise TypeError("place takes an nn.Module, and a dict from names to workers")
+    homes = _assign_homes(model, placement)
+    names = _names_of_tensors(model)
+    groups = _group_by_memory(names, homes)
+    stored = {} if weights is None else find_weights(model, names, weights)
+    _patch_torch()
+    with torch.inference_mode(False), torch.no_grad():
+        if weights is not None:
+            compute_buffers(model, stored)
+        moves = [m for group, home in groups for m in _copy(group, home, stored)]
+        for tensor, new in moves:
+            hooks.become(tensor, new)
+    for module in model.modules():
+        _torch.remove_forward_hooks(module, _is_our_hook)
+    _hook_edges(model, "", homes)
     return model
 
 
-def named_remote_parameters(model: torch.nn.Module) -> list[tuple[str, rpc.RRef[Any]]]:
+def placed_on(tensor: torch.Tensor) -> str | None:
+    """Return "<worker>/<device>", or None for a tensor of this process."""
+    return None if (home := home_of(tensor)) is None else home.name
+
+
+def named_remote_parameters(model: Module) -> list[tuple[str, rpc.RRef[Any]]]:
     """Return each parameter, local or remote, once: as a name and an RRef."""
-    found: dict[tuple[str, int], tuple[str, rpc.RRef[Any]]] = {}
-    for prefix, module in model.named_modules():
-        if isinstance(module, Handle):
-            entries = module._list_parameters()
-        else:
-            own = module.named_parameters(recurse=False)
-            entries = [(name, rpc.RRef(tensor), id(tensor)) for name, tensor in own]
-        for name, rref, address in entries:
-            full_name = f"{prefix}.{name}" if prefix else name
-            found.setdefault((rref.owner_name(), address), (full_name, rref))
-    return list(found.values())
+    return [(name, rref) for name, rref, _ in list_parameters(model)]
 
 
-def _resolve(remote_device: str) -> Place:
-    worker, device = parse_remote_device(remote_device)
-    return find_peer(current_agent(), worker).member.name, device
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
 
 
-def _is_inside(name: str, submodule: str) -> bool:
-    return name.startswith(f"{submodule}.")
+def _assign_homes(
+    model: Module, placement: Mapping[str, Destination]
+) -> dict[str, Home]:
+    """Return every module's home, by each of its names."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    chosen: dict[str, Home] = {}
+    for pattern, destination in placement.items():
+        matches = [name for name in modules if _matches(name, pattern)]
+        if not matches:
+            raise ValueError(f"The model has no submodule {pattern!r}")
+        is_list = isinstance(destination, list | tuple)
+        targets = list(map(_resolve, destination if is_list else [destination]))  # type: ignore[arg-type]
+        if not targets:
+            raise ValueError(f"The list of workers for {pattern!r} is empty")
+        sizes = [sum(t.nbytes for t in _names_of_tensors(modules[n])) for n in matches]
+        for name, share in zip(matches, _spread(sizes, len(targets)), strict=True):
+            _check_movable(name, modules[name])
+            chosen[name] = targets[share]
+    homes: dict[str, Home] = {}
+    covered = set()
+    for name, module in modules.items():
+        parent = name.rpartition(".")[0]
+        if name in chosen or parent in covered:
+            covered.add(name)
+        earlier = [] if name in covered else _torch.forward_pre_hooks(module)
+        edges = (hook.home for hook in earlier if isinstance(hook, hooks.Edge))
+        homes[name] = chosen.get(name, next(edges, homes.get(parent)))
+    return homes
 
 
-def _movable(
-    model: torch.nn.Module, name: str, places: dict[str, Place]
-) -> torch.nn.Module:
-    if not name:
-        raise ValueError(
-            "To place a whole model, use RemoteModule(remote_device, model)"
-        )
-    try:
-        module = model.get_submodule(name)
-    except AttributeError as error:
-        raise ValueError(f"The model has no submodule {name!r}: {error}") from None
-    if outer := [other for other in places if _is_inside(name, other)]:
-        raise ValueError(f"{name} is inside {outer[0]}, which is placed as a whole")
+def _matches(name: str, pattern: str) -> bool:
+    if not isinstance(pattern, str):
+        raise TypeError(f"A submodule is named by a string, not by {pattern!r}")
+    parts, wanted = name.split("."), pattern.split(".")
+    same_depth = len(parts) == len(wanted) and bool(name) == bool(pattern)
+    return same_depth and all(map(fnmatch.fnmatchcase, parts, wanted))
+
+
+def _resolve(remote_device: str | None) -> Home:
+    if remote_device is None:
+        return None
+    return channel_to(*parse_remote_device(remote_device))
+
+
+def _spread(sizes: list[int], count: int) -> list[int]:
+    """Cut into runs of about equal size: each item goes to where its middle falls."""
+    sizes = sizes if any(sizes) else [1] * len(sizes)
+    total, before, shares = sum(sizes), 0, []
+    for size in sizes:
+        shares.append(min(count - 1, (2 * before + size) * count // (2 * total)))
+        before += size
+    return shares
+
+
+def _check_movable(name: str, module: Module) -> None:
     if isinstance(module, Handle):
-        raise ValueError(f"{name} is on another worker already")
-    if module.forward == torch.nn.Module.forward.__get__(module):
-        raise ValueError(
-            f"{name} is a {type(module).__name__}, which cannot be called. Place its "
-            "members one by one"
-        )
-    return module
+        raise ValueError(f"{name} is a {type(module).__name__}, on its worker already")
+    if any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules()):
+        raise ValueError(f"{name} is or holds a scripted module. Use a RemoteModule")
 
 
-def _check_ties(model: torch.nn.Module, places: dict[str, Place]) -> None:
-    named = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]
-    same: dict[int, list[int]] = {}
-    for index, (_, tensor) in enumerate(named):
-        same.setdefault(id(tensor), []).append(index)
-    is_lazy = torch.nn.parameter.is_lazy
-    data = [torch.empty(0) if is_lazy(t) else t.detach() for _, t in named]
-    overlapping = [[span.place for span in group] for group in find_groups(data)]
-    for group in *same.values(), *overlapping:
-        homes = {}
-        for name, _ in map(named.__getitem__, group):
-            home = (
-                f"on {'/'.join(p)}" for m, p in places.items() if _is_inside(name, m)
+def _names_of_tensors(model: Module) -> Names:
+    """A lazy parameter is left out. It is placed once its first call has made it."""
+    names: Names = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Handle):
+            continue
+        for members in module.named_parameters, module.named_buffers:
+            for name, tensor in members(prefix, False, False):
+                if not torch.nn.parameter.is_lazy(tensor):
+                    names.setdefault(tensor, []).append(name)
+    return names
+
+
+def _group_by_memory(
+    names: Names, homes: dict[str, Home]
+) -> list[tuple[list[torch.Tensor], Home]]:
+    """Return the sets of tensors that share memory, each with its one home."""
+    tensors = list(names)
+    overlapping = find_groups([tensor.detach() for tensor in tensors])
+    leaders = {span.place: group[0].place for group in overlapping for span in group}
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        is_placed = type(tensor) is PlacedTensor
+        key = tensor._placed.memory if is_placed else leaders.get(index, index)  # type: ignore[attr-defined]
+        groups.setdefault(key, []).append(tensor)
+    settled = []
+    for group in groups.values():
+        wanted = {homes[n.rpartition(".")[0]]: n for t in group for n in names[t]}
+        if len(wanted) > 1:
+            apart = " and ".join(
+                f"{name} ({f'on {home}' if home else 'here'})"
+                for home, name in wanted.items()
             )
-            homes[next(home, "here")] = name
-        if len(homes) > 1:
-            apart = " and ".join(f"{name} ({home})" for home, name in homes.items())
+            raise ValueError(f"{apart} are tied. Give them one place, or untie them")
+        ((home, name),) = wanted.items()
+        if home_of(group[0]) is not home:
+            _check_placeable(name, group)
+        settled.append((group, home))
+    return settled
+
+
+def _check_placeable(name: str, group: list[torch.Tensor]) -> None:
+    for tensor in group:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter, PlacedTensor):
             raise ValueError(
-                f"{apart} are tied, and would drift apart in training. Give them one "
-                "place, or untie them first"
+                f"{name} is a {type(tensor).__name__}, and a subclass cannot be "
+                "placed. Use a RemoteModule"
             )
+        if not tensor.is_leaf:
+            raise ValueError(f"{name} is part of a graph. Detach it first")
+    if len(group) > 1 and type(group[0]) is PlacedTensor:
+        raise ValueError(f"{name} overlaps another tensor, so it cannot move again")
+
+
+def _copy(
+    group: list[torch.Tensor], home: Home, stored: dict[torch.Tensor, Stored]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Return the tensors that must change, each with its new contents."""
+    first = group[0]
+    if first in stored:
+        if len(group) > 1:
+            raise ValueError(f"{stored[first].key} overlaps another, so cannot be read")
+        if home is None:
+            return [(first, stored[first].read(first.dtype))]
+        return [(first, wrap(home.keep(READ, 1, *stored[first][:2], first.dtype)[0]))]
+    if home_of(first) is home or first.is_meta or not is_dense(first):
+        return []
+    if home is None or type(first) is PlacedTensor:
+        return [(first, move(first, home))]
+    values = home.keep(PUT, len(group), [tensor.detach().cpu() for tensor in group])
+    return list(zip(group, map(wrap, values), strict=True))
+
+
+def _is_our_hook(hook: Any) -> bool:
+    return isinstance(hook, hooks.Edge) or hook is hooks.write_back
+
+
+def _hook_edges(module: Module, name: str, homes: dict[str, Home]) -> None:
+    """Hook the largest modules that can be called, and are each in one place."""
+    if isinstance(module, Handle | torch.jit.ScriptModule):
+        return
+    inside = {homes[inner] for inner, _ in module.named_modules(None, name, False)}
+    if len(inside) > 1 or type(module).forward is Module.forward:
+        for child_name, child in module.named_children():
+            _hook_edges(child, _join(name, child_name), homes)
+    elif homes[name] or (name and _torch.parameters_within(module)):
+        edge = hooks.Edge(homes[name])
+        module.register_forward_pre_hook(edge, prepend=True, with_kwargs=True)
+        module.register_forward_hook(hooks.write_back, with_kwargs=True)
+
+
+def _patch_torch() -> None:
+    if (agent := current_agent()) not in _patched_agents:
+        patches = _process.Patches()
+        agent.on_stop.append(patches.undo)
+        patches.add(_process.hook_optimizers, hooks.before_step, hooks.after_step)
+        patches.add(_process.wrap_data_check, can_take_data)
+        _patched_agents.add(agent)

@@ -10,9 +10,8 @@ import torch
 
 from rpcbackends import autograd, rpc
 from rpcbackends._torch import is_dtensor
-from rpcbackends._warnings import warn_once
 from rpcbackends.autograd.extension import current_autograd
-from rpcbackends.autograd.replicas import copies, replaced
+from rpcbackends.autograd.replicas import copies
 
 Group = dict[str, Any]
 
@@ -36,13 +35,6 @@ class Shard:
     def step(self, context_id: int) -> tuple[bool, bool]:
         """Return whether any parameter had a gradient there, and any in `.grad`."""
         gradients = autograd.get_gradients(context_id)
-        for parameter in self._parameters if replaced else ():
-            if parameter in replaced and parameter not in gradients:
-                warn_once(
-                    f"This optimizer does not train {replaced[parameter]}, which place "
-                    "has moved to another worker. Make the optimizer afterwards, from "
-                    "named_remote_parameters(model)"
-                )
         earlier = [parameter.grad for parameter in self._parameters]
         try:
             for parameter in self._parameters:
@@ -69,7 +61,10 @@ class Shard:
                 counts[ranks] += 1
                 key, norm = (ranks, counts[ranks]), norm.full_tensor()
             norms.append((key, norm))
-        return [(key, norm.item()) for key, norm in norms]
+        # Read together, since each read of a placed tensor waits for its worker.
+        scalars = [norm.to("cpu", torch.float64) for _, norm in norms]
+        numbers = torch.stack(scalars).tolist() if scalars else []
+        return [(key, number) for (key, _), number in zip(norms, numbers, strict=True)]
 
     def is_finite(self, context_id: int) -> bool:
         gradients = self._gradients(context_id).values()

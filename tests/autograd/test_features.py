@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from rpcbackends import autograd, rpc
 from rpcbackends.errors import SerializationError
-from rpcbackends.nn import RemoteModule, named_remote_parameters, place
+from rpcbackends.nn import RemoteModule, named_remote_parameters
 from rpctest import current_cluster
 from tests.autograd.support import call, gradient_of, leaf
 from tests.launching import ROOT
@@ -31,7 +31,8 @@ def test_each_row_of_the_table_names_a_test():
 def assert_trains_alike(run, prepare=lambda model: model):
     local = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
     local.append(nn.Linear(4, 4))
-    spread, x = place(copy.deepcopy(local), {"1": "worker1"}), torch.rand(2, 4)
+    spread, x = copy.deepcopy(local), torch.rand(2, 4)
+    spread[1] = RemoteModule("worker1", spread[1])
     expected = run(local, x)
     expected.float().sum().backward()
     named = named_remote_parameters(spread)

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from rpcbackends import autograd
-from rpcbackends.nn import RemoteModule, named_remote_parameters, place
+from rpcbackends import autograd, rpc
+from rpcbackends.nn import RemoteModule, named_remote_parameters
 from tests.autograd.support import call
 from tests.ranks import on_rank_zero
 
@@ -153,14 +153,21 @@ def check_step(local, spread, named, is_seeded, seed):
             assert gradient.dist(leaf.grad) <= 1e-5 * leaf.grad.norm()
 
 
+def rrefs_to(chains):
+    return {index: rpc.RRef(chain) for index, chain in chains.items()}
+
+
 def check_model(seed):
     rng = random.Random(seed)
     set_seed(seed)
     homes = [rng.choice([None, *range(WORKERS)]) for _ in range(rng.randint(2, 5))]
     weights = {home: [] for home in homes}
     local = nn.ModuleList(random_chain(rng, weights[home]) for home in homes)
-    placement = {str(i): f"rank:{at}" for i, at in enumerate(homes) if at is not None}
-    spread = place(copy.deepcopy(local), placement)
+    spread = copy.deepcopy(local)
+    for home in set(homes) - {None}:  # in one call, which keeps their ties
+        chains = {i: local[i] for i, at in enumerate(homes) if at == home}
+        for index, rref in call(home, rrefs_to, chains).items():
+            spread[index] = RemoteModule.init_from_module_rref(f"rank:{home}", rref)
     is_seeded = rng.random() < 0.3
     named = named_remote_parameters(spread)
     step = functools.partial(check_step, local, spread, named, is_seeded)

@@ -2,7 +2,6 @@ import collections
 import copy
 import dataclasses
 import io
-import threading
 
 import numpy
 import pytest
@@ -30,7 +29,7 @@ def test_it_trains_and_saves_as_part_of_a_parent():
     x = torch.tensor([[1.0, -2.0]])
     local(x).square().sum().backward()
     torch.optim.SGD(local.parameters(), lr=0.1).step()
-    rrefs = [*map(rpc.RRef, spread.parameters()), *spread[1].remote_parameters()]
+    rrefs = named_remote_parameters(spread)
     with autograd.context() as context_id:
         autograd.backward(context_id, [spread(x).square().sum()])
         DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.1).step(context_id)
@@ -169,9 +168,15 @@ def test_a_move_is_seen_by_every_handle():
     assert twin({"x": torch.ones(1)}) == "meta"
 
 
+def rrefs_to_layers(model):
+    return list(map(rpc.RRef, model))
+
+
 @on_rank_zero()
 def test_a_deep_copy_is_independent_and_keeps_ties_between_modules():
-    model = place(tied(), {"0": "worker1", "2": "worker1"})
+    model = tied()
+    for index, rref in enumerate(rpc.rpc_sync(1, rrefs_to_layers, (model,))):
+        model[index] = RemoteModule.init_from_module_rref("worker1", rref)
     copied, before = copy.deepcopy(model), model.state_dict()
     copied[0].load_state_dict({"weight": torch.zeros(2, 2)}, strict=False)
     torch.testing.assert_close(model.state_dict(), before)
@@ -185,10 +190,6 @@ def test_a_placed_model_trains_as_the_whole_one_with_weight_decay_groups():
     assert place(spread, {"0": "worker1", "1": "worker2", "2": "rank:1/cpu"}) is spread
     named = named_remote_parameters(spread)
     assert [name for name, _ in named] == [name for name, _ in local.named_parameters()]
-    assert [name for name, _ in spread[1].named_parameters("p")] == [
-        "p.weight",
-        "p.bias",
-    ]
 
     def groups(named):
         decayed = [pair for pair in named if "weight" in pair[0]]
@@ -207,26 +208,6 @@ def test_a_placed_model_trains_as_the_whole_one_with_weight_decay_groups():
         optimizer.load_state_dict(optimizer.state_dict())
     torch.testing.assert_close(spread.state_dict(), local.state_dict())
     assert optimizer.state_dict()["param_groups"] == alone.state_dict()["param_groups"]
-
-
-@on_rank_zero(world_size=3)
-def test_a_placement_that_cannot_work_is_refused_and_changes_nothing():
-    model = torch.nn.Sequential(tied(), torch.nn.ModuleList([Run(threading.Lock())]))
-    model.append(torch.nn.Linear(2, 2))
-    model[2].weight = torch.nn.Parameter(model[0][1].weight.t())
-    for placement, message in [
-        ({"0.0": "worker1"}, r"0.0.weight \(on worker1/cpu\) and 0.2.weight \(here\)"),
-        ({"0.0": "worker1", "0.2": "worker2"}, "are tied"),
-        ({"2": "worker1"}, "are tied"),
-        ({"0": "worker1", "0.1": "worker1"}, "0.1 is inside 0"),
-        ({"1": "worker1"}, "cannot be called"),
-        ({"9": "worker1"}, "no submodule '9'"),
-        ({"2": "nobody"}, "Unknown destination"),
-        ({"0": "worker1", "2": "worker1", "1.0": "worker2"}, "cannot pickle"),
-    ]:
-        with pytest.raises((ValueError, RuntimeError), match=message):
-            place(model, placement)
-    assert not any(isinstance(module, RemoteModule) for module in model.modules())
 
 
 @dataclasses.dataclass(slots=True)
@@ -351,8 +332,8 @@ def test_apply_runs_on_the_remote_module_and_not_on_its_handle():
     visited = []
     parent.apply(lambda m: visited.append(type(m)))
     assert visited == [torch.nn.Sequential]
-    parent.apply(lambda m: [p.data.fill_(1) for p in m.parameters()])
-    parent.apply(lambda m: [p.data.add_(1) for _, p in m.named_parameters()])
+    parent.apply(lambda m: [p.data.fill_(1) for p in m.parameters(False)])
+    parent.apply(lambda m: [p.data.add_(1) for _, p in m.named_parameters("", False)])
     assert parent(torch.ones(1)).tolist() == [4]
 
 
@@ -394,12 +375,18 @@ def test_metrics_name_the_method_that_a_proxy_called():
 
 
 @on_rank_zero()
-def test_an_optimizer_from_before_the_placing_warns():
-    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
-    rrefs = list(map(rpc.RRef, model.parameters()))
-    optimizer = DistributedOptimizer(torch.optim.SGD, rrefs, lr=1)
-    place(model, {"1": "worker1"})
-    with autograd.context() as context_id:
-        autograd.backward(context_id, [model(torch.ones(1)).sum()])
-        with pytest.warns(UserWarning, match="does not train 1, which place"):
-            optimizer.step(context_id)
+def test_a_parent_never_leaves_out_the_parameters_of_a_remote_module():
+    remote = RemoteModule("worker1", torch.nn.Linear, (1, 1))
+    parent = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), remote)
+    for attempt in (
+        lambda: torch.optim.SGD(parent.parameters()),
+        lambda: parent.requires_grad_(False),
+        lambda: list(remote.children()),
+    ):
+        with pytest.raises(ValueError, match="on its worker, so they would be left"):
+            attempt()
+    assert remote in parent.modules()
+    outer = RemoteModule("worker0", parent)
+    owners = {name: rref.owner().id for name, rref in outer.named_parameters("p")}
+    assert owners == {"p.0.weight": 0, "p.1.weight": 1, "p.1.bias": 1}
+    assert outer(torch.ones(1)).equal(parent(torch.ones(1)))
