@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from rpcbackends.training import metrics, resizing
 from rpcbackends.training.callbacks import Observers
 from rpcbackends.training.checkpoints import Checkpoint
-from rpcbackends.training.crew import Crew, FoundInvalid
 from rpcbackends.training.errors import (
     CheckpointError,
     InvalidHyperparameters,
@@ -22,6 +21,7 @@ from rpcbackends.training.errors import (
     summary,
 )
 from rpcbackends.training.metrics import Metrics, Objective
+from rpcbackends.training.ranks import FoundInvalid, RankGroup
 from rpcbackends.training.results import ExitReason, Result
 from rpcbackends.training.store import CheckpointStore
 from rpcbackends.training.workloads import (
@@ -54,7 +54,7 @@ class Chief:
         self._settings = settings
         self._observers = observers
         self._results = results
-        self._crew = Crew()
+        self._ranks = RankGroup()
         self._saved = self.progress  # as of the last checkpoint
         self._warned: set[str] = set()
         self._workload: Workload | None = None
@@ -82,27 +82,27 @@ class Chief:
             )
             raise
         finally:
-            self._crew.dismiss(failure)
+            self._ranks.dismiss(failure)
             self._observers.trial_ends(self._results[-1] if self._results else None)
 
     def _begin(self) -> None:
         store, timeout = self._settings.store, self._settings.start_timeout
-        self._crew.assemble(timeout)
+        self._ranks.assemble(timeout)
         checkpoint = None if store is None else store._prepare()
-        self._crew.order("building the trial", timeout, "build")
+        self._ranks.order("building the trial", timeout, "build")
         if checkpoint is not None:
             logger.info("Resuming from %s", checkpoint.path)
-            if checkpoint.ranks == self._crew.ranks:
-                self._crew.order("restoring the trial", timeout, "restore", checkpoint)
+            if checkpoint.ranks == self._ranks.ranks:
+                self._ranks.order("restoring the trial", timeout, "restore", checkpoint)
             else:
                 self._resize(checkpoint)
             self.progress = self._saved = checkpoint.progress
         self._observers.trial_begins(self.progress)
-        self._crew.order("starting", timeout, "begin", self.progress)
+        self._ranks.order("starting", timeout, "begin", self.progress)
 
     def _resize(self, checkpoint: Checkpoint) -> None:
-        ranks, timeout = self._crew.ranks, self._settings.start_timeout
-        order = functools.partial(self._crew.order, "restoring the trial", timeout)
+        ranks, timeout = self._ranks.ranks, self._settings.start_timeout
+        order = functools.partial(self._ranks.order, "restoring the trial", timeout)
         try:
             surveys = order("survey", checkpoint, ranks)
             order("resize", checkpoint, resizing.find_holders([*surveys.values()]))
@@ -117,13 +117,13 @@ class Chief:
         timeout = DEFAULT_TIMEOUT
         if self._settings.store is None and isinstance(workloads, Sequence):
             _warn_of_late_failure(workloads)
-        while not self._crew.wants_to_stop and (workload := next(remaining, None)):
+        while not self._ranks.wants_to_stop and (workload := next(remaining, None)):
             timeout = workload.timeout
             self._execute(workload)
             if workload.kind is WorkloadKind.TERMINATE:
                 return
         if (
-            self._crew.wants_to_stop
+            self._ranks.wants_to_stop
             and self._settings.store
             and self.progress != self._saved
         ):
@@ -143,7 +143,7 @@ class Chief:
         elif workload.kind is WorkloadKind.CHECKPOINT:
             self._findings["checkpoint"] = self._checkpoint(workload, progress)
         self.progress = progress
-        reason = ExitReason.USER_CANCELLED if self._crew.wants_to_stop else None
+        reason = ExitReason.USER_CANCELLED if self._ranks.wants_to_stop else None
         self._observers.ends(workload, self._record(reason))
         self._workload, self._start = None, _now()
 
@@ -165,7 +165,7 @@ class Chief:
         store, timeout = self._settings.store, self._settings.start_timeout
         if store is None or self._steps_here > 1:
             return
-        order = functools.partial(self._crew.order, "checking its state", timeout)
+        order = functools.partial(self._ranks.order, "checking its state", timeout)
         order("check_state")
         if not self._steps_here:
             store._check_shared(functools.partial(order, "touch"))
@@ -196,13 +196,13 @@ class Chief:
 
     def _order(self, workload: Workload, *arguments: Any) -> dict[int, Any]:
         what, method = str(workload), workload.kind.value
-        return self._crew.order(what, workload.timeout, method, workload, *arguments)
+        return self._ranks.order(what, workload.timeout, method, workload, *arguments)
 
     def _reports(self, workload: Workload) -> list[Any]:
         reports = [r for r in self._order(workload).values() if r is not None]
         if not reports:
             raise MetricError(f"No rank reported metrics for {workload}")
-        self._warn_once("These metrics are bytes, and are dropped", self._crew.dropped)
+        self._warn_once("These metrics are bytes, and are dropped", self._ranks.dropped)
         return reports
 
     def _note(self, mean: Metrics, batches: list[Metrics]) -> dict[str, float]:

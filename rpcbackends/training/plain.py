@@ -37,7 +37,7 @@ def parts_of(thing: Any) -> dict[Any, Any] | None:
     return dict(enumerate(thing)) if isinstance(thing, _SEQUENCES) else None
 
 
-class Places:
+class AttributeLocator:
     """Finds where the values in `trial.stateful()` came from."""
 
     def __init__(self, trial: Any) -> None:

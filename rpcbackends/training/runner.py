@@ -13,7 +13,7 @@ from typing import Literal
 from rpcbackends import rpc
 from rpcbackends._arguments import check_choice
 from rpcbackends.errors import WorkerLostError
-from rpcbackends.training import host, loaders
+from rpcbackends.training import loaders, worker
 from rpcbackends.training.callbacks import (
     Callback,
     JsonLinesLog,
@@ -94,10 +94,10 @@ class Runner:
             stack.callback(observers.trial_ends, None)
             stack.enter_context(loaders.following())
             own = stack.enter_context(
-                contextlib.closing(host.Host(self._make_trial, observers))
+                contextlib.closing(worker.TrialWorker(self._make_trial, observers))
             )
             stack.enter_context(_stopping_on_sigterm(own))
-            host.offer(own)
+            worker.offer(own)
             if is_chief:
                 everyone = Observers(self._callbacks, self._defaults(workloads))
                 self._chief = Chief(self._settings, everyone, self.results)
@@ -123,7 +123,7 @@ class Runner:
         return defaults
 
 
-def _follow_chief(own: host.Host, start_timeout: float) -> None:
+def _follow_chief(own: worker.TrialWorker, start_timeout: float) -> None:
     deadline = time.monotonic() + start_timeout
     while not own.over.wait(_PING_SECONDS):
         if not own.is_claimed and time.monotonic() > deadline:
@@ -131,7 +131,7 @@ def _follow_chief(own: host.Host, start_timeout: float) -> None:
                 f"The chief did not call run() within {start_timeout:g} s"
             )
         try:
-            rpc.rpc_sync(CHIEF_RANK, host.ping, timeout=0)
+            rpc.rpc_sync(CHIEF_RANK, worker.ping, timeout=0)
         except WorkerLostError:
             if not own.over.is_set():
                 raise
@@ -140,7 +140,7 @@ def _follow_chief(own: host.Host, start_timeout: float) -> None:
 
 
 @contextlib.contextmanager
-def _stopping_on_sigterm(own: host.Host) -> Iterator[None]:
+def _stopping_on_sigterm(own: worker.TrialWorker) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python lets only the main thread handle signals
         return

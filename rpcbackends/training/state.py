@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from rpcbackends import _torch, rpc
 from rpcbackends.training import encoding, loaders, plain, randomness, tensor_file
 from rpcbackends.training.errors import CheckpointError
-from rpcbackends.training.plain import Path, Places, Setter
+from rpcbackends.training.plain import AttributeLocator, Path, Setter
 from rpcbackends.training.trial import Trial
 
 # What each path held, which its saved state does not tell. Release 0.1.0 saved none.
@@ -35,16 +35,16 @@ def capture(trial: Trial) -> tuple[Any, Kinds]:
 def check(trial: Trial) -> None:
     """Raise unless the state can be saved and put back. Nothing is changed or sent."""
     with randomness.undisturbed():
-        _check(trial.stateful(), (), Places(trial), has_place=False)
+        _check(trial.stateful(), (), AttributeLocator(trial), has_place=False)
 
 
 def restore(trial: Trial, saved: Any, kinds: Kinds) -> None:
-    _Restorer(kinds, Places(trial)).restore(trial.stateful(), saved, (), None)
+    _Restorer(kinds, AttributeLocator(trial)).restore(trial.stateful(), saved, (), None)
 
 
 def restore_entries(trial: Trial, saved: dict[Any, Any], kinds: Kinds) -> None:
     """Like `restore`, but what `saved` lacks stays as it was built."""
-    _Restorer(kinds, Places(trial)).restore_parts(trial.stateful(), saved, ())
+    _Restorer(kinds, AttributeLocator(trial)).restore_parts(trial.stateful(), saved, ())
 
 
 def _kind_of(thing: Any, path: Path) -> str:
@@ -100,17 +100,19 @@ def _capture(thing: Any, path: Path, kinds: Kinds) -> Any:
     return {key: _capture(part, (*path, key), kinds) for key, part in parts.items()}
 
 
-def _check(thing: Any, path: Path, places: Places | None, has_place: bool) -> None:
-    """Without `places`, it is inside something that stays, so every container does."""
+def _check(
+    thing: Any, path: Path, locator: AttributeLocator | None, has_place: bool
+) -> None:
+    """Without `locator`, it is inside something that stays, so every container does."""
     kind = _kind_of(thing, path)
     if kind == "remote":
         return _ask_owner(thing, _check_owned, path)
     if kind == "record":
         return _check(vars(thing), path, None, has_place=True)
-    is_held = plain.can_refill(thing) and (places is None or places.is_held(thing))
+    is_held = plain.can_refill(thing) and (locator is None or locator.is_held(thing))
     parts = plain.parts_of(thing) if kind not in ("object", "loader") else None
     if kind == "plain" and not (has_place or is_held):
-        has_place = bool(places and places.attribute_at(path, thing))
+        has_place = bool(locator and locator.attribute_at(path, thing))
         if not has_place and parts is None:
             raise _no_place(thing, path)
     if parts is None or (kind == "plain" and (has_place or is_held)):
@@ -118,7 +120,7 @@ def _check(thing: Any, path: Path, places: Places | None, has_place: bool) -> No
         return
     encoding.encode_checked([*parts], _name(path))
     for key, part in parts.items():
-        _check(part, (*path, key), places, has_place=is_held)
+        _check(part, (*path, key), locator, has_place=is_held)
 
 
 def _no_place(thing: Any, path: Path) -> CheckpointError:
@@ -129,9 +131,9 @@ def _no_place(thing: Any, path: Path) -> CheckpointError:
 
 
 class _Restorer:
-    def __init__(self, kinds: Kinds, places: Places | None) -> None:
+    def __init__(self, kinds: Kinds, locator: AttributeLocator | None) -> None:
         self._kinds = kinds
-        self._places = places
+        self._locator = locator
 
     def restore(self, thing: Any, saved: Any, path: Path, put: Setter | None) -> None:
         kind = _kind_of(thing, path)
@@ -161,7 +163,7 @@ class _Restorer:
             self.restore(container[key], state, (*path, key), put if can_put else None)
 
     def _is_held(self, thing: Any) -> bool:
-        is_own = self._places is None or self._places.is_held(thing)
+        is_own = self._locator is None or self._locator.is_held(thing)
         return is_own and plain.can_refill(thing)
 
     def _restore_all(self, container: Any, saved: Any, path: Path) -> None:
@@ -181,8 +183,8 @@ class _Restorer:
 
     def _replace(self, thing: Any, saved: Any, path: Path, put: Setter | None) -> None:
         is_held = self._is_held(thing)
-        if put is None and self._places is not None:
-            put = self._places.attribute_at(path, thing)
+        if put is None and self._locator is not None:
+            put = self._locator.attribute_at(path, thing)
         if put is None and not is_held:
             if plain.parts_of(thing) is None:
                 raise _no_place(thing, path)

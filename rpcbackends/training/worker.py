@@ -45,7 +45,7 @@ class Invalid(NamedTuple):
     batch_metrics: list[Metrics]
 
 
-class Host:
+class TrialWorker:
     """Runs a trial on a thread of its own, so that a deadline can end any run."""
 
     def __init__(self, make_trial: Callable[[], Trial], observers: Observers) -> None:
@@ -64,7 +64,7 @@ class Host:
         self._entries: list[Metrics] = []  # of the training under way
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
-            target=self._obey, name="rpcbackends-trial", daemon=True
+            target=self._serve, name="rpcbackends-trial", daemon=True
         )
         self._thread.start()
 
@@ -100,7 +100,7 @@ class Host:
         if self.over.is_set():
             raise TrainingError(f"{self._me.name} has left the run")
 
-    def _obey(self) -> None:
+    def _serve(self) -> None:
         while order := self._orders.get():
             order()
         self._trial = None  # lets go of its RRefs
@@ -215,18 +215,18 @@ class Host:
         return write_shard(folder, self._me.id, shard)
 
 
-# A host waits here until the chief, which may start sooner or later, claims it.
-_unclaimed: list[Host] = []
+# A worker waits here until the chief, which may start sooner or later, claims it.
+_unclaimed: list[TrialWorker] = []
 _arrival = threading.Condition()
 
 
-def offer(host: Host) -> None:
+def offer(worker: TrialWorker) -> None:
     with _arrival:
-        _unclaimed[:] = [host]
+        _unclaimed[:] = [worker]
         _arrival.notify_all()
 
 
-def claim(timeout: float) -> rpc.RRef[Host] | None:
+def claim(timeout: float) -> rpc.RRef[TrialWorker] | None:
     with _arrival:
         if _arrival.wait_for(
             lambda: _unclaimed and not _unclaimed[0].over.is_set(), timeout
@@ -237,12 +237,12 @@ def claim(timeout: float) -> rpc.RRef[Host] | None:
 
 
 @rpc.functions.async_execution
-def perform(host: rpc.RRef[Host], order: str, arguments: Any) -> Future[Any]:
-    return host.local_value().submit(order, arguments)
+def perform(worker: rpc.RRef[TrialWorker], order: str, arguments: Any) -> Future[Any]:
+    return worker.local_value().submit(order, arguments)
 
 
-def end(host: rpc.RRef[Host], failure: str | None) -> None:
-    host.local_value().end(failure)
+def end(worker: rpc.RRef[TrialWorker], failure: str | None) -> None:
+    worker.local_value().end(failure)
 
 
 def ping() -> None:

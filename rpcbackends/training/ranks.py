@@ -1,4 +1,4 @@
-"""The chief's hold on every rank's host, its own included."""
+"""The chief's hold on every rank's worker, its own included."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from torch.futures import Future
 
 from rpcbackends import rpc
 from rpcbackends.errors import RpcError
-from rpcbackends.training import host
+from rpcbackends.training import worker
 from rpcbackends.training.errors import WorkloadTimeoutError
 
-_FAREWELL_SECONDS = 5.0
+_DISMISS_SECONDS = 5.0
 
 
 class FoundInvalid(Exception):
-    def __init__(self, answer: host.Invalid) -> None:
+    def __init__(self, answer: worker.Invalid) -> None:
         self.answer = answer
 
 
-class Crew:
+class RankGroup:
     def __init__(self) -> None:
         self.wants_to_stop = False
         self.dropped: set[str] = set()
         self._names = {info.id: info.name for info in rpc.get_worker_infos()}
-        self._hosts: dict[int, rpc.RRef[host.Host]] = {}
+        self._workers: dict[int, rpc.RRef[worker.TrialWorker]] = {}
         self._claims: dict[int, Future[Any]] = {}
 
     @property
@@ -39,22 +39,22 @@ class Crew:
     def assemble(self, timeout: float) -> None:
         """Wait until every rank has started its run."""
         self._claims = {
-            rank: rpc.rpc_async(name, host.claim, (timeout + 1,), timeout=0)
+            rank: rpc.rpc_async(name, worker.claim, (timeout + 1,), timeout=0)
             for rank, name in self._names.items()
         }
-        self._hosts = self._collect(self._claims, "calling run()", timeout)
+        self._workers = self._collect(self._claims, "calling run()", timeout)
 
     def order(
         self, what: str, timeout: float, method: str, *args: Any
     ) -> dict[int, Any]:
-        """Have every host run a method. Raises as soon as one of them does."""
+        """Have every worker run a method. Raises as soon as one of them does."""
         futures = {
             rank: rpc.rpc_async(
-                rref.owner(), host.perform, (rref, method, args), timeout=timeout + 1
+                rref.owner(), worker.perform, (rref, method, args), timeout=timeout + 1
             )
-            for rank, rref in self._hosts.items()
+            for rank, rref in self._workers.items()
         }
-        answers: dict[int, host.Answer] = self._collect(futures, what, timeout)
+        answers: dict[int, worker.Answer] = self._collect(futures, what, timeout)
         for answer in answers.values():
             self.wants_to_stop |= answer.wants_to_stop
             self.dropped |= answer.dropped
@@ -65,7 +65,7 @@ class Crew:
         told: list[Future[Any]] = []
         for claim in self._claims.values():
             claim.add_done_callback(functools.partial(_dismiss, failure, told))
-        self._claims, self._hosts = {}, {}
+        self._claims, self._workers = {}, {}
         # So that no rank takes this process's exit for a crash.
         for call in list(told):
             with contextlib.suppress(RpcError):
@@ -88,7 +88,7 @@ class Crew:
                     f"{', '.join(late)} did not finish {what} within {timeout:g} s"
                 ) from None
             values[rank] = futures[rank].wait()
-            if isinstance(values[rank], host.Invalid):
+            if isinstance(values[rank], worker.Invalid):
                 raise FoundInvalid(values[rank])
         return dict(sorted(values.items()))
 
@@ -101,5 +101,5 @@ def _dismiss(failure: str | None, told: list[Future[Any]], claim: Future[Any]) -
     # A rank that cannot be reached needs no telling.
     with contextlib.suppress(RpcError):
         if (rref := claim.wait()) is not None:
-            request = rref.owner(), host.end, (rref, failure)
-            told.append(rpc.rpc_async(*request, timeout=_FAREWELL_SECONDS))
+            request = rref.owner(), worker.end, (rref, failure)
+            told.append(rpc.rpc_async(*request, timeout=_DISMISS_SECONDS))
