@@ -589,7 +589,66 @@ def gloo_pair(store: Any, rank: int, device: Any, timeout: timedelta) -> Any:
     return torch.distributed.ProcessGroupGloo(store, rank, 2, options)
 
 
+# Checkpoints of a job
+
+_EVERY_MODULE_HAS = frozenset(vars(torch.nn.Module()))
+
+
+def shard_bounds(dtensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shape of this rank's shard, and its offset in the whole."""
+    name = "torch.distributed.tensor._utils:compute_local_shape_and_global_offset"
+    compute = require(name, "Saving a DTensor")
+    return compute(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+
+
+def unsaved_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Return what a subclass adds to a module, and that its state dict leaves out."""
+    own = {k: v for k, v in vars(module).items() if k not in _EVERY_MODULE_HAS}
+    unsaved = module._non_persistent_buffers_set
+    return own | {k: v for k, v in module._buffers.items() if k in unsaved}
+
+
 # Data loaders
+
+_LOADERS = "Resuming a DataLoader"
+
+LoaderIterator: Any = require(
+    "torch.utils.data.dataloader:_BaseDataLoaderIter", _LOADERS
+)
+batches_given = operator.attrgetter("_num_yielded")
+
+
+def worker_seed(iterator: Any) -> int:
+    return getattr(iterator, "_base_seed", 1)  # a subclass may iterate in its own way
+
+
+def set_worker_seed(iterator: Any, seed: int) -> None:
+    iterator._base_seed = seed
+
+
+def is_iterator_of(iterator: Any, loader: Any) -> bool:
+    return iterator._index_sampler is loader._index_sampler
+
+
+def loader_parts(iterator: Any) -> tuple[Any, Any, int | None, int]:
+    """Return the dataset, sampler, batch size and number of workers of an iterator."""
+    indices = iterator._index_sampler
+    sampler, size = getattr(indices, "sampler", indices), getattr(
+        indices, "batch_size", None
+    )
+    return iterator._dataset, sampler, size, iterator._num_workers
+
+
+def wrap_fetchers(prepare: Callable[[Any], None]) -> None:
+    """In a loader's worker process, see the fetcher of each epoch before it is used."""
+    kind = require("torch.utils.data:_DatasetKind", _LOADERS)
+    create = kind.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        prepare(fetcher := create(*arguments))
+        return fetcher
+
+    kind.create_fetcher = staticmethod(create_fetcher)
 
 
 def kept_iterator(loader: Any) -> Any:

@@ -327,3 +327,15 @@ class ActorMethod:
 
     def __repr__(self) -> str:
         return f"{self._handle!r}.{self._name}"
+
+
+def has_methods(handle: ActorHandle, *names: str) -> bool:
+    """Ask the actor's worker, not the actor, which may be busy for good."""
+    actor_ref = handle._actor_ref
+    return actor_ref._call(_has_methods, (actor_ref, names), 0).wait()
+
+
+def _has_methods(actor_ref: RRef[None], names: Sequence[str]) -> bool:
+    actor_ref.local_value()  # waits for the constructor
+    instance = current_agent().actors.instance_of(actor_ref._handle.id)
+    return all(callable(getattr(instance, name, None)) for name in names)

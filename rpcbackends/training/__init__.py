@@ -19,7 +19,7 @@ from rpcbackends.training.metrics import Objective
 from rpcbackends.training.results import ExitReason, Result
 from rpcbackends.training.runner import Runner
 from rpcbackends.training.store import CheckpointStore
-from rpcbackends.training.trial import Trial
+from rpcbackends.training.trial import EXCLUDE, Trial
 from rpcbackends.training.workloads import (
     Progress,
     Workload,
@@ -28,6 +28,7 @@ from rpcbackends.training.workloads import (
 )
 
 __all__ = [
+    "EXCLUDE",
     "Callback",
     "Checkpoint",
     "CheckpointError",

@@ -105,7 +105,9 @@ class ProgressBar(Callback):
 
     def on_step_end(self, result: Result) -> None:
         self._show(_scalars(result.metrics))
-        self._bar.update(len(result.batch_metrics))
+        assert result.workload is not None
+        done = result.workload.batches_done + result.workload.batches
+        self._bar.update(done - self._bar.n)  # a step may be repeated
 
     def on_validation_end(self, result: Result) -> None:
         self._show(_scalars(result.metrics, "val_"))

@@ -6,20 +6,24 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import InitVar, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rpcbackends.training import encoding, tensor_file
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.folders import Folder, Location, Options, folder_at
 from rpcbackends.training.workloads import Progress
 
-VERSION = 1
+VERSION = 2  # 1 lacks `non_finite`, and saves only what `stateful()` names
 FORMAT = "safetensors+json"
 MANIFEST = "manifest.json"
+_PIECES_AHEAD = 8  # that writing may be, of hashing
 _PAUSES = 0.2, 1.0  # seconds before each further attempt to read
 
 Files = dict[str, dict[str, Any]]  # name -> its "size" and "sha256"
@@ -43,6 +47,7 @@ class Checkpoint:
     format: str
     # Not a field: it may hold credentials, which no log or repr should.
     storage_options: InitVar[Options] = None
+    non_finite: int | None = None  # how many of its tensors hold NaN or infinity
 
     def __post_init__(self, storage_options: Options) -> None:
         vars(self)["storage_options"] = storage_options
@@ -59,7 +64,7 @@ class Checkpoint:
         return checkpoint
 
     def load(self, rank: int) -> dict[str, Any]:
-        """Return a rank's shard, in which "trial" holds what it named."""
+        """Return a rank's shard, in which "trial" holds its trial's state, by name."""
         if rank not in self.ranks:
             raise CheckpointError(f"The checkpoint {self.path} has no rank {rank}")
         folder = folder_at(self.path, vars(self)["storage_options"])
@@ -112,15 +117,54 @@ def manifest_of(checkpoint: Checkpoint) -> bytes:
     return json.dumps(manifest, indent=1).encode() + b"\n"
 
 
-def write_shard(folder: Folder, rank: int, state: dict[str, Any]) -> Files:
-    tree, tensors = encoding.encode_checked(state, "")
-    contents = json.dumps(tree, allow_nan=False).encode(), tensor_file.save(tensors)
-    files = {}
-    for name, data in zip(_shard_names(rank), contents, strict=True):
-        with writing(folder / name):
-            folder.write(name, data)
-        files[name] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    return files
+class WrittenShard(NamedTuple):
+    """What a rank tells the chief of the files that it has written."""
+
+    files: Files
+    non_finite: int
+
+
+def write_shard(folder: Folder, rank: int, state: dict[str, Any]) -> WrittenShard:
+    tree, tensors = encoding.encode(state, "")
+    text = json.dumps(tree, allow_nan=False).encode()
+    tree_name, tensors_name = _shard_names(rank)
+    with ThreadPoolExecutor(1, "rpcbackends-checkpoint") as pool:
+        non_finite = pool.submit(count_non_finite, tensors)
+        files = {
+            tree_name: _write(folder, tree_name, [text], len(text)),
+            tensors_name: _write(folder, tensors_name, *tensor_file.serialize(tensors)),
+        }
+    return WrittenShard(files, non_finite.result())
+
+
+def _write(folder: Folder, name: str, pieces: Iterable[Any], size: int) -> Any:
+    """Write a file, while another thread hashes the same pieces."""
+    digest = hashlib.sha256()
+
+    def hashed() -> Iterator[Any]:
+        updates: deque[Future[None]] = deque()
+        for piece in pieces:
+            updates.append(hasher.submit(digest.update, piece))
+            if len(updates) > _PIECES_AHEAD:
+                updates.popleft().result()
+            yield piece
+
+    with ThreadPoolExecutor(1, "rpcbackends-hash") as hasher, writing(folder / name):
+        folder.stream(name, hashed(), size)
+    return {"size": size, "sha256": digest.hexdigest()}
+
+
+def count_non_finite(tensors: tensor_file.Tensors) -> int:
+    """Count the tensors of a shard's "trial" that hold NaN or infinity.
+
+    Gradients are elsewhere, as they overflow in the normal course of mixed precision.
+    """
+    own = (t for name, t in tensors.items() if name.startswith("/trial/"))
+    floats = (t for t in own if t.is_floating_point() and t.numel())
+    wide = (t if t.element_size() > 1 else t.half() for t in floats)
+    # A sum is the quickest, but may overflow.
+    doubtful = (t for t in wide if not math.isfinite(t.sum()))
+    return sum(not all(map(math.isfinite, t.aminmax())) for t in doubtful)
 
 
 def _shard_names(rank: int) -> tuple[str, str]:

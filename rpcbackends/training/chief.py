@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from rpcbackends.errors import WorkerLostError
+from rpcbackends.rpc.pools.pool import current_pool
 from rpcbackends.training import metrics, resizing
 from rpcbackends.training.callbacks import Observers
 from rpcbackends.training.checkpoints import Checkpoint
@@ -47,6 +50,8 @@ class Settings(NamedTuple):
 
 
 class Chief:
+    """Leads one run, on the thread that called `Runner.run` on rank 0."""
+
     def __init__(
         self, settings: Settings, observers: Observers, results: list[Result]
     ) -> None:
@@ -61,11 +66,13 @@ class Chief:
         self._start = _now()
         self._findings: dict[str, Any] = {}  # of that workload, even if it fails
         self._steps_here = 0  # trained in this run
+        self._unsaved: list[Workload] = []  # done since the last checkpoint
+        self._cleanup = contextlib.ExitStack()
 
     def run(self, workloads: Iterable[Workload]) -> None:
         failure = None
         try:
-            self._begin()
+            self._begin(workloads)
             self._work_through(workloads)
         except FoundInvalid as found:
             detail, given, batches = found.answer
@@ -82,30 +89,45 @@ class Chief:
             )
             raise
         finally:
-            self._ranks.dismiss(failure)
-            self._observers.trial_ends(self._results[-1] if self._results else None)
+            with self._cleanup:  # the log's last upload is still under the claim
+                self._ranks.dismiss(failure)
+                self._observers.trial_ends(self._results[-1] if self._results else None)
 
-    def _begin(self) -> None:
+    def _begin(self, workloads: Iterable[Workload]) -> None:
+        store = self._settings.store
+        self._ranks.assemble(self._settings.start_timeout)
+        if store is not None:
+            self._cleanup.enter_context(store._owned())
+        elif isinstance(workloads, Sequence) and _would_save(workloads):
+            raise CheckpointError(_NOWHERE)
+        self._load()
+        self._observers.trial_begins(self.progress)
+        self._start_trials()
+
+    def _load(self) -> None:
+        """Build every rank's trial, as of the last checkpoint."""
         store, timeout = self._settings.store, self._settings.start_timeout
-        self._ranks.assemble(timeout)
-        checkpoint = None if store is None else store._prepare()
-        self._ranks.order("building the trial", timeout, "build")
+        checkpoint = None if store is None else store.latest()
+        order = self._ranks.order
+        order("building the trial", timeout, "build", checkpoint, store is not None)
         if checkpoint is not None:
             logger.info("Resuming from %s", checkpoint.path)
-            if checkpoint.ranks == self._ranks.ranks:
-                self._ranks.order("restoring the trial", timeout, "restore", checkpoint)
-            else:
-                self._resize(checkpoint)
-            self.progress = self._saved = checkpoint.progress
-        self._observers.trial_begins(self.progress)
+        if checkpoint is None or checkpoint.ranks == self._ranks.ranks:
+            order("restoring the trial", timeout, "restore")
+        else:
+            self._resize(checkpoint)
+        self.progress = self._saved = checkpoint.progress if checkpoint else Progress()
+
+    def _start_trials(self) -> None:
+        timeout = self._settings.start_timeout
         self._ranks.order("starting", timeout, "begin", self.progress)
 
     def _resize(self, checkpoint: Checkpoint) -> None:
         ranks, timeout = self._ranks.ranks, self._settings.start_timeout
         order = functools.partial(self._ranks.order, "restoring the trial", timeout)
         try:
-            surveys = order("survey", checkpoint, ranks)
-            order("resize", checkpoint, resizing.find_holders([*surveys.values()]))
+            reports = order("report", checkpoint, ranks)
+            order("resize", checkpoint, resizing.find_sources([*reports.values()]))
         except CheckpointError as error:
             raise CheckpointError(
                 f"The checkpoint {checkpoint.path} is of ranks {checkpoint.ranks}, "
@@ -115,11 +137,9 @@ class Chief:
     def _work_through(self, workloads: Iterable[Workload]) -> None:
         remaining = itertools.dropwhile(self.progress.includes, _checked(workloads))
         timeout = DEFAULT_TIMEOUT
-        if self._settings.store is None and isinstance(workloads, Sequence):
-            _warn_of_late_failure(workloads)
         while not self._ranks.wants_to_stop and (workload := next(remaining, None)):
             timeout = workload.timeout
-            self._execute(workload)
+            self._complete(workload)
             if workload.kind is WorkloadKind.TERMINATE:
                 return
         if (
@@ -127,8 +147,35 @@ class Chief:
             and self._settings.store
             and self.progress != self._saved
         ):
-            self._execute(self.progress.next_workload(WorkloadKind.CHECKPOINT, timeout))
-        self._execute(self.progress.next_workload(WorkloadKind.TERMINATE, timeout))
+            self._complete(
+                self.progress.next_workload(WorkloadKind.CHECKPOINT, timeout)
+            )
+        self._complete(self.progress.next_workload(WorkloadKind.TERMINATE, timeout))
+
+    def _complete(self, workload: Workload) -> None:
+        """If a pool's worker is replaced, catch up from the last checkpoint."""
+        self._unsaved.append(workload)
+        done = len(self._unsaved) - 1
+        while done < len(self._unsaved):
+            try:
+                self._execute(self._unsaved[done])
+                done += 1
+            except WorkerLostError as error:
+                if not self._can_recover():
+                    raise
+                logger.warning("Going back to the last checkpoint: %s", summary(error))
+                del self._results[len(self._results) - done :]
+                done = 0
+                self._load()
+                self._start_trials()
+        if workload.kind is WorkloadKind.CHECKPOINT or self._settings.store is None:
+            self._unsaved.clear()
+
+    def _can_recover(self) -> bool:
+        if self._settings.store is None or current_pool() is None:
+            return False
+        timeout = self._settings.start_timeout
+        return any(self._ranks.order("waiting", timeout, "has_lost_a_worker").values())
 
     def _execute(self, workload: Workload) -> None:
         self._workload, self._start = workload, _now()
@@ -232,12 +279,10 @@ def _checked(workloads: Iterable[Any]) -> Iterator[Workload]:
         yield workload
 
 
-def _warn_of_late_failure(workloads: Sequence[Any]) -> None:
-    """Not an error yet, as the job may stop before then."""
-    for workload in workloads:
-        if isinstance(workload, Workload) and workload.kind is WorkloadKind.CHECKPOINT:
-            logger.warning("This job will fail at %s. %s", workload, _NOWHERE)
-            return
+def _would_save(workloads: Sequence[Any]) -> bool:
+    """Whether they would train, only to find that they cannot save."""
+    kinds = [w.kind for w in workloads if isinstance(w, Workload)]
+    return WorkloadKind.CHECKPOINT in kinds and kinds[0] is not WorkloadKind.CHECKPOINT
 
 
 def _now() -> datetime:

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Collection
 
 from rpcbackends.training.checkpoints import MANIFEST
-from rpcbackends.training.folders import HIDDEN, Folder, LocalFolder, hidden_name
+from rpcbackends.training.folders import Folder, LocalFolder, hidden_name
 
-_MARK = ".partial"
+MARK = ".partial"
 
 
 def _is_marked(names: Collection[str]) -> bool:
     """A folder that has lost its manifest has no mark, and so counts as damaged."""
-    return _MARK in names and MANIFEST not in names
+    return MARK in names and MANIFEST not in names
 
 
 class ByRenaming:
@@ -29,7 +29,7 @@ class ByRenaming:
         return staged
 
     def commit(self, staged: Folder, name: str, manifest: bytes) -> None:
-        staged.write(MANIFEST, manifest)
+        staged.stream(MANIFEST, [manifest], len(manifest))
         (self._root / staged.name).sync()
         self._root.rename(staged.name, name)
         self._root.sync()
@@ -44,7 +44,10 @@ class ByRenaming:
 
 
 class ByManifest:
-    """At a URL, where a folder cannot be renamed. A mark in it becomes the manifest."""
+    """At a URL, where a folder cannot be renamed. Its manifest commits it.
+
+    A mark tells a folder that is being written or removed from one that is damaged.
+    """
 
     def __init__(self, root: Folder) -> None:
         self._root = root
@@ -55,34 +58,30 @@ class ByManifest:
     def stage(self, name: str) -> Folder:
         staged = self._root / name
         staged.create()
-        staged.write(_MARK, b"")
+        staged.write(MARK, b"")
         return staged
 
     def commit(self, staged: Folder, name: str, manifest: bytes) -> None:
-        staged.write(_MARK, manifest)
-        staged.rename(_MARK, MANIFEST)
+        staged.publish(MANIFEST, manifest)
+        with contextlib.suppress(OSError):  # beside a manifest it means nothing
+            staged.remove(MARK)
 
     def abandon(self, staged: Folder) -> None:
         """The mark stays, so that a late rank never writes into another checkpoint."""
         if _is_marked(names := staged.entries()):
-            for name in names.keys() - {_MARK}:
+            for name in names.keys() - {MARK}:
                 staged.remove(name)
 
     def remove(self, name: str) -> None:
         folder = self._root / name
-        if MANIFEST in folder.entries():
-            folder.rename(MANIFEST, _MARK)
+        if was_committed := MANIFEST in folder.entries():
+            folder.write(MARK, b"")
+            folder.remove(MANIFEST)
         self.abandon(folder)
         self._root.remove(name)
+        if not was_committed:
+            folder.abort_uploads()  # a killed rank's parts would be billed for ever
 
 
 def commits_in(root: Folder) -> ByRenaming | ByManifest:
     return ByRenaming(root) if isinstance(root, LocalFolder) else ByManifest(root)
-
-
-def remove_hidden(root: Folder) -> None:
-    """Remove what a crash left. What cannot be removed now is at the next start."""
-    for name in root.entries():
-        if name.startswith(HIDDEN):
-            with contextlib.suppress(OSError):
-                root.remove(name)

@@ -8,18 +8,18 @@ import io
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from rpcbackends._torch import sparse_indices, sparse_values
+from rpcbackends._wire.dense import dtype_name
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.tensor_file import (
     Tensors,
     as_integers,
-    dtype_name,
     is_native,
 )
 
@@ -28,17 +28,18 @@ _WORTH_COMPARING = 1024  # bytes
 _SAMPLES = 64
 
 
-def encode_checked(value: Any, name: str) -> tuple[Any, Tensors]:
-    """Return JSON data and its tensors, having made sure that they decode."""
+class LocalShard(NamedTuple):
+    """One rank's part of a DTensor."""
+
+    tensor: torch.Tensor
+    shape: list[int]  # of the whole
+    offset: list[int]
+
+
+def encode(value: Any, name: str) -> tuple[Any, Tensors]:
+    """Return JSON data and its tensors, or raise an error that names the culprit."""
     encoder = Encoder()
-    data = encoder.encode(value, name)
-    try:
-        decode(data, encoder.tensors)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"Cannot save {name or 'stateful()'!r}: it would not load again ({error})"
-        ) from error
-    return data, encoder.tensors
+    return encoder.encode(value, name), encoder.tensors
 
 
 class Encoder:
@@ -69,6 +70,8 @@ class Encoder:
             return {"device": str(value)}
         if isinstance(value, list):
             return [self.encode(item, f"{name}/{i}") for i, item in enumerate(value)]
+        if isinstance(value, LocalShard):
+            return {"local_shard": self.encode(list(value), name)}
         if isinstance(value, deque):
             return {"deque": [self.encode(list(value), name), value.maxlen]}
         for tag, collection in _COLLECTIONS.items():
@@ -99,7 +102,10 @@ class Encoder:
         is_array = isinstance(value, np.ndarray)
         # The codes of the dtypes that torch has too.
         if value.dtype.char in "?bBhHiIlLefdFD" and value.dtype.isnative:
-            tensor = self._tensor(torch.from_numpy(np.array(value)), name)
+            shared = np.require(
+                value, requirements=["C", "W", "A", "E"]
+            )  # or else a copy
+            tensor = self._tensor(torch.from_numpy(shared), name)
             return {"array" if is_array else "numpy_scalar": tensor}
         np.save(file := io.BytesIO(), value, allow_pickle=False)
         data = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
@@ -108,15 +114,22 @@ class Encoder:
     def _tensor(self, tensor: torch.Tensor, name: str) -> Any:
         if is_lazy(tensor):
             return {"uninitialized": None}
-        if kind := _unsavable_kind(tensor):
+        if kind := unsavable_kind(tensor):
             raise CheckpointError(
                 f"Cannot save {name!r}: it is {kind}, and only dense and COO tensors "
                 "can be"
             )
         tensor = tensor.detach()
         if tensor.is_sparse:
-            parts = [sparse_indices(tensor), sparse_values(tensor), [*tensor.shape]]
-            return {"sparse": self.encode([*parts, tensor.is_coalesced()], name)}
+            indices, values = sparse_indices(tensor), sparse_values(tensor)
+            parts = [indices, values, [*tensor.shape], tensor.is_coalesced()]
+            try:
+                _sparse(parts)
+            except RuntimeError as error:
+                raise CheckpointError(
+                    f"Cannot save {name!r}: it would not load again ({error})"
+                ) from error
+            return {"sparse": self.encode(parts, name)}
         tensor = tensor.resolve_conj().resolve_neg()
         if tensor.dtype in (torch.complex64, torch.complex128):
             return {"complex": self._stored(torch.view_as_real(tensor), name)}
@@ -134,7 +147,9 @@ class Encoder:
         equals = []
         if tensor.nbytes >= _WORTH_COMPARING:
             bits = as_integers(tensor)
-            sample = bits.flatten()[:: tensor.numel() // _SAMPLES].tolist()
+            step = tensor.numel() // _SAMPLES
+            at = torch.arange(_SAMPLES, device=tensor.device) * step
+            sample = bits.take(at).tolist()
             equals = self._by_sample.setdefault((form, *sample), [])
             for other in equals[-_SAMPLES:]:
                 if torch.equal(bits, as_integers(self.tensors[other])):
@@ -147,8 +162,8 @@ class Encoder:
         return {"tensor": name}
 
 
-def _unsavable_kind(tensor: torch.Tensor) -> str | None:
-    # Such a subclass, a DTensor for one, keeps its values elsewhere.
+def unsavable_kind(tensor: torch.Tensor) -> str | None:
+    # Such a subclass, keeps its values elsewhere.
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}"
     if tensor.layout not in (torch.strided, torch.sparse_coo):
@@ -199,6 +214,7 @@ _DECODERS: dict[str, Any] = {
     "dict": dict,
     "dtype": lambda name: getattr(torch, name),
     "float": float,
+    "local_shard": lambda parts: LocalShard(*parts),
     "npy": _npy,
     "numpy_scalar": lambda tensor: tensor.numpy()[()],
     "sparse": _sparse,

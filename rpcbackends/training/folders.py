@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,8 @@ Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 HIDDEN = ".partial-"  # starts the name of what is still being written or removed
+_PART_BYTES = 16 << 20  # of an upload, which is built in memory
+_MOST_PARTS = 9000  # S3 takes 10,000
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _SQUASHED_URL = re.compile(r"(\w+):/[^/]")
 
@@ -46,6 +48,10 @@ def folder_at(location: Location, storage_options: Options = None) -> Folder:
     if storage_options:
         raise ValueError(f"storage_options are for a URL, and {text!r} is a path")
     return LocalFolder(Path(text).expanduser().absolute())
+
+
+def _is_object_store(path: str) -> bool:
+    return not path.startswith("/")  # its paths start with a bucket
 
 
 def hidden_name() -> str:
@@ -73,6 +79,14 @@ class Folder(abc.ABC):
         with self.open(name) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
+    def publish(self, name: str, data: bytes) -> None:
+        """Write or replace a small file. A reader finds it whole or not at all."""
+        self.write(draft := hidden_name(), data)
+        self.rename(draft, name)
+
+    def abort_uploads(self) -> None:  # noqa: B027
+        """Drop the unfinished uploads below this folder, which no listing shows."""
+
     @property
     @abc.abstractmethod
     def parent(self) -> Folder: ...
@@ -92,7 +106,12 @@ class Folder(abc.ABC):
     def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
 
     @abc.abstractmethod
-    def write(self, name: str, data: bytes, *, durable: bool = True) -> None: ...
+    def write(self, name: str, data: bytes) -> None:
+        """Write a small file, which a loss of power may undo."""
+
+    @abc.abstractmethod
+    def stream(self, name: str, pieces: Iterable[Any], size: int) -> None:
+        """Write a new file of `size` bytes for good, one buffer at a time."""
 
     @abc.abstractmethod
     def rename(self, name: str, new_name: str) -> None:
@@ -134,15 +153,23 @@ class LocalFolder(Folder):
     def open(self, name: str) -> IO[bytes]:
         return open(self.location / name, "rb")
 
-    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+    def write(self, name: str, data: bytes) -> None:
+        (self.location / name).write_bytes(data)
+
+    def stream(self, name: str, pieces: Iterable[Any], size: int) -> None:
         with open(self.location / name, "xb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            for piece in pieces:
+                start = file.tell()
+                length = file.write(piece)
+                if hasattr(os, "posix_fadvise"):  # the disk starts now, not at fsync
+                    os.posix_fadvise(
+                        file.fileno(), start, length, os.POSIX_FADV_DONTNEED
+                    )
+            file.flush()
+            os.fsync(file.fileno())
 
     def rename(self, name: str, new_name: str) -> None:
-        os.rename(self.location / name, self.location / new_name)
+        os.replace(self.location / name, self.location / new_name)
 
     def remove(self, name: str) -> None:
         path = self.location / name
@@ -155,6 +182,9 @@ class LocalFolder(Folder):
         descriptor = os.open(self.location, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EBADF):  # some mounts cannot
+                raise
         finally:
             os.close(descriptor)
 
@@ -175,15 +205,17 @@ class RemoteFolder(Folder):
 
     def create(self) -> None:
         with self._system() as (system, path):
-            if path.startswith("/"):
+            if not _is_object_store(path):
                 system.makedirs(path, exist_ok=True)
                 return
             # An object store has no folders, and makedirs would make a mistyped bucket.
+            bucket = path.partition("/")[0]
             try:
-                system.ls(path)
+                system.info(bucket)
             except FileNotFoundError:
-                if not system.exists(bucket := path.partition("/")[0]):
-                    raise OSError(f"There is no bucket {bucket!r}") from None
+                raise OSError(f"There is no bucket {bucket!r}") from None
+            except PermissionError:
+                pass  # the credentials may be for one prefix
 
     def entries(self) -> dict[str, Any]:
         with self._system() as (system, path):
@@ -200,9 +232,32 @@ class RemoteFolder(Folder):
         with self._system() as (system, path), system.open(f"{path}/{name}") as file:
             yield file
 
-    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+    def write(self, name: str, data: bytes) -> None:
         with self._system() as (system, path):
             system.pipe_file(f"{path}/{name}", data)
+
+    def stream(self, name: str, pieces: Iterable[Any], size: int) -> None:
+        part = max(_PART_BYTES, size // _MOST_PARTS)
+        with (
+            self._system() as (system, path),
+            system.open(f"{path}/{name}", "wb", block_size=part) as file,
+        ):
+            for piece in pieces:
+                file.write(piece)
+
+    def publish(self, name: str, data: bytes) -> None:
+        with self._system() as (_, path):
+            is_atomic = _is_object_store(path)
+        (self.write if is_atomic else super().publish)(name, data)
+
+    def abort_uploads(self) -> None:
+        with self._system() as (system, path):
+            if "s3" in system.protocol:
+                bucket, _, key = path.partition("/")
+                where = {"Bucket": bucket, "Prefix": f"{key}/"}
+                found = system.call_s3("list_multipart_uploads", **where)
+                for upload in found.get("Uploads", []):
+                    system.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
     def rename(self, name: str, new_name: str) -> None:
         with self._system() as (system, path):
@@ -213,7 +268,12 @@ class RemoteFolder(Folder):
             if system.isfile(f"{path}/{name}"):
                 system.rm_file(f"{path}/{name}")
             elif system.exists(f"{path}/{name}"):
-                system.rm(f"{path}/{name}", recursive=True)
+                # One by one: s3fs drops the refusals in the answer to a bulk delete.
+                for file in system.find(f"{path}/{name}"):
+                    system.rm_file(file)
+                system.invalidate_cache()
+                if system.exists(f"{path}/{name}"):  # this store keeps empty folders
+                    system.rm(f"{path}/{name}", recursive=True)
 
     @contextlib.contextmanager
     def _system(self) -> Iterator[tuple[Any, str]]:

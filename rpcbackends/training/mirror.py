@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rpcbackends.training.folders import Folder, hidden_name
+from rpcbackends.training.folders import Folder
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,5 @@ class Mirror:
     def _upload(self) -> None:
         for file in self.path.iterdir() if self._scratch else ():
             if file.stat().st_size != self._pushed.get(file.name):
-                self._target.write(hidden := hidden_name(), data := file.read_bytes())
-                self._target.rename(hidden, file.name)
+                self._target.publish(file.name, data := file.read_bytes())
                 self._pushed[file.name] = len(data)

@@ -38,11 +38,14 @@ def parts_of(thing: Any) -> dict[Any, Any] | None:
 
 
 class AttributeLocator:
-    """Finds where the values in `trial.stateful()` came from."""
+    """Finds where the plain values in `trial.stateful()` came from, to put them back.
+
+    A container is the trial's own if a second call returns it again. A number came from
+    the attribute which, when set to a marker, makes that marker show in its place.
+    """
 
     def __init__(self, trial: Any) -> None:
         self._trial = trial
-        # What a second call returns again is the trial's own, not built for the call.
         self._again = {id(part): part for part in _walk(trial.stateful())}
 
     def is_held(self, container: Any) -> bool:
@@ -66,7 +69,7 @@ class AttributeLocator:
             found = self._trial.stateful()
             for key in path:
                 found = found[key]
-        except Exception:  # it computes with the value
+        except Exception:  # `stateful` computes with the value
             return False
         finally:
             setattr(self._trial, name, value)

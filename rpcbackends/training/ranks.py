@@ -1,4 +1,4 @@
-"""The chief's hold on every rank's worker, its own included."""
+"""The chief's way to every rank's `TrialWorker`, its own included."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.futures import Future
 
 from rpcbackends import rpc
 from rpcbackends.errors import RpcError
+from rpcbackends.rpc.pools.pool import current_pool
 from rpcbackends.training import worker
 from rpcbackends.training.errors import WorkloadTimeoutError
 
@@ -25,10 +26,16 @@ class FoundInvalid(Exception):
 
 
 class RankGroup:
+    """Gives each order to all ranks at once. Only the chief's thread uses it.
+
+    The driver of a pool is the only rank of its job: the workers just serve it.
+    """
+
     def __init__(self) -> None:
         self.wants_to_stop = False
         self.dropped: set[str] = set()
-        self._names = {info.id: info.name for info in rpc.get_worker_infos()}
+        infos = [rpc.get_worker_info()] if current_pool() else rpc.get_worker_infos()
+        self._names = {info.id: info.name for info in infos}
         self._workers: dict[int, rpc.RRef[worker.TrialWorker]] = {}
         self._claims: dict[int, Future[Any]] = {}
 

@@ -7,13 +7,15 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from rpcbackends import rpc
 from rpcbackends._arguments import check_choice
+from rpcbackends._process import handling_signal
 from rpcbackends.errors import WorkerLostError
-from rpcbackends.training import loaders, worker
+from rpcbackends.rpc.pools.worker import is_pool_worker
+from rpcbackends.training import loader_workers, loaders, worker
 from rpcbackends.training.callbacks import (
     Callback,
     JsonLinesLog,
@@ -36,6 +38,8 @@ _PING_SECONDS = 0.5
 
 class Runner:
     """Drives one trial on every rank of the RPC group. Rank 0 is the chief.
+
+    On the driver of a pool, it runs there alone.
 
     `make_trial` is the class of the trial, or any function that builds one. With
     `checkpoints`, a folder, URL or store, a run resumes from the last good checkpoint.
@@ -87,16 +91,22 @@ class Runner:
         any rank is raised there, and the other ranks raise TrainingError.
         """
         self.results = []
+        if is_pool_worker():
+            raise TrainingError(
+                "In a pool, only the driver calls run(): workers serve it"
+            )
         is_chief = rpc.get_worker_info().id == CHIEF_RANK
         local = [c for c in self._callbacks if c.every_rank and not is_chief]
         observers = Observers(local, default=())
         with contextlib.ExitStack() as stack:
             stack.callback(observers.trial_ends, None)
-            stack.enter_context(loaders.following())
+            stack.callback(loaders.stop_following)
+            stack.enter_context(loader_workers.during_run())
             own = stack.enter_context(
                 contextlib.closing(worker.TrialWorker(self._make_trial, observers))
             )
-            stack.enter_context(_stopping_on_sigterm(own))
+            if threading.current_thread() is threading.main_thread():
+                stack.enter_context(handling_signal(signal.SIGTERM, own.on_sigterm))
             worker.offer(own)
             if is_chief:
                 everyone = Observers(self._callbacks, self._defaults(workloads))
@@ -137,15 +147,3 @@ def _follow_chief(own: worker.TrialWorker, start_timeout: float) -> None:
                 raise
     if own.failure is not None:
         raise TrainingError(f"The chief ended the run: {own.failure}")
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm(own: worker.TrialWorker) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python lets only the main thread handle signals
-        return
-    earlier = signal.signal(signal.SIGTERM, own.on_sigterm)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)

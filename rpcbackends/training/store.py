@@ -6,25 +6,28 @@ import contextlib
 import logging
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rpcbackends._arguments import check_count
-from rpcbackends.training import commits
+from rpcbackends.training import commits, encoding
 from rpcbackends.training.checkpoints import (
     FORMAT,
     Checkpoint,
     Damaged,
-    Files,
+    WrittenShard,
+    count_non_finite,
     manifest_of,
     patiently,
     writing,
 )
+from rpcbackends.training.claims import Claim
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.folders import (
+    HIDDEN,
     Folder,
     LocalFolder,
     Location,
@@ -44,8 +47,9 @@ _SHARD_NAME = re.compile(r"rank-\d+\.safetensors")
 class CheckpointStore:
     """The folder or fsspec URL of one job's checkpoints. Every rank must see it.
 
-    The latest `keep_last` are kept, and the `keep_best` with the best objective.
-    `storage_options` go to the URL's file system.
+    The latest `keep_last` are kept, the `keep_best` with the best objective, and
+    the last one from before training diverged. `storage_options` go to the URL's
+    file system.
     """
 
     def __init__(
@@ -63,6 +67,9 @@ class CheckpointStore:
         self._commits = commits.commits_in(self._root)
         self._keep_last = keep_last
         self._keep_best = keep_best
+        self._claim: Claim | None = None
+        self._undeletable: set[str] = set()
+        self._non_finite: dict[str, int] = {}  # by id, for checkpoints of format 1
         self._verdicts: dict[str, tuple[Any, Checkpoint | None]] = {}
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -103,7 +110,7 @@ class CheckpointStore:
     def _verify(self, name: str) -> Checkpoint | None:
         """Hashing is slow, so a verdict stands while the files look untouched."""
         folder = self._root / name
-        look = _entries(folder)
+        look = _look_at(folder)
         known = self._verdicts.get(name)
         if known is None or known[0] != look:
             options = folder.storage_options
@@ -119,27 +126,56 @@ class CheckpointStore:
 
     # The rest is for the chief of a run.
 
-    def _prepare(self) -> Checkpoint | None:
-        """Clear away what a crash left, and return the checkpoint to resume from."""
-        latest = self.latest()
+    @contextlib.contextmanager
+    def _owned(self) -> Iterator[None]:
+        """Keep other jobs out of the folder, and clear away what a crash left."""
+        self._committed()  # refuses the wrong folder before anything is written to it
         with writing(self._root):
             self._root.create()
-            commits.remove_hidden(self._root)
-        return latest
+        self._claim = claim = Claim(self._root)
+        try:
+            self._undeletable.clear()
+            self._remove_hidden()
+            yield
+        finally:
+            claim.release()
 
     def _check_shared(self, touch: Callable[[Folder, str], dict[int, str]]) -> None:
         """`touch` has every rank write a file whose name has that start."""
+        self._check_claim()
         try:
             names = touch(self._root, hidden_name())
             self._check_visible(self._root, set(names.values()))
         finally:
-            with contextlib.suppress(OSError):
-                commits.remove_hidden(self._root)
+            self._remove_hidden()
+
+    def _check_claim(self) -> None:
+        assert self._claim is not None, "only the job that owns the folder changes it"
+        self._claim.check()
+
+    def _remove_hidden(self) -> None:
+        hidden = [name for name in _entries(self._root) if name.startswith(HIDDEN)]
+        self._remove(hidden, self._root.remove)
+
+    def _remove(self, names: list[str], remove: Callable[[str], None]) -> None:
+        """A failure loses nothing, so it is reported and does not end the run."""
+        for name in names:
+            try:
+                if name not in self._undeletable:
+                    remove(name)
+                    self._verdicts.pop(name, None)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                logger.warning("Could not remove %s: %s", self._root / name, error)
+                if isinstance(error, PermissionError):
+                    self._undeletable.add(name)
 
     def _add(
-        self, progress: Progress, write: Callable[[Folder], dict[int, Files]]
+        self, progress: Progress, write: Callable[[Folder], dict[int, WrittenShard]]
     ) -> Checkpoint:
         """Commit the shards that `write` has the ranks put in a folder."""
+        self._check_claim()
         number = max((number for number, _ in _numbered(self._root)), default=0) + 1
         name = f"{number:06d}-step-{progress.step}"
         target = self._root / name
@@ -152,18 +188,21 @@ class CheckpointStore:
                 id=str(uuid.uuid4()),
                 progress=progress,
                 ranks=sorted(shards),
-                files={n: f for shard in shards.values() for n, f in shard.items()},
+                files={n: f for s in shards.values() for n, f in s.files.items()},
                 framework=f"torch-{torch.__version__}",
                 format=FORMAT,
                 storage_options=target.storage_options,
+                non_finite=sum(shard.non_finite for shard in shards.values()),
             )
             self._check_visible(staged, set(checkpoint.files))
+            self._check_claim()
             with writing(target):
                 self._commits.commit(staged, name, manifest_of(checkpoint))
         except BaseException:
             with contextlib.suppress(OSError):  # then the next run removes it
                 self._commits.abandon(staged)
             raise
+        self._verdicts[name] = _look_at(target), checkpoint  # hashed as it was written
         return checkpoint
 
     def _check_visible(self, folder: Folder, names: set[str]) -> None:
@@ -179,12 +218,7 @@ class CheckpointStore:
         except CheckpointError as error:
             logger.warning("Old checkpoints are kept for now. %s", error)
             return
-        for name in unwanted:
-            try:
-                self._commits.remove(name)
-            except OSError as error:
-                logger.warning("Could not remove %s: %s", self._root / name, error)
-            self._verdicts.pop(name, None)
+        self._remove(unwanted, self._commits.remove)
 
     def _unwanted(self, maximize: bool) -> list[str]:
         committed = self._committed()
@@ -194,16 +228,29 @@ class CheckpointStore:
         ranked = sorted((sign * s, name) for name, s in scores.items() if s is not None)
         best = {name for _, name in ranked[: self._keep_best]}
         old = [name for name in [*good][: -self._keep_last] if name not in best]
+        if old and self._count_non_finite([*good.values()][-1]):
+            # The fewest, not none: a mask may hold infinities all along.
+            finite = min(reversed(good), key=lambda n: self._count_non_finite(good[n]))
+            old = [name for name in old if name != finite]
         return old + [n for _, n in _numbered(self._root) if n not in committed]
+
+    def _count_non_finite(self, checkpoint: Checkpoint) -> int:
+        if checkpoint.non_finite is not None:
+            return checkpoint.non_finite
+        if checkpoint.id not in self._non_finite:
+            shards = (encoding.encode(checkpoint.load(r), "") for r in checkpoint.ranks)
+            counts = (count_non_finite(tensors) for _, tensors in shards)
+            self._non_finite[checkpoint.id] = sum(counts)
+        return self._non_finite[checkpoint.id]
 
 
 def _as_released(path: Location, meant: Folder) -> Folder:
-    """Release 0.1.0 took `~` and URLs for folders below the working directory."""
+    """Release 7c07df6 took `~` and URLs for folders below the working directory."""
     typed = LocalFolder(Path(path).absolute())
     if typed.location == meant.location or not _numbered(typed) or _numbered(meant):
         return meant
     logger.warning(
-        "%s has no checkpoints, so the job stays in %s, where release 0.1.0 put them. "
+        "%s has no checkpoints, so the job stays in %s, where an old release put them. "
         "To leave that folder, move them over.",
         meant,
         typed,
@@ -213,6 +260,11 @@ def _as_released(path: Location, meant: Folder) -> Folder:
 
 def _entries(folder: Folder) -> dict[str, Any]:
     return patiently(folder, folder.entries)
+
+
+def _look_at(folder: Folder) -> dict[str, Any]:
+    """Return something that changes when a file of a checkpoint does."""
+    return {name: e for name, e in _entries(folder).items() if name != commits.MARK}
 
 
 def _numbered(root: Folder) -> list[tuple[int, str]]:

@@ -1,10 +1,20 @@
 """The class that the user writes."""
 
 import abc
+import enum
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rpcbackends.training import loader_workers, loaders
 from rpcbackends.training.errors import CheckpointError
+
+
+class _Exclude(enum.Enum):
+    EXCLUDE = enum.auto()
+
+
+# In `stateful()`, keeps the trial's attribute of that name out of checkpoints.
+EXCLUDE = _Exclude.EXCLUDE
 
 
 class Trial(abc.ABC):
@@ -28,26 +38,35 @@ class Trial(abc.ABC):
     def validate(self) -> Mapping[str, Any] | None:
         """Evaluate the model, and return metrics."""
 
-    @abc.abstractmethod
     def stateful(self) -> Mapping[str, Any]:
-        """Name what a checkpoint saves and restores, besides random state.
+        """Add to what a checkpoint finds among the trial's attributes, or exclude.
 
-        A value is a tensor or array, anything with `state_dict` and `load_state_dict`,
-        a DataLoader, a random generator, a plain value that the trial holds, an RRef
-        to any of these, or a list or dict of them.
+        A value is `EXCLUDE`, a tensor or array, anything with `state_dict` and
+        `load_state_dict`, a DataLoader, a random generator, a plain value that the
+        trial holds, an RRef to any of these, or a list or dict of them.
         """
+        return {}
 
     def reshard(self, name: str, saved: Mapping[int, Any]) -> Any:
         """Return this rank's state for `name`, or None to leave it as it was built.
 
-        It is called when a job resumes on another number of ranks, for each entry of
-        `stateful()` that differed between the old ones. `saved` has each one's state.
+        It is called when a job resumes on another number of ranks, for each entry that
+        differed between the old ones, and for a generator or loader that one rank had
+        and several have now. `saved` has each old rank's state.
         """
+        why = f"differs between ranks {[*saved]}, so it is not replicated"
+        if len(saved) == 1:
+            why = "was one rank's, and copies of it would all give the same data"
         raise CheckpointError(
-            f"{name!r} differs between ranks {[*saved]}, so it is not replicated. "
-            "Resume on as many ranks as before, or override Trial.reshard"
+            f"{name!r} {why}. Resume on as many ranks as before, override "
+            "Trial.reshard, or exclude it in stateful()"
         )
 
     def request_stop(self) -> None:
         """Have the job checkpoint and end after the current workload."""
         self.stop_requested = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if loader_workers.this_thread.runs_a_trial:
+            value = loaders.on_assignment(self, name, value)
+        super().__setattr__(name, value)

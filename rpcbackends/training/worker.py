@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import queue
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,9 +15,16 @@ from typing import Any, NamedTuple
 from torch.futures import Future
 
 from rpcbackends import rpc
-from rpcbackends.training import loader_workers, loaders, randomness, resizing, state
+from rpcbackends.errors import WorkerLostError
+from rpcbackends.rpc.pools.pool import current_pool
+from rpcbackends.training import encoding, loader_workers, loaders, randomness, resizing
 from rpcbackends.training.callbacks import Observers
-from rpcbackends.training.checkpoints import Checkpoint, Files, write_shard, writing
+from rpcbackends.training.checkpoints import (
+    Checkpoint,
+    WrittenShard,
+    write_shard,
+    writing,
+)
 from rpcbackends.training.errors import (
     InvalidHyperparameters,
     MetricError,
@@ -25,6 +33,7 @@ from rpcbackends.training.errors import (
 )
 from rpcbackends.training.folders import Folder
 from rpcbackends.training.metrics import Metrics, Normalizer, check_batches
+from rpcbackends.training.shards import Shard, TrialState
 from rpcbackends.training.trial import Trial
 from rpcbackends.training.workloads import Progress, Workload
 
@@ -46,7 +55,11 @@ class Invalid(NamedTuple):
 
 
 class TrialWorker:
-    """Runs a trial on a thread of its own, so that a deadline can end any run."""
+    """Runs a trial on a thread of its own, so that a deadline can end any run.
+
+    Pool threads queue the chief's orders with `submit`, and the trial's thread performs
+    them one at a time. The main thread calls `on_sigterm` and `close`.
+    """
 
     def __init__(self, make_trial: Callable[[], Trial], observers: Observers) -> None:
         self.is_claimed = False
@@ -60,7 +73,13 @@ class TrialWorker:
         self._normalizer = Normalizer()
         self._closing = threading.Lock()  # no order may be queued behind the last
         self._trial: Trial | None = None
-        self._random_state: dict[str, Any] | None = None  # from the checkpoint
+        self._state: TrialState | None = None
+        self._shard: Shard = {}  # to be restored
+        self._first_shard: Shard = {}  # of a pool's actors, until a checkpoint has them
+        self._random_at_build: dict[str, Any] | None = None
+        self._pool = current_pool()
+        self._has_actors = False  # with state, in that pool
+        self._pids: dict[str, int] = {}  # of the pool's workers that hold its state
         self._entries: list[Metrics] = []  # of the training under way
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
@@ -80,9 +99,9 @@ class TrialWorker:
 
     def on_sigterm(self, *_: Any) -> None:
         if os.getpid() != self._pid:  # a forked child has inherited the handler
-            return loader_workers.on_sigterm_in_child()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            return signal.raise_signal(signal.SIGTERM)
         self._was_signalled = True  # there may be no trial yet
-        loader_workers.spare()
         if (trial := self._trial) is not None:
             trial.request_stop()
 
@@ -101,9 +120,10 @@ class TrialWorker:
             raise TrainingError(f"{self._me.name} has left the run")
 
     def _serve(self) -> None:
+        loader_workers.this_thread.runs_a_trial = True
         while order := self._orders.get():
             order()
-        self._trial = None  # lets go of its RRefs
+        self._trial = self._state = None  # lets go of the trial's RRefs
         del self._make_trial
 
     def _perform(self, order: str, arguments: Any, outcome: Future[Any]) -> None:
@@ -135,48 +155,94 @@ class TrialWorker:
         assert self._trial is not None, "the first order builds it"
         return self._trial
 
-    def build(self) -> None:
+    @property
+    def state(self) -> TrialState:
+        assert self._state is not None, "the first order builds it"
+        return self._state
+
+    def build(self, checkpoint: Checkpoint | None, will_save: bool) -> None:
+        """Build the trial from the random numbers that the job's first build had."""
+        self._trial = self._state = None
+        loaders.stop_following()  # those of an earlier build
+        self._shard = self._first_shard
+        if checkpoint is not None and self._me.id in checkpoint.ranks:
+            self._shard = checkpoint.load(self._me.id)
+        if first := self._shard.get("random_at_build", self._random_at_build):
+            randomness.restore_global(first)
+        self._random_at_build = randomness.capture_global()
+        if self._pool is not None:
+            self._pool.wait()
+            self._pids = self._pool.pids
         trial = self._make_trial()
         if not isinstance(trial, Trial):
             raise TypeError(f"Expected a Trial, not a {type(trial).__name__}")
-        self._trial = trial
+        self._trial, self._state = trial, TrialState(trial, will_save)
+        self._has_actors = (
+            will_save and self._pool is not None and self.state.has_actors()
+        )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        shard = checkpoint.load(self._me.id)
-        self._random_state = shard["random"]
-        state.restore(self.trial, shard["trial"], shard.get("kinds", {}))
-        loaders.restore_unnamed(shard.get("loaders", []))
+    def restore(self) -> None:
+        if self._shard:
+            self.state.restore(self._shard)
+        elif self._has_actors:
+            tree, tensors = encoding.encode(self._capture(), "")
+            copies = {name: tensor.clone() for name, tensor in tensors.items()}
+            self._first_shard = encoding.decode(tree, copies)
 
-    def survey(self, checkpoint: Checkpoint, ranks: list[int]) -> resizing.Survey:
+    def report(self, checkpoint: Checkpoint, ranks: list[int]) -> resizing.Report:
         share = checkpoint.ranks[ranks.index(self._me.id) :: len(ranks)]
-        return resizing.survey(self.trial, checkpoint, share)
+        return resizing.report(self.state, checkpoint, share)
 
-    def resize(self, checkpoint: Checkpoint, holders: resizing.Holders) -> None:
-        if self._me.id in checkpoint.ranks:
-            self._random_state = checkpoint.load(self._me.id)["random"]
-        resizing.restore(self.trial, checkpoint, holders)
+    def resize(self, checkpoint: Checkpoint, sources: resizing.Sources) -> None:
+        self._shard = resizing.new_shard(self.state, checkpoint, sources, self._me.id)
+        self.state.restore(self._shard, only_saved=True)
 
     def begin(self, progress: Progress) -> None:
         # Only now: while restoring, another rank may have built a module here.
-        if self._random_state is not None:
-            randomness.restore_global(self._random_state)
+        shard, self._shard = self._shard, {}
+        for name, saved in shard.get("random_of_pool", {}).items():
+            if name in self._pids:
+                rpc.rpc_sync(name, randomness.restore_global, (saved,))
+        if "random" in shard:
+            randomness.restore_global(shard["random"])
         self._observers.trial_begins(progress)
 
     def check_state(self) -> None:
-        state.check(self.trial)
+        self.state.check()
+
+    def has_lost_a_worker(self) -> bool:
+        """Wait for a pool's workers. Say whether one was replaced since the build."""
+        if self._pool is None:
+            return False
+        self._pool.wait()
+        pids = self._pool.pids
+        return any(pids.get(name, pid) != pid for name, pid in self._pids.items())
+
+    def _check_actors(self) -> None:
+        if self._has_actors and self.has_lost_a_worker():
+            raise WorkerLostError(
+                "a worker was replaced, and its actors lost their state"
+            )
 
     def touch(self, folder: Folder, prefix: str) -> str:
         with writing(folder):
-            folder.write(name := f"{prefix}-rank-{self._me.id}", b"", durable=False)
+            folder.write(name := f"{prefix}-rank-{self._me.id}", b"")
         return name
 
     def train(self, workload: Workload) -> list[Metrics] | None:
         self._observers.begins(workload)
         first = workload.batches_done
         batches = range(first, first + workload.batches)
+        self.state.first_batch.begin()
+        entries = self._train(batches)
+        self.state.first_batch.end(len(batches), first)
+        self._check_actors()
+        return entries
+
+    def _train(self, batches: range) -> list[Metrics] | None:
+        first = batches.start
         reported = self.trial.train(batches)
         if reported is None:
-            loaders.batch_is_done()
             return None
         name = self._me.name
         if isinstance(reported, Mapping) or not isinstance(reported, Iterable):
@@ -187,7 +253,8 @@ class TrialWorker:
             itertools.islice(reported, len(batches) + 1), first
         ):
             self._check_in_run()
-            loaders.batch_is_done()
+            if batch == first and isinstance(reported, Iterator):
+                self.state.first_batch.end(1, first)
             source = f"The metrics of {name} for batch {batch}"
             entries.append(self._normalizer.entry(entry, source))
         # A generator that yields nothing is that of a rank which only serves.
@@ -200,19 +267,26 @@ class TrialWorker:
         self._observers.begins(workload)
         with loaders.validating():
             reported = self.trial.validate()
+        self._check_actors()
         source = f"The validation metrics of {self._me.name}"
         return None if reported is None else self._normalizer.entry(reported, source)
 
-    def checkpoint(self, workload: Workload, folder: Folder) -> Files:
+    def checkpoint(self, workload: Workload, folder: Folder) -> WrittenShard:
         self._observers.begins(workload)
-        saved, kinds = state.capture(self.trial)
-        shard = {
-            "trial": saved,
-            "kinds": kinds,
-            "loaders": loaders.capture_unnamed(),
-            "random": randomness.capture_global(),
-        }
+        shard = self._capture()
+        self._check_actors()
         return write_shard(folder, self._me.id, shard)
+
+    def _capture(self) -> Shard:
+        shard = self.state.capture()
+        if self._pool is not None:
+            self._pool.wait()
+            shard["random_of_pool"] = {
+                name: rpc.rpc_sync(name, randomness.capture_global)
+                for name in self._pool.workers
+            }
+        shard["random"] = randomness.capture_global()
+        return shard | {"random_at_build": self._random_at_build}
 
 
 # A worker waits here until the chief, which may start sooner or later, claims it.

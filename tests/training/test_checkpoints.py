@@ -64,7 +64,7 @@ def test_the_manifest_describes_what_the_answer_names(cluster, tmp_path):
         name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
         for name, data in shards.items()
     }
-    assert (manifest["version"], manifest["format"]) == (1, "safetensors+json")
+    assert (manifest["version"], manifest["format"]) == (2, "safetensors+json")
     assert manifest["framework"] == f"torch-{torch.__version__}"
     assert manifest["id"] == json.loads(results[2].to_json())["checkpoint"]["id"]
     assert manifest["progress"]["objective"] == 2
@@ -181,7 +181,7 @@ def test_a_checkpoint_that_cannot_be_used_stops_the_job(cluster, tmp_path):
     original = json.loads(path.read_text())
     del original["sha256"]
     for change, text in [
-        ({"version": 2}, "format version 2.*Upgrade"),
+        ({"version": 3}, "format version 3.*Upgrade"),
         ({"ranks": [0, 1, 2]}, r"of ranks \[0, 1, 2\], but this job has \[0, 1\]"),
         ({"files": {"absent": {}}}, "Every checkpoint .* is damaged: 000001-step-1"),
     ]:
@@ -241,3 +241,21 @@ def test_a_full_disk_loses_nothing_earlier(
     cluster.barrier()
     results = runner_for(checkpoints=store).run(saving(2))
     assert cluster.rank or results[1].metrics == {"loss": 4}
+
+
+@dist_init(world_size=1)
+def test_the_last_checkpoint_from_before_nan_outlasts_pruning_and_a_resume(tmp_path):
+    def train(trial, batches):
+        trial.total += 1 if batches.start < 4 else torch.nan
+        return [{}, {}]
+
+    for count in 5, 7:
+        runner_for(train=train, checkpoints=tmp_path).run(saving(count))
+    kept = training.CheckpointStore(tmp_path).checkpoints()
+    assert [checkpoint.progress.step for checkpoint in kept] == [2, 6, 7]
+
+
+@dist_init(world_size=1)
+def test_nowhere_to_save_is_refused_before_the_first_batch():
+    runner = runner_for(train=lambda *_: pytest.fail("trained"))
+    fails(runner, saving(1), CheckpointError, "nowhere to write")

@@ -21,7 +21,7 @@ MOST_STEPS_PER_START = 2
 IN_A_CHECKPOINT = [
     (0, "os.fsync", 5),  # its two files, the manifest, the folder; after the rename
     (1, "os.fsync", 2),
-    (0, "os.rename", 1),
+    (0, "rpcbackends.training.store.manifest_of", 1),
     (2, "os.fsync", 2),
     (0, "shutil.rmtree", 1),  # as an old one is removed
 ]

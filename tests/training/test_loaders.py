@@ -140,8 +140,6 @@ def check_exact(folder, trial, make_loader, legs=range(1, STEPS + 1)):
 @one_rank
 def test_each_way_to_iterate_in_each_order(tmp_path, cls, trials):
     for trial, (order, options) in itertools.product(trials, ORDERS.items()):
-        if (cls, order) == (StatefulDataLoader, "weighted"):
-            continue  # torchdata does not save what this sampler drew
         check_exact(
             tmp_path / f"{trial.__name__} {order}",
             trial,
@@ -153,8 +151,7 @@ def test_each_way_to_iterate_in_each_order(tmp_path, cls, trials):
 @pytest.mark.parametrize("cls", [DataLoader, StatefulDataLoader])
 @one_rank
 def test_with_workers(tmp_path, cls, persistent):
-    # Only workers that are started again from their seed repeat their own noise.
-    rows = Rows(noisy=cls is DataLoader and not persistent)
+    rows = Rows(noisy=True)
     options = {"num_workers": 2, "persistent_workers": persistent, "shuffle": True}
     make = functools.partial(cls, rows, 3, multiprocessing_context="fork", **options)
     for trial in [Lazily, AnewEachStep] + [Skipping] * (cls is DataLoader):

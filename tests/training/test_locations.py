@@ -36,7 +36,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, caplog):
 
     home.rename(tmp_path / "~")  # where the first release put it
     results = runner_for(checkpoints="~/job").run(saving(2))
-    assert results[0].workload.step == 2 and "release 0.1.0 put them" in caplog.text
+    assert results[0].workload.step == 2 and "an old release put them" in caplog.text
     assert CheckpointStore("~/job").latest().path.is_relative_to(tmp_path / "~")
 
 
@@ -118,6 +118,11 @@ class Cut(MemoryFileSystem):
     def pipe_file(self, *arguments, **options):
         self._spend()
         super().pipe_file(*arguments, **options)
+
+    def _open(self, path, mode="rb", **options):
+        if "w" in mode:
+            self._spend()
+        return super()._open(path, mode, **options)
 
     def cp_file(self, *arguments, **options):
         self._spend()

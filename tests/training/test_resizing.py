@@ -6,6 +6,8 @@ import functools
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -17,13 +19,15 @@ from tests.training.support import Scripted, fails, saving, shared_folder
 
 
 @contextlib.contextmanager
-def group(cluster, folder, size):
+def group(cluster, folder, size, number=0):
     """The first ranks of the test make a group. The others get False."""
     cluster.barrier()
     if cluster.rank >= size:
         yield False
         return
-    options = rpc.RpcBackendOptions(init_method=f"file://{folder}/meeting-{size}")
+    options = rpc.RpcBackendOptions(
+        init_method=f"file://{folder}/meeting-{size}-{number}"
+    )
     with rpc.session(f"worker{cluster.rank}", None, cluster.rank, size, options):
         yield True
 
@@ -110,6 +114,60 @@ def test_what_differs_between_ranks_is_refused_or_resharded(cluster, tmp_path):
             renamed = functools.partial(Own, "sum")
             fails(runner(renamed), saving(2), CheckpointError, "would be lost")
             assert runner(Summing).run(saving(2))[-3].metrics == {"loss": 106}
+
+
+class Drawing(Scripted):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(rank_and_size()[0])
+
+
+@dist_init(world_size=2, setup_rpc=False, timeout=240)
+def test_one_ranks_generator_is_not_copied_to_several(cluster, tmp_path):
+    folder = shared_folder(tmp_path)
+    runner = training.Runner(Drawing, checkpoints=folder / "job")
+    with group(cluster, folder, 1) as is_member:
+        if is_member:
+            runner.run(saving(1))
+    with group(cluster, folder, 2):
+        fails(runner, saving(2), CheckpointError, "'generator' was one rank's")
+
+
+class Sharded(training.Trial):
+    """Every rank has the same rows, and a checkpoint falls between optimizer steps."""
+
+    def __init__(self):
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        self.model = fully_shard(nn.Linear(3, 5), mesh=mesh)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.1)
+
+    def train(self, batches):
+        for batch in batches:
+            self.model(torch.arange(3.0) + batch).square().sum().backward()
+            if batch % 3 == 2:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            yield {}
+
+    def validate(self):
+        return {"weight": self.model.weight.full_tensor()}
+
+
+@dist_init(world_size=2, setup_rpc=False, timeout=240)
+def test_dtensors_resume_exactly_and_on_other_ranks(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    folder, ends = shared_folder(tmp_path), {}
+    legs = [("parts", 2, 2), ("parts", 3, 2), ("parts", 4, 1), ("parts", 6, 2)]
+    for index, (name, count, size) in enumerate([*legs, ("whole", 6, 2)]):
+        with group(cluster, folder, size, index) as is_member:
+            if is_member:
+                url = f"file://{folder}/gloo-{index}"
+                dist.init_process_group("gloo", url, rank=cluster.rank, world_size=size)
+                torch.manual_seed(0)
+                runner = training.Runner(Sharded, checkpoints=folder / name)
+                ends[name] = runner.run(saving(count))[-3:-2]
+                dist.destroy_process_group()
+    assert [r.metrics for r in ends["parts"]] == [r.metrics for r in ends["whole"]]
 
 
 class Parallel(Scripted):

@@ -35,7 +35,9 @@ UNQUANTIZED = sorted((d for d in DTYPES if not str(d).startswith("torch.q")), ke
 def through_a_file(value):
     encoder = encoding.Encoder()
     tree = json.loads(json.dumps(encoder.encode(value, ""), allow_nan=False))
-    return encoding.decode(tree, tensor_file.load(tensor_file.save(encoder.tensors)))
+    pieces, size = tensor_file.serialize(encoder.tensors)
+    assert len(data := b"".join(pieces)) == size
+    return encoding.decode(tree, tensor_file.load(data))
 
 
 def bits(seed, dtype):
@@ -107,7 +109,7 @@ def test_tied_weights_are_stored_once_wherever_they_live(cluster, tmp_path):
     if cluster.rank == 0:
         checkpoint = results[2].checkpoint
         assert checkpoint.files["rank-0.safetensors"]["size"] // (500 * 100 * 4) == 3
-        for state in checkpoint.load(0)["trial"].values():
+        for state in map(checkpoint.load(0)["trial"].get, ["local", "owned", "remote"]):
             assert torch.equal(state["0.weight"], state["1.weight"])
 
 

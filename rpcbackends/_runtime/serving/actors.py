@@ -63,6 +63,10 @@ class Actors:
         """Return what surrounds a wait for a call to an actor of this worker's."""
         return self._guards.get(id)
 
+    def instance_of(self, id: Id) -> object:
+        """Return an actor's object, or None if it has ended."""
+        return getattr(self._runners.get(id), "_instance", None)
+
     def metrics(self) -> list[ActorMetrics]:
         return [
             runner.metrics(f"{creator:x}.{serial}")

@@ -30,6 +30,13 @@ from rpcbackends.rpc.pools.supervisor import Slot, Supervisor
 from rpcbackends.rpc.rref import RRef
 from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
+_open: list["Pool"] = []
+
+
+def current_pool() -> "Pool | None":
+    """Return the pool whose driver this process is."""
+    return next((pool for pool in _open if pool._agent is find_agent()), None)
+
 
 class Pool:
     """Workers named "worker0", "worker1" and so on, from `rpc.spawn` or `rpc.connect`.
@@ -43,6 +50,7 @@ class Pool:
         self._patches = patches
         self._pid = os.getpid()
         self._is_closed = False
+        _open.append(self)
         atexit.register(self._close_at_exit)
 
     @property
@@ -168,6 +176,7 @@ class Pool:
                 ending.end_all(self._supervisor)
         finally:
             self._is_closed = True
+            _open[:] = [pool for pool in _open if pool is not self]
             atexit.unregister(self._close_at_exit)
             if find_agent() is self._agent:
                 shutdown(graceful=False)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rpcbackends import _process
 from rpcbackends._group.peer import Peer
 from rpcbackends._protocol.members import Member
-from rpcbackends._runtime.current import current_agent
+from rpcbackends._runtime.current import current_agent, find_agent
 from rpcbackends._runtime.status import list_open_work
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.rpc.lifecycle import stop
@@ -30,6 +30,12 @@ from rpcbackends.rpc.pools.messages import (
 from rpcbackends.rpc.pools.output import OutputRelay
 
 _EXIT_SECONDS = 5.0
+
+_serving: list[object] = []  # the agent, in a process that is a pool's worker
+
+
+def is_pool_worker() -> bool:
+    return find_agent() in _serving
 
 
 class _End(NamedTuple):
@@ -56,6 +62,7 @@ class PoolWorker:
     def serve(self, ticket: int | None) -> int:
         """Return the status to exit with."""
         self._agent = agent = current_agent()
+        _serving.append(agent)
         agent.jobs.cleanup_seconds = CLEANUP_SECONDS
         agent.router.route(Poll, self._on_poll)
         agent.router.route(Leave, self._on_leave)
