@@ -41,10 +41,14 @@ class Unread:
         self.is_read = True
         return self._failure()
 
+    def peek(self) -> BaseException:
+        """Read it on the program's behalf, which no witness counts as its knowing."""
+        self.is_read, failure = True, self._failure
+        return (failure.failure if isinstance(failure, Witnessed) else failure)()
+
     def log_if_unread(self) -> None:
         if not self.is_read:
-            self.is_read, failure = True, self._failure
-            error = (failure.failure if isinstance(failure, Witnessed) else failure)()
+            error = self.peek()
             # The program itself asked for these.
             if not issubclass(type(error), RpcCancelledError | ShutdownError):
                 headline = f"nobody read the error of {self._what}"

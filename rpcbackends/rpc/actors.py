@@ -90,7 +90,7 @@ class ActorHandle:
         name: str,
         restarter: RRef[Any] | None = None,  # a pool's, which replaces a lost actor
         holder: messages.Id | None = None,
-        is_loss_known: bool = False,
+        is_loss_known: bool | None = None,  # None except in a copy
     ) -> None:
         self._first_ref = actor_ref
         self._name = name
@@ -166,6 +166,12 @@ class ActorHandle:
             return self._is_reachable()
         return recovery.wake(self._first_ref._agent())
 
+    def _is_empty(self) -> bool:
+        return self._recovery is not None and self._recovery.is_empty
+
+    def _may_have_state(self, beyond: str) -> bool:
+        return self._recovery is not None and bool(self._recovery.methods - {beyond})
+
     def _may_return(self) -> bool:
         return self._recovery is not None and not self._recovery.is_gone
 
@@ -197,7 +203,10 @@ class ActorHandle:
         if waiting := self._wait_if_lost(self._start_remote, call):
             waiting.outcome.wait()  # an RRef must know its owner
             return waiting.outcome.result()
-        return self._start_remote(call)
+        rref = self._start_remote(call)
+        if recovery is not None and (restoring := recovery.being_restored()):
+            restoring.calls.append(rref._creation_future())
+        return rref
 
     def _wait_if_lost(
         self, start: Callable[[_MethodCall], Any], call: _MethodCall
@@ -252,6 +261,8 @@ class ActorHandle:
         fields = expires, streams, id, 0, None, closes, is_unset(timeout)
         name, options = f"{self._name}.{method}", new_tuple(CallOptions, fields)
         guard = agent.actors.guard_for(id) if peer is agent.router.myself else None
+        if recovery is not None:
+            recovery.methods.add(method)
         if encoded is not None:  # sending adds the actor's own RRef to it
             encoded = copy.copy(private_copy_for(peer, encoded))
             encoded.references = list(encoded.references)

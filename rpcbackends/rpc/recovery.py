@@ -126,12 +126,15 @@ class Recovery:
         actor_ref: RRef[None],
         restarter: RRef[Any],
         holder: Id | None,
-        is_loss_known: bool,
+        is_loss_known: bool | None,
     ) -> None:
         self.actor_ref = actor_ref
         self.restarter = restarter
         self.is_gone = False  # the last search for a new instance failed
-        self._has_bad_news = False  # for the next call
+        self.is_empty = False  # the next call is to fail, as the state has been lost
+        self._has_failed = False  # to be rebuilt, as the next call may find out
+        # What the actor may have been told to do. "" stands for other holders' calls.
+        self.methods = set() if is_loss_known is None else {""}
         self._name = name
         self._holder = holder or restarter._handle.references.new_id()
         self._known_losses = {self._worker} if is_loss_known else set()
@@ -147,6 +150,7 @@ class Recovery:
 
         Otherwise each task that was sent that handle would fail, for ever.
         """
+        self.methods.add("")
         is_stale = not self.actor_ref._agent().directory.is_alive(self._worker)
         return self._holder if is_stale else None, self._worker in self._known_losses
 
@@ -191,7 +195,7 @@ class Recovery:
 
     def wake(self, agent: Agent) -> bool:
         """Say whether a call would be answered soon. If not, begin to recover."""
-        if self.is_ready(agent) or self._has_bad_news:
+        if self.is_ready(agent) or self.is_empty or self._has_failed:
             return True
         if not self.is_gone:
             self.wait_in_line(agent, None)
@@ -206,13 +210,13 @@ class Recovery:
                 fresh, must_tell = answer
         except BaseException as error:
             self.is_gone = isinstance(error, WorkerLostError)
-            self._has_bad_news, failure = not self.is_gone, remember(error)
+            self._has_failed, failure = not self.is_gone, remember(error)
             for call in self._take_waiting(is_last=True):
                 call.end(failure)
             return
-        stale, self.is_gone = self.actor_ref, False
-        self._has_bad_news = must_tell and lost not in self._known_losses
-        if self._has_bad_news:
+        stale, self.is_gone, self._has_failed = self.actor_ref, False, False
+        self.is_empty = must_tell and lost not in self._known_losses
+        if self.is_empty:
             amnesia = self._amnesia(agent)
             # Should no call be left to fail, the next must hear of it afresh.
             self._holder = agent.references.new_id()
@@ -220,12 +224,12 @@ class Recovery:
             self.actor_ref = fresh
         while calls := self._take_waiting():
             for call in calls:
-                if not self._has_bad_news:
+                if not self.is_empty:
                     call.end(None)
                     continue
-                self.actor_ref, self._has_bad_news = fresh, False
+                self.actor_ref, self.is_empty = fresh, False
                 if not call.end(amnesia):
-                    self.actor_ref, self._has_bad_news = stale, True
+                    self.actor_ref, self.is_empty = stale, True
 
     def _ask_driver(self, agent: Agent) -> tuple[RRef[None], bool] | None:
         """Keep asking only while a call waits, since a shutdown waits for this."""

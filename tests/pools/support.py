@@ -23,6 +23,9 @@ class Counter:
         self.weights += amount
         return self.count
 
+    def peek(self, _):
+        return self.count
+
     def state(self):
         return {"weights": self.weights}
 

@@ -10,7 +10,12 @@ import pytest
 import torch
 
 from rpcbackends import autograd, rpc
-from rpcbackends.errors import SerializationError, WorkerLostError
+from rpcbackends.errors import (
+    ActorRestartedError,
+    RpcError,
+    SerializationError,
+    WorkerLostError,
+)
 from tests.pools.support import Counter, Stage, call, die, wait_for_file
 
 
@@ -69,7 +74,7 @@ def test_items_are_retried_only_when_asked(run_all, pool, tmp_path):
     assert list(run_all(tasks("a", lambda: 1 / 0), retries=1)) == expected
     assert list(run_all(tasks("b", die), retries=1)) == expected
     pool.wait()
-    with pytest.raises(WorkerLostError):
+    with pytest.raises(WorkerLostError, match=r"items? \d+.* failed: worker"):
         list(run_all(tasks("c", die)))
 
 
@@ -136,3 +141,42 @@ def test_a_map_passes_over_an_actor_until_it_has_been_rebuilt(pool):
     assert set(itertools.islice(names, 50)) == {"worker1"}
     may_go_on.set()
     assert "worker0" in names
+
+
+def test_a_lane_that_is_stuck_gets_no_more_items(run_all, tmp_path, caplog):
+    def stick_once():
+        if not (tmp_path / "stuck").exists():
+            (tmp_path / "stuck").touch()
+            wait_for_file(tmp_path / "gate")
+
+    def tasks():
+        yield stick_once
+        yield from giving(range(200))
+
+    assert list(run_all(tasks(), retries=1, timeout=2))[1:] == list(range(200))
+    (tmp_path / "gate").touch()
+    assert caplog.text.count("trying item") == 1
+
+
+def test_a_map_that_nobody_reads_says_so(pool, caplog):
+    pool.map(abs, [1])
+    assert "never ran" in caplog.text
+
+
+def test_retries_hide_no_loss_of_state(pool):
+    counters = pool.actors(Counter)
+    torch.futures.wait_all(counters.all.add(10))
+    results = counters.map("peek", itertools.repeat(0), retries=1)
+    seen = {next(results)}
+    pool.kill("worker0")
+    pool.wait()
+    seen.update(itertools.islice(results, 1000))
+    pool.kill("worker1")
+    with pytest.raises(ActorRestartedError):
+        seen.update(results)
+    assert seen == {10}
+
+
+def test_stop_iteration_is_not_taken_for_the_end(pool):
+    with pytest.raises(RpcError, match=r"item 0 .* raised StopIteration"):
+        list(pool.map(next, [iter([])]))

@@ -43,8 +43,8 @@ def test_kill_ends_a_stuck_worker_and_all_that_it_started(pool):
     pool.kill("worker0")
     with pytest.raises(WorkerLostError, match=r"pool\.kill.*hold_the_gil"):
         stuck.wait()
-    pool.wait()
     assert not is_running(daemon)
+    pool.wait()
     for worker in "driver", *pool.workers:
         for read in rpc.RRef.local_value, rpc.RRef.to_here:
             with pytest.raises(WorkerLostError):

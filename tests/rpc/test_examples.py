@@ -25,3 +25,9 @@ def test_the_benchmark_runs(tmp_path):
     run_python("-m", "rpcbackends", "bench", "actors", *options)
     rows = json.loads(report.read_text())["results"]
     assert {row["workload"] for row in rows} == {"actor", "stream", "broadcast"}
+
+
+def test_the_benchmark_of_pools_runs():
+    options = "--rounds=1", "--only=tensors", "--only=spawn"
+    output = run_python("-m", "rpcbackends", "bench", "pools", *options)
+    assert "ProcessPoolExecutor" in output and "spawn(8)" in output

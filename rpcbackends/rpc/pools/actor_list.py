@@ -42,7 +42,7 @@ class ActorList(list[ActorHandle]):
             raise TypeError(f"give the method's name, not {method!r}")
         if not self:
             raise ValueError("there is no actor to map over")
-        lanes = maps.ActorLanes(list(self), method, self._concurrency, timeout)
+        lanes = maps.ActorLanes(list(self), method, self._concurrency, timeout, retries)
         return maps.start(lanes, items, retries, progress)
 
 

@@ -39,6 +39,7 @@ class _Life:
 
     slot: Slot
     ticket: int
+    is_last: bool
     child: Child | None = None
     incarnation: int = 0
     why_killed: str | None = None
@@ -96,6 +97,10 @@ class LocalSupervisor(Supervisor):
         if (life := self._lives.get(slot)) is not None:
             life.kill(why)
 
+    def is_cleared(self, slot: Slot, worker: int) -> bool:
+        life = self._lives.get(slot)
+        return super().is_cleared(slot, worker) and not (life and life.why_killed)
+
     def replaces_workers(self) -> bool:
         return self._restarts > 0
 
@@ -133,7 +138,10 @@ class LocalSupervisor(Supervisor):
         self, slot: Slot, rank: int, threads: int, variables: dict[str, str]
     ) -> None:
         for restarts_left in range(self._restarts, -1, -1):
-            life = self._lives[slot] = _Life(slot, next(self._tickets))
+            life = self._lives[slot] = _Life(
+                slot, next(self._tickets), not restarts_left
+            )
+            self.changed.notify()
             try:
                 if not slot.is_leaving:
                     self._live(life, rank, threads, variables)
@@ -198,6 +206,8 @@ class LocalSupervisor(Supervisor):
         if not life.ended.wait(_VERDICT_SECONDS):
             life.kill(peer.why_lost or "")  # the group will never take it back
         how, stack = life.ended.result() if life.ended.done else (life.why_killed, "")
+        if life.is_last and not life.slot.is_leaving:  # before any call fails
+            life.slot.why_ended = how
         peer.why_lost = self._with_its_calls(str(how), peer)
         if stack:
             peer.why_lost += f". It crashed in, most recent call first:\n{stack}"

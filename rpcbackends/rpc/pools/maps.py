@@ -23,11 +23,19 @@ from typing import Any, NamedTuple
 from rpcbackends._arguments import check_count
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
-from rpcbackends._scheduling.signals import shielded
+from rpcbackends._runtime.unread import Unread
+from rpcbackends._scheduling.outcome import MakeError
+from rpcbackends._scheduling.signals import finalize, shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends._wire.failures import pack_error, unpack_error
 from rpcbackends._wire.names import display_name
-from rpcbackends.errors import SerializationError, WorkerLostError
+from rpcbackends.errors import (
+    ActorRestartedError,
+    RpcError,
+    RpcTimeoutError,
+    SerializationError,
+    WorkerLostError,
+)
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.rpc.actors import ActorHandle, build
 from rpcbackends.rpc.timeouts import seconds_for
@@ -36,6 +44,7 @@ logger = RuntimeLogger(__name__)
 
 _BATCH_SECONDS = 0.02  # the aim, there and back
 _SLOW_SECONDS = 0.1
+_UNBUILT_SECONDS = 60.0  # before an actor that failed to be rebuilt is tried again
 _MOST_IN_BATCH = 1024
 _AHEAD = 32  # items for each lane, or else four batches
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
@@ -58,22 +67,44 @@ class Lanes(abc.ABC):
     @abc.abstractmethod
     def read(self, result: Any) -> Answer: ...
 
+    def needs_its_state(self, lane: ActorHandle) -> bool:
+        """Say whether a retry must not hide it from the program that this was lost."""
+        return False
+
 
 class ActorLanes(Lanes):
     def __init__(
-        self, handles: list[ActorHandle], method: str, concurrency: int, timeout: float
+        self,
+        handles: list[ActorHandle],
+        method: str,
+        concurrency: int,
+        timeout: float,
+        retries: int,
     ) -> None:
         seconds_for(current_agent(), timeout)
         self.name, self.concurrency = method, concurrency
         self._methods = {
             h: getattr(h, method).options(timeout=timeout) for h in handles
         }
+        self._retries = retries
+        self._passed_over: set[ActorHandle] = set()
 
     def open(self, must_wait: bool) -> list[ActorHandle]:
-        handles = list(self._methods)
+        handles = list(itertools.filterfalse(self._is_passed_over, self._methods))
         if (awake := [handle for handle in handles if handle._wake()]) or not must_wait:
             return awake
-        return [handle for handle in handles if handle._may_return()] or handles
+        return [h for h in handles if h._may_return()] or list(self._methods)
+
+    def needs_its_state(self, lane: ActorHandle) -> bool:
+        return lane._may_have_state(beyond=self.name)
+
+    def _is_passed_over(self, lane: ActorHandle) -> bool:
+        if not (self._retries and lane._is_empty() and self.needs_its_state(lane)):
+            return False
+        if lane not in self._passed_over:
+            self._passed_over.add(lane)
+            logger.warning("the map goes on without %r, which lost its state", lane)
+        return True
 
     def send(self, lane: ActorHandle, items: list[Any]) -> Future[Any]:
         return self._methods[lane](*items)
@@ -101,7 +132,9 @@ class WorkerLanes(Lanes):
     def open(self, must_wait: bool) -> list[ActorHandle]:
         self._mappers = {
             worker: self._mappers.get(worker)
-            or ActorHandle(build(name, Mapper, (self._func,), None, 1), self.name)
+            or ActorHandle(
+                build(name, Mapper, (self._func,), None, 1), f"{self.name} in pool"
+            )
             for worker, name in self._find_workers(must_wait).items()
         }
         return list(self._mappers.values())
@@ -157,7 +190,8 @@ def start(
     lanes: Lanes, items: Iterable[Any], retries: int, progress: bool
 ) -> Iterator[Any]:
     check_count("retries", retries)
-    results = _Map(lanes, iter(items), retries).results()
+    results = (work := _Map(lanes, iter(items), retries)).results()
+    finalize(results, work.warn_if_unused)
     if not (progress and getattr(sys.stderr, "isatty", bool)()):
         return results
     return _with_bar(
@@ -179,14 +213,23 @@ class _Map:
         self._read = self._yielded = 0  # how many items have been
         self._last_item: Any = None
         self._size, self._most = 1, lanes.most_in_batch
-        self._is_quick = False
+        self._is_used = False
+        self._is_quick: dict[ActorHandle, bool] = {}  # each lane's last batch
+        self._resting: dict[ActorHandle, float] = {}  # until when, after a timeout
         self._unsent: list[_Batch] = []  # a heap of those that must go again
         self._flying: dict[Future[Any], tuple[ActorHandle, _Batch]] = {}
         self._landed: collections.deque[tuple[Future[Any], float]] = collections.deque()
         self._changed = Notifier()
         self._answers: dict[int, Answer] = {}  # by the place of their first items
+        # Each is read as it is raised, for only then does the program know of a loss.
+        self._failures: dict[int, MakeError] = {}
+
+    def warn_if_unused(self) -> None:
+        if not self._is_used:
+            logger.warning("the map of %s never ran: iterate over it", self._lanes.name)
 
     def results(self) -> Iterator[Any]:
+        self._is_used = True
         try:
             while self._items or self._yielded < self._read:
                 while self._landed:
@@ -196,6 +239,8 @@ class _Map:
                     self._yielded += len(answer[0])
                     yield from answer[0]
                     if answer[1] is not None:
+                        if failure := self._failures.get(self._yielded):
+                            failure()
                         raise answer[1]
                 elif self._flying:  # and look for new workers now and then
                     self._changed.wait_for(lambda: self._landed, 0.5)
@@ -207,7 +252,7 @@ class _Map:
         for future in self._flying:
             future.cancel()
             if (failure := future.outcome.failure) is not None:
-                failure()  # or it would be logged as unread
+                getattr(failure, "peek", failure)()  # or it would be logged as unread
         self._flying.clear()
         self._landed.clear()
         self._answers.clear()
@@ -218,20 +263,28 @@ class _Map:
         if not (self._items or self._unsent):
             return
         is_idle = not self._flying and self._yielded not in self._answers
-        loads = dict.fromkeys(self._lanes.open(must_wait=is_idle), 0)
+        try:
+            lanes, now = self._lanes.open(must_wait=is_idle), time.monotonic()
+        except WorkerLostError as error:
+            if not self._unsent:
+                raise
+            self._give_up(heapq.heappop(self._unsent), error)
+            return
+        rested = [lane for lane in lanes if self._resting.get(lane, now) <= now]
+        loads = dict.fromkeys(rested or lanes, 0)
         slots = self._lanes.concurrency
         for lane, batch in self._flying.values():
             if lane in loads:  # a suspect may kill its worker, so nothing follows it
                 loads[lane] += 2 * slots if batch.failures else 1
         ahead = len(loads) * max(_AHEAD, 4 * self._size, 4 * slots)
         while loads:
-            lane = min(loads, key=loads.__getitem__)
             if self._unsent and self._unsent[0].failures:
-                lane = min(self._fit_for_retry(loads), key=loads.__getitem__)
-                if loads[lane] >= slots:
-                    return
-            elif loads[lane] >= slots * (2 if self._is_quick else 1):
+                free = [it for it in self._fit_for_retry(loads) if loads[it] < slots]
+            else:
+                free = [it for it in loads if loads[it] < slots * self._depth(it)]
+            if not free:
                 return
+            lane = min(free, key=loads.__getitem__)
             if not self._unsent and self._read - self._yielded < ahead:
                 self._read_batch()
             if not self._unsent:
@@ -241,6 +294,9 @@ class _Map:
                 heapq.heappush(self._unsent, batch.part(size))
             self._send(lane, batch.part(0, size))
             loads[lane] += 2 * slots if batch.failures else 1
+
+    def _depth(self, lane: ActorHandle) -> int:
+        return 2 if self._is_quick.get(lane) else 1
 
     def _fit_for_retry(self, lanes: Iterable[ActorHandle]) -> list[ActorHandle]:
         live = [lane for lane in lanes if lane._is_reachable()] or list(lanes)
@@ -290,13 +346,13 @@ class _Map:
 
     def _take(self, future: Future[Any], seconds: float) -> None:
         lane, batch = self._flying.pop(future)
-        if (failure := future.exception()) is not None:
-            self._fail(lane, batch, failure)
+        if (failure := future.outcome.failure) is not None:
+            self._take_failure(lane, batch, failure, seconds)
             return
         results, error = self._lanes.read(future.value())
         if done := len(results):
             self._answers[batch.start] = results, None
-            self._is_quick = seconds < _SLOW_SECONDS
+            self._is_quick[lane] = seconds < _SLOW_SECONDS
             # A reader that wants just a few results must not cause many to be made.
             most = min(2 * self._size, 1 + self._yielded // 8, self._most)
             self._size = max(min(int(done * _BATCH_SECONDS / seconds), most), 1)
@@ -305,6 +361,24 @@ class _Map:
             done += 1
         if done < len(batch.items):
             heapq.heappush(self._unsent, batch.part(done))
+
+    def _take_failure(
+        self, lane: ActorHandle, batch: _Batch, failure: MakeError, seconds: float
+    ) -> None:
+        is_fragile = self._lanes.needs_its_state(lane)
+        error = failure.peek() if isinstance(failure, Unread) else failure()
+        if batch.failures >= self._retries:
+            self._failures[batch.start] = failure
+        elif not is_fragile:
+            failure()  # so the handle takes the loss as known, and goes on
+        if isinstance(error, RpcTimeoutError):  # it may be stuck in that item
+            self._resting[lane] = time.monotonic() + 10 * seconds
+        elif not (isinstance(error, WorkerLostError) or lane._is_reachable()):
+            self._resting[lane] = time.monotonic() + _UNBUILT_SECONDS
+        if is_fragile and isinstance(error, ActorRestartedError):
+            self._give_up(batch, error)
+        else:
+            self._fail(lane, batch, error)
 
     def _fail(self, lane: ActorHandle, batch: _Batch, error: BaseException) -> None:
         if batch.failures >= self._retries:
@@ -316,9 +390,14 @@ class _Map:
         heapq.heappush(self._unsent, again)
 
     def _give_up(self, batch: _Batch, error: BaseException) -> None:
-        hint = isinstance(error, WorkerLostError) and not self._retries
-        advice = " With retries=1, another worker would take over." if hint else ""
-        error.add_note(f"This is the outcome of {self._describe(batch)}.{advice}")
+        what = self._describe(batch)
+        if isinstance(error, StopIteration):  # which a loop would take for the end
+            cause, error = error, RpcError(f"{what} raised StopIteration")
+            error.__cause__ = cause
+        elif type(error) is WorkerLostError:
+            error.args = (f"{what} failed: {error.args[0]}",)
+        else:
+            error.add_note(f"This is the outcome of {what}.")
         self._answers[batch.start], self._items = ([], error), None
 
     def _describe(self, batch: _Batch) -> str:

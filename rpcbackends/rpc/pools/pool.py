@@ -157,9 +157,15 @@ class Pool:
         if not isinstance(worker, str):
             raise TypeError(f"kill takes one worker's name, not {worker!r}")
         [slot] = self._find([worker])
-        doomed, directory = slot.incarnation, self._agent.directory
-        self._supervisor.kill(slot, "pool.kill ended it")
-        self._supervisor.changed.wait_for(lambda: not directory.is_alive(doomed), None)
+        supervisor, doomed = self._supervisor, slot.incarnation
+        supervisor.kill(slot, "pool.kill ended it")
+        is_cleared = functools.partial(supervisor.is_cleared, slot, doomed)
+        if not supervisor.changed.wait_for(
+            is_cleared, limit := supervisor.start_timeout
+        ):
+            raise RpcTimeoutError(
+                f"{worker} did not end within {limit:g} s of its kill"
+            )
 
     @shielded
     def close(self, graceful: bool = True) -> None:

@@ -9,9 +9,12 @@ from typing import Any
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
 from rpcbackends._scheduling.waiting import blocking
+from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.rpc.actors import ActorHandle
 from rpcbackends.rpc.recovery import Restoring, restoring
 from rpcbackends.rpc.rref import RRef
+
+logger = RuntimeLogger(__name__)
 
 _LOSS_NOTICE_SECONDS = 5.0
 
@@ -70,7 +73,9 @@ class ActorRestarter:
             self._restore(fresh, myself)
         except Exception as error:
             if _is_alive(fresh):  # or else the loop builds another
-                error.add_note(f"This ended the rebuilding of {self._name}.")
+                what = f"the constructor or the on_restart of {self._name} failed"
+                logger.failure(what, error)
+                error.add_note(f"This call did not run: {what}.")
                 raise
         self._actor_ref, self._told = fresh, set()
 

@@ -73,6 +73,10 @@ class Supervisor(abc.ABC):
     def _on_lost(self, peer: Peer) -> None:
         """Runs before calls to the peer fail, and may add to its `why_lost`."""
 
+    def is_cleared(self, slot: Slot, worker: int) -> bool:
+        """Say whether nothing is left of a worker that was killed."""
+        return not self.agent.directory.is_alive(worker)
+
     def everyone(self) -> list[Slot]:
         """Return the slots of all the workers that end with the pool."""
         return list(self.slots)
