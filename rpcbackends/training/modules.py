@@ -3,6 +3,7 @@
 These *details* are which parameters are frozen, their accumulated gradients, the modes
 of submodules, and which parameters each group of an optimizer has. A module is the same
 one with or without torch.compile or DDP around it, and a DTensor is saved as its shard.
+A placed tensor is saved as an ordinary one, and goes back to wherever it is placed now.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rpcbackends import _torch, rpc
 from rpcbackends.nn.handle import Handle
+from rpcbackends.nn.placing.tensor import home_of, move
 from rpcbackends.training.encoding import LocalShard
 from rpcbackends.training.errors import CheckpointError
 
@@ -77,6 +79,7 @@ def restore_details(thing: nn.Module | torch.Tensor, details: Details) -> None:
             gradient = from_shards(details["gradients"].get(name), parameter)
             if gradient is not None:
                 gradient = gradient.to(parameter.device, parameter.dtype, copy=True)
+                gradient = move(gradient, home_of(parameter))
             parameter.grad = gradient
     for name, module in _submodules(thing) if isinstance(thing, nn.Module) else ():
         module.training = details["training"].get(name, module.training)
@@ -134,6 +137,12 @@ def load_state(thing: Any, saved: Any) -> None:
     if has_shards(saved) or _holds_dtensors(thing):
         saved = from_shards(saved, _layout_of(thing))
     thing.load_state_dict(saved)
+    if isinstance(thing, torch.optim.Optimizer):
+        for parameter, state in thing.state.items():
+            if (home := home_of(parameter)) is not None:
+                for key, part in state.items():
+                    if isinstance(part, torch.Tensor) and key != "step":
+                        state[key] = move(part, home)
 
 
 def _without_wrappers(key: str) -> str:
@@ -201,12 +210,12 @@ def _item(tree: Any, key: Any) -> Any:
 
 
 def on_host(tree: Any) -> Any:
-    def move(leaf: Any) -> Any:
+    def to_host(leaf: Any) -> Any:
         if isinstance(leaf, LocalShard):
             return leaf._replace(tensor=leaf.tensor.cpu())
         return leaf.detach().cpu() if isinstance(leaf, torch.Tensor) else leaf
 
-    return _mapped(move, tree)
+    return _mapped(to_host, tree)
 
 
 def has_shards(tree: Any) -> bool:
@@ -218,7 +227,7 @@ def has_shards(tree: Any) -> bool:
 def to_shards(tree: Any) -> Any:
     def to_shard(leaf: Any) -> Any:
         if not _torch.is_dtensor(leaf):
-            return leaf
+            return leaf if home_of(leaf) is None else leaf.detach().cpu()
         offset = _torch.shard_bounds(leaf)[1]
         return LocalShard(leaf.detach().to_local(), [*leaf.shape], [*offset])
 

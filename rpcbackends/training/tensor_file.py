@@ -41,7 +41,7 @@ _READABLE = {
     "F4": "float4_e2m1fn_x2",
 }
 _CODES = {name: code for code, name in _NATIVE.items()}
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20  # still in the cache when it is written and hashed
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

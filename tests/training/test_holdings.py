@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from rpcbackends import rpc, training
-from rpcbackends.nn import RemoteModule
+from rpcbackends.nn import RemoteModule, place, placed_on
 from rpcbackends.optim import DistributedOptimizer
 from rpcbackends.training import CheckpointError
 from rpctest import dist_init
-from tests.training.support import Scripted, fails, outline, saving
+from tests.training.support import Scripted, fails, outline, saving, shared_folder
 
 one_rank = dist_init(world_size=1, timeout=120)
 
@@ -168,6 +168,39 @@ def test_remote_things_come_back_with_what_was_frozen(tmp_path):
     train, validate, *_ = run(Remote, tmp_path, 2)
     assert train.metrics == {"total": 3.5}
     assert validate.metrics == {"is_trained": 0, "lr": [0.25]}
+
+
+@dist_init(world_size=2, timeout=120)
+def test_a_placed_model_resumes_exactly_and_in_its_place(cluster, tmp_path):
+    class Placed(training.Trial):
+        def __init__(self):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(), nn.BatchNorm1d(2))
+            self.model = place(model, {"": "worker1"})
+            self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.1)
+
+        def train(self, batches):
+            for batch in batches:
+                self.model(torch.randn(4, 2)).exp().sum().backward()
+                if batch % 3 == 2:
+                    self.optimizer.step()
+                    self.optimizer.zero_grad()
+                yield {}
+
+        def validate(self):
+            weight = self.model[0].weight
+            state = self.optimizer.state[weight].get("exp_avg", weight)
+            return {"all": [*self.model.state_dict().values()], "at": placed_on(state)}
+
+    class Serving(Scripted):
+        train = validate = lambda *_: None
+
+    trial, folder = Serving if cluster.rank else Placed, shared_folder(tmp_path)
+    run(trial, folder / "parts", 2)
+    resumed, whole = (run(trial, folder / name, 3) for name in ("parts", "whole"))
+    if cluster.rank == 0:
+        assert resumed[-3].metrics == whole[-3].metrics
+        assert resumed[-3].metrics["at"] == "worker1/cpu"
 
 
 @dist_init(world_size=1, setup_rpc=False, timeout=240, check_leaks=False)
