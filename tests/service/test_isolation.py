@@ -164,8 +164,13 @@ def test_a_batch_has_one_mode(together):
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.Dropout(), nn.BatchNorm1d(4), nn.MultiheadAttention(4, 2, dropout=0.5)],
-    ids=["dropout", "batch norm", "attention"],
+    [
+        nn.Dropout(),
+        nn.BatchNorm1d(4),
+        nn.MultiheadAttention(4, 2, dropout=0.5),
+        nn.LSTM(4, 4, 2, dropout=0.5),
+    ],
+    ids=["dropout", "batch norm", "attention", "lstm"],
 )
 def test_a_callback_that_ignores_eval_fails(layer, serve, connect):
     def forward(x):

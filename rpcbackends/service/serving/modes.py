@@ -79,6 +79,13 @@ class RefusingTraining(TorchFunctionMode):
 
 
 def _trains(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    if (
+        func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+        and len(args) > 8
+    ):
+        # A packed sequence has one more argument before these.
+        layers, dropout, trains = args[4:7] if type(args[3]) is bool else args[5:8]
+        return trains and dropout > 0 and layers > 1
     if not kwargs.get("training"):
         return bool(kwargs.get("dropout_p"))  # of scaled_dot_product_attention
     if func is nn.functional.batch_norm:
