@@ -601,6 +601,12 @@ def shard_bounds(dtensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return compute(dtensor.shape, dtensor.device_mesh, dtensor.placements)
 
 
+def hooks_of(thing: object) -> list[Any]:
+    """Return the hooks of a module or a tensor."""
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_hooks"
+    return [hook for n in names for hook in (getattr(thing, n, None) or {}).values()]
+
+
 def unsaved_attributes(module: torch.nn.Module) -> dict[str, Any]:
     """Return what a subclass adds to a module, and that its state dict leaves out."""
     own = {k: v for k, v in vars(module).items() if k not in _EVERY_MODULE_HAS}

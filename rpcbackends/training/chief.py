@@ -37,8 +37,8 @@ from rpcbackends.training.workloads import (
 logger = logging.getLogger(__name__)
 
 _NOWHERE = (
-    "There is nowhere to write a checkpoint. Give the Runner checkpoints=, or schedule "
-    "with checkpoint_every=None"
+    "run() was given a checkpoint, and has nowhere to write it. Give the Runner "
+    "checkpoints=, or schedule with checkpoint_every=None"
 )
 
 

@@ -37,6 +37,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from rpcbackends import _torch
+from rpcbackends._wire.dense import dtype_name
 from rpcbackends.nn.handle import Handle
 from rpcbackends.training import encoding, loaders, modules, plain, randomness, state
 from rpcbackends.training.epochs import Epoch, is_torchdata, parts_of
@@ -105,7 +106,29 @@ def _kind_of(thing: Any) -> str:
     if type(thing) in (list, collections.deque):
         return f"{type(thing).__name__} of {len(thing)} objects"
     cls = getattr(type(thing), "cls_to_become", None) or type(thing)  # if it is lazy
+    if isinstance(thing, torch.nn.Module):
+        return " ".join([cls.__name__, *_traits_of(thing)])
     return thing.__name__ if inspect.isroutine(thing) else cls.__name__
+
+
+def _traits_of(module: torch.nn.Module) -> Iterator[str]:
+    """Yield what a state dict leaves as it was built. Libraries' hooks come and go."""
+    parts = [part for _, part in modules.submodules(module)]
+    parameters = modules.parameters_of(module).values()
+    # FSDP2 swaps its parameters for casts of them.
+    if parameters and not any(hasattr(part, "reshard") for part in parts):
+        yield "in " + " and ".join(sorted({dtype_name(p.dtype) for p in parameters}))
+    hooks = (hook for part in (*parts, *parameters) for hook in _torch.hooks_of(part))
+    if count := sum(_is_programs(getattr(hook, "__module__", "")) for hook in hooks):
+        yield f"with {count} hook(s)"
+
+
+def _is_programs(module_name: str | None) -> bool:
+    package = (module_name or "").partition(".")[0]
+    if package in ("__main__", "__mp_main__", "rpcbackends"):
+        return package != "rpcbackends"
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return file is not None and not file.startswith(_INSTALLED)
 
 
 def put(trial: Any, route: Route, value: Any) -> None:
@@ -308,10 +331,7 @@ class Inventory:
         package = name.partition(".")[0]
         if isinstance(thing, enum.Enum | type | ModuleType) or package == "rpcbackends":
             return False
-        if package in (self._package, "__main__", "__mp_main__"):
-            return True
-        file = getattr(sys.modules.get(name), "__file__", None)
-        return file is not None and not file.startswith(_INSTALLED)
+        return package == self._package or _is_programs(name)
 
     def _parts(self, thing: Any, is_named: bool) -> Iterator[tuple[Any, Any, bool]]:
         """Yield steps and parts, and whether the thing's own state covers each."""

@@ -35,11 +35,11 @@ def unwrapped(thing: Any) -> Any:
     return thing
 
 
-def _submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield prefix, (module := unwrapped(module))
     if not isinstance(module, Handle):
         for name, child in module.named_children():
-            yield from _submodules(child, f"{prefix}{name}.")
+            yield from submodules(child, f"{prefix}{name}.")
 
 
 def parameters_of(thing: Any) -> dict[str, torch.Tensor]:
@@ -49,7 +49,7 @@ def parameters_of(thing: Any) -> dict[str, torch.Tensor]:
     return {
         prefix + name: parameter
         for prefix, module in (
-            _submodules(thing) if isinstance(thing, nn.Module) else ()
+            submodules(thing) if isinstance(thing, nn.Module) else ()
         )
         if not isinstance(module, Handle)
         for name, parameter in module.named_parameters(recurse=False)
@@ -58,7 +58,7 @@ def parameters_of(thing: Any) -> dict[str, torch.Tensor]:
 
 def capture_details(thing: nn.Module | torch.Tensor) -> Details:
     parameters = parameters_of(thing)
-    modules = dict(_submodules(thing)) if isinstance(thing, nn.Module) else {}
+    modules = dict(submodules(thing)) if isinstance(thing, nn.Module) else {}
     gradients = {n: p.grad for n, p in parameters.items() if p.grad is not None}
     return {
         "requires_grad": {name: p.requires_grad for name, p in parameters.items()},
@@ -81,7 +81,7 @@ def restore_details(thing: nn.Module | torch.Tensor, details: Details) -> None:
                 gradient = gradient.to(parameter.device, parameter.dtype, copy=True)
                 gradient = move(gradient, home_of(parameter))
             parameter.grad = gradient
-    for name, module in _submodules(thing) if isinstance(thing, nn.Module) else ():
+    for name, module in submodules(thing) if isinstance(thing, nn.Module) else ():
         module.training = details["training"].get(name, module.training)
         if isinstance(module, Handle) and name in details["remote"]:
             module._on_all_workers(_restore_remote, details["remote"][name][0])

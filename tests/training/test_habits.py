@@ -284,6 +284,23 @@ class AddsALayer(Plain):
         return ROWS
 
 
+class AddsAHook(Plain):
+    refusal = "'model'.*1 hook"
+
+    def rows(self, batch):
+        if batch == 1:
+            self.model[0].register_forward_hook(lambda *arguments: -arguments[-1])
+        return ROWS
+
+
+class CastsItsModel(Plain):
+    refusal = "'model'.*in float64"
+
+    def rows(self, batch):
+        self.model.double()
+        return ROWS.double()
+
+
 class RemovesAnAttribute(Plain):
     refusal = "'epoch'.*removed"
 
