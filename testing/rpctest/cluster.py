@@ -13,7 +13,7 @@ import pytest
 
 from rpctest import messages
 from rpctest.rules import RequiredFaults, Rules
-from rpctest.runtimes import Errors, Feature, runtime_for
+from rpctest.runtimes import SIMULATED, Errors, Feature, runtime_for
 
 if TYPE_CHECKING:
     import torch
@@ -137,6 +137,8 @@ class Cluster:
         import torch
 
         kind = device_type_of(self._spec.process_group_backend)
+        if self.backend == SIMULATED:  # where NCCL's groups work on the CPU
+            kind = "cpu"
         return torch.device(kind) if kind == "cpu" else torch.device(kind, self.rank)
 
     @property

@@ -234,11 +234,12 @@ def _register_drivers(
     simulation.check_options(config, bool(simulated) or SIMULATED in selected)
     if own:
         config.pluginmanager.register(FixtureEffects())
-    register_drivers(config, real, torchs)
-    if simulated:
+    searched = torchs if SIMULATED in selected else []
+    register_drivers(config, real, [] if searched else torchs)
+    if simulated or searched:
         from rpctest.simulation.search.driver import register_driver
 
-        register_driver(config, simulated)
+        register_driver(config, simulated, searched)
 
 
 def _rank_plugin(request: pytest.FixtureRequest) -> Any:

@@ -108,9 +108,9 @@ class Examiner:
         case = item.stash[_CASE] = case_of(item)
         self._cases.append(case)
         item.stash[MAY_BE_UNSUPPORTED] = True
-        item.stash[COMMAND] = (
-            f"python -m rpctest.conformance -k {shlex.quote(item.name)}"
-        )
+        command = f"python -m rpctest.conformance -k {shlex.quote(item.name)}"
+        command += f" --rpc-backend {SIMULATED}"
+        item.stash[COMMAND] = lambda options: " ".join([command, *options])
         topics = runtime_for(case.backend).topics
         if topics is not None and case.topic not in topics:
             reason = f"{UNSUPPORTED}: the runtime does not offer this topic"

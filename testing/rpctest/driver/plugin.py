@@ -9,7 +9,7 @@ import pytest
 from rpctest import torch_classes
 from rpctest.driver.own_tests import Driver
 from rpctest.driver.pool import RankPool
-from rpctest.driver.torch_tests import TorchDriver
+from rpctest.driver.torch_tests import TorchDriver, TorchTestCall
 from rpctest.runtimes import default_backend
 from rpctest.settings import selected_backends
 from rpctest.spec import spec_of
@@ -31,7 +31,8 @@ def register_drivers(
     if pool:
         plugins.register(WarmUp(config, pool, items))
         plugins.register(Driver(config, pool, own, backends))
-    plugins.register(TorchDriver(pool, torchs, [*backends, default_backend()][0]))
+    backend = [*backends, default_backend()][0]
+    plugins.register(TorchDriver(pool, torchs, backend, TorchTestCall))
 
 
 def need_torch(items: Sequence[pytest.Item]) -> bool:

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import pytest
 
 from rpctest import coverage_relay, messages
-from rpctest.checks import Check
 from rpctest.checks.judge import Judge
 from rpctest.driver import chaos, report
 from rpctest.driver.launcher import Launcher, rank_environment
@@ -37,7 +36,6 @@ class RankPool:
     """
 
     runner = "rpctest.rank.runner:RankRunner"
-    checks = frozenset(Check)
     is_exact = True  # see `Launcher`
 
     def __init__(
@@ -84,7 +82,7 @@ class RankPool:
             self._launcher.await_ready()
 
     def job(self, item: pytest.Item, world_size: int, **fields: Any) -> messages.Job:
-        checks, spec = checks_of(item) & self.checks, spec_of(item) or Spec()
+        checks, spec = checks_of(item), spec_of(item) or Spec()
         debug_rank = self._config.getoption("rpc_debug_rank")
         if debug_rank not in (None, *range(world_size)):
             message = f"cannot debug rank {debug_rank}: the test has {world_size} ranks"

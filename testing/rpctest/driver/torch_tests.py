@@ -20,7 +20,7 @@ from rpctest import torch_classes
 from rpctest.driver.pool import RankPool
 from rpctest.driver.ranks import Rank
 from rpctest.driver.torch_run import TorchRun
-from rpctest.messages import TorchTest
+from rpctest.messages import Job, TorchTest
 from rpctest.torch_classes import Kind, harness
 
 _STOCK_REASON = pytest.StashKey[str]()
@@ -30,8 +30,13 @@ class TorchDriver:
     """The pytest plugin of a run that has `--rpc-torch-tests`."""
 
     def __init__(
-        self, pool: RankPool | None, items: Sequence[pytest.Function], backend: str
+        self,
+        pool: RankPool | None,
+        items: Sequence[pytest.Function],
+        backend: str,
+        new_call: Callable[..., "TorchTestCall"],
     ) -> None:
+        self._new_call = new_call
         self._pool = pool
         self._items = set(items)
         self._backend = backend
@@ -44,7 +49,7 @@ class TorchDriver:
             item.stash[_STOCK_REASON] = reason
             return (yield)
         assert self._pool is not None
-        test = _Test(self._pool, item, self._backend)
+        test = self._new_call(self._pool, item, self._backend)
         with pytest.MonkeyPatch.context() as patch:
             if torch_classes.kind_of(item) is Kind.CONTINUOUS:
                 test.replace_workers(patch)
@@ -62,7 +67,9 @@ class TorchDriver:
         return report
 
 
-class _Test:
+class TorchTestCall:
+    """Stands in for the processes of one test, while pytest calls it."""
+
     def __init__(self, pool: RankPool, item: pytest.Function, backend: str) -> None:
         self._pool = pool
         self._item = item
@@ -84,23 +91,29 @@ class _Test:
         # Its attributes, such as the marks of `unittest.skip`, must stay.
         @functools.wraps(self._item.obj)
         def run_on_fresh_ranks() -> None:
-            with tempfile.TemporaryDirectory() as folder:
-                file_name = str(Path(folder, "rendezvous"))
-                test = TorchTest(self._case.id(), file_name, is_continuous=True)
-                self._join_workers(self._start(test, kind.world_size))
+            self._run_continuous(kind.world_size)
 
         patch.setattr(kind, "_spawn_processes", staticmethod(spawn_none))
         patch.setattr(self._item, "_obj", run_on_fresh_ranks)
 
-    def _start(self, test: TorchTest, world_size: int) -> TorchRun:
+    def _run_continuous(self, world_size: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            file_name = str(Path(folder, "rendezvous"))
+            test = TorchTest(self._case.id(), file_name, is_continuous=True)
+            self._join_workers(self._start(test, world_size))
+
+    def _job(self, test: TorchTest, world_size: int) -> Job:
         self._item.stash[_STOCK_REASON] = ""
-        job = self._pool.job(
+        return self._pool.job(
             self._item,
             int(world_size),
             backend=self._backend,
             shared_fixtures={},
             torch_test=test,
         )
+
+    def _start(self, test: TorchTest, world_size: int) -> TorchRun:
+        job = self._job(test, world_size)
         timeout = harness().get_timeout(self._case.id())
         # Whatever would time out before the test does, torch lets the test catch.
         return self._pool.start(TorchRun, self._item, job, timeout, patience=timeout)

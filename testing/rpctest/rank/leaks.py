@@ -20,7 +20,8 @@ _LEAKABLE = {
     "autograd_contexts": "autograd contexts",
 }
 # Libraries start these once and keep them for the life of the process.
-RESIDENT_THREADS = ("tqdm_monitor",)
+COLLECTIVES_THREAD = "simulated-collectives"
+RESIDENT_THREADS = ("tqdm_monitor", COLLECTIVES_THREAD)
 _RESIDENT_PROCESSES = (
     "multiprocessing.resource_tracker",
     "multiprocessing.forkserver",

@@ -121,13 +121,21 @@ class RankRunner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
         if self._job.torch_test:
-            self._watcher.watch_files(is_rpc_running)
-            self._exit_code = TorchProcess(
-                item, self._job, self._rank, self._control, self._report, self._watcher
-            ).run()
+            self._run_torch_test()
         else:
             self._run_phases(item)
         return True
+
+    def _run_torch_test(self) -> None:
+        self._watcher.watch_files(is_rpc_running)
+        self._exit_code = TorchProcess(
+            self._item,
+            self._job,
+            self._rank,
+            self._control,
+            self._report,
+            self._watcher,
+        ).run()
 
     def _run_phases(self, item: pytest.Function) -> None:
         spec = spec_of(item)

@@ -11,12 +11,13 @@ from rpctest.control import Control
 from rpctest.messages import Gather, Problem, RunFiles, Stage
 from rpctest.rank import leaks
 from rpctest.rank.problems import leak_problem
-from rpctest.runtimes import Feature, runtime_for
+from rpctest.runtimes import SIMULATED, Feature, runtime_for
 from rpctest.spec import Spec
 
 
 def start(cluster: Cluster, spec: Spec, files: RunFiles, instance: object) -> None:
-    if spec.setup_process_group or spec.process_group_backend != "gloo":
+    needs_backend = spec.setup_process_group or spec.process_group_backend != "gloo"
+    if needs_backend and cluster.backend != SIMULATED:
         _claim_device(cluster, spec.process_group_backend)
     if cluster.restarts:
         return

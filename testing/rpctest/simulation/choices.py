@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 LATENCY = 1e-5
 HARNESS = -1  # as the sender of what ends a barrier, or a wait for a flag
+RESULT = "result"  # the kind of message that ends a collective
 
 
 class Process(NamedTuple):
@@ -27,6 +28,8 @@ class Point:
     LINE = 0  # before a line
     LOCK = 1  # before taking a lock
     WAKE = 2  # at the end of a wait, or the start of a thread
+    STORE = 3  # between the read and the write of a line such as `w = w + 1`
+    FILE = 4  # in the middle of a change to a file
 
 
 class Site(NamedTuple):
@@ -67,6 +70,30 @@ class Delay(NamedTuple):
     seconds: float
 
 
+class Rules(enum.StrEnum):
+    """Whose rules a process group follows."""
+
+    GLOO = "gloo"
+    NCCL = "nccl"
+
+
+class Freedom(enum.Enum):
+    """What a backend may do with collectives, but does not on the plain schedule."""
+
+    EARLY_END = enum.auto()  # a call ends without the ranks whose data it does not need
+    SUM_ORDER = enum.auto()  # a reduction takes the ranks in another order
+    UNBUFFERED = enum.auto()  # NCCL: a send does not end before its receive has started
+    ONE_QUEUE = enum.auto()  # NCCL: a rank's groups do not run side by side
+
+
+class Liberty(NamedTuple):
+    """The backend uses a freedom, for the calls that `key` describes."""
+
+    stage: int
+    freedom: Freedom
+    key: str
+
+
 class FaultKind(enum.StrEnum):
     KILL = "kill"
     RESTART = "restart"  # a kill, then a new process after `seconds`
@@ -76,7 +103,10 @@ class FaultKind(enum.StrEnum):
 
 
 class Fault(NamedTuple):
-    """It strikes `ranks` when the test's body has sent `after` messages."""
+    """It strikes `ranks` when the test's body has taken `after` steps.
+
+    A step is a message, the start or end of a collective, or a use of a store or file.
+    """
 
     stage: int
     after: int
@@ -85,7 +115,7 @@ class Fault(NamedTuple):
     seconds: float
 
 
-Choice = Switch | Collect | Delay | Fault
+Choice = Switch | Collect | Delay | Liberty | Fault
 
 
 @dataclass(frozen=True)
@@ -95,6 +125,7 @@ class Plan:
     seed: int
     fault_kinds: Collection[FaultKind] = ()
     script: tuple[Choice, ...] | None = None  # if given, these and no other choices
+    rules: Rules = Rules.GLOO  # of the groups that ask for gloo
 
     @property
     def switches_in_the_runtime(self) -> bool:

@@ -9,14 +9,22 @@ from typing import Any
 import pytest
 
 from rpctest.runtimes import SIMULATED
-from rpctest.simulation.choices import FaultKind
+from rpctest.simulation.choices import FaultKind, Rules
 
 MARK = SIMULATED
 MARK_HELP = (
     f"{MARK}(seeds=1, faults=()): run this dist_init test in the simulator alone"
 )
 _ALL = "all"
-_ONLY_SIMULATED = ("seeds", "first_seed", "faults", "check_replay", "trace", "diagram")
+_ONLY_SIMULATED = (
+    "seeds",
+    "first_seed",
+    "faults",
+    "collective_rules",
+    "check_replay",
+    "trace",
+    "diagram",
+)
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -28,6 +36,12 @@ def add_options(parser: pytest.Parser) -> None:
         type=_parse_faults,
         metavar="KINDS",
         help=f"inject these, separated by commas: {', '.join(FaultKind)}, or {_ALL}",
+    )
+    add(
+        "--rpc-collective-rules",
+        type=Rules,
+        choices=list(Rules),
+        help="nccl applies NCCL's rules of order to the groups that ask for gloo",
     )
     add(
         "--rpc-check-replay",
@@ -68,7 +82,9 @@ class Settings:
     """How one test is searched. The command line overrides its mark."""
 
     seeds: range
+    is_replay: bool  # of one seed that the user has named
     fault_kinds: tuple[FaultKind, ...]
+    rules: Rules
     checks_replay: bool
     shrinks: bool
     trace_folder: Path | None
@@ -89,7 +105,9 @@ class Settings:
             first, count = option.rpc_seed, 1
         return cls(
             range(first, first + count),
+            option.rpc_seed is not None,
             option.rpc_faults or kinds,
+            option.rpc_collective_rules or Rules.GLOO,
             bool(option.rpc_check_replay),
             option.rpc_shrink,
             option.rpc_trace,

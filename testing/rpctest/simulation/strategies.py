@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rpctest.simulation.choices import (
+    RESULT,
     Collect,
     Fault,
     FaultKind,
+    Freedom,
     Plan,
     Point,
     Process,
@@ -23,7 +25,8 @@ _LONG_HOLD, _MOST_LONG_HOLDS, _LONG_HOLD_RATE = 0.06, 1, 0.15
 _LONGEST_LATENCIES = (0, 1e-4, 1e-3, 1e-3, 1e-2, 3e-2)
 _COLLECTIONS_PER_WAKE = (0, 0, 0.003, 0.03)
 _MOST_FAULTS = 3
-_LATEST_FAULT = 200  # in messages
+_NEED_A_PEER = FaultKind.PARTITION, FaultKind.CUT
+_LATEST_FAULT = 200  # in steps
 
 
 def _log_uniform(rng: random.Random, low: float, high: float) -> float:
@@ -208,14 +211,29 @@ class Latencies:
         self._share = rng.choice((0.1, 0.5, 1))
         # Messages queue behind a stalled one, and then arrive in a burst.
         self._stalls = 0.03 if strategy_of(seed) == "bursts" else 0
+        # A collective of large tensors takes long, and ranks end it far apart.
+        self._are_results_slow = seed % 3 == 1
 
-    def next(self) -> float:
+    def next(self, kind: str) -> float:
         rng = self._rng
+        if kind == RESULT and self._are_results_slow:
+            return _log_uniform(rng, 0.001, 0.2)
         if rng.random() < self._stalls:
             return _log_uniform(rng, 0.003, 0.05)
         if self._longest and rng.random() < self._share:
             return _log_uniform(rng, self._longest / 30, self._longest)
         return 0
+
+
+class Liberties:
+    """Whether a backend uses a freedom. A seed uses each never, often or always."""
+
+    def __init__(self, seed: int, stage: int) -> None:
+        self._rng = rng = random.Random(f"liberties {seed} {stage}")
+        self._rates = {freedom: rng.choice((0, 0.5, 1)) for freedom in Freedom}
+
+    def next(self, freedom: Freedom) -> bool:
+        return self._rng.random() < self._rates[freedom]
 
 
 def faults_of(plan: Plan, stage: int, world_size: int) -> Iterator[Fault]:
@@ -226,7 +244,7 @@ def faults_of(plan: Plan, stage: int, world_size: int) -> Iterator[Fault]:
     kinds = [
         kind
         for kind in FaultKind
-        if kind in plan.fault_kinds and (world_size > 1 or kind is FaultKind.FREEZE)
+        if kind in plan.fault_kinds and (world_size > 1 or kind not in _NEED_A_PEER)
     ]
     after = 0
     for number in range(rng.randint(1, _MOST_FAULTS) if kinds else 0):

@@ -93,6 +93,14 @@ class Hangup(NamedTuple):
     is_refusal: bool = False
 
 
+class FileStep(NamedTuple):
+    """The rank is in the middle of changing a file."""
+
+    verb: str
+    name: str
+    site: Site
+
+
 class Signal(NamedTuple):
     pid: int
     number: int

@@ -32,10 +32,12 @@ def watch_signals(reporter: Reporter) -> None:
 
     def watch_stores(c10d: Any) -> None:
         for name in (*_STORE_WRITES, *_STORE_READS, *_STORE_EXCHANGES):
-            if hasattr(c10d.Store, name):  # torch keeps adding to them
-                before = None if name in _STORE_READS else telling(Released, STORES)
-                after = None if name in _STORE_WRITES else telling(Acquired, STORES)
-                surround(c10d.Store, name, before, after)
+            before = None if name in _STORE_READS else telling(Released, STORES)
+            after = None if name in _STORE_WRITES else telling(Acquired, STORES)
+            # A store that is written in Python has methods of its own.
+            for kind in (c10d.Store, *c10d.Store.__subclasses__()):
+                if name in vars(kind):
+                    surround(kind, name, before, after)
 
     def watch_pipes(module: Any) -> None:
         surround(module.Connection, "_send_bytes", before=telling(Released, _PIPES))

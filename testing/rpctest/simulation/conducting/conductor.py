@@ -13,14 +13,17 @@ from rpctest import messages
 from rpctest.driver.launcher import Launcher
 from rpctest.driver.ranks import Rank, Ranks
 from rpctest.server import DUMP_SIGNAL
-from rpctest.simulation import cores, turns
+from rpctest.simulation import cores, group_messages, turns
 from rpctest.simulation.choices import HARNESS, Plan, Process
+from rpctest.simulation.conducting.collectives import Collectives
 from rpctest.simulation.conducting.network import Network
 from rpctest.simulation.conducting.processes import STUCK_SECONDS, Processes, Stuck
+from rpctest.simulation.conducting.stores import Stores
 from rpctest.simulation.conducting.timeline import Timeline
 from rpctest.simulation.conducting.trace import Event, Topic
 
 _NETWORK = turns.Listen, turns.Dial, turns.Packet, turns.Hangup
+_COLLECTIVES = group_messages.Join, group_messages.Launch, group_messages.Input
 _BATCH_SECONDS = 0.2  # real ones, after which the caller can check its own clock
 
 
@@ -30,6 +33,8 @@ class SimulatedRank(Rank):
     real: Rank
     alarm: float  # when its next turn is due
     inbox: list[object] = field(default_factory=list)
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def deliver(self, message: object) -> None:
         self.inbox.append(message)
@@ -52,6 +57,7 @@ class Conductor(Ranks):
         launcher: Launcher,
         plan: Plan,
         stage: int,
+        is_last_stage: bool,
         turn_seconds: float,
         converse: Callable[[messages.Prompt], str],
     ) -> None:
@@ -61,15 +67,22 @@ class Conductor(Ranks):
         self.all = self.simulated  # type: ignore[assignment]
         self.plan = plan
         self.stage = stage
+        self.is_last_stage = is_last_stage
         self.timeline = Timeline(plan, stage)
-        self.on_packet: Callable[[], None] = lambda: None
-        self.network = Network(self.timeline, lambda: self.on_packet())
+        # Called at each step of the run, with the rank that is writing a file, if any.
+        self.on_step: Callable[[int | None], None] = lambda writer: None
+        self.network = network = Network(self.timeline, self._count_step)
+        self.collectives = Collectives(self.timeline, network, self._count_step)
+        self.stores = Stores(self.timeline, network, self._count_step)
         self.processes = Processes(self._real, converse)
         self.is_between_messages = False  # an interruption lands in some rank's turn
         self._turn_seconds = turn_seconds
         self._core: int | None = None
         self._stay = cores.Stay(None)
         self._news: list[tuple[Rank, object]] = []
+
+    def _count_step(self) -> None:
+        self.on_step(None)
 
     def clock(self) -> float:
         return self.timeline.now
@@ -192,6 +205,13 @@ class Conductor(Ranks):
         events = self.timeline.events
         if isinstance(message, _NETWORK):
             self.network.handle(rank, message, when)
+        elif isinstance(message, _COLLECTIVES):
+            self.collectives.handle(rank, message)
+        elif isinstance(message, group_messages.StoreRequest):
+            self.stores.handle(rank, message)
+        elif isinstance(message, turns.FileStep):
+            events.append(Event(when, rank.number, Topic.CODE, message))
+            self.on_step(rank.number)
         elif isinstance(message, turns.Made):
             choice = message.choice
             events.append(Event(when, rank.number, Topic.SWITCH, message, choice))
@@ -202,5 +222,6 @@ class Conductor(Ranks):
 
     def _end(self, rank: SimulatedRank, code: int) -> None:
         rank.exit_code = code
-        self.network.lose(rank)
+        for part in (self.network, self.collectives, self.stores):
+            part.lose(rank)
         self._news.append((rank, messages.Exited(rank.pid or 0, code)))

@@ -15,31 +15,33 @@ class Saboteur:
         self._timeline = conductor.timeline
         self._pending: list[Fault] = []
         self._struck: list[Fault] = []
-        self._packets = 0
+        self._steps = 0
         self._is_armed = False
-        conductor.on_packet = self._count
+        conductor.on_step = self._count
 
     def arm(self) -> None:
         conductor = self._conductor
         size = len(conductor.simulated)
         self._pending = list(faults_of(conductor.plan, conductor.stage, size))
-        self._packets, self._is_armed = 0, True
+        self._steps, self._is_armed = 0, True
 
     def disarm(self) -> None:
         self._is_armed = False
 
-    def _count(self) -> None:
-        self._packets += 1
-        if self._pending and self._pending[0].after <= self._packets:
+    def _count(self, writer: int | None) -> None:
+        self._steps += 1
+        if self._pending and self._pending[0].after <= self._steps:
             fault = self._pending.pop(0)
+            if writer is not None and len(fault.ranks) == 1:
+                fault = fault._replace(ranks=(writer,))
             self._timeline.at(self._timeline.now, lambda: self._strike(fault))
 
     def _strike(self, fault: Fault) -> None:
         conductor, timeline = self._conductor, self._timeline
         rank = conductor.simulated[fault.ranks[0]]
         is_fatal = fault.kind in (FaultKind.KILL, FaultKind.RESTART)
-        # With nobody left, the test would pass without having run.
-        is_last = is_fatal and len(conductor.alive) == 1
+        # With nobody left, and no later stage, the test would pass without having run.
+        is_last = is_fatal and len(conductor.alive) == 1 and conductor.is_last_stage
         if not self._is_armed or not rank.is_alive or rank.frozen or is_last:
             return
         timeline.events.append(
@@ -62,6 +64,7 @@ class Saboteur:
                 conductor.network.partition(fault.ranks, fault.seconds)
             case FaultKind.CUT:
                 conductor.network.cut(fault.ranks)
+                conductor.collectives.cut(fault.ranks)
 
     def _restart(self, number: int) -> None:
         ranks = self._conductor.simulated

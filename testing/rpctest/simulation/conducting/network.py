@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from rpctest.simulation import turns
@@ -36,7 +36,7 @@ class Network:
         # By connection and by whether the dialler is the sender.
         self._pipes: dict[tuple[turns.ConnectionId, bool], _Pipe] = {}
         self._partitions: list[Collection[int]] = []
-        self._blocked: dict[_Pipe, None] = {}
+        self._blocked: dict[object, Callable[[], object]] = {}  # until one heals
 
     def handle(self, host: Host, message: object, time: float) -> None:
         match message:
@@ -71,11 +71,23 @@ class Network:
         def heal() -> None:
             self._partitions.remove(ranks)
             blocked, self._blocked = self._blocked, {}
-            for pipe in blocked:
-                self._drain(pipe)
+            for retry in blocked.values():
+                retry()
 
         self._partitions.append(ranks)
         self._timeline.at(self._timeline.now + seconds, heal)
+
+    def when_connected(
+        self, ranks: Sequence[int], action: Callable[[], object]
+    ) -> None:
+        """Act now, or once no partition separates any of these ranks."""
+        if self._is_split(ranks):
+            self._blocked[action] = lambda: self.when_connected(ranks, action)
+        else:
+            action()
+
+    def _is_split(self, ranks: Sequence[int]) -> bool:
+        return any(len({r in side for r in ranks}) > 1 for side in self._partitions)
 
     def _side(self, connection: turns.ConnectionId, host: Host) -> bool:
         outward = self._pipes.get((connection, True))
@@ -142,8 +154,8 @@ class Network:
 
     def _drain(self, pipe: _Pipe) -> None:
         ends, now = (pipe.source.number, pipe.target.number), self._timeline.now
-        if any((ends[0] in side) != (ends[1] in side) for side in self._partitions):
-            self._blocked[pipe] = None
+        if self._is_split(ends):
+            self._blocked[pipe] = lambda: self._drain(pipe)
             return
         while pipe.carried and pipe.carried[0][0] <= now:
             _, event, arrive = pipe.carried.popleft()

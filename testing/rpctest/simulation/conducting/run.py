@@ -42,10 +42,15 @@ class SimulatedRun(TestRun):
         self._saboteur = Saboteur(conductor)
         self._with_lock_cycle: Rank | None = None
 
-    def complete(self) -> None:
+    def play(self) -> None:
+        self.set_up()
+        if not self.is_over:
+            self.start_faults()
+            self.complete()
+
+    def start_faults(self) -> None:
         self.conductor.record(0, Topic.HARNESS, BODY_STARTS)
         self._saboteur.arm()
-        super().complete()
 
     def _wait(
         self, done: Callable[[], bool], seconds: float, watch: bool = False

@@ -10,6 +10,12 @@ from dataclasses import dataclass
 from rpctest.simulation import turns
 from rpctest.simulation.choices import Choice, Collect, Fault, FaultKind, Point, Site
 
+_MOMENTS = {
+    Point.WAKE: "as it wakes from",
+    Point.STORE: "between the read and the write of",
+    Point.FILE: "in the middle of",
+}
+
 
 class Topic(enum.Enum):
     MESSAGE = "message"
@@ -36,6 +42,8 @@ class Event:
         match self.subject:
             case turns.Note() as note:
                 return _describe_note(note)
+            case turns.FileStep(verb, name, site):
+                return f"{verb} {name}{place(site)}"
             case turns.Made() as made:
                 return _describe_made(made)
             case Fault() as fault:
@@ -43,10 +51,15 @@ class Event:
         return str(self.subject)
 
     def __str__(self) -> str:
-        line = f"{self.time - turns.START:.7f} rank {self.rank} {self.text}"
+        text = self.text
+        if isinstance(step := self.subject, turns.FileStep):
+            text = f"{step.verb} a file{place(step.site)}"  # its name may hold a pid
+        line = f"{self.time - turns.START:.7f} rank {self.rank} {text}"
         if self.topic is Topic.MESSAGE:
             fate = f"{self.arrival - turns.START:.7f}" if self.arrival else "never"
             line += f" [content {self.checksum:08x}, arrives {fate}]"
+        elif self.checksum:
+            line += f" [content {self.checksum:08x}]"
         return line
 
 
@@ -72,6 +85,11 @@ def _place(site: Site) -> str:
     return f"{site.function} ({os.path.basename(site.file)}:{site.line})"
 
 
+def place(site: Site) -> str:
+    """Return the end of a sentence, which is empty outside the test's own code."""
+    return f", in {_place(site)}" if site.file else ""
+
+
 def _source(site: Site) -> str:
     return linecache.getline(site.file, site.line or 0).strip()
 
@@ -94,7 +112,7 @@ def _describe_made(made: turns.Made) -> str:
         what = f"is held for {duration(choice.pause)}" if choice.pause else "gives way"
     if not site.file:
         return f"{what} as it wakes{_thread(made.thread)}"
-    when = "as it wakes from" if site.point == Point.WAKE else "before"
+    when = _MOMENTS.get(site.point, "before")
     return f"{what} in {_place(site)}{_thread(made.thread)}, {when}: {_source(site)}"
 
 

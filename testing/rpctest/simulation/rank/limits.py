@@ -48,11 +48,10 @@ def _sends_nothing(connection: socket.socket, *_: object) -> bool:
 
 
 def _limit_torch(distributed: Any) -> None:
-    what = "a process group, such as gloo's"
+    what = "a process group's backend that is made by hand, or by an older torch"
     for name in ("ProcessGroupGloo", "ProcessGroupNCCL"):
         if hasattr(distributed, name):
             _forbid(getattr(distributed, name), "__init__", what)
-    _forbid(distributed, "init_process_group", what)
     _forbid(distributed.TCPStore, "__init__", f"a TCP store, on {_SOCKET}")
 
 

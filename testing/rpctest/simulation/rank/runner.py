@@ -1,9 +1,10 @@
 """Runs a test in a rank that takes turns with the others."""
 
+import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ import pytest
 from rpctest import messages
 from rpctest.cluster import Cluster
 from rpctest.control import Aborted, Control
+from rpctest.rank import torch_process
 from rpctest.rank.runner import RankRunner
 from rpctest.rank.seeds import Generators
 from rpctest.simulation import history, turns
@@ -25,6 +27,7 @@ from rpctest.simulation.rank import (
     tracing,
 )
 from rpctest.simulation.rank.scheduler import Scheduler, Waiters, here
+from rpctest.torch_classes import harness
 
 
 class SimulatedControl(Control):
@@ -98,6 +101,21 @@ class SimulatedRunner(RankRunner):
         pytest.hookimpl(wrapper=True, trylast=True)(_trace_a_phase)
     )
 
+    def _call(self) -> None:
+        with _in_the_body():
+            super()._call()
+
+    def _run_torch_test(self) -> None:
+        # These threads wait natively, for requests that only torch's parent would make.
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            _in_the_body(),
+            self._main.traced(True),
+        ):
+            for owner in (torch_process, harness().MultiProcessTestCase):
+                patch.setattr(owner, "_event_listener", staticmethod(lambda *_: None))
+            super()._run_torch_test()
+
     def start_cluster(self) -> Cluster:
         with self._main.traced(scheduler.required().switches_in_the_runtime):
             return super().start_cluster()
@@ -105,6 +123,16 @@ class SimulatedRunner(RankRunner):
     def _shut_down(self, threads_before: set[threading.Thread]) -> None:
         with self._main.traced(scheduler.required().switches_in_the_runtime):
             super()._shut_down(threads_before)
+
+
+@contextlib.contextmanager
+def _in_the_body() -> Iterator[None]:
+    running = scheduler.required()
+    running.is_in_body = True
+    try:
+        yield
+    finally:
+        running.is_in_body = False
 
 
 def _end_the_turn_at_exit() -> None:

@@ -6,6 +6,7 @@ baton. When none can run, the last to have it ends the rank's turn.
 
 import _thread
 import collections
+import contextlib
 import gc
 import heapq
 import itertools
@@ -14,7 +15,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NoReturn
@@ -67,6 +68,7 @@ class Scheduler:
         self.switches_in_the_runtime = begin.plan.switches_in_the_runtime
         self.now = turns.START
         self.steps = 0
+        self.is_in_body = False  # of the test, rather than in its setup or teardown
         self.handlers: dict[type, Callable[[Any], object]] = {}
         self.polls: dict[Task, Callable[[], object]] = {}  # true if it should wake
         self.tasks: dict[int, Task] = {}
@@ -316,6 +318,18 @@ active: Scheduler | None = None
 def here() -> Scheduler | None:
     """Return the scheduler, if this thread has the baton."""
     return active if active and active.running_ident == _get_ident() else None
+
+
+@contextlib.contextmanager
+def outside() -> Iterator[None]:
+    """Run a block on real locks and threads, while nothing simulated can run."""
+    if scheduler := here():
+        scheduler.running_ident = 0
+    try:
+        yield
+    finally:
+        if scheduler:
+            scheduler.running_ident = _get_ident()
 
 
 def required() -> Scheduler:

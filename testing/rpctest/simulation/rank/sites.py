@@ -67,5 +67,11 @@ def nearest(frame: FrameType | None, *wanted: str) -> FrameType | None:
     return frame
 
 
+def callers_site() -> Site:
+    """Return the closest line of the test's own code on this thread's stack."""
+    frame = nearest(sys._getframe(1), Zone.TESTS)
+    return site_of(frame, Point.LINE) if frame else NOWHERE
+
+
 def show(site: Site) -> str:
     return f"{site.function} ({os.path.basename(site.file)}:{site.line})"

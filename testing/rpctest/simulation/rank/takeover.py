@@ -14,10 +14,13 @@ import threading
 import time
 from typing import Any
 
+from rpctest.imports import when_imported
 from rpctest.simulation.rank import (
     clock,
     entropy,
+    files,
     limits,
+    loaders,
     locks,
     native_waits,
     threads,
@@ -49,10 +52,28 @@ def take_over() -> None:
     for reference in logging._handlerList:  # type: ignore[attr-defined]
         if handler := reference():
             handler.createLock()
-    for part in (entropy, threads, tracing, native_waits, limits):
+    for part in (entropy, threads, tracing, native_waits, limits, files):
         part.install()
+    when_imported("torch.utils.data.dataloader", loaders.install)
+    when_imported("torch", _take_over_groups)
     # Nothing can reach a simulated rank, and making a secret file would alter a replay.
     os.environ.setdefault("RPCBACKENDS_IF_UNPROTECTED", "allow")
+
+
+def _take_over_groups(torch: Any) -> None:
+    if can_simulate_groups(torch):  # or else `limits` refuses them
+        from rpctest.simulation.rank import process_groups
+
+        process_groups.install()
+
+
+def can_simulate_groups(torch: Any) -> bool:
+    """Older versions lack an inert backend that refuses to be called."""
+    try:
+        options = torch._C._distributed_c10d.FakeProcessGroup.Options
+        return bool(options.error_on_collective and torch.library.get_kernel)
+    except AttributeError:
+        return False
 
 
 def _rebind(replacements: dict[int, Any]) -> None:

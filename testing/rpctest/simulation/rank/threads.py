@@ -119,4 +119,6 @@ def _describe(awaited: object, waiter: Task) -> str:
             return f" for a lock held by {_name(holder)}{ended}"
         case Lock():
             return " "
+        case str():
+            return f" for {awaited}"
     return ""

@@ -5,12 +5,14 @@ In a seed that leaves the runtime's lines out, its threads switch at locks and w
 
 import bdb
 import contextlib
+import dis
+import functools
 import importlib
 import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from rpctest.simulation.choices import Point
@@ -22,6 +24,7 @@ _TESTS, _RUNTIME, _LINE = Zone.TESTS, Zone.RUNTIME, Point.LINE
 # The runtime calls these of a value's, as it sends it. They are no part of a story.
 _UNTOLD = ("__", "<")
 _ENDS_OF_ITERATION = StopIteration, StopAsyncIteration, GeneratorExit
+_SHARED = "ATTR", "DEREF", "GLOBAL", "SUBSCR"
 _CAN_RESUME = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -73,14 +76,39 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
         if _is_an_entry(frame):
             is_new = frame.f_lineno == frame.f_code.co_firstlineno
             _note("starts" if is_new else "resumes", frame)
+        frame.f_trace_opcodes = bool(_splits(frame.f_code))
         return _in_tests
+    elif zone is Zone.LIBRARY and _is_a_threads_target(frame) and (scheduler := here()):
+        # It may never wait, and so this is the one place where it can be held.
+        scheduler.step(site_of(frame, _LINE), True)
     return None
+
+
+@functools.cache
+def _splits(code: CodeType) -> frozenset[int]:
+    """Return where the code stores to a shared place that the same line has read."""
+    offsets, line = set(), None
+    read: set[tuple[str, object]] = set()
+    for step in dis.get_instructions(code):
+        if step.positions and step.positions.lineno != line:
+            read, line = set(), step.positions.lineno
+        verb, _, kind = step.opname.partition("_")
+        if verb == "STORE" and (kind, step.argval) in read and kind in _SHARED:
+            offsets.add(step.offset)
+        elif verb == "LOAD":
+            read.add((kind, step.argval))
+        elif step.opname == "BINARY_SUBSCR" or step.argrepr == "[]":
+            read.add(("SUBSCR", None))
+    return frozenset(offsets)
 
 
 def _in_tests(frame: FrameType, event: str, argument: Any) -> Any:
     if event == "line":
         if scheduler := here():
             scheduler.step(site_of(frame, _LINE), True)
+    elif event == "opcode":
+        if frame.f_lasti in _splits(frame.f_code) and (scheduler := here()):
+            scheduler.step(site_of(frame, Point.STORE), True)
     elif event == "return" and _is_an_entry(frame):
         _note("leaves" if frame.f_code.co_flags & _CAN_RESUME else "ends", frame)
     elif event == "exception":
@@ -98,9 +126,12 @@ def _is_an_entry(frame: FrameType) -> bool:
     """Say whether the runtime, a thread or a pool of threads has called it."""
     if (caller := frame.f_back) is None or not _is_told(frame):
         return False
-    zone = zones[caller.f_code.co_filename]
-    is_thread = zone is Zone.SYNCHRONIZATION and caller.f_code.co_name == "run"
-    return zone is _RUNTIME or is_thread
+    return zones[caller.f_code.co_filename] is _RUNTIME or _is_a_threads_target(frame)
+
+
+def _is_a_threads_target(frame: FrameType) -> bool:
+    code = frame.f_back.f_code if frame.f_back else frame.f_code
+    return code.co_name == "run" and zones[code.co_filename] is Zone.SYNCHRONIZATION
 
 
 def _is_told(frame: FrameType) -> bool:
@@ -132,6 +163,8 @@ def _unseen(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
+    # Python 3.12 traces opcodes only if some frame has asked before tracing starts.
+    sys._getframe().f_trace_opcodes = True
     # What is imported already and what is logged depend on pytest's arguments. And an
     # import holds a real lock.
     machinery: Any = importlib._bootstrap

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from rpctest import messages
-from rpctest.checks import Check
 from rpctest.checks.judge import Judge
 from rpctest.driver import report
 from rpctest.driver.pool import RankPool
@@ -22,6 +21,7 @@ from rpctest.simulation.choices import Choice, Plan
 from rpctest.simulation.conducting.conductor import Conductor
 from rpctest.simulation.conducting.run import SimulatedRun
 from rpctest.simulation.conducting.trace import Event, Topic
+from rpctest.simulation.turns import Made
 
 
 @dataclass
@@ -44,6 +44,12 @@ class Attempt:
         return [e.choice for events in self.stages for e in events if e.choice]
 
     @property
+    def threads(self) -> dict[Choice, str]:
+        """The name of the thread that each switch set aside."""
+        subjects = (event.subject for events in self.stages for event in events)
+        return {s.choice: s.thread for s in subjects if isinstance(s, Made)}
+
+    @property
     def trace(self) -> list[str]:
         # A failure's own words may quote an address or a temporary path.
         return [
@@ -57,8 +63,6 @@ class SimulatedRankPool(RankPool):
     """Its server is apart from the real backends', as it replaces Python's locks."""
 
     runner = "rpctest.simulation.rank.runner:SimulatedRunner"
-    # Simulated ranks have no collectives to order their files, and no common clock.
-    checks = frozenset(Check) - {Check.FILES}
     is_exact = False
 
     def __init__(
@@ -71,7 +75,7 @@ class SimulatedRankPool(RankPool):
 
     def attempt(
         self,
-        item: pytest.Item,
+        run_type: type[SimulatedRun],
         jobs: Sequence[tuple[str, messages.Job]],
         plan: Plan,
         timeout: float,
@@ -84,16 +88,15 @@ class SimulatedRankPool(RankPool):
             if not is_shown:
                 job = dataclasses.replace(job, debug_rank=None, debug_failures=False)
             talk = functools.partial(converse, self._config) if is_shown else _go_on
-            conductor = Conductor(self.ready_launcher(), plan, stage, timeout, talk)
+            launcher, is_last = self.ready_launcher(), stage == len(jobs) - 1
+            conductor = Conductor(launcher, plan, stage, is_last, timeout, talk)
             judge = Judge(job.world_size, job.checks, timeout, conductor.clock)
-            run = SimulatedRun(conductor, judge, timeout, talk)
+            run = run_type(conductor, judge, timeout, talk)
             try:
                 with self.guarding(run):
                     capture = self._is_capturing or not is_shown
                     conductor.start(self.with_rendezvous(job, conductor), capture)
-                    run.set_up()
-                    if not run.is_over:
-                        run.complete()
+                    run.play()
                 _add(attempt, run, title)
             finally:
                 conductor.close()

@@ -10,22 +10,35 @@ from rpctest.cluster import UNSUPPORTED
 from rpctest.driver import report
 from rpctest.driver.own_tests import Driver
 from rpctest.driver.plugin import WarmUp, need_torch
+from rpctest.driver.torch_tests import TorchDriver
+from rpctest.messages import Job
 from rpctest.runtimes import SIMULATED
 from rpctest.settings import selected_backends
-from rpctest.simulation.search.attempts import SimulatedRankPool
+from rpctest.simulation.conducting.run import SimulatedRun
+from rpctest.simulation.search.attempts import FolderSnapshot, SimulatedRankPool
 from rpctest.simulation.search.seeds import Search, UncontrolledError
+from rpctest.simulation.search.torch_tests import SimulatedTorchTestCall
 from rpctest.spec import spec_of
+from rpctest.torch_classes import why_stock
 
 # Another plugin may set this on a test that is meant for every backend.
 MAY_BE_UNSUPPORTED = pytest.StashKey[bool]()
 
 
-def register_driver(config: pytest.Config, items: Sequence[pytest.Function]) -> None:
+def register_driver(
+    config: pytest.Config,
+    own: Sequence[pytest.Function],
+    torchs: Sequence[pytest.Function],
+) -> None:
+    """Take on the simulated `dist_init` tests, and those for torch's harness."""
+    items = [*own, *(item for item in torchs if not why_stock(item))]
     files = dict.fromkeys(item.path for item in items)
-    new_pool = functools.partial(SimulatedRankPool, config, files, need_torch(items))
-    driver = SimulatedDriver(config, new_pool, items)
+    new_pool = functools.partial(SimulatedRankPool, config, files, need_torch(own))
+    driver = SimulatedDriver(config, new_pool, own)
+    new_call = functools.partial(SimulatedTorchTestCall, driver.other_pool)
     config.pluginmanager.register(WarmUp(config, driver.pool, items))
     config.pluginmanager.register(driver)
+    config.pluginmanager.register(TorchDriver(driver.pool, torchs, SIMULATED, new_call))
 
 
 class SimulatedDriver(Driver):
@@ -33,9 +46,9 @@ class SimulatedDriver(Driver):
         self, config: pytest.Config, new_pool: Any, items: Sequence[pytest.Function]
     ) -> None:
         self.pool: SimulatedRankPool = new_pool()
-        self._other_pool = functools.cache(new_pool)
+        self.other_pool = functools.cache(new_pool)
         if config.getoption("rpc_check_replay"):
-            self._other_pool()  # it warms up meanwhile
+            self.other_pool()  # it warms up meanwhile
         # A unittest class is one test for all backends, so another driver may have it.
         self._on_real_backends = {
             item: vars(item)["runtest"] for item in items if "runtest" in vars(item)
@@ -60,7 +73,14 @@ class SimulatedDriver(Driver):
         self._spec = spec
         self._check_support(item, SIMULATED)
         jobs = [(p.title, self._job(item, p)) for p in self._plans_of(item, spec)]
-        search = Search(item, jobs, self._timeout(item), self.pool, self._other_pool)
+        folder = FolderSnapshot(item)
+
+        def new_jobs() -> Sequence[tuple[str, Job]]:
+            folder.restore()
+            return jobs
+
+        pools = self.pool, self.other_pool
+        search = Search(item, new_jobs, self._timeout(item), *pools, SimulatedRun)
         try:
             search.run()
         except UncontrolledError as error:

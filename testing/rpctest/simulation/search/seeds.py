@@ -15,21 +15,21 @@ from rpctest.driver import chaos
 from rpctest.driver.pool import relay
 from rpctest.runtimes import SIMULATED
 from rpctest.simulation import tally
-from rpctest.simulation.choices import Plan
-from rpctest.simulation.conducting.run import BODY_STARTS
+from rpctest.simulation.choices import Plan, Rules
+from rpctest.simulation.conducting.run import BODY_STARTS, SimulatedRun
 from rpctest.simulation.conducting.trace import first_difference
 from rpctest.simulation.options import Settings
 from rpctest.simulation.search import diagram, story
 from rpctest.simulation.search.attempts import (
     Attempt,
-    FolderSnapshot,
     SimulatedRankPool,
 )
+from rpctest.simulation.search.coverage import Coverage
 from rpctest.simulation.search.shrinking import Shrinker
 from rpctest.simulation.strategies import strategy_of
 
-# Another plugin may set this on a test, to name the command that selects it.
-COMMAND = pytest.StashKey[str]()
+# Another plugin may set this on a test, to write its command with the given options.
+COMMAND = pytest.StashKey[Callable[[list[str]], str]]()
 _SHRINKING_SECONDS = 120
 _UNOWNED = (
     "Something that the seed does not own has reached the test: a process id, a "
@@ -46,29 +46,35 @@ class UncontrolledError(Exception):
 
 
 class Search:
+    """`new_jobs` makes ready for one run, and returns its stages with their titles."""
+
     def __init__(
         self,
         item: pytest.Function,
-        jobs: Sequence[tuple[str, messages.Job]],
+        new_jobs: Callable[[], Sequence[tuple[str, messages.Job]]],
         timeout: float,
         pool: SimulatedRankPool,
         other_pool: Callable[[], SimulatedRankPool],
+        run_type: type[SimulatedRun],
     ) -> None:
         self._item = item
-        self._jobs = jobs
+        self._new_jobs = new_jobs
+        self._run_type = run_type
         self._timeout = timeout
         self._pool = pool
         self._other_pool = other_pool
         self._settings = Settings.of(item)
-        self._folder = FolderSnapshot(item)
 
     def run(self) -> None:
         """Raise what pytest should report, unless that is a pass."""
         settings, has_passed = self._settings, False
         counts: Counter[str] = Counter()
-        for seed in settings.seeds:
-            attempt = self._attempt(Plan(seed, settings.fault_kinds), is_shown=True)
+        coverage = Coverage(settings)
+        for seed in coverage.seeds():
+            plan = Plan(seed, settings.fault_kinds, rules=settings.rules)
+            attempt = self._attempt(plan, is_shown=True)
             counts += tally.of_seed(attempt.choices)
+            coverage.add(attempt.choices)
             self._save_trace(attempt, "txt")
             if attempt.has_failed:
                 break
@@ -87,13 +93,14 @@ class Search:
             pytest.fail("\n\n".join(parts), pytrace=False)
         if attempt.outcome and not has_passed:
             raise attempt.outcome
+        if gap := coverage.gap():
+            pytest.fail(gap, pytrace=False)
 
     def _attempt(
         self, plan: Plan, is_shown: bool = False, pool: SimulatedRankPool | None = None
     ) -> Attempt:
-        self._folder.restore()
-        pool = pool or self._pool
-        return pool.attempt(self._item, self._jobs, plan, self._timeout, is_shown)
+        self._jobs, pool = self._new_jobs(), pool or self._pool
+        return pool.attempt(self._run_type, self._jobs, plan, self._timeout, is_shown)
 
     def _report(self, attempt: Attempt) -> list[str]:
         for section in attempt.sections:
@@ -123,7 +130,7 @@ class Search:
             heading += remark
         else:
             heading += f", with {story.count(failure.choices)}:"
-        lines = [heading, *story.tell(shown.stages[-1])]
+        lines = [heading, *story.tell_stages(shown.stages, [t for t, _ in self._jobs])]
         lines += ["", f"Replay it with: {self._command(seed)}"]
         if folder := self._settings.diagram_folder:
             path = self._draw(folder, shown, "\n".join(lines))
@@ -148,13 +155,20 @@ class Search:
         config = self._item.config
         path = os.path.relpath(self._item.path, config.invocation_params.dir)
         test = f"{path}::{self._item.nodeid.partition('::')[2]}"
-        words = [self._item.stash.get(COMMAND, f"pytest {shlex.quote(test)}")]
-        words += [f"--rpc-backend {SIMULATED}", f"--rpc-seed {seed}"]
+        words = [f"--rpc-seed {seed}"]
         if kinds := self._settings.fault_kinds:
             words.append(f"--rpc-faults {','.join(kinds)}")
+        if self._settings.rules is not Rules.GLOO:
+            words.append(f"--rpc-collective-rules {self._settings.rules}")
+        if config.getoption("rpc_torch_tests"):
+            words.append("--rpc-torch-tests")
         if self._pool.chaos_seed is not None:
             words.append(f"--rpc-chaos {self._pool.chaos_seed}")
-        return " ".join(words)
+        if COMMAND in self._item.stash:
+            return self._item.stash[COMMAND](words)
+        return " ".join(
+            [f"pytest {shlex.quote(test)} --rpc-backend {SIMULATED}", *words]
+        )
 
     def _draw(self, folder: Path, attempt: Attempt, summary: str) -> Path:
         events = attempt.stages[-1]

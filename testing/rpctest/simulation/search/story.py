@@ -4,13 +4,14 @@ import collections
 from collections.abc import Sequence
 
 from rpctest.simulation import turns
-from rpctest.simulation.choices import Choice, Collect, Delay, Fault, Switch
+from rpctest.simulation.choices import Choice, Collect, Delay, Fault, Liberty, Switch
 from rpctest.simulation.conducting.trace import Event, Topic, duration
 
 _NOUNS = {
     Fault: "fault",
     Switch: "forced switch",
     Delay: "slow message",
+    Liberty: "backend's choice",
     Collect: "garbage collection",
 }
 _MOST_CHOICES = 10
@@ -41,6 +42,16 @@ def sentence(event: Event) -> str:
     if isinstance(event.choice, Delay):
         return f"{event.text}, delayed by {duration(event.choice.seconds)}"
     return event.text
+
+
+def tell_stages(stages: Sequence[Sequence[Event]], titles: Sequence[str]) -> list[str]:
+    """Tell the stage that failed, after each earlier one in which a choice was made."""
+    *earlier, last = zip(titles, stages, strict=False)
+    told = [stage for stage in earlier if any(event.choice for event in stage[1])]
+    if not told:
+        return tell(last[1])
+    parts = ([f"In {title}:", *tell(events)] for title, events in (*told, last))
+    return [line for part in parts for line in part]
 
 
 def tell(events: Sequence[Event]) -> list[str]:

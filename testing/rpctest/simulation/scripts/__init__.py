@@ -1,0 +1,1 @@
+"""Searches a script that was written for torchrun or `mp.spawn`, as one pytest test."""
