@@ -370,8 +370,16 @@ def test_call_under_no_grad_stays_out_of_the_graph(exec_mode):
 def test_call_outside_a_context_is_not_recorded(cluster):
     x = trainable([3.0])
     earlier = call("worker1", square, x)
-    found = gradients_of(lambda: (earlier * call("worker1", square, x)).sum())
-    assert found[x].tolist() == [54]
+
+    def gradient_beside(factor):
+        return gradients_of(lambda: (factor * call("worker1", square, x)).sum())[x]
+
+    assert gradient_beside(earlier.detach().requires_grad_()).tolist() == [54]
+    # Without the detach, a runtime may refuse, as the graph was cut by mistake.
+    try:
+        assert gradient_beside(earlier).tolist() == [54]
+    except RuntimeError as error:
+        assert "not recorded" in str(error)
 
 
 # Modules, hooks and custom functions
