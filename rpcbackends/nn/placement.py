@@ -61,6 +61,9 @@ def place(
         moves = [m for group, home in groups for m in _copy(group, home, stored)]
         for tensor, new in moves:
             hooks.become(tensor, new)
+    for optimizer in list(hooks.optimizers):
+        if any(parameter in names for parameter in optimizer.state):
+            hooks.move_state(optimizer)
     for module in model.modules():
         _torch.remove_forward_hooks(module, _is_our_hook)
     _hook_edges(model, "", homes)
@@ -91,10 +94,12 @@ def _assign_homes(
         matches = [name for name in modules if _matches(name, pattern)]
         if not matches:
             raise ValueError(f"The model has no submodule {pattern!r}")
-        is_list = isinstance(destination, list | tuple)
-        targets = list(map(_resolve, destination if is_list else [destination]))  # type: ignore[arg-type]
-        if not targets:
-            raise ValueError(f"The list of workers for {pattern!r} is empty")
+        targets = _resolve(pattern, destination)
+        if len(targets) > 1 and matches == [pattern]:
+            raise ValueError(
+                f"{pattern!r} names one module, which cannot be spread over a list. "
+                f"For its children, write {_join(pattern, '*')!r}"
+            )
         sizes = [sum(t.nbytes for t in _names_of_tensors(modules[n])) for n in matches]
         for name, share in zip(matches, _spread(sizes, len(targets)), strict=True):
             _check_movable(name, modules[name])
@@ -119,10 +124,20 @@ def _matches(name: str, pattern: str) -> bool:
     return same_depth and all(map(fnmatch.fnmatchcase, parts, wanted))
 
 
-def _resolve(remote_device: str | None) -> Home:
-    if remote_device is None:
-        return None
-    return channel_to(*parse_remote_device(remote_device))
+def _resolve(pattern: str, destination: Destination) -> list[Home]:
+    places: Any = (
+        destination if isinstance(destination, list | tuple) else [destination]
+    )
+    if not places:
+        raise ValueError(f"The list of workers for {pattern!r} is empty")
+    try:
+        return [p if p is None else channel_to(*parse_remote_device(p)) for p in places]
+    except Exception as error:
+        error.add_note(
+            f"{pattern!r} was to go to {destination!r}. A place is a worker's name, "
+            "with a device after a slash if you like, or None for this process"
+        )
+        raise
 
 
 def _spread(sizes: list[int], count: int) -> list[int]:

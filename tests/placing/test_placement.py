@@ -42,7 +42,12 @@ def test_an_inner_name_wins_and_a_model_can_be_placed_again(workers):
     assert homes(model) == "010"
     assert homes(place(model, {"0": "worker1", "2": None})) == "11-"
     assert_same(model(torch.ones(2)), layers(2, 2, 2)(torch.ones(2)))
+    optimizer = torch.optim.Adam(model.parameters(), 0)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
     place(model, {"": None})
+    assert not any(placed_on(state["exp_avg"]) for state in optimizer.state.values())
+    assert not any(placed_on(parameter.grad) for parameter in model.parameters())
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
     assert_same(model.state_dict(), layers(2, 2, 2).state_dict())
 
@@ -58,9 +63,10 @@ def test_a_placement_that_cannot_work_is_refused_and_moves_nothing(workers, tmp_
         ({"9": "worker1"}, "no submodule '9'"),
         ({"*": []}, "is empty"),
         ({"[01]": "worker0", "[23]": "nobody"}, "Unknown destination"),
-        ({"[01]": "worker0", "[23]": "worker1/cuda:99"}, "CUDA|NVIDIA"),
+        ({"[01]": "worker0", "[23]": "worker1/cuda:99"}, "placed on worker1/cuda:99"),
+        ({"": workers}, "For its children, write '\\*'"),
     ]:
-        with pytest.raises((ValueError, RuntimeError, AssertionError), match=message):
+        with pytest.raises((ValueError, RuntimeError), match=message):
             place(model, placement)
     with pytest.raises(FileNotFoundError, match="no .safetensors"):
         place(model, {"": "worker0"}, weights=tmp_path)
@@ -97,6 +103,12 @@ def test_a_graph_from_before_the_placing_is_refused(workers):
     place(model, {"0": "worker0"})
     with pytest.raises(RuntimeError, match="made before place"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_is_refused(workers):
+    with pytest.raises(RuntimeError, match="placed model cannot be traced"):
+        torch.jit.trace(place(layers(2), {"0": "worker0"}), torch.ones(2))
 
 
 def test_memory_is_never_shared_in_appearance_only(workers):

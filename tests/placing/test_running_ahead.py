@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,6 +76,8 @@ def run_random_program(seed, tensors):
             case 4:
                 a.mul_(3).remainder_(11)
             case 5 if rng.random() < 0.1:
+                a.set_(a.t().clone())
+            case 5 if rng.random() < 0.1:
                 a.t_()
     return tensors
 
@@ -104,6 +107,8 @@ def test_a_late_error_names_its_line_and_comes_before_the_step(workers):
     assert_same(model.state_dict(), before)
     step(1)
     assert [state["step"] for state in optimizer.state.values()] == [2, 2, 2]
+    with pytest.raises(IndexError, match=f"line {sys._getframe().f_lineno + 1},"):
+        model(torch.tensor([3])).tolist()
 
 
 def test_a_skipped_write_is_reported_to_the_thread_that_made_it(workers):

@@ -211,6 +211,43 @@ def test_a_change_to_an_argument_reaches_the_caller(workers):
     assert_same(program({"[01]": workers}), program({}))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_so_does_a_change_that_autograd_does_not_see(workers, mode):
+    class Changing(nn.Linear):
+        def forward(self, x):
+            x.data.mul_(2)
+            return super().forward(x)
+
+    model = nn.ModuleList([Changing(4, 4), Changing(4, 4)])
+    place(model, {"0": workers[0]})
+    x = put(X, workers[1]).requires_grad_()
+    with mode():
+        model[0](x), model[1](x)
+    assert_same(x, X * 4)
+
+
+def test_a_packed_sequence(workers):
+    def program(placement):
+        torch.manual_seed(0)
+        model = place(nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 3)), placement)
+        packed = nn.utils.rnn.pack_padded_sequence(model[0](X.view(3, 2, 4)), [3, 1])
+        output, _ = nn.utils.rnn.pad_packed_sequence(model[1](packed)[0])
+        output.sum().backward()
+        return output, gradients_of(model)
+
+    assert_same(program({"*": workers}), program({}))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@torch.no_grad()
+def test_an_encoder_that_makes_nested_tensors(workers):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    local = nn.TransformerEncoder(layer, 2).eval()
+    model = place(copy.deepcopy(local), {"layers.*": workers})
+    inputs = X.view(2, 3, 4), None, torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    assert_same(model(*inputs), local(*inputs))
+
+
 def test_a_local_operand_is_read_anew_whatever_wrote_to_it(workers):
     one, local = put(torch.ones(2), workers[0]), torch.zeros(2)
     results = []

@@ -66,14 +66,21 @@ class Memory:
     mirror: Any = None
 
 
-class Value(Entry):
-    """A tensor on a worker."""
+class Value:
+    """A tensor on a worker: one of its own, or a view of `base` that is made on use."""
 
-    __slots__ = ("copies", "form", "memory")
+    __slots__ = ("channel", "copies", "entry", "form", "id", "memory")
 
-    def __init__(self, channel: "Channel", form: Form, memory: Memory | None) -> None:
-        self.channel, self.id = channel, next(_ids)
-        self.form, self.memory = form, memory or Memory()
+    def __init__(
+        self,
+        channel: "Channel",
+        form: Form,
+        memory: Memory | None = None,
+        base: "Value | None" = None,
+    ) -> None:
+        self.channel, self.form, self.memory = channel, form, memory or Memory()
+        self.entry: Entry = Entry(channel) if base is None else base.entry
+        self.id: Any = self.entry.id if base is None else (self.entry.id, form[:3])
         # On other channels, each with the count of writes at which it was made.
         self.copies: dict[Channel, tuple[int, Entry]] | None = None
 
@@ -104,17 +111,16 @@ class Channel:
 
     def ask(self, action: str, results: Any, operands: Any, *details: Any) -> Any:
         """Run an instruction now, and return its answer."""
-        site = current_site()
-        batch = self._flush((action, site, results, operands, *details))
-        return _outcome_of({self: batch}, False, site)
+        batch = self._flush((action, current_site(), results, operands, *details))
+        return _outcome_of({self: batch}, is_question=True)
 
-    def fetch(self, values: Sequence[Entry]) -> list[torch.Tensor]:
+    def fetch(self, values: Sequence[Value]) -> list[torch.Tensor]:
         return self.ask(FETCH, (), [value.id for value in values])
 
     def keep(self, action: str, count: int, *details: Any) -> list[Value]:
         """Have the worker make some tensors, and wait to hear of their forms."""
         unknown: Any = None
-        values = [Value(self, unknown, None) for _ in range(count)]
+        values = [Value(self, unknown) for _ in range(count)]
         ids = [value.id for value in values]
         self.queue.append((action, current_site(), ids, (), *details))
         for value, (kept, _) in zip(values, self.ask(DESCRIBE, (), ids), strict=True):
@@ -220,12 +226,10 @@ def channel_to(worker: str | int, device: str) -> Channel:
 
 def wait_for(channels: Iterable[Channel]) -> None:
     """Wait until they have run everything, and raise what any thread has caused."""
-    _outcome_of({channel: channel._flush() for channel in channels}, True)
+    _outcome_of({channel: channel._flush() for channel in channels}, is_question=False)
 
 
-def _outcome_of(
-    batches: dict[Channel, Future[Any]], of_any_thread: bool, site: int | None = None
-) -> Any:
+def _outcome_of(batches: dict[Channel, Future[Any]], is_question: bool) -> Any:
     """Wait for some batches, and return the answer in the last."""
     with _lock:
         channels = list(_channels.values())
@@ -251,10 +255,9 @@ def _outcome_of(
             raise errors.RpcError(f"The tensors on {channel} are lost: {channel._loss}")
     for failure in [*_unreported, *own]:
         thread = _sites[failure.site].thread
-        is_mine = of_any_thread or thread == threading.get_ident()
-        is_needed = site is not None and answer is None
-        if is_mine or is_needed and failure in own or not _is_running(thread):
-            _report(failure, channels, failure.site != site)
+        is_mine = not is_question or thread == threading.get_ident()
+        if is_mine or (answer is None and failure in own) or not _is_running(thread):
+            _report(failure, channels)
     return answer
 
 
@@ -270,7 +273,8 @@ def _settle(channels: list[Channel], batches: list[Future[Any] | None]) -> None:
         channel._collect()
 
 
-def _report(failure: Failure, channels: list[Channel], is_late: bool) -> NoReturn:
+def _report(failure: Failure, channels: list[Channel]) -> NoReturn:
+    anchor_at(None)
     # The batches that are under way would bring the same failure again.
     _settle(channels, [channel._flush() for channel in channels])
     file, line, thread = _sites[failure.site]
@@ -280,11 +284,13 @@ def _report(failure: Failure, channels: list[Channel], is_late: bool) -> NoRetur
                 _unreported.pop(other, None)
     _unreported.pop(failure, None)
     message = f"{failure.what} failed on the worker {failure.where}: {failure.message}"
-    if is_late:
+    if failure.is_late:
         message += (
             f"\nIt was called from {file}, line {line}, and the program has gone on "
             "since. Whatever needed its result was skipped, writes in place too, and "
-            "all else has run. So an update that was under way may be half made."
+            "all else has run. So an update that was under way may be half made. A "
+            "skipped result raises this again if it is used: drop such gradients with "
+            "zero_grad(set_to_none=True)."
         )
     raise failure.kind(message)
 
@@ -302,23 +308,43 @@ _LIBRARIES = (
     *site.getsitepackages(),
 )
 _sites: list[_Site] = []
-_site_numbers: dict[tuple[str, int, int], int] = {}
+_site_numbers: dict[_Site, int] = {}
 _is_library: dict[str, bool] = {}
+
+
+class _Anchor(threading.local):
+    """A running frame, by its id, whose site is known. It saves most of each walk."""
+
+    frame_and_site = 0, 0
+
+
+_anchor = _Anchor()
+
+
+def anchor_at(frame: FrameType | None) -> None:
+    """Give it None before that frame ends."""
+    _anchor.frame_and_site = 0, 0
+    if frame is not None:
+        _anchor.frame_and_site = id(frame), current_site()
 
 
 def current_site() -> int:
     """Return a number for the user's line in this thread's stack."""
     frame: FrameType = sys._getframe(2)
-    while True:
+    anchor, known = _anchor.frame_and_site
+    while id(frame) != anchor:
         file = frame.f_code.co_filename
         if (skips := _is_library.get(file)) is None:
             skips = _is_library[file] = file.startswith(_LIBRARIES)
         if not skips or (outer := frame.f_back) is None:
-            break
+            return _number_of(_Site(file, frame.f_lineno, threading.get_ident()))
         frame = outer
-    key = file, frame.f_lineno, threading.get_ident()
-    if (number := _site_numbers.get(key)) is None:
+    return known
+
+
+def _number_of(site: _Site) -> int:
+    if (number := _site_numbers.get(site)) is None:
         with _lock:
-            _sites.append(_Site(*key))
-            number = _site_numbers[key] = len(_sites) - 1
+            _sites.append(site)
+            number = _site_numbers[site] = len(_sites) - 1
     return number

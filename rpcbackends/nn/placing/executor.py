@@ -12,7 +12,9 @@ from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
 from rpcbackends.nn.placing import kernels
 from rpcbackends.nn.placing.instructions import (
+    ASK,
     END,
+    READ,
     RECEIVE,
     SEND,
     Call,
@@ -91,6 +93,8 @@ class Plan:
     def repeat(self, operands: list[Any]) -> list[torch.Tensor]:
         """Return the results, in the forms that the driver has assumed for them."""
         result = self.run(operands)
+        if not self.forms:
+            return []
         found = [result] if type(result) is torch.Tensor else _torch.flatten(result)[0]
         kept = []
         for position, form in zip(self.positions, self.forms, strict=True):
@@ -110,8 +114,12 @@ class Executor:
     """An actor. Its thread stays in grad mode, by which an LSTM keeps its workspace."""
 
     def __init__(self, device: str) -> None:
-        self._device = torch.empty(0, device=device).device
         self._where = f"{rpc.get_worker_info().name}/{device}"
+        try:
+            self._device = torch.empty(0, device=device).device
+        except (AssertionError, RuntimeError) as error:
+            message = f"Nothing can be placed on {self._where}: {error}"
+            raise ValueError(message) from None
         self._table: dict[int, Any] = {}
         self._schedule = Schedule(self._table)
         self._outbox = Outbox()
@@ -159,7 +167,11 @@ class Executor:
         table = self._table
         operands = []
         try:
-            operands = [table[id] if type(id) is int else id for id in ids]
+            for id in ids:
+                if type(id) is tuple:
+                    operands.append(_check(table[id[0]]).as_strided(*id[1]))
+                else:
+                    operands.append(table[id] if type(id) is int else id)
             if type(action) is int:
                 made = table[action].repeat(operands)
             else:
@@ -189,7 +201,8 @@ class Executor:
             for kind in type(error).__mro__
             if kind.__module__ in ("builtins", "torch", "torch._C", errors.__name__)
         )
-        return Failure(kind, str(error), what, self._where, site)
+        is_late = action not in (ASK, READ)
+        return Failure(kind, str(error), what, self._where, site, is_late)
 
     # The actions. Each returns what is to be stored.
 
@@ -222,6 +235,8 @@ class Executor:
     def _ask(self, operands: list[Any], call: Call) -> list[Any]:
         """Answer with the result, and with the operands whose forms have changed."""
         plan, storages = Plan(call, self._device), _storages(operands)
+        for index in call.written:  # an entry never changes its form or its storage
+            operands[index] = operands[index].detach()
         before = {i: _describe(operands[i], storages) for i in call.written}
         written = {id(operands[index]): index for index in call.written}
         found, structure = _torch.flatten(plan.run(operands))
@@ -244,7 +259,7 @@ class Executor:
         after = {i: _describe(operands[i], storages) for i in call.written}
         changed = {i: now for i, now in after.items() if now != before[i]}
         self._answer = _torch.unflatten(found, structure), changed
-        return [plan, kept]
+        return [plan, kept + [operands[index] for index in changed]]
 
     def _end(self, _: Any, done: Future[Any]) -> None:
         outcome = list(self._failures), self._answer

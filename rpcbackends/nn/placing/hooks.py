@@ -4,13 +4,16 @@ Operators are right wherever their operands are. These hooks only save traffic, 
 make errors arrive before a step instead of after it.
 """
 
+import sys
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from rpcbackends import _torch
-from rpcbackends.nn.placing.channel import wait_for
+from rpcbackends._wire.dense import dense_bytes
+from rpcbackends.nn.placing.channel import anchor_at, wait_for
 from rpcbackends.nn.placing.instructions import PUT, is_dense
 from rpcbackends.nn.placing.tensor import (
     Home,
@@ -22,6 +25,9 @@ from rpcbackends.nn.placing.tensor import (
 )
 
 _ORIGIN = "_placed_origin"
+
+# Those that have stepped a placed parameter.
+optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def become(tensor: torch.Tensor, new: torch.Tensor) -> None:
@@ -58,8 +64,16 @@ class Edge:
 
     @_torch.never_compiled
     def __call__(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            if self.home is None:
+                return None
+            raise RuntimeError(
+                "A placed model cannot be traced or exported. Bring it back first, "
+                "with place(model, {'': None})"
+            )
         if _torch.in_transform():
             return None
+        anchor_at(sys._getframe(1))
         if self.home is not None:
             self._adopt(module)
         moved: dict[int, torch.Tensor] = {}
@@ -95,28 +109,40 @@ class Edge:
         if home_of(value) is self.home:
             return value
         if id(value) not in moved:
-            copy = move(value, self.home)
-            if self.home is None and copy.is_inference():  # which counts no writes
-                with torch.inference_mode(False):
-                    copy = copy.clone()
-            vars(copy)[_ORIGIN] = value, _count_writes(copy)
-            moved[id(value)] = copy
+            copy = moved[id(value)] = move(value, self.home)
+            vars(copy)[_ORIGIN] = value, _State.of(copy)
         return moved[id(value)]
 
 
-def _count_writes(tensor: Any) -> int:
-    if type(tensor) is PlacedTensor:
-        return tensor._placed.memory.writes
-    return _torch.version_of(tensor)
+class _State(NamedTuple):
+    node: Any
+    version: int | None
+    contents: int | bytes  # which also shows writes through `.data` or NumPy
+
+    @classmethod
+    def of(cls, tensor: Any) -> "_State":
+        version = None if tensor.is_inference() else _torch.version_of(tensor)
+        if type(tensor) is PlacedTensor:
+            return cls(tensor.grad_fn, version, tensor._placed.memory.writes)
+        with _torch.without_dispatch():
+            return cls(tensor.grad_fn, version, bytes(dense_bytes(tensor)))
 
 
 @_torch.never_compiled
 def write_back(module: torch.nn.Module, args: Any, kwargs: Any, result: Any) -> None:
     """Repeat on the caller's tensors what the module did in place to their copies."""
+    anchor_at(None)
     for copy in _tensors_in((*args, *kwargs.values())):
-        original, writes = vars(copy).pop(_ORIGIN, (None, 0))
-        if original is not None and writes != _count_writes(copy):
+        original, before = vars(copy).pop(_ORIGIN, (None, None))
+        if original is None or (now := _State.of(copy)) == before:
+            continue
+        if now.node is not before.node:
             original.copy_(move(copy, home_of(original)))
+        else:  # autograd did not record it
+            target = (
+                original.data if now.version == before.version else original.detach()
+            )
+            target.copy_(copy.detach())
 
 
 def _tensors_in(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
@@ -127,23 +153,30 @@ def _tensors_in(values: tuple[Any, ...]) -> Iterator[torch.Tensor]:
             yield value
 
 
-def _placed_parameters(optimizer: torch.optim.Optimizer) -> list[PlacedTensor]:
-    groups = optimizer.param_groups
-    return [p for group in groups for p in group["params"] if type(p) is PlacedTensor]
+def move_state(optimizer: torch.optim.Optimizer) -> None:
+    """Bring each parameter's state to where the parameter now is."""
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and name != "step":
+                is_like = value.shape == parameter.shape
+                if is_like or type(value) is PlacedTensor:
+                    state[name] = _beside(value, parameter)
 
 
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Raise what went wrong before any weight changes, and place loaded state."""
-    parameters = _placed_parameters(optimizer)
-    for parameter in parameters:
-        state = optimizer.state.get(parameter, {})
-        for name, value in state.items():
-            is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if is_like and name != "step":
-                state[name] = _beside(value, parameter)
-    after_step(optimizer, args, kwargs)
+    if channels := _channels_of(optimizer):
+        optimizers.add(optimizer)
+        move_state(optimizer)
+        wait_for(channels)
 
 
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if parameters := _placed_parameters(optimizer):
-        wait_for({parameter._placed.channel for parameter in parameters})
+    if channels := _channels_of(optimizer):
+        wait_for(channels)
+
+
+def _channels_of(optimizer: torch.optim.Optimizer) -> set[Any]:
+    groups = optimizer.param_groups
+    return {home_of(p) for group in groups for p in group["params"]} - {None}

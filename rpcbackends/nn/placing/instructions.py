@@ -5,7 +5,9 @@ which frees that entry, or `(action, site, results, operands, *details)`:
 
 - `action` is one of the names below, or the id of a plan that `ASK` has stored.
 - `site` is the driver's number for the line that caused it.
-- `results` are the ids to store. Among `operands`, each int is an id to read.
+- `results` are the ids to store.
+- Among `operands`, an int is an id to read. A tuple is a view: an id, and the arguments
+  for `as_strided`. Half of a model's operators make views, and so need no instruction.
 """
 
 from typing import Any, NamedTuple
@@ -77,6 +79,7 @@ class Failure(NamedTuple):
     what: str
     where: str
     site: int
+    is_late: bool  # whether the driver went on without waiting for it
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

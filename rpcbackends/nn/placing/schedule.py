@@ -23,7 +23,7 @@ from rpcbackends.nn.placing.instructions import (
 
 # Each microbatch that is begun early takes memory for its activations.
 _MOST_AWAITED = 8
-# Nothing passes these. An ASK may change any tensor, or a tensor's shape.
+# Nothing passes these. An ASK has no plan yet to say what it writes.
 _IN_ORDER = frozenset({ASK, FETCH, DESCRIBE})
 
 
@@ -85,7 +85,8 @@ class Schedule:
         reads = not getattr(plan, "makes_views", False)
         writes = getattr(plan, "written", ())
         read, written = [], []
-        for index, operand in enumerate(operands):
+        ids = [each[0] if type(each) is tuple else each for each in operands]
+        for index, operand in enumerate(ids):
             if type(operand) is not int:
                 continue
             if (tensor := table.get(operand)) is None:
@@ -97,7 +98,7 @@ class Schedule:
         is_free = self._written.isdisjoint(read) and self._read.isdisjoint(written)
         if is_free and not is_early:
             return False
-        self._ids.update(operands, (action,))
+        self._ids.update(ids, (action,))
         self._read.update(read)
         self._written.update(written)
         return True

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from rpcbackends import _torch
-from rpcbackends.nn.placing.channel import Channel, Entry, Memory, Value, current_site
+from rpcbackends.nn.placing.channel import Channel, Entry, Value, current_site
 from rpcbackends.nn.placing.instructions import (
     ASK,
     UNPACK,
@@ -208,13 +208,14 @@ class _Plan(NamedTuple):
     entry: Entry
     result: Any  # as the worker described it
     written: tuple[int, ...]
+    only_views: bool
 
 
 @_torch.never_compiled
 def _dispatch(
     operator: Operator, args: Any, kwargs: Kwargs, channel: Home = None
 ) -> Any:
-    if operator.is_composite:
+    if operator.is_composite and not any(getattr(a, "is_nested", 0) for a in args):
         return _torch.decompose(operator.overload, args, kwargs)
     arguments = (*args, *kwargs.values()) if kwargs else args
     key, operands, homes = _take_apart(operator, arguments)
@@ -231,15 +232,17 @@ def _dispatch(
         return _run_here(operator, args, kwargs, operands)
 
     seed = operator.draw_seed(args, kwargs) if operator.may_draw else None
+    signature = *key, *kwargs, torch.get_default_dtype()
+    if (plan := channel.plans.get(signature)) is not None and plan.only_views:
+        return _build(plan.result, channel, operands, None)
     if len(homes) == 1 and channel in homes:
         ids = [o._placed.id if type(o) is PlacedTensor else o for o in operands]
     else:
         entries = _gather(operands, channel)  # which must live until they are used
-        ids = [entry.id if isinstance(entry, Entry) else entry for entry in entries]
+        ids = [e.id if isinstance(e, Entry | Value) else e for e in entries]
     if seed is not None:
         ids.append(seed)
-    signature = *key, *kwargs, torch.get_default_dtype()
-    if (plan := channel.plans.get(signature)) is None:
+    if plan is None:
         call = _call_of(operator, args, kwargs, seed is not None)
         predictable = operator.is_predictable(args, kwargs)
         return _ask(channel, call, operands, ids, signature if predictable else None)
@@ -277,6 +280,8 @@ def _take_apart(
             homes.add(argument._placed.channel)
         elif kind is int:
             key.append(argument)
+        elif kind is list and argument and type(argument[0]) is int:
+            key.append(repr(argument))
         elif not _is_operand(operator, argument):
             # By its text, since 1, 1.0 and True are equal and give different dtypes.
             key.append(kind if kind is torch.Generator else repr(argument))
@@ -328,20 +333,18 @@ def _ask(
         operands[index]._placed.memory.writes += 1
     entry, results = Entry(channel), Entry(channel)
     described, changed = channel.ask(ASK, (entry.id, results.id), ids, call)
-    for index, (form, view_of) in changed.items():
-        value = operands[index]._placed
-        memory = Memory() if view_of is None else operands[view_of]._placed.memory
-        value.form, value.memory, value.copies, memory.mirror = form, memory, None, None
-        _rebind(operands[index], value)
     made: list[int] = []
     result = _build(described, channel, operands, made)
+    for index, kept in changed.items():
+        _rebind(operands[index], _build(kept, channel, operands, made)._placed)
     channel.submit((UNPACK, 0, made, (results.id,)))
     # Without a result or a write it is a check, whose error the caller may catch.
     has_effect = made or call.written
     if signature and has_effect and not changed and _is_repeatable(described):
         if len(channel.plans) >= _MOST_PLANS:
             channel.plans.clear()
-        channel.plans[signature] = _Plan(entry, described, call.written)
+        only_views = not call.written and _only_views(call, described, operands)
+        channel.plans[signature] = _Plan(entry, described, call.written, only_views)
     if call.operator == "aten._pack_padded_sequence.default":
         return result[0], _copy_to(result[1], None)  # torch reads the sizes directly
     return result
@@ -353,17 +356,35 @@ def _is_repeatable(described: Any) -> bool:
     return described is None or isinstance(described, Kept | Operand)
 
 
+def _only_views(call: Call, described: Any, operands: list[Any]) -> bool:
+    """Whether `as_strided` on the one operand gives every result."""
+    if len(operands) != 1 or not call.operator.startswith("aten."):
+        return False
+    if type(described) is list:
+        return all(_only_views(call, item, operands) for item in described)
+    if type(described) is not Kept or described.view_of is None:
+        return False
+    plain = operands[0].dtype, False, False
+    return described.form[3:] == plain == operands[0]._placed.form[3:]
+
+
 def _build(
-    described: Any, channel: Channel, operands: list[Any], made: list[int]
+    described: Any, channel: Channel, operands: list[Any], made: list[int] | None
 ) -> Any:
-    """Return the result that the worker described, and add its new ids to `made`."""
+    """Return the result that the worker described, and add its new ids to `made`.
+
+    Without `made`, it consists of views of which the worker will not be told.
+    """
     kind = type(described)
     if kind is Kept:
         form, view_of = described
         base: Any = None if view_of is None else operands[view_of]
         is_view = type(base) is PlacedTensor
-        value = Value(channel, form, base._placed.memory if is_view else None)
-        made.append(value.id)
+        if made is None:
+            value = Value(channel, form, base._placed.memory, base._placed)
+        else:
+            value = Value(channel, form, base._placed.memory if is_view else None)
+            made.append(value.id)
         if is_view and base.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(base.is_inference()):  # a view is as its base is
                 return wrap(value)
