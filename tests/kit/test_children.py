@@ -15,6 +15,7 @@ from tests.kit.reports import run_module
 
 TRAINER = """
 import os, sys
+from datetime import timedelta
 import torch, torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,6 +31,12 @@ def right(rank):
 
 def deadlock(rank):
     dist.recv(torch.ones(1), 1 - rank)
+
+def time_out(rank):
+    hasty = dist.new_group()
+    hasty._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=1))
+    dist.barrier()
+    dist.all_reduce(torch.ones(1), group=hasty if rank == 0 else None)
 
 def desert(rank):
     if rank == 0:
@@ -86,6 +93,9 @@ def test_opted_out(tmp_path):
 
 def test_deadlock(tmp_path):
     start(tmp_path, trainer.deadlock)
+
+def test_timed_out(tmp_path):
+    start(tmp_path, trainer.time_out)
 
 def test_deserted(tmp_path):
     start(tmp_path, trainer.desert)
@@ -167,6 +177,7 @@ def torchrun(*script):
         ("drift", "the replicas of weight differ"),
         ("deadlock", "the run deadlocked: every rank waits for another"),
         ("deserted", "rank 0's barrier at trainer.py:"),
+        ("timed_out", "rank 0's all_reduce at trainer.py:"),
         ("race", "ranks 0 and 1 race for the file"),
         ("pool_drift", "the replicas of weight differ"),
         ("pool_deadlock", "the run deadlocked: every rank waits for another"),
@@ -185,7 +196,7 @@ def test_right_children_pass(run, test):
 
 
 def test_the_summary_counts_the_ranks(run):
-    assert "rpctest checked 18 ranks that tests started" in run.output
+    assert "rpctest checked 20 ranks that tests started" in run.output
 
 
 def test_the_readmes_bug_gets_its_report(folder):

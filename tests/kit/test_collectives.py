@@ -179,6 +179,14 @@ def test_sound_timeout(cluster):
         with pytest.raises(RuntimeError, match="Timed out"):
             dist.all_reduce(torch.ones(1), group=hasty)
 
+@trio
+def test_sound_watchdog(cluster):
+    group = dist.new_group([0, 1])
+    if cluster.rank == 0:
+        with pytest.raises(RuntimeError, match="failed to pass"):
+            dist.monitored_barrier(group, timeout=timedelta(seconds=11))
+    dist.barrier()
+
 @dist_init(world_size=2, setup_process_group=True)
 def test_sound_by_rpc(cluster):
     if cluster.rank == 0:
@@ -331,6 +339,7 @@ def test_ranks_that_wait_for_one_that_skipped_end_as_skipped(run):
         "under_tracers",
         "though_slow",
         "timeout",
+        "watchdog",
         "by_rpc",
         "opt_out",
         "delay",

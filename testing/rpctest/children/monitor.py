@@ -19,6 +19,7 @@ from rpctest.checks.events import Timed
 from rpctest.checks.judge import Judge
 from rpctest.children.agent import Flush, Goodbye, Hello
 from rpctest.collectives import tables
+from rpctest.collectives.ledger import Group
 from rpctest.control import THREAD_NAME
 from rpctest.driver.deadlocks import PROBE_SECONDS, DeadlockDetector
 from rpctest.driver.ranks import Rank
@@ -26,7 +27,7 @@ from rpctest.driver.report import Hang, format_hang
 from rpctest.messages import ADDRESS_VARIABLE, CHECKS_VARIABLE
 
 # A collective with a timeout up to this may be meant to time out.
-_DELIBERATE_SECONDS = 10
+_DELIBERATE_SECONDS = 60
 _ANSWER_SECONDS = 3
 
 
@@ -212,17 +213,13 @@ class Monitor:
 
     def _conclude(self, world: _World) -> None:
         judge, failed = world.judge, world.ranks.keys() - world.ended_well
-        # A rank that has gone on to its end, while others failed in waiting for it.
-        deserted = [
+        fatal = [
             group
             for group in judge.ledger.open_groups()
-            if (callers := {entry.rank for entry in group.entries()}) <= failed
-            and callers & judge.ledger.saw_errors
-            and set(group.ranks) - callers <= world.ended_well
-            and set(group.ranks) - callers
+            if _has_ended_its_callers(group, world.ended_well, judge.ledger.saw_errors)
         ]
-        if deserted and not judge.has_findings and Check.COLLECTIVES not in self._muted:
-            self._findings.append(tables.describe_left_unmatched(deserted))
+        if fatal and not judge.has_findings and Check.COLLECTIVES not in self._muted:
+            self._findings.append(tables.describe_left_unmatched(fatal))
         for rank in failed:
             judge.lose(rank)
         judge.conclude()
@@ -287,3 +284,16 @@ class Monitor:
                 break
             self._receive(remaining)
         return world.answers
+
+
+def _has_ended_its_callers(
+    group: Group, ended_well: set[int], saw_errors: set[int]
+) -> bool:
+    """Say whether ranks failed by waiting in vain, and not for another's crash."""
+    callers = {entry.rank for entry in group.entries()}
+    absent = set(group.ranks) - callers
+    is_deserted = bool(absent and absent <= ended_well and callers & saw_errors)
+    has_timed_out = any(
+        entry.time + entry.call.timeout <= time.monotonic() for entry in group.entries()
+    )
+    return callers.isdisjoint(ended_well) and (is_deserted or has_timed_out)

@@ -20,8 +20,9 @@ from rpctest.spec import DEFAULT_WORLD_SIZE, Spec, check_world_size, spec_of
 
 # Another plugin may set this on a test, to override its timeout.
 TIMEOUT = pytest.StashKey[float]()
-# A collective with a timeout up to this may be meant to time out.
-_DELIBERATE_SECONDS = 10
+# A collective that would time out before its test may be meant to. torch's default
+# timeouts, which are longer than this, are not.
+_LONGEST_DELIBERATE_SECONDS = 300
 
 
 class _RunPlan(NamedTuple):
@@ -114,7 +115,8 @@ class Driver:
     def _set_up(self, item: pytest.Function, plan: _RunPlan, when: str) -> TestRun:
         self._check_support(item, plan.backend)
         job, timeout = self._job(item, plan), self._timeout(item)
-        run = self._pool.start(TestRun, item, job, timeout, _DELIBERATE_SECONDS)
+        patience = min(timeout, _LONGEST_DELIBERATE_SECONDS)
+        run = self._pool.start(TestRun, item, job, timeout, patience)
         with self._pool.guarding(run):
             run.set_up()
         if run.is_over:
