@@ -70,7 +70,7 @@ def assert_matches_one_process(
         data_group: The ranks among which the batch's rows are split. By default,
             those that DDP or `fully_shard` spans.
         rtol: The error allowed, relative to a tensor's largest value: by default 1e-4
-            in float32.
+            in float32, and more if a layer runs in a coarser type.
         atol: The error allowed besides: by default a hundredth of `rtol`.
     """
     __tracebackhide__ = True
@@ -103,6 +103,7 @@ class _Side:
     def __init__(self, model: nn.Module) -> None:
         self.modules = [model]
         self.outputs: dict[str, list[Any]] = defaultdict(list)  # in the order of ending
+        self.dtypes: set[torch.dtype] = set()  # of those outputs
         self._runner: Any = model
         self._stages: list[Any] = []
         self._names = {module: name for name, module in model.named_modules()}
@@ -176,6 +177,8 @@ class _Side:
         def record(name: str, _: object, __: object, output: object) -> None:
             if isinstance(output, torch.Tensor) and not output.is_meta:
                 self.outputs[name].append(output.detach().clone())
+                if output.is_floating_point():
+                    self.dtypes.add(output.dtype)
 
         self.outputs.clear()
         with contextlib.ExitStack() as hooks:
@@ -239,7 +242,10 @@ class _Comparison:
         if any(_from_all_ranks(bool(how))):
             # Only now, as a layer's output may rightly be a partial sum.
             _fail_at_the_first(when, self._outputs(), f"\nThe loss {how}.")
-            raise AssertionError(f"{when}, the loss {how}")
+            raise AssertionError(
+                f"{when}, the loss {how}\nNo layer's output was seen to differ. A mean "
+                "of the ranks' means is wrong if they have unequal numbers of tokens."
+            )
 
     def _outputs(self) -> list[_Difference]:
         order, differences = list(self._single.outputs), []
@@ -270,7 +276,8 @@ class _Comparison:
             return ""
         rtol = self._rtol
         if rtol is None:
-            dtypes = actual.dtype, expected.dtype
+            # Under mixed precision, the layers run more coarsely than the weights.
+            dtypes = actual.dtype, expected.dtype, *self._parallel.dtypes
             rtol = max(_TOLERANCES.get(dtype, _COARSEST_TOLERANCE) for dtype in dtypes)
         atol = rtol / 100 if self._atol is None else self._atol
         one, other = (t.detach().to_dense().cpu().double() for t in (actual, expected))

@@ -89,14 +89,14 @@ def closest(stack: Stack) -> str:
     return str(stack[0]) if stack else "a native thread"
 
 
-def format_stacks(stacks: dict[int, Stack]) -> str:
+def format_stacks(stacks: dict[int, Stack], when: str = "") -> str:
     """Show each rank's stack. Ranks in the same place share one."""
     ranks_by_stack: dict[Stack, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         if stack:
             ranks_by_stack.setdefault(stack, []).append(rank)
     return "\n".join(
-        f"Stack of {name_ranks(ranks)}, innermost last:\n"
+        f"Stack of {name_ranks(ranks)}{when}, innermost last:\n"
         + "\n".join(f"  {line} in {line.function}" for line in reversed(stack))
         for stack, ranks in ranks_by_stack.items()
     )

@@ -22,12 +22,20 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.algorithms.model_averaging import averagers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_module
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
+    loss_parallel,
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -153,6 +161,44 @@ def test_local_sgd_by_hand_that_ends_between_averagings():
 
 
 @pair
+def test_local_sgd_by_hand_that_averages_after_each_step_but_the_last():
+    model = DDP(network())
+    optimizer = sgd(model)
+    with model.no_sync():
+        train(model, optimizer, steps=1)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.data.div_(2))
+        train(model, optimizer, steps=1)
+
+
+@twins
+@pair
+def test_one_rank_loads_the_best_weights(cluster, wrong):
+    model = DDP(network())
+    train(model)
+    if cluster.rank == 0:
+        model.module.load_state_dict(network().state_dict())
+    with torch.no_grad():
+        if wrong:
+            model(rows())
+        elif cluster.rank == 0:
+            model.module(rows())
+
+
+@pair
+def test_one_rank_casts_the_model_for_export(cluster):
+    model = DDP(network())
+    train(model)
+    if cluster.rank == 0:
+        model.module.half()
+
+
+@pair
+def test_a_compiled_wrapper():
+    train(torch.compile(DDP(network()), backend="eager"))
+
+
+@pair
 def test_zero_redundancy():
     model = DDP(network())
     train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
@@ -200,6 +246,16 @@ def test_a_wrapper_is_collected_at_different_moments(cluster):
 def test_replicated_room_is_filled_later():
     room = DTensor.from_local(rows(), line(), [Replicate()])
     room.to_local().zero_()
+
+
+@four
+def test_torchs_parallel_loss_calls_its_own_count_a_replica():
+    mesh = init_device_mesh("cpu", (2, 2))
+    logits = distribute_tensor(rows(0).requires_grad_(), mesh, [Shard(0), Shard(1)])
+    labels = torch.tensor([-100, 1, 2, 3, 0, 1, 2, 3])
+    labels = distribute_tensor(labels, mesh, [Shard(0), Replicate()])
+    with loss_parallel():
+        nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
 
 
 @four
@@ -395,6 +451,19 @@ def test_a_lock_orders(tmp_path, wrong):
         (tmp_path / "cache").write_text("weights")
 
 
+@pytest.mark.parametrize("way", ["barrier", "look", "make"])
+@pair
+def test_a_folder_is_there_first(cluster, tmp_path, way):
+    folder = tmp_path / "step"
+    if cluster.rank == 0 or way == "make":
+        folder.mkdir(exist_ok=True)
+    if way == "barrier":
+        dist.barrier()
+    elif way == "look":
+        cluster.wait_until(folder.is_dir, "the folder")
+    torch.save(rows(), folder / f"{cluster.rank}.pt")
+
+
 @pair
 def test_safe_uses_of_files(cluster, tmp_path):
     with FileLock(tmp_path / "lock"):
@@ -479,6 +548,13 @@ def test_fsdp_layers(cluster, wrong):
     for module in (*model.values(), model):
         fully_shard(module, mesh=mesh)
     model(rows(), "right" if wrong and cluster.rank else "left")
+
+
+@pair
+def test_all_ranks_leave_one_part_of_an_fsdp_layer_frozen():
+    model = network()
+    model[0].requires_grad_(False)
+    train(fully_shard(model, mesh=line()))
 
 
 @twins
@@ -568,6 +644,14 @@ def test_one_process_in_two_dimensions(inner):
         optimizer=torch.optim.AdamW,
         before_step=lambda m: inner == "pipeline"
         or nn.utils.clip_grad_norm_(m.parameters(), 0.1),
+    )
+
+
+@pair
+def test_one_process_under_mixed_precision():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    assert_matches_one_process(
+        network, lambda m: fully_shard(m, mesh=line(), mp_policy=policy), rows(0)
     )
 
 

@@ -30,7 +30,21 @@ REPORTS = {
     "a_loss_that_is_already_global_is_averaged_again": "... 2.bias is 0.5 times",
     "a_shard_group_of_one_reduces_nothing": "... the gradient of 2.bias is off",
     "a_contiguous_copy_is_reduced_and_dropped": "... the gradient of 0.bias",
+    "the_plateau_is_judged_by_each_ranks_own_loss": "... since optimizer step 3",
+    "only_the_first_rank_resumes": "... before the first optimizer step",
+    "the_prepared_model_is_unwrapped_before_training": "... since optimizer step 1",
+    "a_static_graphs_backward_skips_the_wrappers_output": "the replicas of weight",
+    "the_routers_local_gradient_is_taken_for_the_whole": "the replicas of 0.weight",
+    "the_router_is_not_marked_for_the_sequences_reduction": "the replicas of 1.weight",
+    "the_norms_hooks_are_on_parameters_that_get_replaced": "the replicas of weight",
+    "a_plain_gather_cuts_off_the_router": "... the gradient of 0.bias is missing",
+    "shards_are_clipped_by_their_own_norm": "... the gradient of 2.bias is off",
+    "only_the_first_tensor_rank_counts_in_the_norm": "... 2.bias is 1.319 times",
+    "ranks_have_gradients_for_different_parts_of_one_shard": "... of only 1.weight",
+    "clearing_a_bucket_resets_the_turn_of_the_buffers": "... seen in copy_",
+    "shards_are_saved_into_a_folder_that_another_rank_makes": "... race for the folder",
     "one_rank_changes_a_weight": "the replicas of 2.bias differ since optimizer step 2",
+    "one_rank_loads_the_best_weights": "the replicas of 0.weight differ at the end",
     "updates_by_hand": "the replicas of 0.weight differ\n",
     "replicated_dtensors": "the replicas of 2.weight differ at the end",
     "from_local": "the replicas of a DTensor of shape [8, 4] differ",
@@ -59,12 +73,22 @@ REPORTS = {
     "a_rule_on_collectives": "the fault kill('all_gather') at",
     "a_rule_on_frames": "the fault duplicate(CALL, skip=100) at",
 }
+# The manual counts these, and says why they are out of sight.
+MISSED = {
+    "the_last_microbatch_is_accumulated_after_the_reduction",
+    "ranks_log_different_metrics",
+    "ranks_take_turns_at_differently_shuffled_data",
+    "every_rank_draws_the_same_batches",
+    "every_rank_clears_the_old_run",
+    "every_rank_removes_the_worse_checkpoint",
+    "the_last_rank_uploads_a_folder_that_is_being_filled",
+}
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checks")
-    for name in ("checked_programs", "reported_bugs"):
+    for name in ("checked_programs", "reported_bugs", "later_bugs"):
         (folder / f"test_{name}.py").write_text((HERE / f"{name}.py").read_text())
     return Session(folder, (), FEW_PLUGINS)
 
@@ -73,12 +97,14 @@ def test_wrong_programs_fail_and_are_explained(run):
     unexplained, seen = {}, set()
     for case in (case for case in run.cases if "wrong" in case):
         seen.add(name := case.removeprefix("test_").partition("[")[0])
+        if name in MISSED:
+            continue
         report, expected = run.failure(case), REPORTS[name]
         _, anywhere, part = expected.rpartition("... ")
         if not (part in report if anywhere else report.startswith(part)):
             unexplained[case] = report
     assert unexplained == {}
-    assert seen == REPORTS.keys()
+    assert seen == REPORTS.keys() | MISSED
 
 
 def test_right_programs_pass(run):

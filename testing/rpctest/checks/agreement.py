@@ -7,6 +7,7 @@ serve to tell that, and to say when the drift began.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ def _mistake(replicas: Replicas, known: _Set) -> str:
     is_same_moment = len({last.version for last in lasts}) == 1 or not any(
         last.is_untimely for last in lasts
     )
-    if _has_ended(replicas, known) and is_same_moment:
+    if _has_ended(replicas, known) and is_same_moment and not _went_alone(lasts):
         names = [list(last.sums) for last in lasts]
         common = set(names[0]).intersection(*names)
         if replicas.is_explicit and (odd := set().union(*names) - common):
@@ -109,6 +110,13 @@ def _mistake(replicas: Replicas, known: _Set) -> str:
                 at_the_end = _Difference(steps, sums, is_at_the_end=True)
                 differences[name] = known.first_differences.get(name, at_the_end)
     return _describe(replicas, differences, known.stacks) if differences else ""
+
+
+def _went_alone(lasts: Collection[Checksums]) -> bool:
+    """Say whether, after training, a rank loaded or cast the model for its own use."""
+    steps = {max((n for n, _ in last.sums.values()), default=0) for last in lasts}
+    has_trained = len(steps) == 1 and steps != {0}
+    return has_trained and len({last.changes for last in lasts}) > 1
 
 
 def _describe(
@@ -132,4 +140,4 @@ def _describe(
         more = len(others) - _MOST_NAMES
         listed = ", ".join(others[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
         lines[-1] += f" These differ too: {listed}."
-    return "\n".join([*lines, format_stacks(stacks)])
+    return "\n".join([*lines, format_stacks(stacks, " when the check met them")])

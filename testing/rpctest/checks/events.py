@@ -38,6 +38,7 @@ class Use(enum.Enum):
     WRITE = "writes"  # from the start, so that a reader could see a part
     REMOVE = "removes"
     PUBLISH = "publishes"  # changes it in a way that is safe: a rename or an append
+    MAKE = "makes"  # a folder
     LOOK = "looks for"
     LIST = "lists"
     LOCK = "locks"
@@ -67,6 +68,8 @@ class Checksums(NamedTuple):
     # the tensors' changes, which tells if the ranks' moments were the same.
     is_untimely: bool = False
     version: int = 0
+    # Of DDP's last one: what has been done to the tensors since the wrapper last ran.
+    changes: Hashable = None
 
 
 class ReplicasMayDiffer(NamedTuple):

@@ -138,7 +138,7 @@ class Judge:
             places[call.signature.operation, closest(call.stack)][rank] = call.stack
         return [
             f"nobody waited for the asynchronous {operation} at {line}\n\n"
-            f"Its tensors are not safe to use until wait() has returned.\n"
+            "Until wait() has returned, the call may be unfinished.\n"
             + format_stacks(stacks)
             for (operation, line), stacks in places.items()
         ]

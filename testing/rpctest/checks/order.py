@@ -72,6 +72,7 @@ class Order:
         self._channels: dict[Hashable, Clock] = defaultdict(dict)
         self._rounds: dict[Hashable, dict[int, Clock]] = {}
         self._accesses: dict[str, dict[tuple[int, Use], _Access]] = defaultdict(dict)
+        self._makers: dict[str, dict[int, _Access]] = defaultdict(dict)  # of folders
         self._locks: set[str] = set()
         self._races: dict[str, tuple[_Access, _Access]] = {}
 
@@ -178,7 +179,9 @@ class Order:
             rank.channels += _with_parents(path)
             for channel in rank.channels:
                 self._acquire(rank, channel)
-        if use in (Use.WRITE, Use.REMOVE, Use.PUBLISH):
+        if use is Use.MAKE:
+            self._makers[path][number] = _Access(number, rank.clock[number], event)
+        if use in (Use.WRITE, Use.REMOVE, Use.PUBLISH, Use.MAKE):
             # The content comes after the name, so a write is past this tick.
             carried = self._tick(number)
             for channel in (path, ("names in", os.path.dirname(path))):
@@ -197,6 +200,10 @@ class Order:
             ):
                 self._races.setdefault(path, (earlier, access))
         self._accesses[path][number, use] = access
+        # A file's folder must be there first. If several ranks made it, any will do.
+        makers = list(self._makers.get(os.path.dirname(path), {}).values())
+        if makers and all(made.tick > rank.clock.get(made.rank, 0) for made in makers):
+            self._races.setdefault(makers[0].event.path, (makers[0], access))
 
 
 def _join(clock: Clock, other: Clock) -> None:
@@ -212,20 +219,26 @@ def _with_parents(path: str) -> Iterator[str]:
 
 
 def _describe(first: _Access, second: _Access) -> str:
+    kind, things, cure = "file", ("it", "it"), ""
+    if first.event.use is Use.MAKE:
+        kind, things = "folder", ("it", "a file in it")
+        cure = ", or have every rank make the folder"
+    elif first.event.use is second.event.use:
+        cure = ", or have only one rank write it"
     rows = [
-        f"  rank {rank} {event.use.value} it at {closest(event.stack)}"
-        for rank, _, event in (first, second)
+        f"  rank {rank} {event.use.value} {thing} at {closest(event.stack)}"
+        for (rank, _, event), thing in zip((first, second), things, strict=True)
     ]
     stacks = {rank: event.stack for rank, _, event in (first, second)}
     return "\n".join(
         [
-            f"ranks {first.rank} and {second.rank} race for the file "
+            f"ranks {first.rank} and {second.rank} race for the {kind} "
             f"{first.event.path}",
             "",
             *rows,
             "",
             "No collective or message orders the two, so either may come first. Put "
-            "a barrier between them, or write under another name and rename.",
+            f"a barrier between them{cure}.",
             "",
             format_stacks(stacks),
         ]

@@ -50,7 +50,7 @@ def _run(command: Sequence[str], checks: frozenset[Check]) -> int:
     if not monitor.ranks_seen:
         _say(
             "nothing was checked: no process started a process group in a Python that "
-            "has rpcbackends installed"
+            "has rpcbackends installed, and has kept the PYTHONPATH that it was given"
         )
     else:
         count = f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)}"

@@ -151,7 +151,7 @@ class FileWatcher:
 
     def _make_folder(self, path: Any, _: int, folder: int | None) -> None:
         exists = _mode_of(name := _name_of(path, folder)) is not None
-        self._tell(name, Use.LOOK if exists else Use.PUBLISH)
+        self._tell(name, Use.LOOK if exists else Use.MAKE)
 
     def _list(self, path: Any) -> None:
         self._tell("." if path is None else path, Use.LIST)
@@ -190,7 +190,7 @@ class FileWatcher:
             tell(Acquired(("lock", locked)))
         if real != name:
             tell(Acquired(_LINKS))
-        if use in (Use.READ, Use.WRITE, Use.REMOVE):
+        if use in (Use.READ, Use.WRITE, Use.REMOVE, Use.MAKE):
             self.check_for_rpc()
             tell(FileUsed(real, use, user_stack()))
         else:

@@ -131,9 +131,11 @@ class Interceptor:
         if timeout <= 0:
             options = getattr(backend, "options", None)
             timeout = options._timeout.total_seconds() if options else float("inf")
-        layer = self._origins.fsdp_layer()
+        layer, layer_name = self._origins.fsdp_layer()
         if layer and self.replicas:
             self.replicas.note_fsdp_layer(layer)
+        elif name.startswith("allreduce") and self.replicas:
+            self.replicas.note_reduction(tensors)
         return calls.Call(
             next(self._ids),
             group.group_name,
@@ -144,7 +146,7 @@ class Interceptor:
             user_stack(),
             timeout,
             _error_being_handled(),
-            layer=self._origins.name_of(layer) if layer else "",
+            layer=layer_name,
             bucket=self._origins.ddp_bucket(),
         )
 

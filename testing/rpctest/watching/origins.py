@@ -36,17 +36,23 @@ class Origins:
     def forget(self) -> None:
         self._layers_of_group.clear()
 
-    def fsdp_layer(self) -> Any:
-        """Return the `FSDPParamGroup` that is calling, if one is."""
+    def fsdp_layer(self) -> tuple[Any, str]:
+        """Return the `FSDPParamGroup` that is calling, if one is, and what for."""
         for frame in frames(sys._getframe()):
-            if frame.f_code.co_qualname.startswith("FSDPParamGroup."):
-                return frame.f_locals.get("self")
+            is_fsdps = frame.f_code.co_qualname.startswith("FSDPParamGroup.")
+            if is_fsdps and (layer := frame.f_locals.get("self")):
+                # It packs only these, so that other ranks' would be mixed with them.
+                reduced = frame.f_locals.get("fsdp_params_with_grad", layer.fsdp_params)
+                if len(reduced) == len(layer.fsdp_params):
+                    return layer, self._name_of(layer)
+                names = ", ".join(str(parameter._param_fqn) for parameter in reduced)
+                return layer, f"{self._name_of(layer)}, with gradients of only {names}"
             # Further out, FSDP is running a layer whose own call this is.
             if frame.f_code.co_name == "_call_impl":
                 break
-        return None
+        return None, ""
 
-    def name_of(self, layer: Any) -> str:
+    def _name_of(self, layer: Any) -> str:
         """Name a layer as every rank that has a shard of it does."""
         if layer._module_fqn:
             return f"the FSDP layer {layer._module_fqn}"

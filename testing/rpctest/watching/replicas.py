@@ -44,6 +44,8 @@ class _Set:
         self.stack = user_stack()
         self.steps: Counter[str] = Counter()
         self.first_sums: dict[str, tuple[int, int]] | None = None
+        self.weights: dict[int, torch.Tensor] = {}  # of the last step, by address
+        self.version_at_forward: int | None = None  # of a DDP wrapper
         self._owner = weakref.ref(owner)
         self._tensors_of = tensors_of
         self._tensors = tensors_of(owner)
@@ -52,6 +54,10 @@ class _Set:
     def is_uneven(self) -> bool:
         """Under `Join`, the ranks' steps do not correspond, and only the end counts."""
         return getattr(getattr(self._owner(), "_join_config", None), "enable", False)
+
+    def note_forward(self, wrapper: object) -> None:
+        if self._owner() is wrapper:
+            self.version_at_forward = _version_of(self._tensors)
 
     def tensors(self) -> Tensors:
         if (owner := self._owner()) is not None:
@@ -101,6 +107,14 @@ class ReplicaWatcher:
             self._known_owners.add(layer)
             self._add_dtensors(layer, _parameters_of_fsdp, "fully_shard's mesh")
 
+    def note_reduction(self, tensors: list[torch.Tensor]) -> None:
+        """A program that reduces its weights, and not their gradients, is local SGD."""
+        for tracked in list(self._sets):
+            for tensor in filter(memory.is_plain, tensors if tracked.weights else ()):
+                weight = tracked.weights.get(tensor.data_ptr())
+                if weight is not None and weight.data_ptr() == tensor.data_ptr():
+                    self._may_differ()
+
     def end_all(self) -> None:
         for tracked in list(self._sets):
             self._end(tracked)
@@ -131,8 +145,10 @@ class ReplicaWatcher:
         sums = tracked.sums(tensors)
         if tracked.first_sums not in (None, sums):  # it was only room for a value
             sums = {}
-        with torch._C.DisableTorchFunction():
-            version = sum(t._version for t in tensors.values() if not t.is_inference())
+        version, changes = _version_of(tensors), None
+        if tracked.version_at_forward is not None:
+            dtypes = frozenset(str(tensor.dtype) for tensor in tensors.values())
+            changes = version - tracked.version_at_forward, dtypes
         is_untimely = self._collecting_thread == threading.get_ident()
         self._reporter.tell_later(
             Checksums(
@@ -143,6 +159,7 @@ class ReplicaWatcher:
                 is_last=True,
                 is_untimely=is_untimely,
                 version=version,
+                changes=changes,
             )
         )
 
@@ -167,7 +184,13 @@ class ReplicaWatcher:
             if getattr(hook, "__name__", "") in _LOCAL_HOOKS:
                 self._may_differ()
 
+        def note_forward(wrapper: object, /, *_: object, **__: object) -> None:
+            if not torch.compiler.is_compiling():
+                for tracked in list(self._sets):
+                    tracked.note_forward(wrapper)
+
         ddp = module.DistributedDataParallel
+        surround(ddp, "_pre_forward", before=note_forward)
         surround(ddp, "__init__", after=note_wrapper)
         surround(ddp, "__setstate__", after=note_wrapper)
         surround(ddp, "register_comm_hook", after=note_hook)
@@ -239,6 +262,8 @@ class ReplicaWatcher:
             if stepped := {n: t for n, t in tensors if id(t) in parameters}:
                 sums = tracked.sums(stepped)
                 tracked.steps.update(stepped.keys())
+                plain = filter(memory.is_plain, stepped.values())
+                tracked.weights = {weight.data_ptr(): weight for weight in plain}
                 self._reporter.tell(
                     Checksums(tracked.replicas, tracked.number, sums, tracked.stack)
                 )
@@ -265,6 +290,11 @@ class ReplicaWatcher:
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def _version_of(tensors: Tensors) -> int:
+    with torch._C.DisableTorchFunction():
+        return sum(t._version for t in tensors.values() if not t.is_inference())
 
 
 def _replica_groups(tensor: Any) -> Iterator[tuple[int, ...]]:
@@ -317,4 +347,4 @@ def _is_torchs_own_use() -> bool:
     inside = ("rpctest.", "torch.autograd.", "torch.distributed.tensor._api")
     modules = (frame.f_globals.get("__name__", "") for frame in frames(sys._getframe()))
     caller = next((name for name in modules if not name.startswith(inside)), "")
-    return caller.startswith("torch.") and ".tensor.parallel." not in caller
+    return caller.startswith("torch.") and not caller.endswith(".parallel.style")
