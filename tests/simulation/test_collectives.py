@@ -5,6 +5,7 @@ import fcntl
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -182,7 +183,7 @@ def test_results_equal_real_gloos_and_replay_exactly(tmp_path, pytestconfig):
 
 @pytest.mark.simulated(seeds=4)
 @ranks(2, "nccl")
-def test_a_group_of_nccl_works_on_the_cpu(cluster):
+def test_a_group_of_nccl_works_on_the_cpu(cluster, tmp_path):
     assert dist.get_backend() == "nccl" and cluster.device.type == "cpu"
     mine, theirs = torch.tensor([cluster.rank]), torch.tensor([9])
     peer = 1 - cluster.rank
@@ -190,7 +191,8 @@ def test_a_group_of_nccl_works_on_the_cpu(cluster):
     for work in dist.batch_isend_irecv(batch):
         work.wait()
     assert theirs == peer
-    train(DistributedDataParallel(layers()), cluster.rank)
+    model = train(DistributedDataParallel(layers()), cluster.rank)
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path)
 
 
 @pytest.mark.simulated
@@ -244,7 +246,13 @@ def test_a_tcp_store_serves_until_its_master_is_lost(cluster):
 @dist_init(world_size=2, setup_rpc=False)
 def test_a_loader_has_its_workers(cluster):
     dist.init_process_group("gloo")
-    total = sum(torch.utils.data.DataLoader(range(6), batch_size=2, num_workers=2))
+    with ThreadPoolExecutor(1) as pool:  # whose idle thread a worker's exit wakes
+        pool.submit(int).result()
+        time.sleep(1)
+        loader = torch.utils.data.DataLoader(range(6), batch_size=2, num_workers=2)
+        batches = iter(loader)
+        total = sum(batches)
+    assert [worker.exitcode for worker in batches._workers] == [0, 0]
     dist.all_reduce(total)
     assert total.tolist() == [12, 18]
 

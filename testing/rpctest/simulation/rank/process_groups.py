@@ -260,7 +260,10 @@ def install() -> None:
     _replace_kernels()
     _disguise_inert_backends()
     c10d.ProcessGroupGloo = _Gloo
-    c10d.default_pg_nccl_timeout = _NCCL_TIMEOUT  # a build without NCCL has none
+    # A build without NCCL has none of these, which torch asks of a group of that name.
+    c10d.default_pg_nccl_timeout = _NCCL_TIMEOUT
+    vars(torch._C).setdefault("_nccl_version", int)
+    vars(torch._C).setdefault("_nccl_version_suffix", bytes)
     _wrap("_new_process_group_helper", _make_group)
     _wrap("_new_group_with_tag", _make_subgroup)
     # TORCH_DISTRIBUTED_DEBUG's checks lie beneath the dispatcher, so would not run.

@@ -370,8 +370,9 @@ class Waiters:
         return True
 
     def wake_all(self) -> None:
-        for task in self._tasks:
-            required().wake(task)
+        if active is not None:  # or else this is a forked child, without those threads
+            for task in self._tasks:
+                active.wake(task)
 
 
 class unswitchable:
