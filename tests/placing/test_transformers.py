@@ -8,6 +8,7 @@ import torch
 from rpcbackends.nn import place, placed_on
 from tests.launching import run_python
 from tests.placing.support import assert_same, gradients_of, sample, traffic
+from tests.tiny_models import save_byte_tokenizer
 
 TOKENS = torch.arange(3, 27).view(2, 12)
 MASK = (torch.arange(12) >= torch.tensor([[0], [3]])).long()
@@ -223,14 +224,9 @@ def test_embeddings_can_be_resized(workers):
 
 
 def test_the_example(tmp_path):
-    import tokenizers
     import transformers
 
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: id for id, token in enumerate(["<|endoftext|>", *alphabet])}
-    tokenizer = transformers.GPT2Tokenizer(vocabulary, [], pad_token="<|endoftext|>")
-    tokenizer.save_pretrained(tmp_path)
-    build(vocab_size=len(vocabulary)).save_pretrained(tmp_path)
+    build(vocab_size=save_byte_tokenizer(tmp_path)).save_pretrained(tmp_path)
     output = run_python("examples/finetune_lora.py", tmp_path, tmp_path / "out")
     assert "A placed model" in output
     state = (tmp_path / "out").glob("checkpoint-*/trainer_state.json")
