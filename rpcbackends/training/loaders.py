@@ -14,6 +14,7 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
 import itertools
 import math
 import sys
@@ -117,7 +118,14 @@ def loaders_in(thing: Any) -> list[Loader]:
 
 def on_assignment(trial: Any, name: str, new: Any) -> Any:
     """Follow the loaders in a trial's attribute, and return what to assign."""
-    for index, loader in enumerate(loaders_in(vars(trial).get(name))):
+    old = vars(trial).get(name)
+    if _is_restored_and_unread(old):
+        raise CheckpointError(
+            f"The generator {name!r} is replaced before it has gone on with its epoch, "
+            "which the new one would then take for its own. Keep the iterator of a "
+            "loader in its place, or exclude the loader in stateful()"
+        )
+    for index, loader in enumerate(loaders_in(old)):
         if loader in _records and (position := _records[loader].pending):
             _awaited[name, index] = position  # the trial builds one for each epoch
     for index, loader in enumerate(loaders_in(new)):
@@ -131,6 +139,15 @@ def on_assignment(trial: Any, name: str, new: Any) -> Any:
     if (name, 0) in _awaited:
         raise _cannot_go_on(name, "has not built the loader that it")
     return new if new.gi_suspended else restarted(new, trial)
+
+
+def _is_restored_and_unread(thing: Any) -> bool:
+    is_restored = getattr(thing, "gi_code", None) is restarted.__code__
+    return (
+        is_restored
+        and inspect.getgeneratorstate(thing) == inspect.GEN_CREATED
+        and any((record.pending or {}).get("epoch") for record in _records.values())
+    )
 
 
 def await_assignment(name: str, index: int, position: Position) -> None:

@@ -65,6 +65,14 @@ class CountsBeforeEachEpoch(Plain):
             yield from self.loader
 
 
+class StartsAgainAtEachStep(Plain):
+    refusal = "'stream' is replaced"
+
+    def train(self, batches):
+        self.stream = self.make_stream()
+        yield from super().train(batches)
+
+
 class StartsLate(CountsBeforeEachEpoch):
     def __init__(self):
         super().__init__()
