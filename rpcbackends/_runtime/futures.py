@@ -75,10 +75,15 @@ class FutureHost(NamedTuple):
 
 
 class Future(torch.futures.Future[T]):
-    """The result of a call or a callback. Any thread may wait for it, or complete it.
+    """The result of a call, which may not have arrived yet.
 
-    Callbacks run on the thread that completes it. `call_id` names the call that
-    `cancel` cancels. `await_call` lets a waiter complete the future itself.
+    `rpc_async` and an actor's methods return one; do not construct it yourself. It is a
+    `torch.futures.Future` that any thread may wait for, that Ctrl-C can interrupt, and
+    that can be awaited or given to `asyncio.wait`. `torch.futures.wait_all` and
+    `collect_all` fail as soon as one such future has, with its error.
+
+    An error that nobody reads is logged once, when its future is dropped or at exit.
+    The log record has the error's type as `unread_error`.
     """
 
     __slots__ = ("_await_call", "_call_id", "_guard", "_host", "outcome")
@@ -93,6 +98,8 @@ class Future(torch.futures.Future[T]):
         guard: Guard | None = None,
         await_call: Callable[[int], None] | None = None,
     ) -> None:
+        # `call_id` names the call that `cancel` cancels. `await_call` lets a waiter
+        # complete the future itself.
         NativeFuture.__init__(self, [])
         self.outcome = Outcome()
         self._host = host
@@ -101,11 +108,19 @@ class Future(torch.futures.Future[T]):
         self._await_call = await_call
 
     def done(self) -> bool:
+        """Say whether the future has a value or an error yet."""
         return self.outcome.done
 
     @never_compiled
     def wait(self, timeout: float | None = None) -> T:
-        """Return the value. After `timeout` seconds it raises, and the call goes on."""
+        """Wait for the value and return it, or raise the call's error.
+
+        `result` is another name for this method.
+
+        Raises:
+            RpcTimeoutError: `timeout` seconds have passed. That ends only this wait,
+                and the call goes on.
+        """
         if timeout is not None or self._guard is not None:
             self._wait_at_most(timeout)
         elif self._await_call is not None and self.outcome.forks == Forks.count:
@@ -133,21 +148,37 @@ class Future(torch.futures.Future[T]):
 
     @shielded
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Wait, and return the error or None."""
+        """Wait as `wait` does, and return the call's error, or None."""
         self._wait_at_most(timeout)
         return None if (failure := self.outcome.failure) is None else failure()
 
     @shielded
     def cancel(self) -> bool:
-        """Fail with `RpcCancelledError` and tell the callee, unless the call has ended.
+        """Cancel the call, unless it has ended, and say whether it is cancelled.
 
-        A future from `then` cancels the call that it follows.
+        The future fails at once with `RpcCancelledError`. This does not wait for the
+        callee, so True does not prove that the function never ran. When the cancel
+        reaches the callee:
+
+        - A call that has not started never starts.
+        - A plain function runs on, and can ask `rpc.cancelled()`.
+        - A coroutine gets `CancelledError`, and a generator gets `GeneratorExit`.
+        - The calls and streams that the function has opened are cancelled too, except
+          those of `remote`. New ones are also cancelled until the function has learnt
+          of the cancel in one of the ways above. After that it can make calls to clean
+          up.
+        - The asyncio tasks that the function has started go on, with their calls,
+          unless asyncio cancels them with it, as `gather` does.
+
+        A future from `then` cancels the call that it follows. Cancelling an asyncio
+        task that awaits a future, as `asyncio.wait_for` does, leaves the call running.
         """
         if self._call_id is None or self.outcome.done:
             return self.cancelled()
         return self._host.cancel_call(self._call_id) or self.cancelled()
 
     def cancelled(self) -> bool:
+        """Say whether the future failed because its call was cancelled."""
         return self._is_cancelled and self.outcome.failure is not None
 
     @shielded
@@ -169,16 +200,19 @@ class Future(torch.futures.Future[T]):
         return other
 
     def value(self) -> T:
+        """Return the value of a future that is done, or raise its error."""
         if not self.outcome.done:
             raise RuntimeError("the future has no value yet: use wait()")
         catch_up_streams(value := self.outcome.result())
         return value
 
     def set_result(self, result: T) -> None:
+        """Complete the future with a value, and run its callbacks."""
         self.settle(result, None)
 
     @shielded
     def set_exception(self, result: Any) -> None:
+        """Complete the future with an error, and run its callbacks."""
         if not isinstance(result, BaseException):
             raise TypeError(f"{result!r} is not an exception")
         self.settle(None, remember(result))
@@ -213,6 +247,7 @@ class Future(torch.futures.Future[T]):
 
     @shielded
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        """Like `then`, but return nothing. An error in the callback is logged."""
         # `asyncio.wait` takes any future, but counts on being called back on its loop.
         if getattr(callback, "__module__", None) == "asyncio.tasks":
             remind = functools.partial(on_this_loop(callback), self)
@@ -242,6 +277,13 @@ class Future(torch.futures.Future[T]):
 
     @shielded
     def then(self, callback: Callable[[Any], S]) -> "Future[S]":
+        """Call `callback(self)` when this future ends, and return a future of that.
+
+        The callback runs on the thread that completes the future, which for a call is
+        one of the runtime's pool, or at once if the future is done. It runs in the
+        grad, inference and autocast modes and the autograd context of the code that
+        attached it. An error that it raises keeps its type.
+        """
         bound = self._host.bind(_allowing_signals(callback))
         following: Future[S] = Future(self._host, self._call_id, self._guard)
 
