@@ -8,31 +8,54 @@ PROTOCOL_VERSION = 5
 
 
 class Kind(enum.IntEnum):
-    """What a frame is for. The numbers are part of the wire format."""
+    """What a frame is for. The numbers are part of the wire format.
 
-    HELLO = 0  # the handshake of a new connection
-    ACK = 1  # acknowledgements, and probes that ask for one
-    CHUNK = 2  # the rest of a large message; its first frame has its own kind
-    CREDIT = 3  # room for more calls or items, and news of timeouts
-    MEMBERSHIP = 4  # who has joined, is ready, is leaving or is lost
-    SHUTDOWN = 5  # a round of the vote that ends a graceful shutdown
-    CALL = 6  # rpc_sync and rpc_async
-    REMOTE = 7  # remote
-    FETCH = 8  # RRef.to_here
-    RESULT = 9  # the answer to any of those three
-    ERROR = 10  # their failure
-    RREF = 11  # reference counting
-    GRADIENT = 12  # gradients of a backward pass
-    BACKWARD = 13  # the progress and end of a backward pass
-    CONTEXT = 14  # the release of an autograd context
+    Attributes:
+        HELLO: The handshake of a new connection.
+        ACK: Acknowledgements, and probes that ask for one.
+        CHUNK: The rest of a large message, whose first frame has its own kind.
+        CREDIT: Room for more calls or items, and news of timeouts.
+        MEMBERSHIP: News of who has joined, is ready, is leaving or is lost.
+        SHUTDOWN: A round of the vote that ends a graceful shutdown.
+        CALL: A call by `rpc_sync` or `rpc_async`.
+        REMOTE: A call by `remote`.
+        FETCH: A request by `RRef.to_here`.
+        RESULT: The answer to a `CALL`, `REMOTE` or `FETCH`.
+        ERROR: The failure of one of those three.
+        RREF: Reference counting.
+        GRADIENT: The gradients of a backward pass.
+        BACKWARD: The progress and end of a backward pass.
+        CONTEXT: The release of an autograd context.
+    """
+
+    HELLO = 0
+    ACK = 1
+    CHUNK = 2
+    CREDIT = 3
+    MEMBERSHIP = 4
+    SHUTDOWN = 5
+    CALL = 6
+    REMOTE = 7
+    FETCH = 8
+    RESULT = 9
+    ERROR = 10
+    RREF = 11
+    GRADIENT = 12
+    BACKWARD = 13
+    CONTEXT = 14
 
 
 class Frame(NamedTuple):
-    """The unit that a connection carries: a header and any number of buffers."""
+    """The unit that a connection carries.
+
+    Attributes:
+        header: Bytes that only the runtime reads.
+        buffers: Any number of buffers, such as the data of tensors.
+        kind: A label for wrappers on the sending side. A transport need not carry it.
+    """
 
     header: bytes
     buffers: Sequence[memoryview] = ()
-    # A label for wrappers on the sending side. A transport need not carry it.
     kind: Kind | None = None
 
 

@@ -1,7 +1,11 @@
-"""Backends: the interface that they implement, and how they are found.
+"""The interface that a backend implements, and faults that tests can inject into one.
 
-`base.py` is the interface. The built-in ones are `hybrid.py` (which joins `local/` and
-`tcp/`), `tcp/`, `grpc.py` and `gloo.py`. `faults.py` wraps any of them, for tests.
+A backend is a `Transport`, which opens a `Connection` to each peer. The built-in
+backends are `hybrid`, `tcp`, `grpc` and `process_group`. A package adds another through
+the entry point group `rpcbackends.transports`. Importing its module must start no
+thread, and the name of a built-in backend is refused.
+
+`DEFAULT_BACKEND` is the name of the backend that `init_rpc` uses unless told otherwise.
 """
 
 from rpcbackends._protocol.frames import Kind

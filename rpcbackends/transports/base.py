@@ -14,45 +14,66 @@ from rpcbackends._tls import Tls
 
 
 class Feature(enum.Enum):
-    """What a backend can do beyond carrying frames."""
+    """What a backend can do beyond carrying frames.
 
-    # `receive` raises promptly when the process at the other end dies.
+    The conformance suite reports a case that needs a missing feature as unsupported.
+
+    Attributes:
+        FAILURE_DETECTION: `receive` raises promptly when the process at the other end
+            dies.
+        DYNAMIC_MEMBERSHIP: Connections can be opened at any time. So workers can join
+            a running group, and a large group opens each connection on first use.
+        TLS: `Endpoint.tls` is honoured.
+    """
+
     FAILURE_DETECTION = "failure_detection"
-    # Connections can be opened at any time, so workers can join a running group.
     DYNAMIC_MEMBERSHIP = "dynamic_membership"
-    # `Endpoint.tls` is honoured.
     TLS = "tls"
 
 
 class Connection(abc.ABC):
-    """A two-way channel to one peer.
+    """A two-way channel to one peer. Implement `send`, `receive` and `close`.
 
-    At most one thread sends and one receives at a time; any thread may close.
+    At most one thread sends and one receives at a time, and any thread may close.
     Frames may be lost, repeated or reordered, but never altered.
+
+    Attributes:
+        label: What metrics call this kind of connection.
+        resumable: Whether a break may be the network's fault, so that dialling again
+            can help.
+        detects_silence: Whether the connection breaks by itself once the peer has not
+            answered for `Endpoint.silence_timeout`.
+        is_reliable: Whether the connection loses frames only by breaking, so that the
+            runtime can probe less eagerly for lost ones.
     """
 
-    label = ""  # what metrics call this kind of connection
-    # Whether a break may be the network's fault, so that dialling again can help.
+    label = ""
     resumable = False
-    # Whether it breaks by itself after `Endpoint.silence_timeout` without an answer.
     detects_silence = False
-    # Whether it loses frames only by breaking, so that probes for lost ones can wait.
     is_reliable = False
 
     @abc.abstractmethod
     def send(self, frames: Sequence[Frame]) -> None:
-        """Send the frames. May block. Raises `OSError` if the connection is broken."""
+        """Send each frame's `header` and `buffers`. This may block.
+
+        Raises:
+            OSError: The connection is broken.
+        """
 
     @abc.abstractmethod
     def receive(self) -> Sequence[Frame]:
-        """Wait for one or more frames, whose buffers the caller then owns.
+        """Wait for one or more frames, with writable buffers that the caller keeps.
 
-        Raises `OSError` once the connection is broken or closed at either end.
+        Raises:
+            OSError: The connection is broken, or closed at either end.
         """
 
     @abc.abstractmethod
     def close(self) -> None:
-        """End the connection and release a blocked `send` or `receive`. Idempotent."""
+        """End the connection, and release a blocked `send` or `receive`.
+
+        It may be called more than once.
+        """
 
     def try_send(self, frame: Frame) -> bool:
         """Send a frame if that will not block, and say whether it went.
@@ -64,13 +85,14 @@ class Connection(abc.ABC):
     def descriptor(self) -> int | None:
         """Return a descriptor that turns readable when there is more to `receive`.
 
-        Optional, with `has_unread`. Such connections can share their threads. It must
-        stay open as long as this object exists, and turn readable at `close`.
+        Optional, with `has_unread`. Connections that have one can share their threads.
+        The descriptor must stay open as long as this object exists, and turn readable
+        at `close`.
         """
         return None
 
     def has_unread(self) -> bool:
-        """Say whether it holds bytes that it has already taken from the descriptor."""
+        """Say whether bytes that were taken from `descriptor` still await `receive`."""
         return False
 
     def allocate_shared(self, size: int) -> memoryview | None:
@@ -89,25 +111,42 @@ class Connection(abc.ABC):
         return None
 
     def is_shared(self, buffer: memoryview) -> bool:
-        """Say whether the buffer is one that it can send without copying."""
+        """Say whether this connection can send `buffer` without copying it."""
         return False
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a transport listens, and how it connects."""
+    """Where a transport listens, and how it connects.
 
-    bind_host: str  # an IP address of this machine
-    advertised_host: str  # what peers dial; usually the same
-    ports: Sequence[int] = (0,)  # take the first that is free; 0 means any
+    Attributes:
+        bind_host: The IP address of this machine on which to listen.
+        advertised_host: The host that peers dial, which is usually the same.
+        ports: Listen on the first of these that is free. 0 means any port.
+        tls: The certificates for mutual TLS, or None.
+        silence_timeout: The seconds after which a silent peer counts as lost. None
+            leaves that to the transport.
+        between_hosts: The backend that `hybrid` uses for peers on other hosts.
+        is_ring: Whether the group is too large for a thread for each peer.
+    """
+
+    bind_host: str
+    advertised_host: str
+    ports: Sequence[int] = (0,)
     tls: Tls | None = None
-    silence_timeout: float | None = None  # seconds; None leaves it to the transport
-    between_hosts: str = "tcp"  # the backend that `hybrid` uses for far peers
-    is_ring: bool = False  # a large group, in which a thread for each peer is too many
+    silence_timeout: float | None = None
+    between_hosts: str = "tcp"
+    is_ring: bool = False
 
 
 class Transport(abc.ABC):
-    """One worker's end of a backend. It is made anew for each `init_rpc`."""
+    """One worker's end of a backend. It is made anew for each `init_rpc`.
+
+    Implement `listen`, `connect` and `close`.
+
+    Attributes:
+        features: What the backend can do beyond carrying frames.
+    """
 
     features: ClassVar[frozenset[Feature]] = frozenset()
 

@@ -1,13 +1,4 @@
-"""Loses, delays, repeats and reorders the frames of any backend, for tests.
-
-    faults = Faults()
-    options = RpcBackendOptions(wrap_connection=faults.wrap)
-    ...
-    with faults.drop(Kind.CALL, to="worker1", count=1):
-        ...
-
-Rules act on what this process sends. The first rule that matches a frame decides.
-"""
+"""Loses, delays, repeats and reorders the frames of any backend, for tests."""
 
 import random
 import threading
@@ -32,7 +23,11 @@ _CHAOS_ACTIONS = (Action.DROP, Action.DELAY, Action.DUPLICATE, Action.REORDER)
 
 
 class Fault:
-    """A rule, in force from its creation until `end` or the end of its `with` block."""
+    """A rule of `Faults`, in force until `end` is called or its `with` block ends.
+
+    Attributes:
+        hits: How many frames the rule has acted on.
+    """
 
     def __init__(
         self,
@@ -40,7 +35,7 @@ class Fault:
         decide: Callable[[Kind | None, str], Decision | None],
         cut_off: Collection[str] = (),
     ) -> None:
-        self.hits = 0  # how many frames it has acted on
+        self.hits = 0
         self._owner = owner
         self._decide = decide
         self._cut_off = cut_off
@@ -66,12 +61,23 @@ class Fault:
 
 
 class Faults:
-    """The faults of one process. Pass `wrap` as the option `wrap_connection`.
+    """Loses, delays, repeats and reorders the frames that this process sends.
 
-    A rule matches frames of the given `kinds` (all, if none is given) that go `to`
-    a worker or several (all, if None). It lets the first `skip` of them pass, then
-    acts on `count` of them (all, if None). A frame that the runtime sends again
-    counts again.
+    In a `dist_init` test, use `cluster.faults`. Elsewhere, pass `wrap` as an option::
+
+        faults = Faults()
+        options = RpcBackendOptions(wrap_connection=faults.wrap)
+        ...
+        with faults.drop(Kind.CALL, to="worker1", count=1):
+            ...
+
+    A rule matches frames of the given `kinds` (all, if none is given) that go `to` one
+    worker or several (all, if None). It lets the first `skip` of them pass, then acts
+    on `count` of them (all, if None). The first rule that matches a frame decides.
+
+    The runtime sends a lost frame again, and that counts as another frame. So to stage
+    a race, use `hold` without `count`. The runtime also delivers in order, so a held
+    frame stalls the later ones in its lane.
     """
 
     def __init__(self) -> None:
@@ -95,7 +101,7 @@ class Faults:
     def drop(
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
-        """Lose frames."""
+        """Lose the matching frames."""
         return self._add(Decision(Action.DROP), kinds, to, count, skip)
 
     def delay(
@@ -106,7 +112,7 @@ class Faults:
         count: int | None = None,
         skip: int = 0,
     ) -> Fault:
-        """Send frames late. Other frames overtake them."""
+        """Send the matching frames `seconds` late. Other frames overtake them."""
         if not 0 < seconds <= threading.TIMEOUT_MAX:
             raise ValueError(f"seconds must be positive and finite, not {seconds!r}")
         return self._add(Decision(Action.DELAY, seconds), kinds, to, count, skip)
@@ -114,7 +120,7 @@ class Faults:
     def duplicate(
         self, *kinds: Kind, to: Peers = None, count: int | None = None, skip: int = 0
     ) -> Fault:
-        """Send frames twice."""
+        """Send the matching frames twice."""
         return self._add(Decision(Action.DUPLICATE), kinds, to, count, skip)
 
     def reorder(

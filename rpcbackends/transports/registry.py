@@ -18,7 +18,13 @@ _registered: dict[str, type[Transport]] = {}
 
 
 def register_transport(name: str, transport: type[Transport]) -> None:
-    """Let this process name a backend that is not installed, nor listed."""
+    """Give a `Transport` subclass a name for `init_rpc`, in this process alone.
+
+    The commands do not see that name. For them, declare an entry point.
+
+    Raises:
+        ValueError: Another backend already has the name.
+    """
     if not (isinstance(transport, type) and issubclass(transport, Transport)):
         raise TypeError(f"expected a subclass of Transport, not {transport!r}")
     is_taken = name in _BUILT_IN or _installed(name)
@@ -41,7 +47,11 @@ def check_backend(name: str) -> None:
 
 
 def load_transport(name: str) -> type[Transport]:
-    """Import and return the transport class of the backend called `name`."""
+    """Import and return the `Transport` subclass of the backend called `name`.
+
+    Raises:
+        ValueError: No backend has that name.
+    """
     if name in _registered:
         return _registered[name]
     check_backend(name)

@@ -21,10 +21,24 @@ _TIMEOUT = r"(?i)time ?out|timed out"
 
 
 class RpcAgentTestFixture:
-    """Gives `dist_init` methods their place in the cluster as attributes.
+    """The base of test classes in the style of torch's RPC suites.
 
-    A subclass may override `world_size`, `init_method` and `rpc_backend_options`,
-    and `rpc_backend` to run on that backend alone. It has `TestCase`'s assertions.
+    Such a suite is ported by importing this class and `dist_init` from `rpctest`. If it
+    calls `torch.distributed.rpc` itself, also call `rpcbackends.compat.install()` at
+    the top of `conftest.py`. pytest collects a subclass whose name ends in `Test` too::
+
+        class AddTest(RpcAgentTestFixture):
+            world_size = 2
+
+            @dist_init
+            def test_add(self):
+                peer, x = worker_name(1 - self.rank), torch.ones(3)
+                total = self.cluster.rpc.rpc_sync(peer, torch.add, (x, x))
+                self.assertEqual(total, 2 * x)
+
+    A subclass may override `world_size`, `init_method` and `rpc_backend_options`, and
+    may override `rpc_backend` to run on that backend alone. The class has the
+    assertions of `unittest.TestCase`, and its `assertEqual` compares tensors.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -35,18 +49,22 @@ class RpcAgentTestFixture:
 
     @property
     def cluster(self) -> Cluster:
+        """This rank's `Cluster`."""
         return current_cluster()
 
     @property
     def rank(self) -> int:
+        """This process's rank, from 0."""
         return self.cluster.rank
 
     @cached_property
     def worker_id(self) -> int:
+        """Another name for `rank`."""
         return self.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks. Override it to choose that number."""
         return self.cluster.world_size
 
     @property
@@ -61,7 +79,7 @@ class RpcAgentTestFixture:
 
     @property
     def file_init_method(self) -> str:
-        """A rendezvous in that file, as for `initialize_pg`."""
+        """A rendezvous URL for `file_name`, as `initialize_pg` takes."""
         return f"file://{self.file_name}"
 
     @property
@@ -77,7 +95,7 @@ class RpcAgentTestFixture:
         return self.cluster.rpc_backend_options(init_method=self.init_method)
 
     def get_shutdown_error_regex(self) -> str:
-        """See `rpctest.get_shutdown_error_regex`."""
+        """Return `rpctest.get_shutdown_error_regex()`, with the same side effect."""
         return get_shutdown_error_regex()
 
     def get_timeout_error_regex(self) -> str:
@@ -93,8 +111,12 @@ def worker_name(rank: int) -> str:
 def get_shutdown_error_regex(backend: object = None) -> str:
     """Return a pattern for the error of a call to a worker that has gone.
 
-    In torch's tests, a worker goes by returning under `clean_shutdown=False`. So in
-    such a test, from this call on, a rank that finishes exits at once.
+    In torch's tests, a worker "dies" by returning under `clean_shutdown=False`. Here a
+    finished rank normally keeps serving calls. So once such a test has called this
+    function, a rank that finishes exits at once.
+
+    Args:
+        backend: Ignored, since one pattern serves every backend.
     """
     current_cluster()._expect_departures()
     return _SHUTDOWN
@@ -111,7 +133,8 @@ def initialize_pg(init_method: str, rank: int, world_size: int) -> None:
 def wait_until_node_failure(rank: int, expected_error_regex: str = ".*") -> str:
     """Wait until calls to `rank` fail, and return the text of their error.
 
-    It lets finished ranks exit, as `get_shutdown_error_regex` does.
+    The test fails unless that text matches `expected_error_regex`. This function lets
+    finished ranks exit, as `get_shutdown_error_regex` does.
     """
     __tracebackhide__ = True
     cluster = current_cluster()

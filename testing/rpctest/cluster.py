@@ -35,7 +35,11 @@ class NotInRankError(RuntimeError):
 
 
 def current_cluster() -> Cluster:
-    """Return this rank's cluster, in any thread: a remote function's, for one."""
+    """Return this rank's `Cluster`, from any thread, as in a function called by RPC.
+
+    Raises:
+        RuntimeError: This process is not a rank of a `dist_init` test.
+    """
     if _current is None:
         raise NotInRankError(
             "there is no cluster here: it exists only in the ranks of a test that "
@@ -70,7 +74,29 @@ def _answer() -> None:
 
 
 class Cluster:
-    """The `cluster` fixture. It coordinates outside RPC, so it works when RPC fails."""
+    """A rank's view of its test, which the `cluster` fixture gives.
+
+    Its barriers and flags do not use RPC or a process group, so they work when those
+    are broken.
+
+    Attributes:
+        rank: This process's rank, from 0.
+        world_size: The number of ranks in this stage of the test.
+        backend: The name of the backend under test.
+        stage: Which of `dist_init`'s `stages` is running, from 0.
+        restarts: How often this rank has been restarted.
+        seed: The run's seed. In the simulator it is the seed being tried, so a test
+            can generate its work from it.
+        collective_faults: Makes this rank late to its collectives, or kills it in one.
+            `delay(*operations, seconds, count=None, skip=0)` makes the calling thread
+            late to `count` matching calls (all, by default) after letting `skip` pass.
+            `kill(*operations, skip=0)` sends SIGKILL inside the call, before the rank
+            has sent its part. Operations have the names of `torch.distributed`, such
+            as "all_reduce", and a rule that names none matches all. A name also
+            matches its `_coalesced` form, and "send" and "isend" are the same. A rule
+            counts its `hits`, and lasts until its `with` block ends or its `end()` is
+            called. One that never strikes fails the test, unless `optional=True`.
+    """
 
     def __init__(
         self,
@@ -107,28 +133,35 @@ class Cluster:
         return f"<Cluster: rank {self.rank} of {self.world_size} on {self.backend}>"
 
     def name(self, rank: int) -> str:
-        """Return the worker name of `rank`."""
+        """Return the worker name of `rank`, such as "worker0"."""
         return f"worker{rank}"
 
     @property
     def rpc(self) -> ModuleType:
+        """The `rpc` module of the backend under test."""
         return self._runtime.module("rpc")
 
     @property
     def autograd(self) -> ModuleType:
+        """The distributed `autograd` module of the backend under test."""
         return self._runtime.module("autograd")
 
     @property
     def optim(self) -> ModuleType:
+        """The distributed `optim` module of the backend under test."""
         return self._runtime.module("optim")
 
     @property
     def features(self) -> Collection[Feature]:
+        """What the backend under test can do beyond calls and futures."""
         return self._runtime.features
 
     @property
     def errors(self) -> Errors:
-        """The error types of the backend under test."""
+        """The error types of the backend under test.
+
+        They are `timeout`, `worker_lost`, `shutdown`, `serialization` and `cancelled`.
+        """
         return self._runtime.errors
 
     @property
@@ -143,14 +176,20 @@ class Cluster:
 
     @property
     def faults(self) -> Any:
-        """The faults of what this rank sends. Skips the test if there can be none."""
+        """Drops, delays, repeats, reorders or holds the RPC messages of this rank.
+
+        It has the methods of `rpcbackends.transports.Faults`. A rule fails the test if
+        it never strikes, on any rank that set it at that line. To allow that, give the
+        rule `optional=True`. A partition or chaos need not strike. On a backend that
+        takes no faults, such as `tensorpipe`, reading this property skips the test.
+        """
         if self._faults is None:
             pytest.skip(f"{UNSUPPORTED}: the backend takes no injected faults")
         return RequiredFaults(self._faults, self._rules)
 
     @property
     def init_method(self) -> str:
-        """An unused rendezvous. It moves on with each `init_rpc` of this cluster."""
+        """An unused rendezvous URL for `rpc.init_rpc`. Each `init_rpc` renews it."""
         return self._files.rendezvous(f"rpc-{self._starts}")
 
     @property
@@ -169,9 +208,12 @@ class Cluster:
         return self._runtime.with_faults(options, self._faults)
 
     def init_rpc(self, name: str | None = None, **options: Any) -> None:
-        """Start RPC in a test that has `setup_rpc=False`.
+        """Start RPC in a test that has `setup_rpc=False`, or in a restarted rank.
 
-        `options` are `rank`, `world_size` and fields of the backend's options.
+        Args:
+            name: The worker's name, by default that of this rank.
+            **options: `rank`, `world_size` and fields of the backend's options.
+                `world_size=None` makes a dynamic group.
         """
         rank = options.pop("rank", self.rank)
         world_size = options.pop("world_size", self.world_size)
@@ -192,7 +234,10 @@ class Cluster:
         )
 
     def counters(self) -> dict[str, int]:
-        """Return this rank's `rpc.debug_counters()`, on any backend."""
+        """Count this rank's calls in flight, RRefs and autograd contexts.
+
+        The keys are those of `Runtime.counters`.
+        """
         return self._runtime.counters()
 
     def barrier(self) -> None:
@@ -200,7 +245,7 @@ class Cluster:
         self._control.ask(messages.Barrier())
 
     def post(self, flag: str, value: Any = None) -> None:
-        """Raise `flag` for all ranks and for good, with a value to pass on."""
+        """Raise `flag` for all ranks, for good. `wait` returns a copy of `value`."""
         self._control.ask(messages.Post(flag, pickle.dumps(value)))
 
     def wait(self, flag: str) -> Any:
@@ -210,7 +255,10 @@ class Cluster:
     def wait_until(
         self, predicate: Callable[[], T], what: str, timeout: float = 20
     ) -> T:
-        """Return the first true value of `predicate()`, or fail, naming `what`."""
+        """Poll `predicate`, and return its first true value.
+
+        After `timeout` seconds the test fails, with a message that names `what`.
+        """
         __tracebackhide__ = True
         deadline = time.monotonic() + timeout
         pause = 0.001
@@ -222,14 +270,23 @@ class Cluster:
         return value
 
     def kill(self, rank: int) -> None:
-        """Send SIGKILL to `rank`, and return once it is dead. The test goes on."""
+        """Send SIGKILL to `rank`, and return once it is dead.
+
+        The test goes on. A rank that dies unasked fails the test.
+        """
         self._control.ask(messages.Kill(self._checked(rank)))
 
     def restart(self, rank: int) -> None:
         """Start a new process for a killed rank, and return once it runs the test.
 
-        It runs the test from the top, with `restarts` one higher. It starts neither
-        RPC nor a process group, as its peers have theirs already.
+        The process runs the test from the top, with `restarts` one higher, and with
+        neither RPC nor a process group started. Only a dynamic RPC group, made by
+        `init_rpc(world_size=None)`, takes it back. A new process group needs a new
+        store, such as `init_method=f"file://{tmp_path}/second"`, because the old store
+        has the dead rank's address.
+
+        Raises:
+            ValueError: The rank is alive.
         """
         if not self._control.ask(messages.Restart(self._checked(rank))):
             raise ValueError(f"rank {rank} is alive: kill it before restarting it")

@@ -19,11 +19,19 @@ def assert_gradients_match(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Check that `loss_of(mode)` gives `leaves` the gradients that it does locally.
+    """Check that a loss computed through RPC has the same gradients as a local one.
 
-    `loss_of` makes its calls with `mode.call`. It runs twice: with `ExecMode.LOCAL`
-    under plain autograd, and with `mode` in a distributed context. The tolerances are
-    those of `torch.testing.assert_close`. No `.grad` is changed.
+    The two losses are compared too, and no `.grad` is changed. For DDP and FSDP, use
+    `assert_matches_one_process` instead.
+
+    Args:
+        loss_of: Computes the loss, and makes its calls with `mode.call`, as in
+            `lambda mode: mode.call(peer, torch.sin, x).sum()`. It runs twice: with
+            `ExecMode.LOCAL` under plain autograd, and then in a distributed context.
+        *leaves: The tensors whose gradients are compared.
+        mode: The mode of the second run.
+        rtol: The relative tolerance, as in `torch.testing.assert_close`.
+        atol: The absolute tolerance, likewise.
     """
     __tracebackhide__ = True
     import torch

@@ -8,12 +8,19 @@ from rpctest.cluster import current_cluster
 
 
 class ExecMode(enum.Enum):
-    """How `call` runs a function."""
+    """The four ways to run a function. The `exec_mode` fixture gives each in turn.
 
-    LOCAL = "local"  # in this process
-    SYNC = "sync"  # rpc_sync
-    ASYNC = "async"  # rpc_async, then wait
-    REMOTE = "remote"  # remote, then to_here
+    Attributes:
+        LOCAL: Call it in this process.
+        SYNC: Use `rpc_sync`. `RPC_SYNC` is another name for this mode.
+        ASYNC: Use `rpc_async`, then wait. `RPC_ASYNC` is another name for this mode.
+        REMOTE: Use `remote`, then `to_here`.
+    """
+
+    LOCAL = "local"
+    SYNC = "sync"
+    ASYNC = "async"
+    REMOTE = "remote"
     RPC_SYNC = SYNC
     RPC_ASYNC = ASYNC
 

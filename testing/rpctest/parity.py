@@ -55,22 +55,26 @@ def assert_matches_one_process(
     """Train `parallelize(build())` and `build()`, and fail at the first difference.
 
     Every rank calls it, with the same batch. It compares the first weights, and then,
-    for each step, the loss, the gradients and the new weights.
+    for each step, the loss, the gradients and the new weights. A failure names the
+    first layer whose output differs, or else the last parameter whose gradient does.
 
     Args:
-        build: Makes the plain model. It runs under one seed on all ranks.
-        parallelize: Returns the model under DDP, `fully_shard` or tensor parallelism,
-            or a schedule of `torch.distributed.pipelining` that has the same loss.
+        build: Makes the plain model. It runs under one seed on all ranks. Leave out
+            dropout, and under data parallelism leave out batch norm too.
+        parallelize: Takes the model, and returns it under DDP, `fully_shard` or tensor
+            parallelism, or returns a schedule of `torch.distributed.pipelining` that
+            has the same loss.
         inputs: The whole batch: a tensor, or a tuple or dict of the model's arguments.
         target: The second argument of `loss`.
-        loss: Gives the mean over a batch, from the model's output and the target.
-        optimizer: Makes an optimizer from parameters.
+        loss: Gives the mean over a batch, from the model's output and the target. The
+            default is the mean squared error.
+        optimizer: Makes an optimizer from parameters. The default is SGD at 0.1.
         before_step: Runs on each model after its backward, as to clip gradients.
         steps: How many optimizer steps to take.
-        data_group: The ranks among which the batch's rows are split. By default,
-            those that DDP or `fully_shard` spans.
-        rtol: The error allowed, relative to a tensor's largest value: by default 1e-4
-            in float32, and more if a layer runs in a coarser type.
+        data_group: The ranks among which the batch's rows are split evenly. By
+            default, those that DDP or `fully_shard` spans.
+        rtol: The error allowed, relative to a tensor's largest value. The default is
+            1e-4 in float32, 0.01 if a layer runs in float16, and 0.05 in bfloat16.
         atol: The error allowed besides: by default a hundredth of `rtol`.
     """
     __tracebackhide__ = True

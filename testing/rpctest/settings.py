@@ -20,7 +20,10 @@ _BACKENDS = pytest.StashKey[list[str]]()
 
 
 def in_rank_process(config: pytest.Config) -> bool:
-    """Say whether this pytest process is a rank, or the one that forks the ranks."""
+    """Say whether this pytest process is a rank, or a helper that forks the ranks.
+
+    Use it in a conftest's hook that must act only in the main pytest process.
+    """
     return config.pluginmanager.has_plugin(RANK_PLUGIN)
 
 

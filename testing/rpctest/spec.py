@@ -54,27 +54,48 @@ def dist_init(
 ) -> Any:
     """Run a test, or each test of a class, in several fresh processes at once.
 
-    On a method, it changes only those of the class's options that it names. `Spec`
-    has the defaults.
+    Use it bare or with arguments. On a method or a subclass, it changes only those of
+    the class's options that it names. The test runs once for each `--rpc-backend`, even
+    with `setup_rpc=False`, since it may call `cluster.init_rpc`.
+
+    Each rank has torchrun's variables, such as `RANK`, `LOCAL_RANK` and `WORLD_SIZE`,
+    and a free `MASTER_ADDR` and `MASTER_PORT` unless a fixture has set them. It has its
+    own seed for `random`, NumPy and torch, derived from the run's seed. A seed for
+    NumPy or torch that a test module sets on import is kept.
+
+    A rank that reaches the end of the test keeps serving calls until all ranks have.
+    After a skip or an xfail in one rank, the others run on until they finish or can
+    only be waiting for it, and the test still fails if one of them fails or hangs.
+    `sys.exit(0)` ends a rank at once. If every rank calls it the test fails, unless the
+    call is the test's own last statement, outside any `if` or loop.
 
     Args:
-        world_size: The number of ranks: by default the class's `world_size`, or 4.
-            A list makes one test for each size.
-        stages: World sizes, on which one test runs in turn, with one `tmp_path`.
-        setup_rpc: Start RPC before the test, with the names "worker<rank>".
-        setup_process_group: Start the default process group.
-        process_group_backend: Its backend, "gloo" by default. Naming one starts it.
-        clean_shutdown: End RPC gracefully. If false, it ends abruptly, and what
-            it still holds does not count as a leak.
-        check_leaks: Fail if RRefs, autograd contexts, threads or processes remain.
-        check_collectives: Fail if the ranks' collectives do not match.
+        test: The function, method or class, when the decorator is used bare.
+        world_size: The number of ranks: by default the class's `world_size`, or 4. A
+            list makes one test for each size, as does parametrizing `world_size`.
+        stages: World sizes on which one test runs in turn, each time in new processes
+            and with the same `tmp_path`. `cluster.stage` says which turn it is.
+        setup_rpc: Start RPC before the test, with the names `worker0`, `worker1` and
+            so on. True by default.
+        setup_process_group: Start the default process group. False by default.
+        process_group_backend: That group's backend, "gloo" by default. Naming one
+            starts the group. With "nccl" each rank gets its own GPU, and the test is
+            skipped if there are too few.
+        clean_shutdown: End RPC gracefully, which is the default. If false, RPC ends
+            abruptly, and the RRefs and contexts that it still holds are not leaks.
+        check_leaks: Fail if RRefs, autograd contexts, threads or child processes
+            remain `rpctest_leak_timeout` seconds after the test. This check and the
+            five below are on by default.
+        check_collectives: Fail if the ranks' collectives do not match, or deadlock.
         check_replicas: Fail if tensors that are declared equal across ranks differ.
         check_buffers: Fail if a tensor is used while a collective works on it.
         check_files: Fail if ranks race for a file.
         check_errors: Fail for a remote function's or callback's error that nobody read.
-        timeout: Seconds for the test's body; by default `rpctest_timeout`, 60.
-        rpc_options: Fields of the backend's options, such as `rpc_timeout`.
-        requires: Features without which a backend skips the test as unsupported.
+        timeout: Seconds for the test's body: by default the setting `rpctest_timeout`,
+            which is 60. Setup and teardown each get at least 120.
+        rpc_options: Fields of the backend's options, such as `{"rpc_timeout": 5}`.
+        requires: Members of `Feature`. On a backend that lacks one of them, the test
+            is skipped as unsupported.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     named = _checked({name: given[name] for name in given.keys() - {"test"}})

@@ -1,4 +1,11 @@
-"""Recognises the classes of torch's multi-process harness, and says how they ran."""
+"""Recognises the classes of torch's multi-process harness, and says how they ran.
+
+A `MultiProcessTestCase` is left to torch if it overrides `_start_processes`,
+`_join_processes` or `_check_return_codes`, if it forks, or if it starts no process, in
+which case torch passes the test without running it. A `MultiProcContinuousTest` is left
+to torch if it overrides `_spawn_processes`, `_ensure_processes_spawned` or
+`_worker_run_main_wait`.
+"""
 
 import enum
 import sys

@@ -1,6 +1,9 @@
 """Runs the conformance suite on broken copies of the runtime. Each must fail it.
 
-The cases that caught them then run on an unbroken copy, and must pass.
+The cases that caught them then run on an unbroken copy, and must pass. The exit status
+is 1 if a variant passed the whole suite, which then needs a case for it. It is 2 if
+there is no verdict: an edit no longer applies, the suite did not run, or the unbroken
+copy failed. If an edit no longer applies, restate its `old` and `new` in `variants.py`.
 """
 
 import argparse

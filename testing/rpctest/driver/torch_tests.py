@@ -1,7 +1,18 @@
 """Runs tests that were written for torch's harness, on warm ranks.
 
-`setUp` and `tearDown` run in the pytest process, as they do there. Only the starting
-and the joining of processes is replaced.
+`setUp`, `tearDown` and fixtures run in the pytest process, as they do there. Only the
+starting and the joining of processes is replaced: a rank runs the class's own `_run`,
+`run_test` or `_worker_loop`, overridden or not. These keep their meaning:
+
+- Rank 0's exit code decides a skip, or in a continuous test any rank's skip. `skipTest`
+  keeps its reason, and `FSDPTest` still skips without GPUs.
+- `special_return_code_checks` and `skip_return_code_checks` decide the verdict, signals
+  included. Otherwise any rank's uncaught error, SIGSEGV or SIGABRT fails the test.
+- The harness sets the seeds, so `--rpc-seed` has no effect.
+- The timeout is `DISTRIBUTED_TESTS_DEFAULT_TIMEOUT` (300 s) or `TIMEOUT_OVERRIDE`.
+- The environment is as it was when `_spawn_processes` was called, without `RANK`.
+  `TORCH_DISTRIBUTED_DEBUG` is read again.
+- `self.processes` have `pid`, `exitcode`, `is_alive`, `join`, `terminate` and `kill`.
 """
 
 import contextlib

@@ -50,7 +50,7 @@ def is_rpc_running() -> bool:
 
 @functools.cache
 def runtime_for(backend: str) -> Runtime:
-    """Return the adapter of the backend called `backend`."""
+    """Return the `Runtime` adapter of the backend called `backend`."""
     # A transport can also be one that `backend_names` does not list.
     target = _adapters().get(backend, _NATIVE)
     adapter = EntryPoint(backend, target, ENTRY_POINT_GROUP).load()

@@ -34,11 +34,17 @@ def declare_replicas(
     tensors: torch.nn.Module | Mapping[str, torch.Tensor],
     group: torch.distributed.ProcessGroup | None = None,
 ) -> None:
-    """Declare that a module's parameters, or named tensors, are equal across `group`.
+    """Declare that a module's parameters, or named tensors, are equal across ranks.
 
-    Each rank of the group, by default the world, calls it with the same names. The
-    tensors are then compared as DDP's parameters are. Where the check is not running,
-    it does nothing.
+    The replicas check then compares them as it does DDP's parameters, for as long as
+    the module lives. Declare what torch does not know of, such as the norms of a
+    tensor-parallel model, or an embedding that two pipeline stages share. Where the
+    check is not running, the call does nothing.
+
+    Args:
+        tensors: A module, or a dict of tensors by name. Every rank of `group` gives
+            the same names.
+        group: The ranks that hold the replicas, by default all.
     """
     import torch
 
