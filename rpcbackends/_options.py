@@ -99,7 +99,89 @@ def _word_from_environment(name: str, default: str) -> Any:
 
 @dataclass(slots=True)  # so that setting a misspelt option raises
 class RpcBackendOptions:
-    """Settings for `init_rpc`. Times are in seconds. See docs/api.md for each."""
+    """The settings of one worker, for `init_rpc`, `session`, `spawn` or `connect`.
+
+    Times are in seconds, and any timeout or grace may be `math.inf`, or `inf` in a
+    variable. Where an option names an environment variable, that variable gives its
+    default. The other options are set only in code. No variable picks the backend.
+
+    Spaces, a trailing CR and quotes around a variable's value are ignored, except that
+    quotes are part of a secret. A flag takes `1`, `true`, `yes`, `on`, `t` or `y`, or
+    their opposites. Any other word is refused, and so is an empty secret, TLS path or
+    `WORLD_SIZE`. `init_rpc` also refuses an unknown `RPCBACKENDS_` variable that looks
+    like a protection, since it would protect nothing.
+
+    A misspelt keyword raises `TypeError`. Setting a misspelt attribute raises
+    `AttributeError`, unless the options are of your own subclass.
+
+    Attributes:
+        rpc_timeout: The default timeout of a call. 0 means no limit.
+        init_method: Where the workers meet: `env://` for `MASTER_ADDR` and
+            `MASTER_PORT`, or `tcp://HOST:PORT`, or `file://PATH`. `USE_LIBUV=0` picks
+            torch's older store for the first two.
+        num_worker_threads: How many functions this worker runs at once. A function that
+            is waiting for a call does not count.
+        max_worker_threads: How far that bound rises while no queued call can start.
+        init_timeout: How long `init_rpc` waits for the other workers. Its error names
+            the missing ranks.
+        device_maps: For each worker's name, a dict from our devices to that worker's.
+            Results are mapped in reverse. A tensor that is not mapped keeps its
+            device's name.
+        bind_host: The address to listen on, which may be `0.0.0.0` or `::`. The default
+            is the address by which this host reaches the rendezvous. Variable:
+            `RPCBACKENDS_BIND_HOST`.
+        advertised_host: The address or name that peers dial, as is needed behind a NAT
+            that keeps port numbers. The default is the address that was bound.
+            Variable: `RPCBACKENDS_ADVERTISED_HOST`.
+        interface: The network interface to listen on, if there is no `bind_host`.
+            Variable: `RPCBACKENDS_INTERFACE`, or else `TP_SOCKET_IFNAME` or
+            `GLOO_SOCKET_IFNAME`.
+        ports: A range or list of ports, of which the worker takes the first that is
+            free. The default is any port. Variable: `RPCBACKENDS_PORTS`, such as
+            `7000-7099`.
+        silence_timeout: How long a connection may be silent before it counts as broken.
+            The default is 20 for TCP and gRPC connections, and no limit for others.
+            Variable: `RPCBACKENDS_SILENCE_TIMEOUT`.
+        reconnect_grace: How long a broken TCP or gRPC connection may take to be
+            restored before its peer is lost. The default is 30. Variable:
+            `RPCBACKENDS_RECONNECT_GRACE`.
+        secret: The group's shared secret, of 16 characters or more. White space around
+            it and a UTF-8 byte-order mark are ignored. It wins over `secret_file`.
+            Variable: `RPCBACKENDS_SECRET`.
+        secret_file: A file that holds the secret. One that is saved as UTF-16 is
+            refused. Variable: `RPCBACKENDS_SECRET_FILE`.
+        use_local_secret: Whether a worker that is given no secret uses its user's own,
+            which the first worker makes in `~/.config/rpcbackends/secret` or under
+            `XDG_CONFIG_HOME`. By default it does, unless there is `tls` or
+            `if_unprotected` opts out. Variable: `RPCBACKENDS_USE_LOCAL_SECRET`.
+        tls: The files for mutual TLS, of which all three are needed. Variables:
+            `RPCBACKENDS_TLS_AUTHORITY`, `RPCBACKENDS_TLS_CERTIFICATE`,
+            `RPCBACKENDS_TLS_KEY` and, optionally, `RPCBACKENDS_TLS_SERVER_NAME`.
+        if_unprotected: The default, `"refuse"`, never runs without a secret or TLS.
+            With `"allow"`, a worker that is given neither uses neither, so anyone who
+            reaches it can run code on it. `"warn"` does the same, and says so once.
+            Variable: `RPCBACKENDS_IF_UNPROTECTED`.
+        allowlist: The only functions, classes and modules that peers may use, as
+            objects or as names like `"package.module:function"`. A class includes its
+            methods, and a module what it defines. The list also limits the classes that
+            a peer's values may name, beyond plain data, tensors, arrays and built-in
+            errors, and it refuses lambdas and closures. `DistributedOptimizer` needs
+            `"rpcbackends.optim"` and the optimizer's class. Fetching an RRef, backward
+            passes and traces are always allowed. It guards against mistakes, and is not
+            a sandbox.
+        metrics: Whether to count calls, with their bytes and latencies, for
+            `rpc.metrics().calls`.
+        wrap_connection: A function that takes each connection and its peer's name, and
+            returns the connection to use, as for injecting faults.
+        between_hosts: What the `hybrid` backend uses for peers on other hosts: `"tcp"`,
+            the default, or `"grpc"`. All workers must agree. Variable:
+            `RPCBACKENDS_BETWEEN_HOSTS`.
+        switch_interval: The value of `sys.setswitchinterval` from joining until
+            shutdown, so that calls get past a thread that computes in Python. It is
+            from 0.00001 to 1, and the default is 0.0005. The interval is left alone if
+            this is 0, or if the program has changed it from Python's 0.005. Variable:
+            `RPCBACKENDS_SWITCH_INTERVAL`.
+    """
 
     rpc_timeout: float = 60.0  # 0 means no limit
     init_method: str = "env://"

@@ -20,10 +20,19 @@ _MOST_CALLS = 100
 
 
 class CallInfo(NamedTuple):
+    """A call that has not ended, as `calls_in_flight` lists it.
+
+    Attributes:
+        direction: `"outgoing"` if this worker made it, or `"incoming"` if it serves it.
+        peer: The name of the worker at the other end.
+        function: The name of the function.
+        seconds: The time since the call was made, or since it arrived.
+    """
+
     direction: Literal["outgoing", "incoming"]
     peer: str
     function: str
-    seconds: float  # since it was made, or since it arrived
+    seconds: float
 
 
 def list_calls(

@@ -13,8 +13,18 @@ from rpcbackends.autograd.state import Context
 class context:
     """Record the calls made in a `with` block, which receives the context's id.
 
-    Gradients are kept per context, on the worker that holds each leaf, and never in
-    `.grad`. Leaving the block releases the context on every worker that it reached.
+    It records the calls of this thread or asyncio task, and of their callees and `then`
+    callbacks. To record on another thread, run that with
+    `contextvars.copy_context().run`. A call under `torch.no_grad()` is not recorded,
+    and its function runs under `no_grad` too.
+
+    Gradients are kept per context, on the worker that holds each leaf, and not in
+    `.grad`, so many contexts can share parameters. A parameter that is sent in a
+    context, alone or in a module, arrives as a tensor whose gradient flows back to it.
+    To give a worker a module of its own, send it outside any context.
+
+    Leaving the block frees the graph and the gradients on every worker. They are also
+    freed if the opener dies, or a worker in the middle of a chain of calls.
     """
 
     _context: Context | None = None
@@ -44,11 +54,33 @@ class context:
 def backward(
     context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False
 ) -> None:
-    """Run the backward pass from scalar `roots`, and wait for every worker's part.
+    """Run a backward pass, and wait for every worker's part in it.
 
-    Gradients add up in the context, over any number of passes. An error on any worker
-    is raised here: WorkerLostError if one that takes part dies, and RpcTimeoutError
-    if none is heard from for `rpc_timeout` seconds.
+    Any worker that the context has reached may call this. Gradients add up in the
+    context over any number of passes. Those that reach one leaf in three or more
+    messages are added in order of arrival, so their last bits can vary.
+
+    A worker runs different passes side by side. It runs the microbatches of one pass
+    one at a time and in a fixed order, from one thread for all its devices, so
+    microbatches overlap across workers best when they share only leaves.
+
+    An error in a backward function or hook, on any worker, is raised here with its type
+    and the remote traceback. After any error, or Ctrl-C, the pass is aborted on every
+    worker, and the gradients that it had added stay in the context.
+
+    Args:
+        context_id: What `context` gave to its block.
+        roots: A list of scalar tensors, such as `[loss]`.
+        retain_graph: Whether to keep the graph for another pass.
+
+    Raises:
+        WorkerLostError: The context's opener died, or a worker that the gradients pass
+            through. The death of any other worker fails nothing.
+        RpcTimeoutError: No worker was heard from for `rpc_timeout` seconds. It names
+            those that have not finished.
+        RuntimeError: The context was released, or the graph ends at the result of a
+            call that was not recorded, for which compat only warns. To cut the graph
+            there on purpose, use the result's `detach().requires_grad_()`.
     """
     if not isinstance(roots, Sequence) or not all(map(torch.is_tensor, roots)):
         raise TypeError(

@@ -27,6 +27,7 @@ _WANT_LOCAL = (
 
 def _to(target: Any) -> Any:
     def method(self: "Handle", *args: Any, **kwargs: Any) -> "Handle":
+        """Call `to` with the device or dtype that this method is named after."""
         return self.to(target, *args, **kwargs)
 
     return method
@@ -74,10 +75,12 @@ class Handle(torch.nn.Module):
         return [entry for share in shares for entry in share]
 
     def train(self, mode: bool = True) -> Self:
+        """Put the module in training mode on its worker, or take it out."""
         self._pass_on("train", mode).training = mode
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` on each of the module's parameters, on its worker."""
         return self._pass_on("requires_grad_", requires_grad)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -99,6 +102,7 @@ class Handle(torch.nn.Module):
         )
 
     def cuda(self, *args: Any, **kwargs: Any) -> Self:
+        """Move the module to a GPU of the same worker."""
         index = (*args, *kwargs.values(), None)[0]
         return self.to("cuda" if index is None else index)
 
@@ -107,6 +111,7 @@ class Handle(torch.nn.Module):
     float, double = _to(torch.float), _to(torch.double)
 
     def type(self, *args: Any, **kwargs: Any) -> Self:
+        """Cast the module's parameters and buffers, on its worker."""
         return super().type(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
@@ -117,23 +122,30 @@ class Handle(torch.nn.Module):
         return self
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """A parent's `parameters` comes through here, and would skip the module."""
+        """Yield only this handle, since the submodules are on the worker.
+
+        A parent's `parameters` comes through here, and raises, as it would otherwise
+        skip the module.
+        """
         asker = _torch.who_lists_tensors(sys._getframe(1))
         if asker is not None and not asker.startswith(_WANT_LOCAL):
             self._hide_members()
         return super().named_modules(*args, **kwargs)
 
     def named_children(self) -> Iterator[Any]:
+        """Raise `ValueError`, since the submodules are on the worker."""
         asker = sys._getframe(1).f_globals.get("__name__", "")
         return iter(()) if asker.startswith(_WANT_LOCAL) else self._hide_members()
 
     def _hide_members(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Raise `ValueError`, since the tensors are on the worker."""
         refuse_tracing()
         if _torch.is_inspected_by_compiler():  # Older compilers list the parameters.
             return iter(())
         self._refuse_members()
 
     def _refuse_members(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise `ValueError`, since the tensors are on the worker."""
         raise ValueError(
             f"The tensors and submodules of a {type(self).__name__} are on its worker, "
             "so they would be left out. Use remote_parameters(), state_dict() or, for "

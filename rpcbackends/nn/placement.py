@@ -41,12 +41,75 @@ def place(
     *,
     weights: str | os.PathLike[str] | None = None,
 ) -> M:
-    """Move the tensors of submodules to workers, and return `model`.
+    """Move the tensors of a model's submodules to workers, and return the model.
 
-    `placement` maps names of submodules, or patterns, to a remote device, to a list of
-    them to spread over, or to None for this process. `weights` is a folder of
-    safetensors, from which each worker reads its own. After an error no tensor has
-    moved.
+    The modules and their Python stay in this process, the driver, and each operator on
+    a placed tensor runs on the worker that holds it. Parameters keep their identity, so
+    ties, hooks and existing optimizers go on working. A parameter that is added to a
+    placed module later, such as an adapter, moves at the module's next call.
+
+    **Placed tensors.** Whatever is computed from a placed tensor is placed too, and
+    goes straight from one worker to the next. Placed and local tensors mix in any
+    operator. A factory such as `torch.zeros(n, device=x.device)` makes a local tensor,
+    which is sent to each operator that needs it, whereas `x.new_zeros(n)` is beside
+    `x`. So transformers' static cache is right but slow; use its default one.
+
+    - `.device` is always `cpu`. `.cpu()` gives an ordinary copy on the driver, through
+      which gradients flow, but `.to("cpu")` and a module's `.cpu()` move nothing.
+    - `.item()`, `.tolist()`, printing, pickling and use in a call wait for the worker
+      and fetch the values. `torch.save` writes ordinary tensors.
+    - `state_dict()` and `copy.deepcopy` give placed tensors, which end with their
+      workers.
+    - `.numpy()` and `.data_ptr()` give a copy for reading. The array refuses writes,
+      and writes to the address never reach the worker.
+    - `placed.data = x` and writes through `.data` work. `local.data = placed`, `set_`
+      between places, DLPack and `share_memory_` raise `RuntimeError`. So does C++ that
+      reads memory without an operator, as `tensor_split` does for its indices; pass it
+      `.cpu()`.
+    - A sparse or nested result, such as a sparse gradient, comes to the driver.
+    - Each random operator takes a seed from the driver's generator. So `manual_seed`,
+      checkpoints and resumed runs repeat, but with other numbers than one process
+      draws.
+    - A custom operator runs on the worker, which imports the module of a
+      `torch.library.custom_op`, and must have loaded any other.
+    - `torch.compile` runs, but compiles nothing that is placed. `torch.jit.trace` and
+      `torch.export` raise.
+
+    **Errors.** The driver does not wait for an operator that it has run before on the
+    same shapes. So an error that depends on values is raised when the same thread next
+    waits. Whatever needed the failed result is skipped, writes in place too, and
+    everything else runs. A skipped result raises the error again whenever it is used.
+    An optimizer's `step` waits before it starts and before it returns. A wait has no
+    timeout; Ctrl-C ends it, and what was already called still runs.
+
+    **GPUs.** A worker runs each operator with its own device's kernel. Attention
+    reaches it as one operator, whose backward computes the forward again, or with
+    dropout as matrix products. An operator that exists only for CPUs, as an LSTM's
+    does, runs on the worker's CPU. Tensors pass between workers through host memory.
+    None of this has been run on a GPU.
+
+    Args:
+        model: The model, which is changed in place.
+        placement: A dict from submodules to places. A key is a submodule's name, or
+            `""` for the whole model, or a pattern in which `*`, `?` and `[01]` match
+            within one part of a name. A place is `"worker0"`, `"worker0/cuda:1"` or
+            `"rank:2/cpu"`, or None for the driver. A list of places spreads a pattern's
+            matches in runs of about equal size. The entry of an inner module wins over
+            that of an outer one, and what no entry covers stays where it is.
+            `{"": None}` brings everything back, with its optimizer state.
+        weights: A folder of safetensors, or one file, at a path that the driver and the
+            workers all see. Each worker reads its own tensors, by the model's own
+            names, and casts them to the model's dtypes. Meta buffers that are never
+            saved are computed by the model's `_init_weights`; if it has none, assign
+            them first. Without `weights`, a meta model raises until
+            `load_state_dict(..., assign=True)`.
+
+    Raises:
+        ValueError: A key matches nothing, tied tensors are given different places, or
+            the model has a scripted module or a subclass of `Parameter`, for which
+            there is `RemoteModule`. After any error, no tensor has moved.
+        AuthenticationError: A worker has an allowlist, which would be void if a driver
+            could have it run any operator.
     """
     if not isinstance(model, Module) or not isinstance(placement, Mapping):
         raise TypeError("place takes an nn.Module, and a dict from names to workers")
@@ -71,12 +134,16 @@ def place(
 
 
 def placed_on(tensor: torch.Tensor) -> str | None:
-    """Return "<worker>/<device>", or None for a tensor of this process."""
+    """Return where a tensor is, such as `"worker1/cpu"`, or None if it is local."""
     return None if (home := home_of(tensor)) is None else home.name
 
 
 def named_remote_parameters(model: Module) -> list[tuple[str, rpc.RRef[Any]]]:
-    """Return each parameter, local or remote, once: as a name and an RRef."""
+    """List each of a model's parameters once, as a pair of its name and an RRef.
+
+    It covers those that are local, placed or inside a remote module.
+    `DistributedOptimizer` takes the list, or parameter groups made from it.
+    """
     return [(name, rref) for name, rref, _ in list_parameters(model)]
 
 

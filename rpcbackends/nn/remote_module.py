@@ -25,12 +25,37 @@ from rpcbackends.rpc.workers import find_peer
 
 
 class RemoteModule(Handle):
-    """Builds `module_cls(*args, **kwargs)` on a worker, and calls it there.
+    """A handle to a module that is built on a worker, and whose code runs there.
 
-    `remote_device` is "<worker>/<device>" or "rank:<n>/<device>", and the device
-    defaults to "cpu". `module_cls` may also be a module, which is then copied there.
-    Gradients flow through a call made in an autograd context.
-    A RemoteModule can be sent in a call, and then still refers to the one module.
+    The constructor returns at once, and the first use waits for the build. The modules
+    that one thread asks a worker for are built in that order, so a seed that is set
+    before them, or in `module_cls`, works. Other calls do not wait for builds, so use a
+    module before you seed its worker again.
+
+    Gradients flow through a call that is made in an autograd context. Sending the
+    handle in a call, or `copy.copy`, gives another handle to the same module, and
+    `copy.deepcopy` makes an independent module on the same worker. After its worker
+    restarts, the handle raises `WorkerLostError`.
+
+    `state_dict` and `load_state_dict` keep ties, and take `assign=True`. They reach the
+    module from a parent too, as do `train`, `apply` and casts. When a parent moves
+    between devices, the module stays. A parent's `parameters`, `buffers`,
+    `requires_grad_` and `zero_grad` raise, since they would leave the module out, and
+    so does whatever looks for its submodules, such as transformers'
+    `output_hidden_states`.
+
+    Args:
+        remote_device: Where to build it, such as `"worker1"`, `"worker1/cuda:0"` or
+            `"rank:1/cpu"`. The device defaults to the CPU.
+        module_cls: A class or function that returns the module. It may also be a
+            module, which is then copied there.
+        args: The positional arguments of `module_cls`.
+        kwargs: Its keyword arguments.
+
+    Attributes:
+        on: The worker's name or rank.
+        device: The module's device on that worker.
+        module_rref: An RRef to the module.
     """
 
     on: str | int
@@ -72,6 +97,28 @@ class RemoteModule(Handle):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module on its worker, in this thread's grad and autocast modes.
+
+        Inference mode is passed on too. Autocast's cache of cast weights is off on the
+        worker, since all threads share it and it could outlast a step. On a device
+        other than the CPU, inputs are moved there and results come back on the CPU.
+
+        What the module changes in its arguments, such as a KV cache, changes for the
+        caller too, with its gradients, unless the module raises. An argument that it
+        returns comes back as the caller's own object. This covers tensors, arrays,
+        lists, dicts, sets, deques, byte arrays, random generators and objects that
+        pickle their attributes. Arguments travel whole with each call, so every remote
+        block receives all of a cache.
+
+        To see writes through `.data` or NumPy, the worker keeps a copy of each tensor
+        argument during the call. In a tensor subclass, such a write is not seen.
+
+        Raises:
+            RuntimeError: The module changed any other kind of object, or a tensor's
+                shape other than by `squeeze_` or `unsqueeze_`. A change that no local
+                module could make, as to a leaf that requires grad, raises the local
+                error.
+        """
         refuse_tracing()
         arguments = Arguments(args, kwargs)
         if not self._needs_order():
@@ -83,7 +130,9 @@ class RemoteModule(Handle):
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         """Start `forward`, and return a future of its result.
 
-        The first call of either waits until the module has been built.
+        The first call of either method waits until the module has been built. If both
+        the module and the caller change an argument meanwhile, the future raises
+        `RuntimeError`.
         """
         refuse_tracing()
         arguments = Arguments(args, kwargs)
@@ -110,9 +159,11 @@ class RemoteModule(Handle):
         return future
 
     def get_module_rref(self) -> rpc.RRef[torch.nn.Module]:
+        """Return an RRef to the module, as `init_from_module_rref` takes it."""
         return self.module_rref
 
     def extra_repr(self) -> str:
+        """Return the worker and the device, for the module's `repr`."""
         return f"on={self.on!r}, device={self.device!r}"
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Self:

@@ -25,12 +25,44 @@ _GRACE_SECONDS = 5.0
 
 
 class RemoteStage(Handle):
-    """Builds `module_cls(*args, **kwargs)` on several workers, and calls them as one.
+    """A module that FSDP2, tensor parallelism or DDP spreads over several workers.
 
-    The workers must already share a process group, over which `module_cls` shards
-    the module. Outputs, gradients and the state dict are those of the whole module.
-    Members that FSDP2 or DDP averages over each get a part of the batch, which lies
-    along `batch_dim` of every tensor. Tensor-parallel members get the same part.
+    It is called like one module, and its outputs, gradients, gradient norm and state
+    dict are those of the whole module in one process. It has the methods of a
+    `RemoteModule`, but cannot be moved, copied or sent, and may not change its
+    arguments in place.
+
+    With FSDP2 or DDP, each member gets a part of every input tensor along `batch_dim`,
+    and the outputs are joined along it. So compute a loss outside the stage. Batch
+    statistics are each member's own. Tensor-parallel members each get the same inputs,
+    and their outputs must be DTensors, or equal on all. The two kinds combine on a mesh
+    of two dimensions.
+
+    Collectives must come in one order on all members, which leads to the rules below.
+    They also hold for plain `RemoteModule` objects that hold DTensors, if you call each
+    of those in the same order.
+
+    - Only one worker may call a given set of members, which run its calls one at a time
+      and in order.
+    - Once an autograd context has called such a module, no other may call one until
+      that context ends. Other threads wait, for at most `rpc_timeout`.
+    - A forward cannot overlap the backward pass of its context, so a checkpoint goes
+      inside the stage, not around it.
+    - If one member fails and another has not answered 5 s later, or a call times out,
+      the stage refuses further use, since a member may be stuck in a collective.
+
+    Args:
+        remote_devices: The members, each written as for a `RemoteModule`. They must
+            already share a process group, which the caller need not be in.
+        module_cls: A class or function that builds and shards the module. It runs on
+            every member.
+        args: The positional arguments of `module_cls`.
+        kwargs: Its keyword arguments.
+        batch_dim: The dimension of the batch in every input and output tensor.
+
+    Raises:
+        ValueError: A member of the mesh is missing, a parameter that is not sharded
+            differs between members, or FSDP2 leaves a parameter out.
     """
 
     def __init__(
@@ -69,6 +101,7 @@ class RemoteStage(Handle):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call every member with its share of the arguments, and join the results."""
         refuse_tracing()
         work = functools.partial(self._forward, Arguments(args, kwargs))
         return collective_order.run(self._workers, True, work)
@@ -81,6 +114,7 @@ class RemoteStage(Handle):
         return collective_order.start(self._workers, True, work)
 
     def extra_repr(self) -> str:
+        """Return the members' names, for the module's `repr`."""
         return f"on={[member.on for member in self._members]}"
 
     def __getstate__(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""An optimizer for parameters that are spread over workers. See docs/modules.md."""
+"""An optimizer and its schedulers, for parameters that are spread over workers."""
 
 from rpcbackends.optim.optimizer import DistributedOptimizer, DistributedScheduler
 

@@ -24,12 +24,20 @@ from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
 
 class DistributedOptimizer:
-    """Runs one `optimizer_class` on each worker that owns some of the parameters.
+    """Runs one ordinary optimizer on each worker that owns some of the parameters.
 
-    `params_rref` holds RRefs to tensors, pairs of a name and such an RRef, or groups:
-    dicts with either under "params", as in torch.optim. Other arguments go to the
-    class. Steps on one worker run one at a time, each with the gradients of its own
-    context alone.
+    It applies the gradients of a distributed autograd context. Steps on one worker run
+    one at a time, each with the gradients of its own context alone, and leave `.grad`
+    as it was. After an owner restarts, the optimizer raises `WorkerLostError`.
+
+    Args:
+        optimizer_class: A class such as `torch.optim.Adam`. One that needs a closure,
+            such as `LBFGS`, is refused.
+        params_rref: RRefs to parameters, or pairs of a name and such an RRef, or
+            parameter groups: dicts with either under `"params"`. Wrap a local parameter
+            as `RRef(parameter)`.
+        *args: Further arguments for `optimizer_class`.
+        **kwargs: Its keyword arguments, such as `lr`.
     """
 
     # With this, `scaler.step(optimizer, context_id)` hands the scaler to `step`.
@@ -77,8 +85,12 @@ class DistributedOptimizer:
     def step(self, context_id: int, grad_scaler: Any = None) -> None:
         """Apply a context's gradients, and wait until every worker has done so.
 
-        With a `GradScaler`, they are unscaled first unless `unscale_` has done that,
-        and if any is not finite, no worker steps. Call its `update` afterwards.
+        It warns if there is no gradient at all, and raises if the gradients are in
+        `.grad`, where a plain `backward()` leaves them.
+
+        With a `GradScaler`, run the backward pass from `grad_scaler.scale(loss)`, and
+        call its `update` after this. The gradients are unscaled first, unless
+        `unscale_` has done that. If any of them is not finite, no worker steps.
         """
         if grad_scaler is None or not grad_scaler.is_enabled():
             if context_id in self._unscaled:
@@ -170,7 +182,9 @@ class DistributedOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """Fetch the state, in the form of one local optimizer over all parameters.
 
-        So it does not depend on where they live. It has one more key, "schedulers".
+        It has one more key, `"schedulers"`, and loads into any placement of the
+        parameters. The state of a sharded parameter is each member's shard, however,
+        and needs the same sharding.
         """
         parts = self._on_every_shard("state_dict")
         state = {

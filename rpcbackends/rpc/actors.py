@@ -40,8 +40,29 @@ def actor(
 ) -> "ActorHandle":
     """Make `cls(*args, **kwargs)` on the worker `to`, and return a handle at once.
 
-    The actor runs `concurrency` calls at a time, and starts each caller's in the
-    order made. If the constructor fails, every call raises its error.
+    If the constructor fails, every call raises its error. The actor lives while any
+    handle or call to it does, so one that keeps its own handle must be closed. It is
+    not rebuilt if its worker is lost; `Pool.actors` makes actors that are.
+
+    Each worker's calls start in the order that it made them, whatever their size and
+    the `concurrency`. Calls from different workers interleave. Methods take part in
+    their caller's autograd context, as plain calls do.
+
+    With `concurrency=1`, the constructor and all methods run on one thread, and one
+    call ends before the next starts, even across an `await`. A method marked
+    `async_execution` ends when it returns its future. A mode that a plain method leaves
+    on, such as `set_grad_enabled(False)`, stays on for that thread. If the class has an
+    `async def` method, the thread runs an event loop, so no method can call
+    `asyncio.run`.
+
+    With a higher `concurrency`, plain methods run on that many threads, and `async def`
+    ones on the actor's own event loop. So a method that touches asyncio's objects must
+    be `async def`. Every thread starts with the grad mode and the CUDA device that the
+    constructor left.
+
+    A method that waits for a call to its own actor, which could never start, gets an
+    `RpcError`, and that call is cancelled. A cycle through several actors, or such a
+    wait in `torch.futures.wait_all` or `asyncio.gather`, ends only by its timeouts.
     """
     return ActorHandle(build(to, cls, args, kwargs, concurrency), display_name(cls))
 
@@ -82,7 +103,27 @@ class _MethodCall(NamedTuple):
 
 
 class ActorHandle:
-    """Each attribute is a method of the actor. A handle can be sent in any call."""
+    """The way to call an actor, from `rpc.actor` or `Pool.actors`.
+
+    - `handle.method(...)` queues a call, with its arguments as they are now, and
+      returns a future. `handle(...)` does the same for `__call__`.
+    - `handle.method.stream(...)` returns a `Stream` of what the method yields. That is
+      one call until the generator ends, so to call the actor meanwhile, give it a
+      `concurrency` above the number of its open streams.
+    - `handle.method.remote(...)` returns an `RRef` to a copy of the result, which stays
+      on the actor's worker. Another actor that is given the RRef fetches it directly.
+    - `handle.method.options(timeout=...)` is the method with a timeout of its own,
+      which includes the time in the queue. 0 means no limit.
+
+    The default timeout of a queued call restarts whenever the actor starts a call. So
+    it passes only if the actor starts none for `rpc_timeout` seconds (or up to 5%
+    more), or if the call itself then runs for that long. A call whose timeout passes in
+    the queue is dropped, and one that has started goes on.
+
+    A handle can be sent in any call, and a `with` block closes the actor at its end.
+    Names that start with an underscore are refused, and the actor's attributes can be
+    neither read nor set.
+    """
 
     def __init__(
         self,
@@ -118,9 +159,10 @@ class ActorHandle:
         return ActorMethod(self, "__call__", UNSET_RPC_TIMEOUT)(*args, **kwargs)
 
     def close(self) -> Future[Any]:
-        """End the actor after this worker's earlier calls. Later ones raise.
+        """End the actor after this worker's earlier calls, and return a future of that.
 
-        Its streams are cancelled. If its class has a `close` method, that runs last.
+        Its streams are cancelled at once, and later calls raise. If its class has a
+        `close` method, that runs last.
         """
         closing = _MethodCall("close", (), {}, UNSET_RPC_TIMEOUT, closes=True)
         return self._call(closing)

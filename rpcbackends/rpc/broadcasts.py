@@ -20,9 +20,16 @@ def broadcast(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> list[Future[Any]]:
-    """Like an `rpc_async` to each worker, with the arguments encoded once.
+    """Make the same `rpc_async` call to each worker, and return a future for each.
 
-    Workers on this host read one shared copy, and may write to it unseen by the rest.
+    The arguments are encoded once. A dead worker fails only its own future.
+
+    On the `hybrid` backend, the workers on this host map one copy of the tensors,
+    copy-on-write, so each may write to them unseen by the rest. A tensor that is kept
+    keeps the whole copy alive, so clone a small one. The sender reuses the memory if
+    the receivers are done with it within 3 s. Each worker on another host is sent its
+    own copy, and so is every worker while 32 broadcasts are unread or file descriptors
+    are short.
     """
     agent = current_agent()
     if isinstance(workers, str | int | WorkerInfo):

@@ -26,11 +26,32 @@ def rpc_sync(
     *,
     drop_expired: bool = False,
 ) -> Any:
-    """Run `func(*args, **kwargs)` on the worker `to`, and return its result.
+    """Run `func(*args, **kwargs)` on another worker, and return its result.
 
-    An exception there is raised here, with its type and the remote traceback.
-    `timeout` is in seconds: 0 means no limit, and the default is `rpc_timeout`.
-    A call that times out before it starts still runs, unless `drop_expired`.
+    The function runs at most once, and separate calls may start in any order. It does
+    not take this thread's grad or autocast mode (see `functions.in_these_modes`), and
+    inherits no mode or context variable from an earlier call. An exception that it
+    raises is raised here, with its type and the remote traceback.
+
+    The result is captured when the function returns, unless this worker has hundreds of
+    MiB of that callee's results unread. Then it is captured when its turn comes, and
+    the call fails if one of its tensors has been changed in place meanwhile.
+
+    Args:
+        to: The worker's name, rank or `WorkerInfo`.
+        func: Any callable, which may be an `async def` function.
+        args: Its positional arguments, as a tuple or list. They are copied.
+        kwargs: Its keyword arguments.
+        timeout: Seconds to wait. 0 means no limit, and the default is the option
+            `rpc_timeout`. A function that times out is not stopped.
+        drop_expired: Whether to drop a call that times out before it starts. By default
+            such a call still runs.
+
+    Raises:
+        RpcTimeoutError: The timeout passed.
+        WorkerLostError: The worker died or left before it answered.
+        SerializationError: The function, an argument or the result could not be sent.
+        UnknownWorkerError: The group has never had such a worker.
     """
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)
@@ -50,10 +71,12 @@ def rpc_async(
     *,
     drop_expired: bool = False,
 ) -> Future[Any]:
-    """Like `rpc_sync`, but return a `torch.futures.Future`, which can be awaited.
+    """Like `rpc_sync`, but return a future of the result without waiting for it.
 
-    The arguments are captured before this returns. It blocks only while the callee
-    has too many of this worker's calls waiting to start.
+    The future is a `torch.futures.Future` that can also be awaited and cancelled. The
+    arguments are captured before this returns, so you may change them afterwards. It
+    blocks, up to the timeout, only while 128 MiB of this worker's calls are waiting to
+    start on that callee.
     """
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)

@@ -30,8 +30,9 @@ def async_execution(fn: F) -> F:
 def in_these_modes(fn: F) -> F:
     """Return `fn` bound to this thread's present grad, inference and autocast modes.
 
-    A plain call does not take its caller's. This one does:
-    `rpc_sync(to, in_these_modes(fn), args)`.
+    A plain call does not take its caller's modes, but
+    `rpc_sync(to, in_these_modes(fn), args)` does. A worker with an allowlist refuses
+    such a call.
     """
     bound = functools.partial(_run_in, tuple(Modes.of_this_thread()), fn)
     for name in "__module__", "__qualname__", RETURNS_FUTURE:

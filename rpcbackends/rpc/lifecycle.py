@@ -38,7 +38,17 @@ _starting = threading.Lock()
 
 
 class BackendType(enum.StrEnum):
-    """The built-in backends. `backend=` also takes any installed backend's name."""
+    """The built-in backends. `backend=` also takes the name of any installed one.
+
+    Attributes:
+        HYBRID: The default. It uses a Unix socket and shared memory within a host, and
+            TCP between hosts.
+        TCP: TCP alone, with or without mutual TLS. Choose it for workers of different
+            users on one host, or for one path everywhere.
+        GRPC: gRPC alone. Choose it for a network that passes only HTTP/2.
+        PROCESS_GROUP: gloo's send and receive, for a trusted network where gloo is
+            known to work. It has no TLS, cannot reconnect, and needs a `world_size`.
+    """
 
     GRPC = "grpc"
     PROCESS_GROUP = "process_group"
@@ -53,10 +63,26 @@ def init_rpc(
     world_size: int | None = None,
     rpc_backend_options: RpcBackendOptions | None = None,
 ) -> None:
-    """Join a group under `name`, and return when this worker can call every other.
+    """Join a group, and return when this worker can call every other.
 
-    With `env://`, rank and world size default to `RANK` and `WORLD_SIZE`. A group
-    with no world size is dynamic: workers join and leave at any time.
+    A process is in one group at a time, and can join another after `shutdown`.
+
+    Args:
+        name: A name that is unique in the group, of up to 127 letters, digits and
+            characters from `_:.-`.
+        backend: How messages travel. Every worker must give the same, and the default
+            is `hybrid`.
+        rank: A number that is unique in the group, counting from 0. With `env://` the
+            default is the variable `RANK`.
+        world_size: How many workers to wait for. With `env://` the default is the
+            variable `WORLD_SIZE`. A group with no size is dynamic: workers join and
+            leave at any time.
+        rpc_backend_options: The other settings, including where the workers meet.
+
+    Raises:
+        RpcTimeoutError: Some ranks did not come within the option `init_timeout`.
+        AuthenticationError: The workers' secrets differ.
+        RpcError: The group cannot form, or this process is in one already.
     """
     join(name, backend, rank, world_size, rpc_backend_options)
 
@@ -159,12 +185,21 @@ def is_initialized() -> bool:
 
 @shielded
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """Leave the group.
+    """Leave the group, and undo the runtime's patches to Python and torch.
 
     A graceful shutdown goes on serving until every live worker has called it and no
-    call is left anywhere; in a dynamic group, until this worker's own work is done.
-    After `timeout` seconds, unless that is 0, it leaves anyway and raises
-    `RpcTimeoutError`. Otherwise it leaves now, and waiting calls raise.
+    call is left anywhere. Dead workers are not waited for. In a dynamic group it waits
+    only until this worker's own work is done. If it is interrupted, as by Ctrl-C, it
+    leaves at once.
+
+    Args:
+        graceful: If False, leave at once. Calls that are still waiting then raise.
+        timeout: Seconds after which to leave anyway. 0 means no limit.
+
+    Raises:
+        RpcTimeoutError: It left because the timeout passed.
+        RpcError: A served function or a callback asked for a graceful shutdown, which
+            would wait for that very code.
     """
     agent = current_agent()
     check_seconds("timeout", timeout)
@@ -185,10 +220,18 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
 
 class session(contextlib.ContextDecorator):
-    """`init_rpc` on entry, and always `shutdown` on exit.
+    """Call `init_rpc` on entering a `with` block, and always `shutdown` on leaving it.
 
-    After an exception it leaves without waiting, tells the peers why, logs one
-    traceback, passes the exception to `reporter`, and lets it propagate.
+    It takes the arguments of `init_rpc`. If the block ends normally or by
+    `sys.exit(0)`, the shutdown is graceful. After an exception the worker leaves at
+    once, and its peers get a `WorkerLostError` with the exception's first line. One
+    traceback is logged, from the entry point to any remote frames, and the exception
+    propagates.
+
+    Args:
+        reporter: A function that is given that exception, such as
+            `sentry_sdk.capture_exception`. If it fails, that is logged and changes
+            nothing.
     """
 
     # Not a generator, whose frames would be in the middle of that traceback.

@@ -43,8 +43,9 @@ def remote(
 ) -> "RRef[T]":
     """Start `func(*args, **kwargs)` on the worker `to`, which keeps the result.
 
-    Returns an `RRef` at once. If the function fails, or has not ended within
-    `timeout`, fetching the value raises that error.
+    It takes the arguments of `rpc_async`, blocks as rarely, and returns an `RRef`. If
+    the function fails, or has not ended within `timeout`, fetching the value raises
+    that error. An error that nobody fetches is logged when the last RRef goes.
     """
     agent = current_agent()
     request = make_request(messages.Create, func, args, kwargs)
@@ -59,10 +60,19 @@ def wrap_handle(handle: Handle) -> "RRef[Any]":
 
 
 class RRef(Reference, Generic[T]):
-    """A reference to a value on one worker, its owner.
+    """A remote reference: a handle to a value that stays on one worker, its owner.
 
-    It can be passed in any call or result. The owner frees the value when the last
-    reference anywhere is gone. `RRef(value)` makes this worker the owner.
+    `remote` returns one, and `RRef(value)` refers to a value of this worker's. It can
+    be passed in any call or result, and pickled in no other way. `await rref` is
+    `to_here` for a coroutine.
+
+    The owner frees the value within a few tens of milliseconds of the last reference
+    anywhere being dropped, or of its holder being lost. If the owner is lost, every use
+    raises `WorkerLostError`, even after another worker has taken its name.
+
+    Args:
+        value: The object to refer to, which is not copied.
+        type_hint: Ignored. torch's signature has it for TorchScript.
     """
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
@@ -70,12 +80,15 @@ class RRef(Reference, Generic[T]):
         self._handle = current_agent().references.own(value)
 
     def owner(self) -> WorkerInfo:
+        """Return the worker that holds the value."""
         return info_of(self._handle.owner)
 
     def owner_name(self) -> str:
+        """Return the name of the worker that holds the value."""
         return self._handle.owner.name
 
     def is_owner(self) -> bool:
+        """Say whether this worker holds the value."""
         return self._handle.value is not None
 
     def confirmed_by_owner(self) -> bool:
@@ -104,7 +117,11 @@ class RRef(Reference, Generic[T]):
 
     @never_compiled
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
-        """Wait for the value and return a copy, or on the owner the value itself."""
+        """Wait for the value and return a copy, or on the owner the value itself.
+
+        It raises the error of the function that was to make the value, or the timeout
+        of `remote`. Its own `timeout` is like that of `rpc_sync`.
+        """
         handle = self._handle
         value, creation = handle.value, handle.creation
         if creation is not None and creation.failure is not None:
@@ -143,7 +160,10 @@ class RRef(Reference, Generic[T]):
         return (yield from fetched.__await__())
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
-        """Return a proxy whose methods run on the owner and return their results."""
+        """Return a proxy whose methods run on the owner and return their results.
+
+        For example, `rref.rpc_sync().append(1)` appends to a remote list.
+        """
         return _Proxy(self, RRef._call_and_wait, timeout)
 
     def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:

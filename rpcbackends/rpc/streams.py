@@ -24,7 +24,20 @@ _STREAMS = messages.CallOptions(streams=True)
 
 
 class Stream(Generic[T]):
-    """An iterator, for `for` and `async for`. Dropping it closes it."""
+    """The items of a remote generator, for `for` and `async for`.
+
+    `rpc.stream` and `handle.method.stream` return one. Only the worker that opened it
+    can read it. The generator is closed by `close()`, at the end of a `with` block,
+    when the stream is dropped, or when its reader is lost.
+
+    Each item is captured and sent as it is yielded, and the generator pauses when 128
+    items or 16 MiB are unread. An error is raised after the items that came before it.
+    After a caught Ctrl-C, reading goes on with the item that was next.
+
+    A graceful shutdown, and `Pool.shrink`, wait for a stream while its reader waits for
+    an item, and for 10 s after it last took one. A thread that shuts down first closes
+    the streams that it was reading.
+    """
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
@@ -34,6 +47,7 @@ class Stream(Generic[T]):
         self._inbox.close()
 
     async def aclose(self) -> None:
+        """The same as `close`, for `contextlib.aclosing` and its like."""
         self.close()
 
     def __iter__(self) -> Self:
@@ -132,10 +146,15 @@ def stream(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
 ) -> Stream[Any]:
-    """Run a generator, or an async one, on the worker `to`, and iterate over it.
+    """Run a generator on the worker `to`, and return a `Stream` of what it yields.
 
-    It runs only so far ahead of its reader. An error is raised after the items that
-    came before it. `timeout` bounds the wait for each item.
+    `func` is a generator function, an async one, or a plain function that returns any
+    iterable. A paused generator keeps its thread, and so all of that thread's state,
+    but does not count towards `num_worker_threads`. For thousands of open streams,
+    write async generators, which hold no thread.
+
+    `timeout` bounds each wait for an item, and ends the stream when it passes. The
+    other arguments are those of `rpc_sync`.
     """
     agent = current_agent()
     request = make_request(messages.Call, func, args, kwargs)

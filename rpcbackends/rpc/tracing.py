@@ -21,11 +21,18 @@ _CLOCK_SAMPLES = 5
 
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str], *, operators: bool = False) -> Iterator[None]:
-    """Record every worker's calls and backward passes, and write them to `path`.
+    """Record every worker's calls and backward passes during a `with` block.
 
-    Use it on one worker at a time. Open the file at https://ui.perfetto.dev. A worker
-    that is lost meanwhile is left out, with a warning. `operators` adds what served
-    functions run in torch, at some cost to their speed.
+    Use it on one worker at a time. The trace covers the workers that are live both when
+    it starts and when it ends, the calls that end in between, and each worker's last
+    million spans. A worker that is lost meanwhile is left out, with a warning. Clocks
+    of different hosts are aligned to within half a round trip.
+
+    Args:
+        path: The JSON file to write, which https://ui.perfetto.dev opens.
+        operators: Whether to add the torch operators that served functions and actors'
+            methods run, at some cost to their speed. The bodies of coroutines and
+            generators are left out.
     """
     workers = get_worker_infos()
     with open(path, "w") as file:  # first, so that a bad path wastes no run

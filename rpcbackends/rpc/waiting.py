@@ -20,7 +20,11 @@ F = TypeVar("F")
 
 
 def cancelled() -> bool:
-    """Say whether the call that this code is serving has been cancelled."""
+    """In a served function, say whether the call that it serves has been cancelled.
+
+    A cancel cannot stop a plain function, so a long one should ask from time to time.
+    Once this has returned True, the function may make calls again, to clean up.
+    """
     if (scope := current_scope()) is None or not scope.is_cancelled:
         return False
     scope.knows_of_cancel = True
@@ -49,7 +53,11 @@ def wait(
 
 
 def as_completed(futures: Iterable[F], timeout: float | None = None) -> Iterator[F]:
-    """Yield each future as it ends. `timeout`, in seconds from now, is for them all."""
+    """Yield each future as it ends, whether with a value or an error.
+
+    Raises:
+        RpcTimeoutError: Some are still pending `timeout` seconds after this call.
+    """
     listed = _checked(futures, timeout)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     return _as_they_end(_Endings(listed), len(listed), deadline)

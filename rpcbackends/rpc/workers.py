@@ -13,7 +13,12 @@ from rpcbackends.errors import UnknownWorkerError
 
 @dataclass(frozen=True, slots=True, repr=False)
 class WorkerInfo:
-    """A worker's name, and its rank as `id`."""
+    """A member of the group. Any call takes one as its destination.
+
+    Attributes:
+        name: The name under which it joined.
+        id: Its rank.
+    """
 
     name: str
     id: int
@@ -59,9 +64,17 @@ def find_peer(agent: Agent, worker: Any) -> Peer:
 
 
 class MembershipEvent(NamedTuple):
-    kind: Literal["joined", "lost"]  # a worker that leaves is lost too
+    """What `watch_membership` passes to its callback.
+
+    Attributes:
+        kind: Either `"joined"` or `"lost"`. A worker that leaves is lost too.
+        worker: The worker that joined or was lost.
+        reason: Why it was lost, or None if it joined.
+    """
+
+    kind: Literal["joined", "lost"]
     worker: WorkerInfo
-    reason: str | None  # why it was lost
+    reason: str | None
 
 
 def watch_membership(callback: Callable[[MembershipEvent], None]) -> Callable[[], None]:

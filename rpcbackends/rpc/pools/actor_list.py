@@ -11,7 +11,14 @@ from rpcbackends.rpc.timeouts import UNSET_RPC_TIMEOUT
 
 
 class ActorList(list[ActorHandle]):
-    """A list of handles. A slice of it is an `ActorList` too."""
+    """A list of actors' handles, which can call all of them or whichever is free.
+
+    `Pool.actors` returns one, and a slice of it is an `ActorList` too.
+
+    Args:
+        handles: Any handles.
+        concurrency: How many items `map` gives to each actor at a time.
+    """
 
     def __init__(
         self, handles: Iterable[ActorHandle] = (), concurrency: int = 1
@@ -25,7 +32,11 @@ class ActorList(list[ActorHandle]):
 
     @property
     def all(self) -> "_Everyone":
-        """`actors.all.method(...)` calls each actor, and returns a list of futures."""
+        """`actors.all.method(...)` calls each actor, and returns a list of futures.
+
+        The arguments are encoded once, as by `broadcast`. To give a timeout, write
+        `actors.all.method.options(timeout=...)(...)`.
+        """
         return _Everyone(list(self))
 
     def map(
@@ -37,7 +48,16 @@ class ActorList(list[ActorHandle]):
         timeout: float = UNSET_RPC_TIMEOUT,
         progress: bool = True,
     ) -> Iterator[Any]:
-        """Like `Pool.map`, with a method of whichever actor is free."""
+        """Like `Pool.map`, but call the named method of whichever actor is free.
+
+        An actor whose worker is lost gets no items until it has been rebuilt, or for 60
+        s if that fails. Retries hide no loss of state: a rebuilt actor takes items
+        again only if it has an `on_restart`, or if this method is all that it was ever
+        asked for. Otherwise the map goes on without it.
+
+        Raises:
+            ActorRestartedError: Every actor that is left has lost its state.
+        """
         if not isinstance(method, str):
             raise TypeError(f"give the method's name, not {method!r}")
         if not self:

@@ -39,9 +39,20 @@ def current_pool() -> "Pool | None":
 
 
 class Pool:
-    """Workers named "worker0", "worker1" and so on, from `rpc.spawn` or `rpc.connect`.
+    """The workers that a driver feeds, watches and replaces.
 
-    It stays on the driver, where any thread may use it.
+    `rpc.spawn` and `rpc.connect` return one. Its workers are named "worker0", "worker1"
+    and so on. It cannot be sent to them, but any thread or callback of the driver may
+    use it. The end of a `with` block or of the program closes it: gracefully, unless an
+    exception ended that block or program.
+
+    When a worker is lost, its calls raise `WorkerLostError` and are not run again. On
+    the driver, the error names the unanswered calls. Under `spawn` it also gives the
+    signal or exit status, says if the kernel was just then killing for lack of memory,
+    and after a crash has the Python stack. RRefs to the worker's values, and handles
+    from `rpc.actor`, raise that error everywhere from then on.
+
+    Once the driver's program has ended, its daemon threads can make no more calls.
     """
 
     def __init__(self, supervisor: Supervisor, patches: _process.Patches) -> None:
@@ -73,11 +84,29 @@ class Pool:
         workers: Sequence[str] | None = None,
         on_restart: Callable[[ActorHandle], object] | None = None,
     ) -> ActorList:
-        """Make an actor on each worker, or on those named.
+        """Make an actor on each worker, and return their handles.
 
-        When a worker is replaced, the next call builds its actor again from `args`.
-        `on_restart(handle)` then runs here, before any other call reaches the actor.
-        Without it, each holder of a handle gets one error.
+        When a worker is replaced, its actor's handle leads to a new actor, wherever
+        that handle has been sent. The next call builds the new one from the objects in
+        `args` as they then are. Calls and streams that are made meanwhile return at
+        once, and wait in order, each up to its timeout. Only `method.remote` blocks,
+        and on an event loop it raises instead.
+
+        The old state is gone. Without `on_restart`, each holder of a handle therefore
+        gets one error: if it has not read a `WorkerLostError` from the actor, its next
+        call raises `ActorRestartedError` and does not run.
+
+        Args:
+            cls: The actors' class.
+            args: The constructor's positional arguments.
+            kwargs: Its keyword arguments.
+            concurrency: How many calls each actor runs at a time, as for `rpc.actor`.
+            workers: The names of the workers to use. The default is all of them.
+            on_restart: A function that restores a rebuilt actor, given its handle. It
+                runs on a thread of the driver. It ends, and so do its calls to the
+                actor, before any other call reaches that actor. If it fails, the
+                waiting calls raise its error, and the next call tries again. It does
+                not run for the first actor.
         """
         if not (on_restart is None or callable(on_restart)):
             raise TypeError(f"on_restart must be callable, not {on_restart!r}")
@@ -105,7 +134,25 @@ class Pool:
     ) -> Iterator[Any]:
         """Yield `func(item)` for each item, in order, from whichever workers are free.
 
-        An item that fails, for any reason, is tried up to `retries` more times.
+        A map works only while you iterate over it, and leaving the loop cancels the
+        rest. Each worker runs one item at a time. Quick items travel in batches, and
+        workers that are added or replaced meanwhile are used too.
+
+        An error is raised in its item's place, after the earlier results, and ends the
+        map. When a worker is lost, the error names the items of the batch that it had,
+        and is raised in the place of the first.
+
+        Args:
+            func: A function of one item. It is sent once to each worker.
+            items: Any iterable, even an endless one. It is read at most 32 items or
+                four batches ahead for each worker.
+            retries: How many more times to try an item that fails, for any reason. Each
+                failure is logged, and the item goes to another worker if there is one.
+                So it may run twice, and an item that crashes its worker spends a
+                restart each time.
+            timeout: Seconds for each call. 0 means no limit, and the default is the
+                option `rpc_timeout`.
+            progress: Whether to show a progress bar if stderr is a terminal.
         """
         self._check_open()
         if not callable(func):
@@ -115,7 +162,11 @@ class Pool:
 
     @shielded
     def wait(self, workers: Sequence[str] | None = None) -> None:
-        """Wait until the workers, or those named, serve again after a loss."""
+        """Wait until all the workers answer, or those named.
+
+        A worker that has died answers when its replacement serves. Until then, a plain
+        call to it raises `WorkerLostError`.
+        """
         slots = self._find(workers)
         self._supervisor.wait_until_serving(slots)
         # A worker may have died so lately that nothing here knows of it.
@@ -124,7 +175,11 @@ class Pool:
 
     @shielded
     def grow(self, count: int = 1) -> list[str]:
-        """Add workers, and return their names once they serve."""
+        """Add workers, and return their names once they serve.
+
+        A pool from `spawn` starts them, and never reuses a name. A pool from `connect`
+        waits for its launcher to supply them.
+        """
         check_count("count", count)
         self._check_open()
         added = self._supervisor.add(count)
@@ -137,7 +192,10 @@ class Pool:
 
     @shielded
     def shrink(self, workers: int | Sequence[str] = 1) -> list[str]:
-        """End the newest `workers`, or those named, once their calls have ended."""
+        """End that many of the newest workers, or those named, and return their names.
+
+        It first waits for their calls, as `close` does. Their actors end with them.
+        """
         self._check_open()
         if isinstance(workers, int):
             check_count("workers", workers)
@@ -169,7 +227,24 @@ class Pool:
 
     @shielded
     def close(self, graceful: bool = True) -> None:
-        """End the workers and leave the group: when all work has ended, or at once."""
+        """End the workers, and leave the group.
+
+        A graceful close waits for every call in the pool that is still wanted, whereas
+        `rpc.shutdown()` waits only for the driver's own. After 5 s it logs what it is
+        waiting for. A worker that is frozen or holds its GIL, and that no call waits
+        for, is killed.
+
+        A call that was cancelled or has timed out is not wanted, and gets only 2 s to
+        clean up. So give a long last call, such as a save, a long enough timeout, and
+        read its future: an unread error is logged, but does not change the exit status.
+
+        Args:
+            graceful: If False, wait for nothing. Ctrl-C during the wait does the same.
+
+        Raises:
+            RpcError: A served function or a callback asked for a graceful close, which
+                would wait for that very code.
+        """
         if self._is_closed or os.getpid() != self._pid:
             return
         if graceful and in_pool_thread():

@@ -37,12 +37,40 @@ def spawn(
     options: RpcBackendOptions | None = None,
     start_timeout: float = 300.0,
 ) -> Pool:
-    """Start `count` workers on this host, and join them as the worker "driver".
+    """Start workers on this host, join them as "driver", and return their `Pool`.
 
-    Use it in a `with`, or call `close`. Each worker that dies is replaced, up to
-    `restarts` times. Each process gets the variables `env`, or `env(its number)`, and
-    runs `initializer(*initargs)` before it joins. A script must call this under
-    `if __name__ == "__main__":`.
+    Each worker imports the script, which must therefore call this under
+    `if __name__ == "__main__":`. A notebook or a prompt needs no such guard.
+
+    - On Linux, torch is imported once and the workers are forked from that, each with
+      random seeds of its own. Workers whose variables differ, other than in
+      `CUDA_VISIBLE_DEVICES`, each import it anew.
+    - The cores are divided among the workers for torch's threads, unless
+      `OMP_NUM_THREADS` is set.
+    - Each line that a worker prints appears on the driver, after the worker's name.
+    - The workers are killed when the driver dies. They ignore Ctrl-C, which is for the
+      driver. The processes that a worker started end with it: by SIGTERM, and after 1 s
+      by SIGKILL.
+    - An actor or a function may set signal handlers, as inference engines do, except
+      for SIGALRM. They run on the worker's main thread, so one that raises ends the
+      worker.
+    - The group listens on loopback, under a random secret unless one is configured. To
+      use `rpcbackends status` on it, set `RPCBACKENDS_USE_LOCAL_SECRET=1` for both.
+
+    Args:
+        count: How many workers to start.
+        restarts: How many times each worker is replaced, under the same name, if it
+            dies.
+        initializer: A function to run on the main thread of each new process. It runs
+            before the worker joins, and so can make no calls. If it raises, the worker
+            does not start.
+        initargs: The arguments of `initializer`.
+        env: More environment variables for the workers. It is a dict, or a function
+            from a worker's number to one, such as
+            `lambda n: {"CUDA_VISIBLE_DEVICES": str(n)}`.
+        backend: As for `init_rpc`, but not `process_group`, whose size is fixed.
+        options: The `RpcBackendOptions` of the driver and the workers.
+        start_timeout: Seconds to wait for a worker.
     """
     backend, options = _checked(count, backend, options, start_timeout)
     check_count("restarts", restarts)
@@ -77,10 +105,30 @@ def connect(
     options: RpcBackendOptions | None = None,
     start_timeout: float = 300.0,
 ) -> Pool:
-    """Join as "driver", and wait for `count` processes of `rpcbackends worker --pool`.
+    """Join as "driver", and return a `Pool` of `rpcbackends worker --pool` processes.
 
-    They meet at `options.init_method`, by default MASTER_ADDR and MASTER_PORT. What the
-    script defines travels by value, so the workers do not need the script.
+    Any launcher may start those, on any hosts, before or after the driver. All need the
+    same secret, and meet at `options.init_method`, which by default is the driver's
+    address in `MASTER_ADDR` and `MASTER_PORT`. torchrun sets those two for itself, so
+    give its workers `--init-method tcp://HOST:PORT`.
+
+    - The functions and classes of the driver's script travel by value. Other modules
+      must be installed on the workers too.
+    - What a worker writes to `sys.stdout` and `sys.stderr` also appears on the driver.
+      The output of native code, and the stack after a crash, stay in the launcher's
+      log.
+    - When the launcher restarts a worker, that takes its old place, and its actors are
+      rebuilt.
+    - A worker exits with 0 when the pool is done with it. If the driver dies or fails,
+      or after `Pool.kill`, it says why and exits with 1. One that is frozen or holds
+      its GIL is out of the pool at once, but exits only when it can run again.
+
+    Args:
+        count: How many workers to wait for. Any more wait for `Pool.grow`.
+        backend: As for `init_rpc`, but not `process_group`, whose size is fixed.
+        options: The driver's `RpcBackendOptions`.
+        start_timeout: Seconds to wait for the workers. A lost worker that is not
+            replaced within this time counts as gone.
     """
     backend, options = _checked(count, backend, options, start_timeout)
     patches = _process.Patches()
