@@ -23,7 +23,16 @@ _guards_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class GuardStatus:
-    """A guard's state. The counts run from its creation or its last reset."""
+    """A guard's state. The counts run from its creation or its last reset.
+
+    Attributes:
+        name: The guard's name.
+        enabled: Whether the guard is on, so that its functions run.
+        strict: Whether it was made with `strict=True`.
+        failures: How many calls raised.
+        skipped: How many calls were skipped while it was off.
+        last_error: The type and text of the latest error, or None.
+    """
 
     name: str
     enabled: bool
@@ -34,19 +43,38 @@ class GuardStatus:
 
 
 class Guard:
-    """The switch of one observer, and a decorator for that observer's functions.
+    """A decorator that keeps a failing observer from breaking the job.
 
-    A guarded function that raises returns its fallback instead. After `budget`
-    failures the guard is off: its functions are skipped until `reset`, or until
-    `cooldown` seconds have passed, and `on_disable` is called with the status.
-    Other guards are unaffected. `KeyboardInterrupt`, `SystemExit` and task
-    cancellation always pass through.
+    A guarded function that raises returns its fallback instead, and the first such
+    error is logged. After `budget` failures the guard is off, and its functions are
+    skipped. Other guards are unaffected. `KeyboardInterrupt`, `SystemExit` and task
+    cancellation always pass through. The runtime's own metrics and a session's reporter
+    run behind guards. Guard only an observer's own code, never the computation that it
+    watches::
 
-    Set `strict` for an observer that the user asked for: its errors are counted
-    and raised, and it is never switched off. `strict` may also be a function, which
-    is given each error and says whether to treat that one so.
+        exporter = Guard("exporter", budget=2)
 
-    Guard only the observer's own code, never the computation that it watches.
+        @exporter(fallback=False)
+        def export(metrics): ...
+
+    The decorator takes plain functions, coroutine functions and generator functions,
+    and these keywords:
+
+    - `fallback` is the value to return in place of a result, by default None.
+      `fallback_factory` makes a fresh one each time, and `fallback_from` computes one
+      from the call's arguments. A generator that fails ends early, and yields its
+      fallback's items if it had yielded nothing.
+    - `cleanup=True` runs the function even when the guard is off.
+
+    Args:
+        name: The observer's name, for logs and `guard_statuses`.
+        strict: Set it for an observer that the user asked for. Its errors are then
+            counted and raised, and it is never switched off. It may also be a function,
+            which is given each error and says whether to treat that one so.
+        budget: The number of failures after which the guard is off.
+        cooldown: The seconds after which it is on again. With None, it stays off until
+            `reset`.
+        on_disable: A function that gets the `GuardStatus` when the guard goes off.
     """
 
     def __init__(
@@ -100,13 +128,7 @@ class Guard:
         fallback_from: Callable[..., Any] | None = None,
         cleanup: bool = False,
     ) -> Any:
-        """Guard a function, a coroutine function or a generator function.
-
-        `fallback` is returned as it is; `fallback_factory` makes a fresh value each
-        time; `fallback_from` computes one from the call's arguments. A generator that
-        fails ends early, and yields its fallback's items if it had yielded nothing.
-        A `cleanup` function runs even when the guard is off.
-        """
+        """Guard a function. The class describes the keywords."""
         if sum(f is not None for f in (fallback, fallback_factory, fallback_from)) > 1:
             raise TypeError(
                 "give fallback or fallback_factory, not both, or fallback_from alone"

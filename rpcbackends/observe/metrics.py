@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 Direction = Literal["outgoing", "incoming"]
 
-# The upper bounds of the latency buckets, in seconds: 50 us to 100 s.
+#: The upper bounds of `CallMetrics.buckets`, in seconds: 50 us to 100 s.
 LATENCY_BOUNDS = tuple(
     float(f"{digit}e{power}") for power in range(-5, 3) for digit in (1, 2, 5)
 )[2:-2]
@@ -23,7 +23,23 @@ _bucket_of = functools.partial(bisect.bisect_left, LATENCY_BOUNDS)
 
 @dataclass(frozen=True)
 class CallMetrics:
-    """The calls of one function that have ended, to or from one peer."""
+    """The calls of one function that have ended, to or from one peer.
+
+    An incoming call is timed from its arrival, so its wait in the queue counts. Bytes
+    are those of the encoded messages, without the transport's framing.
+
+    Attributes:
+        direction: `"outgoing"` if this worker made the calls, or `"incoming"`.
+        peer: The other worker's name.
+        function: The function's name.
+        count: How many calls have ended.
+        failures: How many of them raised or timed out.
+        bytes_sent: The bytes that this worker sent for them.
+        bytes_received: The bytes that it received for them.
+        seconds: The time that they took in all.
+        buckets: A histogram of their times. It has a count for each of
+            `LATENCY_BOUNDS`, and a last one for calls that took longer.
+    """
 
     direction: Direction
     peer: str
@@ -32,17 +48,26 @@ class CallMetrics:
     failures: int
     bytes_sent: int
     bytes_received: int
-    seconds: float  # in all
-    # How many took up to each of `LATENCY_BOUNDS`; the last, longer than any.
+    seconds: float
     buckets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class PeerMetrics:
-    """Everything exchanged with one live peer: calls, gradients and housekeeping."""
+    """Everything exchanged with one live peer: calls, gradients and housekeeping.
+
+    Attributes:
+        peer: The peer's name.
+        connection: The kind of connection, such as `"unix"` (with shared memory),
+            `"tcp"`, `"grpc"` or `"gloo"`.
+        bytes_sent: The bytes of all messages to the peer.
+        bytes_received: The bytes of all messages from it.
+        bytes_unacknowledged: The bytes sent whose arrival it has not yet confirmed.
+        reconnections: How often the connection has been restored.
+    """
 
     peer: str
-    connection: str  # its kind, such as "unix" or "grpc"
+    connection: str
     bytes_sent: int
     bytes_received: int
     bytes_unacknowledged: int
@@ -51,10 +76,19 @@ class PeerMetrics:
 
 @dataclass(frozen=True)
 class ActorMetrics:
-    """One actor that lives on the worker, and its calls."""
+    """One actor that lives on the worker, and its calls.
+
+    Attributes:
+        id: What tells this actor from others of its class.
+        name: The name of its class.
+        concurrency: How many of its calls may run at once.
+        running: How many are running.
+        queued: How many are waiting.
+        ended: How many have ended.
+    """
 
     id: str
-    name: str  # of its class
+    name: str
     concurrency: int
     running: int
     queued: int
@@ -63,12 +97,25 @@ class ActorMetrics:
 
 @dataclass(frozen=True)
 class Metrics:
-    """One worker's figures since `init_rpc`."""
+    """One worker's figures since `init_rpc`, as `rpc.metrics()` returns them.
+
+    Attributes:
+        worker: The worker's name.
+        calls: A row for each direction, peer and function. Past 10,000 rows, new ones
+            merge under the name `(other)`. The option `metrics=False` leaves this
+            empty.
+        peers: A row for each live peer that the worker is connected to. In a fixed
+            group of more than 16, those may not be all.
+        gauges: Current counts by name, among them `calls_in_flight`, `queued_calls`,
+            `owned_rrefs`, `held_rrefs`, `autograd_contexts`, `actors`,
+            `queued_actor_calls` and `open_streams`.
+        actors: A row for each actor that lives on the worker.
+    """
 
     worker: str
     calls: list[CallMetrics]
     peers: list[PeerMetrics]
-    gauges: dict[str, int]  # the debug counters, and the lengths of queues
+    gauges: dict[str, int]
     actors: list[ActorMetrics] = field(default_factory=list)
 
 

@@ -1,9 +1,16 @@
-"""Signed, pickle-free Forward and Backward between peers that do not trust each other.
+"""Forward and backward passes between peers that do not trust each other.
 
-`calling` is the client and `serving` the server. The modules beside them are what both
-use: a value becomes a `structure` and tensors, the `serializer` makes those a
-`payload`, and `frames` carry it behind a header that an `identity` signs. See
-docs/service.md.
+A `TensorServer` offers named handlers. A `TensorClient` calls one server, and a
+`ClientPool` calls many at once. A call of a handler is a *Forward*, and the call that
+asks for its gradients is a *Backward*. Both are signed, and neither carries a pickle.
+
+Arguments and outputs are tensors, NumPy arrays, None, bools, ints, floats, strings and
+bytes, nested in lists, tuples and dicts. An array of bools or numbers counts as a
+tensor in schemas, batches and lists of gradients, but gets no gradient. A dataclass or
+a Hugging Face output arrives as a `Record`, and a named tuple as a tuple with the same
+attributes.
+
+The logger `rpcbackends.service` has a debug line for each call.
 """
 
 from rpcbackends.service.calling.client import RemoteHandler, Result, TensorClient

@@ -11,7 +11,53 @@ MAX_MESSAGE_CHARACTERS = 1000
 
 
 class ReturnCode(enum.IntEnum):
-    """The cause of a call's end. docs/service.md explains each."""
+    """How a call ended.
+
+    Attributes:
+        SUCCESS: The call succeeded.
+        NO_RETURN: The reply left its code unset.
+        TIMEOUT: The deadline passed, a frame stalled, or the handler raised
+            `TimeoutError`.
+        HANDLER_TIMEOUT: The server's own `forward_timeout` or `backward_timeout`
+            passed.
+        BACKOFF: The client skipped the call, as its `Backoff` says.
+        CANCELLED: A quorum was met, or the client was closed.
+        UNAVAILABLE: The server cannot be reached, or TLS failed.
+        NOT_SERVING: No handler has that name, or the server is stopping.
+        NOT_IMPLEMENTED: The handler has no backward, takes another modality, ignores
+            `eval()`, or raised `NotImplementedError`.
+        HANDLER_ERROR: The handler, a priority function or `authorize` raised.
+        EMPTY_REQUEST: The call has no arguments, or no elements in any tensor.
+        EMPTY_RESPONSE: The handler returned None.
+        INVALID_REQUEST: The frames are malformed, or the value is not of the form that
+            the method takes.
+        INVALID_RESPONSE: The reply is malformed, altered, wrongly signed or for another
+            request.
+        REQUEST_SHAPE: An argument does not fit the schema, or a gradient that was sent
+            does not fit its tensor.
+        RESPONSE_SHAPE: The same for an output, or for a gradient that came back.
+        REQUEST_SERIALIZATION: An argument cannot be encoded.
+        RESPONSE_SERIALIZATION: The output cannot be encoded.
+        REQUEST_DESERIALIZATION: The request's payload cannot be decoded.
+        RESPONSE_DESERIALIZATION: The reply's payload cannot be decoded.
+        NON_FINITE: NaN or infinity is in the reply, or was about to enter the server's
+            weights or buffers.
+        TOO_LARGE: A payload or a frame is over a limit.
+        OVERLOADED: The server is full.
+        RATE_LIMITED: The caller is over its rate.
+        UNAUTHENTICATED: The signature is missing or wrong, or the payload was altered.
+        MISADDRESSED: The request was signed for another server or method, or the server
+            has another key than the endpoint says.
+        STALE: The request was signed before the server restarted, or its deadline has
+            passed or lies too far ahead. Or it is a Backward whose Forward the server
+            neither has nor can repeat.
+        REPLAYED: The server has seen the request's nonce before.
+        DENIED: The server's `deny` or `authorize` refused the caller.
+        SENDER_UNKNOWN: The caller is not in the server's `allow`.
+        WRONG_VERSION: The server does not speak the request's protocol version.
+        WRONG_RESPONSE_VERSION: The reply is of another protocol version.
+        UNKNOWN_ERROR: Any other gRPC status or code, or a fault in the server itself.
+    """
 
     NO_RETURN = pb.NO_RETURN
     SUCCESS = pb.SUCCESS
@@ -50,7 +96,13 @@ class ReturnCode(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Outcome:
-    """The code, message and duration of one Forward or Backward call."""
+    """How one Forward or Backward ended.
+
+    Attributes:
+        code: The `ReturnCode`.
+        message: What happened, in words.
+        seconds: How long the call took.
+    """
 
     code: ReturnCode
     message: str
@@ -58,11 +110,17 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
+        """Whether the call succeeded."""
         return self.code is ReturnCode.SUCCESS
 
 
 class ServiceError(RpcError):
-    """A call failed for the reason in `code` and `message`."""
+    """A call failed. A handler may raise it to choose the code that its caller gets.
+
+    Attributes:
+        code: The `ReturnCode`.
+        message: What went wrong, in words.
+    """
 
     def __init__(self, code: ReturnCode, message: str) -> None:
         super().__init__(f"{code.name}: {message}")

@@ -28,7 +28,15 @@ _ADDRESS = re.compile(r"(\[[0-9A-Za-z:.%]+\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
 
 
 class Identity:
-    """An Ed25519 key pair. Peers know it by `public_key`: 64 hex digits."""
+    """An Ed25519 key pair, with which a server or a caller signs.
+
+    Get one from `generate` or `load`. A key file, which `save` and `rpcbackends keygen`
+    write, is not encrypted. It is a JSON object with `format` (`"rpcbackends-key"`),
+    `version` (1), and the raw 32-byte `public_key` and `private_key` in hex.
+
+    Attributes:
+        public_key: The 64 hex digits by which peers know this identity.
+    """
 
     def __init__(self, private_key: Ed25519PrivateKey) -> None:
         self._private_key = private_key
@@ -128,6 +136,10 @@ class Endpoint:
     """Where a server listens, and the key that its replies must be signed with.
 
     As text it is `PUBLIC_KEY@HOST:PORT`.
+
+    Attributes:
+        address: The server's `HOST:PORT`, with an IPv6 address in brackets.
+        public_key: The server's public key, as 64 hex digits.
     """
 
     address: str
@@ -158,11 +170,17 @@ File = str | os.PathLike[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    """The PEM files of one side.
+    """The PEM files with which a server or a client encrypts its calls.
 
-    A server needs `certificate` and `private_key`; with `trusted` it also demands
-    client certificates. A client checks the server against `trusted`, or else the
-    usual public authorities, under `server_name` or else the endpoint's host.
+    Attributes:
+        certificate: This side's certificate. A server needs one, and a client does if
+            the server demands it.
+        private_key: The key of that certificate.
+        trusted: The authority that the other side's certificate must come from. A
+            server that has it demands client certificates. A client that lacks it
+            trusts the usual public authorities.
+        server_name: The name that a client expects in the server's certificate, by
+            default the endpoint's host.
     """
 
     certificate: File | None = None

@@ -31,10 +31,13 @@ class Mismatch(ValueError):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor's shape and dtype.
+    """A tensor's shape and dtype, in a `Schema`.
 
-    Each dimension is a size, None for any size, or a name. Dimensions with the same
-    name must have the same size throughout a call, in its inputs and its outputs.
+    Attributes:
+        shape: For each dimension a size, None for any size, or a name. Dimensions with
+            the same name must have the same size throughout a call, in its inputs and
+            its outputs.
+        dtype: The dtype that the tensor must have.
     """
 
     shape: Sequence[int | str | None]
@@ -55,10 +58,22 @@ def _is_open(size: object) -> bool:
 
 @dataclass(frozen=True)
 class Schema:
-    """The positional `inputs`, the `keywords` and the `outputs` of a handler.
+    """What a handler takes and returns. It is published, and checked at both ends.
 
-    Each is a TensorSpec, None for anything, or lists, tuples and dicts of those.
-    A call may leave keywords out. `max_sizes` bounds named dimensions.
+    An argument or an output is described by a `TensorSpec`, by None for anything, or by
+    lists, tuples and dicts of those. `TEXT`, `IMAGE` and `TENSOR` are ready-made
+    schemas. Each gives float32 of the shape `(batch, sequence, features)`:
+
+    - `TEXT` takes int64 of the shape `(batch, sequence)`.
+    - `IMAGE` takes float32 of the shape `(batch, sequence, channels, rows, columns)`.
+    - `TENSOR` takes float32 of the shape `(batch, sequence, features)`.
+
+    Attributes:
+        inputs: The description of each positional argument.
+        outputs: The description of the output.
+        keywords: The description of each keyword argument. A call may leave any out.
+        modality: The kind of data. A request that states another kind is refused.
+        max_sizes: The largest size of each named dimension that has one.
     """
 
     inputs: Sequence[Any]

@@ -1,7 +1,12 @@
 """The payload format: a manifest, then each tensor's raw bytes. Nothing is pickled.
 
-The manifest says what the tensors are and where their bytes lie. It may come from
-anyone, so it is checked whole before a tensor is made.
+proto/service.proto gives the layout, at `Manifest`. The manifest says what the tensors
+are and where their bytes lie. It may come from anyone, so it is checked whole before a
+tensor is made.
+
+A value becomes a `structure` and tensors, this module makes those a `payload`, and
+`frames` carry that behind a header that an `identity` signs. The client, in `calling`,
+and the server, in `serving`, both use these modules.
 """
 
 import enum
@@ -49,7 +54,14 @@ _LENGTH_BYTES = 4
 
 
 class Modality(enum.IntEnum):
-    """What kind of data a value holds."""
+    """What kind of data a value holds, as a `Schema` or a payload states it.
+
+    Attributes:
+        UNSPECIFIED: Not stated. It matches every kind.
+        TEXT: Tokens.
+        IMAGE: Images.
+        TENSOR: Features.
+    """
 
     UNSPECIFIED = pb.MODALITY_UNSPECIFIED
     TEXT = pb.MODALITY_TEXT
@@ -213,16 +225,33 @@ def serialize(
     modality: Modality = Modality.UNSPECIFIED,
     compression: Compression = None,
 ) -> bytes:
-    """Encode tensors, arrays and plain data, in lists, tuples, dicts and dataclasses.
+    """Encode a value as a payload of the service, without pickle.
 
-    Anything else raises a SerializationError that says what and where it is.
+    Args:
+        value: Tensors, arrays and plain data, in lists, tuples, dicts and dataclasses.
+            It may have 4096 tensors, 1 MiB of plain data and 32 levels, and a tensor
+            may have 32 dimensions. Quantized, sparse and nested tensors do not travel.
+        modality: The kind of data to state in the payload.
+        compression: `"float16"` or `"bfloat16"`, to store float32 and float64 tensors
+            in that type.
+
+    Raises:
+        SerializationError: Some part cannot be encoded. The message says what and where
+            it is.
     """
     check_choice("compression", compression, COMPRESSIONS)
     return b"".join(encode(pack(value, modality), COMPRESSIONS[compression]).pieces)
 
 
 def deserialize(data: bytes) -> Deserialized:
-    """Undo `serialize`. Malformed bytes raise SerializationError."""
+    """Decode a payload that `serialize` made.
+
+    Returns:
+        A named tuple of the `value` and its `modality`.
+
+    Raises:
+        SerializationError: The bytes are malformed.
+    """
     packed = decode(memoryview(bytearray(data)))
     return Deserialized(packed.value(), packed.modality)
 

@@ -17,10 +17,20 @@ RATE_WINDOW_SECONDS = 10.0
 
 @dataclass
 class CallStats:
-    """The Forward and Backward calls of one peer, or of all.
+    """Counts of the calls of one peer, or of all.
 
-    Bytes are those of the gRPC messages. `latency` maps each bucket's upper bound,
-    in seconds, to its count. The rates average over roughly the last ten seconds.
+    Attributes:
+        forwards: The number of Forwards.
+        backwards: The number of Backwards.
+        bytes_in: The bytes of the gRPC messages received.
+        bytes_out: The bytes of those sent.
+        seconds: The time that the calls took in all.
+        non_finite: How many replies held NaN or infinity.
+        calls_per_second: The rate of calls, over roughly the last ten seconds.
+        bytes_in_per_second: The same for bytes received.
+        bytes_out_per_second: The same for bytes sent.
+        codes: How many calls ended with each `ReturnCode`.
+        latency: A histogram, from each bucket's upper bound in seconds to its count.
     """
 
     forwards: int = 0
@@ -37,10 +47,12 @@ class CallStats:
 
     @property
     def calls(self) -> int:
+        """The number of Forwards and Backwards together."""
         return self.forwards + self.backwards
 
     @property
     def successes(self) -> int:
+        """How many calls succeeded."""
         return self.codes[ReturnCode.SUCCESS]
 
     def as_dict(self) -> dict[str, float]:
@@ -52,7 +64,12 @@ class CallStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot: all calls, and those of the most recent peers by public key."""
+    """A snapshot of the calls of a server, a client or a pool.
+
+    Attributes:
+        total: The counts of all calls.
+        peers: The counts of each of the most recent peers, by public key.
+    """
 
     total: CallStats
     peers: dict[str, CallStats]

@@ -19,9 +19,12 @@ Fields = tuple[str, ...]
 
 
 class Record(dict[str, Any]):
-    """What a dataclass or a Hugging Face model's output arrives as.
+    """The dict that a dataclass or a Hugging Face model's output arrives as.
 
-    Read it by key, by attribute or by position. A field that it lacks reads as None.
+    Read it by key, by attribute or by position, as in `output["logits"]`,
+    `output.logits` and `output[0]`. As an attribute, a field that the model left out is
+    None. So is a decoder's key-value cache, which does not travel. The reader needs no
+    `transformers`.
     """
 
     _fields: Fields = ()
@@ -43,6 +46,7 @@ class Record(dict[str, Any]):
         return super().__getitem__(key)
 
     def to_tuple(self) -> tuple[Any, ...]:
+        """Return the values, in order."""
         return tuple(self.values())
 
 

@@ -1,4 +1,9 @@
-"""Train, validate, checkpoint, stop and resume a job. See docs/training.md."""
+"""Train, validate, checkpoint, stop and resume a job.
+
+Describe the job in a subclass of `Trial`, list its work with `schedule`, and give both
+to a `Runner`. Warnings go to the logger `rpcbackends.training`, and to standard error
+if the program has not set up logging.
+"""
 
 from rpcbackends.training.callbacks import (
     Callback,

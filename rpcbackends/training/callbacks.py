@@ -18,10 +18,12 @@ from rpcbackends.training.workloads import Progress, Workload, WorkloadKind
 
 
 class Callback:
-    """Override the events of interest. They come after the metrics have been checked.
+    """An observer of a run. Subclass it, and override the events of interest.
 
-    A callback runs on the chief. With `every_rank`, the other ranks, which have no
-    results, get the `begin` events and `on_trial_end(None)`.
+    Attributes:
+        every_rank: By default a callback runs only on the chief. If this is True, the
+            other ranks, which have no results, get the `begin` events and
+            `on_trial_end(None)`.
     """
 
     every_rank = False
@@ -29,17 +31,23 @@ class Callback:
     def on_trial_begin(self, progress: Progress) -> None:
         """The trial is built and, if `progress.step` says so, restored."""
 
-    def on_step_begin(self, workload: Workload) -> None: ...
+    def on_step_begin(self, workload: Workload) -> None:
+        """A step of training is about to start."""
 
-    def on_step_end(self, result: Result) -> None: ...
+    def on_step_end(self, result: Result) -> None:
+        """A step has ended, and its metrics have been checked."""
 
-    def on_validation_begin(self, workload: Workload) -> None: ...
+    def on_validation_begin(self, workload: Workload) -> None:
+        """A validation is about to start."""
 
-    def on_validation_end(self, result: Result) -> None: ...
+    def on_validation_end(self, result: Result) -> None:
+        """A validation has ended, and its metrics have been checked."""
 
-    def on_checkpoint_begin(self, workload: Workload) -> None: ...
+    def on_checkpoint_begin(self, workload: Workload) -> None:
+        """A checkpoint is about to be saved."""
 
-    def on_checkpoint_end(self, result: Result) -> None: ...
+    def on_checkpoint_end(self, result: Result) -> None:
+        """A checkpoint has been committed. It is `result.checkpoint`."""
 
     def on_trial_end(self, result: Result | None) -> None:
         """The run is over, in whatever way. `result` is its last."""
@@ -92,7 +100,12 @@ class _Bar(tqdm):
 
 
 class ProgressBar(Callback):
-    """Batches done and the latest metrics. By default it shows only on a terminal."""
+    """Shows the batches done and the latest metrics, by default only on a terminal.
+
+    Args:
+        total_batches: The length of the bar, if it is known.
+        **tqdm_options: Passed on to tqdm.
+    """
 
     def __init__(self, total_batches: int | None = None, **tqdm_options: Any) -> None:
         self._options = {"total": total_batches, "unit": "batch", "disable": None}
@@ -122,7 +135,17 @@ class ProgressBar(Callback):
 
 
 class JsonLinesLog(Callback):
-    """Appends each result to a file. A resumed run repeats the steps that it lost."""
+    """Appends each result to a file, as a line of JSON.
+
+    A resumed run logs the steps that it repeats a second time. A log at a URL is
+    written to a temporary folder, and uploaded whole: before each checkpoint, at the
+    end, and otherwise at most every 30 seconds. An upload that fails is a warning,
+    unless it is the last.
+
+    Args:
+        path: The file's path, or its fsspec URL as a string.
+        storage_options: Options for the URL's file system.
+    """
 
     def __init__(self, path: Location, *, storage_options: Options = None) -> None:
         file = folder_at(path, storage_options)
@@ -162,7 +185,15 @@ class JsonLinesLog(Callback):
 
 
 class TensorBoard(Callback):
-    """Writes scalars: those of training for each batch, and of validation as val_*."""
+    """Writes scalar metrics for TensorBoard. It needs the `tensorboard` extra.
+
+    Training metrics are written for each batch, and validation metrics get the prefix
+    `val_`. Events at a URL are uploaded as a `JsonLinesLog` is.
+
+    Args:
+        folder: The folder for the events, or its fsspec URL as a string.
+        storage_options: Options for the URL's file system.
+    """
 
     def __init__(self, folder: Location, *, storage_options: Options = None) -> None:
         try:

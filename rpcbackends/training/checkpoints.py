@@ -1,4 +1,23 @@
-"""One checkpoint: a folder with a shard for each rank, and a manifest."""
+"""One checkpoint: a folder with a shard for each rank, and a manifest.
+
+The folder is named `NUMBER-step-STEP`, where the number has six digits and counts the
+job's checkpoints from 1. Rank N's shard is the two files `rank-N.json` and
+`rank-N.safetensors`. `shards` says what a shard holds, and `encoding` how it is spelt.
+A shard is streamed to its files and hashed on the way, and is not read back.
+
+`manifest.json` is one object, with these keys:
+
+- `version`: 1 or 2.
+- `id`: a UUID.
+- `progress`: the fields of `Progress`.
+- `ranks`: the list of ranks that have a shard.
+- `files`: for each file's name, its `size` in bytes and its `sha256` in hex.
+- `framework`: `torch-` and torch's version.
+- `format`: `safetensors+json`.
+- `non_finite`: how many tensors hold NaN or infinity. Version 1 lacks it.
+- `sha256`: the hex SHA-256 of all the other keys, as Python's
+  `json.dumps(manifest, sort_keys=True)` writes them.
+"""
 
 from __future__ import annotations
 
@@ -36,9 +55,25 @@ class Damaged(CheckpointError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint, as its manifest describes it."""
+    """A saved checkpoint. It can be read without a group, and never unpickles.
 
-    path: Path | str  # a URL is a string
+    Get one from `Checkpoint.open`, a `CheckpointStore` or a `Result`. Its folder holds
+    `manifest.json`, and for each rank N the files `rank-N.safetensors` and
+    `rank-N.json`.
+
+    Attributes:
+        path: Its folder as a `Path`, or its URL as a string.
+        id: A UUID of its own.
+        progress: Where the job stood.
+        ranks: The ranks that saved a shard.
+        files: The `"size"` and `"sha256"` of each file, by name.
+        framework: The torch that wrote it, such as `"torch-2.13.0"`.
+        format: How its shards are stored, which is `"safetensors+json"`.
+        non_finite: How many of its tensors hold NaN or infinity. It is None in a
+            checkpoint of format 1.
+    """
+
+    path: Path | str
     id: str
     progress: Progress
     ranks: list[int]
@@ -47,14 +82,22 @@ class Checkpoint:
     format: str
     # Not a field: it may hold credentials, which no log or repr should.
     storage_options: InitVar[Options] = None
-    non_finite: int | None = None  # how many of its tensors hold NaN or infinity
+    non_finite: int | None = None
 
     def __post_init__(self, storage_options: Options) -> None:
         vars(self)["storage_options"] = storage_options
 
     @classmethod
     def open(cls, path: Location, *, storage_options: Options = None) -> Checkpoint:
-        """Read a checkpoint's manifest and verify every file, or raise."""
+        """Read a checkpoint's manifest, and verify every file.
+
+        Args:
+            path: The checkpoint's own folder or URL, such as `job/000007-step-12`.
+            storage_options: Options for the URL's file system.
+
+        Raises:
+            CheckpointError: It is missing, damaged, unreadable or of a newer format.
+        """
         folder = folder_at(path, storage_options)
         if not patiently(folder, folder.entries):
             raise Damaged(f"There is no checkpoint in {folder}")
@@ -64,7 +107,11 @@ class Checkpoint:
         return checkpoint
 
     def load(self, rank: int) -> dict[str, Any]:
-        """Return a rank's shard, in which "trial" holds its trial's state, by name."""
+        """Return what one rank saved.
+
+        The key `"trial"` holds the trial's state by name, so
+        `load(0)["trial"]["model"]` is the state dict of rank 0's `self.model`.
+        """
         if rank not in self.ranks:
             raise CheckpointError(f"The checkpoint {self.path} has no rank {rank}")
         folder = folder_at(self.path, vars(self)["storage_options"])

@@ -1,6 +1,25 @@
 """State as JSON and named tensors, so that reading it back never unpickles.
 
-Scalars and lists are themselves. Any other value is an object whose first key is a tag.
+None, bools, integers, finite floats, strings and lists are themselves. Any other value
+is an object whose first key is a tag, and whose content is encoded in the same way:
+
+- `tensor`: its name in the safetensors file. Tied weights share a name.
+- `copy`: a tensor that equals this one, but shares no memory with it.
+- `bits`: [a tensor of integers of the same width, a dtype that safetensors lacks].
+- `complex`: a real tensor, with a last dimension of 2.
+- `sparse`: [indices, values, shape, whether it is coalesced] of a COO tensor.
+- `local_shard`: [a DTensor's local tensor, the shape of the whole, the offset].
+- `uninitialized`: null, for a lazy module's parameter.
+- `array`, `numpy_scalar`: a tensor with the same contents.
+- `npy`: [the bytes of a .npy file as a tensor, whether it is an array and no scalar].
+- `dict`, `counter`: a list of [key, value]. A second key, `metadata`, may hold the
+  `_metadata` of a module's state dict.
+- `tuple`, `set`, `frozenset`: a list of the items.
+- `deque`: [a list of the items, the maximum length].
+- `float`: "nan", "inf" or "-inf".
+- `complex_number`: [the real part, the imaginary part].
+- `bytes`: base64 text.
+- `dtype`, `device`: torch's name for it, such as "float32" or "cuda:0".
 """
 
 import base64

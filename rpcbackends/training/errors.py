@@ -6,7 +6,7 @@ from typing import Any
 
 
 class TrainingError(RuntimeError):
-    """The base of the others, and what the other ranks raise when the chief does."""
+    """The base of this package's errors. Other ranks raise it when the chief raises."""
 
 
 class SequenceError(TrainingError):
@@ -14,7 +14,7 @@ class SequenceError(TrainingError):
 
 
 class MetricError(TrainingError):
-    """A trial reported metrics that break a rule."""
+    """A trial's metrics break one of the rules that `Trial` lists."""
 
 
 class CheckpointError(TrainingError):
@@ -22,13 +22,17 @@ class CheckpointError(TrainingError):
 
 
 class WorkloadTimeoutError(TrainingError, TimeoutError):
-    """A rank did not finish a workload by its deadline."""
+    """A workload or the start-up took too long. The message names the late ranks."""
 
 
 class InvalidHyperparameters(Exception):
-    """Raise it in a trial, on any rank, to end the run without an error.
+    """Raise it in a trial, on any rank, to end the run at once and without an error.
 
-    The last result gets `metrics`, or else those of the batches yielded so far.
+    No checkpoint is saved, even if a stop was requested too.
+
+    Attributes:
+        metrics: The metrics for the last result. With None, it gets those of the
+            batches that this rank has yielded in the step.
     """
 
     metrics: Mapping[str, Any] | None = None  # for a subclass with its own __init__

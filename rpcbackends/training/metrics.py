@@ -24,8 +24,13 @@ _BYTES = bytes, bytearray, memoryview
 class Objective:
     """The validation metric that decides which checkpoint is the best.
 
-    If it is NaN or infinite, `non_finite` says whether to raise MetricError or to
-    declare the hyperparameters invalid.
+    Attributes:
+        name: The metric's name. Every validation must report it, as a real scalar that
+            is not a bool.
+        maximize: Whether higher is better.
+        non_finite: What happens if the metric is NaN or infinite. `"raise"` raises
+            `MetricError`. `"invalid"` ends the run as `InvalidHyperparameters` does,
+            and the result keeps that validation's metrics.
     """
 
     name: str

@@ -12,6 +12,15 @@ from rpcbackends.training.workloads import Workload
 
 
 class ExitReason(enum.StrEnum):
+    """Why a job ended early.
+
+    Attributes:
+        USER_CANCELLED: A rank called `Trial.request_stop`, or got SIGTERM.
+        INVALID_HYPERPARAMETERS: A rank raised `InvalidHyperparameters`, or the
+            `Objective` declared them invalid.
+        ERROR: Something raised any other exception.
+    """
+
     USER_CANCELLED = "user_cancelled"
     INVALID_HYPERPARAMETERS = "invalid_hyperparameters"
     ERROR = "error"
@@ -19,16 +28,27 @@ class ExitReason(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Result:
-    """The chief's answer to a workload."""
+    """What came of one workload.
 
-    workload: Workload | None  # None if the trial ended as it was being built
-    start: datetime  # in UTC
+    Attributes:
+        workload: The workload, or None if the trial ended as it was being built.
+        start: When the workload began, in UTC.
+        end: When it ended, in UTC.
+        metrics: The weighted mean of each metric, over ranks and batches.
+        batch_metrics: For training, the means over ranks of each batch.
+        checkpoint: The checkpoint that this workload saved, if any.
+        exit_reason: Why the job ends early, or None if it does not.
+        detail: The text that goes with `exit_reason`.
+    """
+
+    workload: Workload | None
+    start: datetime
     end: datetime
-    metrics: dict[str, Any] = field(default_factory=dict)  # means over ranks, batches
+    metrics: dict[str, Any] = field(default_factory=dict)
     batch_metrics: list[dict[str, Any]] = field(default_factory=list)
     checkpoint: Checkpoint | None = None
-    exit_reason: ExitReason | None = None  # None unless the job ends early
-    detail: str | None = None  # of that reason
+    exit_reason: ExitReason | None = None
+    detail: str | None = None
 
     def to_json(self) -> str:
         """Return one line of strict JSON."""

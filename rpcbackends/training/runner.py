@@ -37,16 +37,35 @@ _PING_SECONDS = 0.5
 
 
 class Runner:
-    """Drives one trial on every rank of the RPC group. Rank 0 is the chief.
+    """Drives a job: it builds a trial on every rank, and has them do each workload.
 
-    On the driver of a pool, it runs there alone.
+    Every rank of the RPC group makes a runner and calls `run`. Rank 0, the chief, hands
+    out the workloads and gets the results. A group of one will do.
 
-    `make_trial` is the class of the trial, or any function that builds one. With
-    `checkpoints`, a folder, URL or store, a run resumes from the last good checkpoint.
-    `non_finite` says what becomes of NaN and infinity in metrics, the objective apart.
+    On the driver of a pool, the job has one rank, and the workers only serve it. Make
+    the trial's actors and remote modules in its constructor. A checkpoint then has each
+    actor that has a `state_dict`, and the workers' random state. When the pool replaces
+    a worker, the job builds its trial again, goes back to its last checkpoint, and
+    repeats the workloads since. Callbacks see those twice, and `results` has them once.
 
-    An error in one of `callbacks` ends the run. With `default_callbacks` there is also
-    a progress bar and, beside the checkpoints, a log, whose errors never do.
+    Args:
+        make_trial: The class of the trial, or any function that builds one.
+        checkpoints: A folder, an fsspec URL or a `CheckpointStore`. The job saves
+            there, and resumes from there. A schedule with checkpoints needs it, which
+            is checked before the first batch.
+        objective: The validation metric that decides which checkpoint is the best. A
+            name alone means that lower is better.
+        non_finite: What becomes of NaN and infinity in any other metric. `"null"` makes
+            them None, with one warning, and `"raise"` raises `MetricError`.
+        callbacks: Observers of the run. An error in one of them ends the run.
+        default_callbacks: Whether to add a `ProgressBar`, and a `JsonLinesLog` named
+            `results.jsonl` beside the checkpoints. If one of those fails, it is
+            switched off with a warning, and training goes on.
+        start_timeout: The seconds that each stage of start-up may take.
+
+    Attributes:
+        results: On the chief, the results of the latest run so far. After an error, the
+            last of them records it.
     """
 
     def __init__(
@@ -77,7 +96,7 @@ class Runner:
         self._make_trial = make_trial
         self._wants_defaults = default_callbacks
         self._chief: Chief | None = None
-        self.results: list[Result] = []  # so far; it is there after an error, too
+        self.results: list[Result] = []
 
     @property
     def progress(self) -> Progress:
@@ -85,10 +104,29 @@ class Runner:
         return self._chief.progress if self._chief else Progress()
 
     def run(self, workloads: Iterable[Workload]) -> list[Result]:
-        """Do the workloads that the last checkpoint lacks. Call it on every rank.
+        """Do the workloads that the last good checkpoint does not cover.
 
-        Only the chief reads them, one at a time, and gets their results. An error on
-        any rank is raised there, and the other ranks raise TrainingError.
+        Call it on every rank. A resumed job ends with exactly the weights of an
+        uninterrupted one if the trial is deterministic, within the limits that
+        `Trial.stateful` lists.
+
+        If this is the main thread, SIGTERM on any rank acts as `Trial.request_stop`. A
+        loader's worker processes outlive that signal until the run ends. Keep a step
+        shorter than the launcher's grace period, which is 30 seconds for torchrun.
+
+        Args:
+            workloads: The list from `schedule`, or any iterable of `Workload`. Only the
+                chief reads it, one workload at a time, so a generator can decide what
+                comes next from `results` and `progress`.
+
+        Returns:
+            On the chief, a result for each workload that was done. The other ranks get
+            an empty list.
+
+        Raises:
+            Exception: On the chief, the error of any rank's trial, with its own type.
+            TrainingError: On the other ranks, when the chief raises.
+            WorkerLostError: On the other ranks, when the chief dies.
         """
         self.results = []
         if is_pool_worker():

@@ -1,9 +1,19 @@
 """One rank's part of a checkpoint: what `stateful()` names, and what the trial holds.
 
-A shard is a dict. "trial" has the state by name, and "kinds" and "details" say more of
-each part. "held" has the role and route of each entry that was found, not named.
-"unsaved" and "rebuilt" are those of a `Survey`. Format 1 has only "trial", "kinds", and
-the positions of unnamed "loaders".
+A shard is a dict. In format 2 it has these keys:
+
+- "trial": the state of each entry, by name.
+- "kinds", "details": for each part of an entry, by its path, its kind in `state` and
+  its details in `modules`.
+- "held": the "role" and "route" of each entry that was found, not named. A role is
+  "object", "value", "epoch", "bare", "generator" or "awaited".
+- "unsaved", "rebuilt": those of a `Survey`.
+- "random": the global random state. `worker` adds it, and the next two.
+- "random_at_build": that state just before the trial was first built.
+- "random_of_pool": on a pool, that state on each worker, by name.
+
+Format 1 has "random", and in "trial" only what `stateful()` named. It may also have
+"kinds", and in "loaders" the signature and position of each loader that was not named.
 
 Something unnamed that cannot be saved does not stop the job, which may never be
 interrupted. It is reported at once, and a resume refuses to go on without it.

@@ -45,11 +45,46 @@ _SHARD_NAME = re.compile(r"rank-\d+\.safetensors")
 
 
 class CheckpointStore:
-    """The folder or fsspec URL of one job's checkpoints. Every rank must see it.
+    """The folder or URL of one job's checkpoints, and which of them to keep.
 
-    The latest `keep_last` are kept, the `keep_best` with the best objective, and
-    the last one from before training diverged. `storage_options` go to the URL's
-    file system.
+    Each checkpoint is a folder such as `000007-step-12`, which counts only once all its
+    files are stored. A failed write, as on a full disk, raises `CheckpointError` and
+    leaves earlier checkpoints as they were. An old checkpoint that cannot be deleted is
+    named in a warning. Once NaN or infinity enters the state, the last checkpoint from
+    before is kept too.
+
+    A checkpoint with a missing or altered file is damaged. It is named in a warning,
+    passed over, and never deleted. Any other error while reading is tried three times
+    and then raised, and passes nothing over.
+
+    A folder serves one job at a time, and a second job gets `CheckpointError`. The job
+    renews the file `.claim` every 5 seconds. A killed job's claim is void at once on
+    its own host, and after 30 seconds elsewhere, which a restart waits out. A job that
+    was stalled for longer, and lost its folder, stops before it commits anything.
+
+    At a URL, each rank uploads its own shard, and the manifest comes last and commits
+    the checkpoint. Until then the checkpoint's folder has a `.partial` mark. Such a
+    folder is never resumed from, and is removed after the next checkpoint, with its
+    unfinished uploads. S3 needs the `s3` extra, a bucket that exists, and credentials
+    that reach the job's prefix. It is tested against SeaweedFS alone.
+
+    Args:
+        path: A folder, or an fsspec URL as a string. Every rank must see it at the same
+            path, which is checked before the first batch. `~` is expanded. If the job's
+            checkpoints lie only in a folder that is literally named `~/job` or
+            `s3:/bucket/job`, below the working directory, the job stays there, with a
+            warning, until you move them. One checkpoint's own folder is refused: to go
+            back to it, copy it into a new folder and give that.
+        keep_last: How many of the latest checkpoints to keep.
+        keep_best: How many of those with the best objective to keep as well. A
+            checkpoint competes if its step was validated before it was taken.
+        storage_options: Options for the URL's file system, such as
+            `{"endpoint_url": "http://storage:8333"}`. The chief's are sent to the other
+            ranks, and are never written down. Credentials can also come from each
+            rank's environment.
+
+    Attributes:
+        path: The folder as a `Path`, or the URL as a string.
     """
 
     def __init__(
@@ -73,11 +108,15 @@ class CheckpointStore:
         self._verdicts: dict[str, tuple[Any, Checkpoint | None]] = {}
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Return the good ones, oldest first. A damaged one is named in a warning."""
+        """Return the good checkpoints, oldest first, and warn of damaged ones."""
         return [found for name in self._committed() if (found := self._verify(name))]
 
     def latest(self) -> Checkpoint | None:
-        """Return the last good one, or None if there is none, good or damaged."""
+        """Return the last good checkpoint, or None if the job has saved none.
+
+        Raises:
+            CheckpointError: There are checkpoints, and all are damaged.
+        """
         names = self._committed()
         for name in reversed(names):
             if checkpoint := self._verify(name):

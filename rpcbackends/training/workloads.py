@@ -14,6 +14,15 @@ DEFAULT_TIMEOUT = 3600.0
 
 
 class WorkloadKind(enum.StrEnum):
+    """What a workload asks for.
+
+    Attributes:
+        TRAIN: Call `Trial.train` for one step.
+        VALIDATE: Call `Trial.validate`.
+        CHECKPOINT: Save a checkpoint.
+        TERMINATE: End the run. It is implied when the workloads run out.
+    """
+
     TRAIN = "train"
     VALIDATE = "validate"
     CHECKPOINT = "checkpoint"
@@ -22,13 +31,28 @@ class WorkloadKind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Workload:
-    """One unit of work for every rank."""
+    """One unit of work for every rank. `schedule` makes those of a whole job.
+
+    A workload that does not follow from the one before it, or from the checkpoint that
+    the job resumed from, raises `SequenceError`. So does a checkpoint as the first
+    workload of a job.
+
+    Attributes:
+        kind: What to do, as a `WorkloadKind` or its string.
+        step: For training, the previous step plus one, starting at 1. Every other kind
+            repeats the previous step.
+        batches_done: The total of batches trained before this workload.
+        batches: How many batches to train on. Other kinds have none.
+        timeout: The seconds after which the run raises `WorkloadTimeoutError`.
+        trial_id: A label of your choice, which must never change within a job.
+        experiment_id: A second such label.
+    """
 
     kind: WorkloadKind
-    step: int  # training adds one; the other kinds repeat it
-    batches_done: int  # before this workload
-    batches: int = 0  # to train on
-    timeout: float = DEFAULT_TIMEOUT  # in seconds
+    step: int
+    batches_done: int
+    batches: int = 0
+    timeout: float = DEFAULT_TIMEOUT
     trial_id: str = ""
     experiment_id: str = ""
 
@@ -52,13 +76,22 @@ class Workload:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a job stands. A checkpoint records it."""
+    """Where a job stands. A checkpoint records it.
+
+    Attributes:
+        step: The last step that was trained, or 0.
+        batches_done: The total of batches trained.
+        validated: Whether that step has been validated.
+        objective: The objective's value in that validation, or None.
+        trial_id: The workloads' `trial_id`, or None before the first workload.
+        experiment_id: The same for their `experiment_id`.
+    """
 
     step: int = 0
     batches_done: int = 0
-    validated: bool = False  # since the last training
-    objective: float | None = None  # of that validation
-    trial_id: str | None = None  # None until the first workload
+    validated: bool = False
+    objective: float | None = None
+    trial_id: str | None = None
     experiment_id: str | None = None
 
     def after(self, workload: Workload) -> Progress:
@@ -100,6 +133,7 @@ class Progress:
         return workload.kind is not WorkloadKind.TERMINATE
 
     def next_workload(self, kind: WorkloadKind, timeout: float) -> Workload:
+        """Return a workload that may come next, of any kind but training."""
         ids = self.trial_id or "", self.experiment_id or ""
         return Workload(kind, self.step, self.batches_done, 0, timeout, *ids)
 
@@ -114,10 +148,18 @@ def schedule(
     trial_id: str = "",
     experiment_id: str = "",
 ) -> list[Workload]:
-    """Return the workloads of a whole job.
+    """Return the workloads of a whole job, for `Runner.run`.
 
-    It validates and checkpoints every so many steps and after the last one, or, with
-    None, never.
+    Args:
+        steps: How many steps to train. A job can validate, checkpoint and stop only
+            between steps.
+        batches_per_step: How many batches each step has.
+        validate_every: Validate every so many steps, and after the last. None means
+            never.
+        checkpoint_every: The same for checkpoints.
+        timeout: The seconds that each workload may take.
+        trial_id: A label for every workload. A resumed job must give the same.
+        experiment_id: A second such label.
     """
     check_count("steps", steps, 1)
     periods = {}

@@ -1,24 +1,23 @@
 """The programs of docs/serving-models.md, with the real model."""
 
-import re
+import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from rpcbackends.cli import main
+from tests.docs.pages import blocks_run_by, commands_of
 from tests.service.support import PATIENCE, in_thread
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-PAGE = (Path(__file__).parents[2] / "docs/serving-models.md").read_text()
-MODELS, TRAIN = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 SENTENCES = ["Hi.", "A cat sat.", "Ranks wait for one another.", "Go on, " * 9]
 
 
 def test_a_served_model_is_fine_tuned_and_survives_a_restart(
-    tmp_path, stack, connect, monkeypatch, capsys
+    tmp_path, stack, connect, monkeypatch, capsys, request
 ):
     transformers = pytest.importorskip("transformers")
     try:
@@ -26,14 +25,17 @@ def test_a_served_model_is_fine_tuned_and_survives_a_restart(
         local = transformers.AutoModel.from_pretrained(NAME)
     except OSError as error:
         pytest.skip(f"{NAME} cannot be downloaded: {error}")
-    (tmp_path / "models.py").write_text(MODELS)
+    models, commands, train = blocks_run_by("docs/serving-models.md", request)
+    keygen, serve = (shlex.split(command.text) for command in commands_of(commands))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / models.file_name).write_text(models.text)
+    assert main(keygen[1:]) == 0
     batches = [tokenizer(text, return_tensors="pt") for text in SENTENCES]
 
     def start():
-        command = [sys.executable, "-m", "rpcbackends", "serve", "models:encoder"]
-        options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+        command = [sys.executable, "-m", *serve]
         server = stack.enter_context(
-            subprocess.Popen([*command, "--state=s"], **options)
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         )
         stack.callback(server.kill)
         return server, server.stdout.readline()
@@ -49,7 +51,7 @@ def test_a_served_model_is_fine_tuned_and_survives_a_restart(
     )
     monkeypatch.setattr(sys, "argv", ["train.py", endpoint])
     capsys.readouterr()
-    exec(TRAIN, {})
+    exec(train.text, {})
     losses = list(map(float, capsys.readouterr().out.split()))
     assert losses[2] < losses[1] < losses[0]
     trained = embed(connect(endpoint).module("encoder"))

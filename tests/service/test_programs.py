@@ -1,4 +1,4 @@
-"""The commands, the example, the benchmark and the page's code, as users run them."""
+"""The commands, the examples and the benchmark, as users run them."""
 
 import json
 import re
@@ -14,8 +14,7 @@ from rpcbackends.service import Endpoint, Identity, ReturnCode
 from tests.launching import run_python
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/service.md").read_text()
-*SNIPPETS, OUTSIDE_CLIENT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+OUTSIDE_CLIENT = (ROOT / "proto/example_client.py").read_text()
 
 
 def python(*arguments, **options):
@@ -27,13 +26,9 @@ def python(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))
-def test_the_pages_examples_run(snippet):
-    exec(snippet, {})
-
-
-def test_the_page_explains_every_code():
-    assert [code for code in ReturnCode if f"`{code.name}`" not in PAGE] == []
+def test_the_reference_explains_every_code():
+    explained = re.findall(r"^ +([A-Z_]+): ", ReturnCode.__doc__, re.MULTILINE)
+    assert sorted(explained) == sorted(code.name for code in ReturnCode)
 
 
 def test_a_client_written_from_the_proto_file_calls_the_serve_command(tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 from rpcbackends.training import CheckpointStore
 from rpctest import dist_init
-from tests.launching import ROOT, python_in, torchrun
+from tests.launching import ROOT, torchrun
 from tests.training.support import shared_folder
 
 KILLS = int(os.environ.get("TESTS_KILLS", 3))
@@ -78,11 +78,3 @@ def test_killed_at_seeded_moments_it_ends_as_if_it_never_was(tmp_path):
     log = (tmp_path / "killed" / "results.jsonl").read_text()
     trained = log.count('"kind": "train"')
     assert trained <= steps + KILLS, "each kill may cost one step, not the whole run"
-
-
-@dist_init(world_size=2)
-def test_the_manual(cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(shared_folder(tmp_path))
-    names = {}
-    exec(python_in("training.md"), names)
-    assert cluster.rank or names["runner"].progress.objective < 0.01

@@ -24,9 +24,12 @@ MAX_BACKGROUND_CALLS = 16
 
 @dataclass(frozen=True)
 class Result(Outcome):
-    """A Forward's outcome and `output`.
+    """How a call ended, as in an `Outcome`, and what it returned.
 
-    `backward` completes in the backward pass, with None if nothing was sent.
+    Attributes:
+        output: The handler's output, or what stands in for it after a failure.
+        backward: A future that completes in the backward pass, with the Backward's
+            `Outcome`, or with None if none was sent.
     """
 
     output: Any
@@ -39,11 +42,27 @@ class Result(Outcome):
 
 
 class TensorClient(Caller):
-    """Calls one server. It connects on the first call; close it when done.
+    """Calls one server. Use it in a `with` block, or call `close` when done.
 
-    Without an `identity` it signs with a new random one. `backoff=None` switches
-    the circuit breaker off. `reporter` gets the exception that ends a `with` block,
-    and a ServiceError for each failed call that raises nothing.
+    It connects on the first call, and threads may share it. It also works in a forked
+    `DataLoader` worker, unless gRPC's fork support is off, as the `grpc` backend has
+    it.
+
+    It dials again when a call has ended unanswered and the connection has been silent
+    for a second, or for ten if it never answered. The call that meets the silence times
+    out, and is not sent again. It also dials again before a call on a connection that
+    has been idle for a minute.
+
+    Args:
+        endpoint: The server, as an `Endpoint` or as `PUBLIC_KEY@HOST:PORT`.
+        identity: The key to sign with. By default it makes a new one.
+        policy: The default `Policy` of its calls.
+        tls: The files with which to encrypt calls.
+        backoff: When to skip a server that keeps failing. None means never.
+        max_reply_bytes: The largest reply to accept, by default 256 MiB.
+        reporter: A function that gets the exception that ends the `with` block. It also
+            gets a `ServiceError` for each failed call that raises nothing: one that
+            zeros stand in for, a discarded Backward, or one of a pool's.
     """
 
     def __init__(
@@ -71,10 +90,13 @@ class TensorClient(Caller):
     def module(
         self, name: str, *, schema: Schema | None = None, **policy: Any
     ) -> "RemoteHandler":
-        """Return the handler `name` as a module, without contacting the server.
+        """Return one of the server's handlers as a module, without calling the server.
 
-        Replies are checked against `schema`, or else against the one that the server
-        publishes. Other keywords replace fields of the client's policy.
+        Args:
+            name: The handler's name.
+            schema: What replies must fit. By default they are checked against the
+                schema that the server publishes, but a stranger can publish anything.
+            **policy: Fields that replace those of the client's `Policy`.
         """
         return RemoteHandler(
             self, name, schema, dataclasses.replace(self.policy, **policy)
@@ -92,10 +114,14 @@ class TensorClient(Caller):
 
 
 class RemoteHandler(nn.Module):
-    """A server's handler in the caller's autograd graph. See `TensorClient.module`.
+    """A server's handler as an `nn.Module`. `TensorClient.module` returns one.
 
-    After `eval()`, its calls run in evaluation mode, whatever mode others ask for.
-    `last_forward` and `last_backward` are the outcomes of its latest calls.
+    It is part of the caller's autograd graph, also when its input is integer tokens,
+    and can be differentiated once. Outputs go to the device of the first input.
+
+    After `eval()`, the server runs this caller's requests with every layer in
+    evaluation mode, whatever others ask for. Otherwise they run in the mode that the
+    server has the module in.
     """
 
     def __init__(
@@ -111,13 +137,16 @@ class RemoteHandler(nn.Module):
 
     @property
     def last_forward(self) -> Outcome | None:
+        """The outcome of the latest Forward, or None before the first."""
         return self._latest.get("forward")
 
     @property
     def last_backward(self) -> Outcome | None:
+        """The outcome of the latest Backward, or None before the first."""
         return self._latest.get("backward")
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the handler, and return its output."""
         return self.call(*args, **kwargs).output
 
     def call(self, /, *args: Any, **kwargs: Any) -> Result:
@@ -137,11 +166,15 @@ class RemoteHandler(nn.Module):
     def backward(
         self, inputs: Any, gradients: Any, *, kwargs: Mapping[str, Any] | None = None
     ) -> Result:
-        """Send a Backward that follows no Forward, and wait for it.
+        """Send a Backward that follows no Forward, outside any graph, and wait for it.
 
-        `inputs` is one argument, or a tuple of them. `gradients` has a tensor or None
-        for each output tensor. The result's `output` lists a gradient or None for each
-        input tensor.
+        Args:
+            inputs: One argument, or a tuple of them.
+            gradients: A tensor or None for each output tensor.
+            kwargs: The keyword arguments.
+
+        Returns:
+            A result whose `output` lists a gradient or None for each input tensor.
         """
         call = self._new_call()
         given = Arguments.of(inputs, kwargs, self.schema, self.policy)
@@ -162,6 +195,7 @@ class RemoteHandler(nn.Module):
         self._latest["backward"] = outcome
 
     def extra_repr(self) -> str:
+        """Name the handler and its server when the module is printed."""
         return f"{self.name!r} at {self.client.endpoint.address}"
 
     def __deepcopy__(self, memo: dict) -> "RemoteHandler":

@@ -84,7 +84,12 @@ _MAX_FINISHED = 256
 
 
 class HandlerInfo(NamedTuple):
-    """What a server publishes about a handler."""
+    """What a server publishes about a handler.
+
+    Attributes:
+        schema: What the handler takes and returns, or None if it does not say.
+        has_backward: Whether it answers Backwards.
+    """
 
     schema: Schema | None
     has_backward: bool

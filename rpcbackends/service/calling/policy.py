@@ -13,20 +13,39 @@ from rpcbackends.service.serializer import COMPRESSIONS, Compression
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """What a call sends, and what it does with the answer. Times are in seconds."""
+    """What a call sends, and what it does with the answer.
+
+    Give one to a client, or give its fields as keywords to `TensorClient.module` or
+    `ClientPool.forward`.
+
+    Attributes:
+        timeout: The seconds that a Forward may take.
+        backward_timeout: The seconds that a Backward may take. None means `timeout`.
+        send_gradients: With False, no Backward is sent, and the inputs get zeros.
+        gradients: What to do with the gradients that come back. `"use"` takes them as
+            they are, and `"clip"` clips them. With `"discard"` the inputs get zeros,
+            and the Backward goes on in the background, until the client is closed.
+        max_gradient_norm: The joint norm to which `"clip"` clips them.
+        on_failure: `"raise"` raises a `ServiceError`. `"zeros"` gives zeros in place of
+            the output or the gradients, with the code in the result. Zeros take their
+            shape from the schema, so a server that was never reached needs one from
+            you. Without a shape, the call raises. No Backward follows a failed Forward.
+        non_finite: What to do with NaN and infinity in outputs and gradients. `"raise"`
+            fails the call, `"zero"` replaces those values, and `"allow"` keeps them.
+        compression: `"float16"` or `"bfloat16"` sends float32 and float64 tensors in
+            that type, both ways. A tensor that would overflow travels whole.
+        evaluation: Ask for evaluation mode, as `eval()` on a `RemoteHandler` does. A
+            pool has only this way to ask.
+    """
 
     timeout: float = 30.0
-    # None means the same as `timeout`.
     backward_timeout: float | None = None
     send_gradients: bool = True
-    # For the gradients that come back. "discard" does not wait for them.
     gradients: Literal["use", "clip", "discard"] = "use"
     max_gradient_norm: float = 1.0
     on_failure: Literal["raise", "zeros"] = "raise"
-    # For NaN and infinity, in outputs and in gradients.
     non_finite: Literal["raise", "zero", "allow"] = "raise"
     compression: Compression = None
-    # Ask for evaluation mode, as `eval()` on a `RemoteHandler` does.
     evaluation: bool = False
 
     def __post_init__(self) -> None:
@@ -69,10 +88,16 @@ _jitter = random.SystemRandom()
 
 @dataclass(frozen=True, kw_only=True)
 class Backoff:
-    """After `failures` peer faults in a row, skip the peer for `initial` seconds.
+    """When a client skips a server that keeps failing.
 
-    Then one call goes through. If it fails too, the pause doubles, up to `maximum`.
-    Each pause is shortened by up to a fifth, at random.
+    A skipped call fails with `BACKOFF`. After a pause, one call goes through, and if
+    that fails too, the pause doubles. Each pause is shortened by up to a fifth, at
+    random. Errors that the caller's own input could explain do not count.
+
+    Attributes:
+        failures: How many failures in a row start the first pause.
+        initial: The first pause, in seconds.
+        maximum: The longest pause, in seconds.
     """
 
     failures: int = 3

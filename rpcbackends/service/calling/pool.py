@@ -17,22 +17,26 @@ from rpcbackends.service.schema import Schema
 
 
 class PoolResult(tuple[Result, ...]):
-    """One `Result` for each endpoint, in order, and their columns."""
+    """A tuple with one `Result` for each endpoint, in order."""
 
     @property
     def outputs(self) -> list[Any]:
+        """The output of each call."""
         return [result.output for result in self]
 
     @property
     def codes(self) -> list[ReturnCode]:
+        """The code of each call."""
         return [result.code for result in self]
 
     @property
     def messages(self) -> list[str]:
+        """The message of each call."""
         return [result.message for result in self]
 
     @property
     def times(self) -> list[float]:
+        """The seconds that each call took."""
         return [result.seconds for result in self]
 
     @property
@@ -42,11 +46,15 @@ class PoolResult(tuple[Result, ...]):
 
 
 class ClientPool(Caller):
-    """Calls many servers at once. Close it when done.
+    """Calls many servers at once. Use it in a `with` block, or call `close` when done.
 
-    It keeps the `max_channels` most recently used channels, and never closes a busy
-    one. At most `max_concurrency` calls run at a time. The other options are those
-    of `TensorClient`.
+    `identity`, `policy`, `tls`, `backoff`, `max_reply_bytes` and `reporter` are as for
+    `TensorClient`.
+
+    Args:
+        max_channels: How many connections to keep. Beyond that it closes the one that
+            has been idle for longest, and never a busy one.
+        max_concurrency: How many calls may run at a time.
     """
 
     @property
@@ -68,17 +76,29 @@ class ClientPool(Caller):
         grace: float = 0.0,
         **policy: Any,
     ) -> PoolResult:
-        """Call `handler` at every endpoint, as one node of the autograd graph.
+        """Call a handler at every endpoint at once, as one node of the autograd graph.
 
-        A list of handlers or of `inputs` has one item for each endpoint; anything
-        else goes to all. An input that is a tuple holds several arguments.
+        A failed call's output is None. The backward pass raises if the Backward of any
+        output that was used fails, though the other servers have taken their steps.
+        With `on_failure="zeros"`, zeros stand in for failed outputs and gradients,
+        shaped by the schema or else like another server's output.
 
-        Calls still running `grace` seconds after `quorum` have succeeded are
-        cancelled, and likewise for `backward_quorum`. A failed call's output is
-        None, and ServiceError is raised only if fewer than the quorum succeed, or
-        none. The backward pass needs every output's Backward, or `backward_quorum` of
-        them. With `on_failure="zeros"`, zeros stand in and nothing is raised. Other
-        keywords replace fields of the pool's policy.
+        Args:
+            endpoints: The servers.
+            handler: The handler's name, or a list with one for each endpoint.
+            inputs: One argument, or a tuple of several. A list has one such item for
+                each endpoint.
+            kwargs: Keyword arguments for every call.
+            schema: What replies must fit, in place of what each server publishes.
+            quorum: Once this many calls have succeeded, cancel the rest.
+            backward_quorum: The same for the Backwards. Once this many have succeeded,
+                the gradients of those that fail are left out.
+            grace: The seconds that the rest may still take once a quorum is met.
+            **policy: Fields that replace those of the pool's `Policy`.
+
+        Raises:
+            ServiceError: Fewer calls than `quorum` succeeded, or none did, and zeros do
+                not stand in.
         """
         group = self._group(
             endpoints, handler, schema, quorum, backward_quorum, grace, policy

@@ -32,28 +32,46 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds on what callers can make a server hold or do. Times are in seconds."""
+    """Bounds on what callers can make a server hold or do. Times are in seconds.
+
+    A request is checked against these and the schema before its tensors are
+    decompressed. A schema of tensors alone also refuses bulky plain data unread, which
+    is slow to decode. Work whose deadline has passed, or whose caller has left, is
+    dropped from the queue, but a handler that has started runs to its end.
+
+    Attributes:
+        max_request_bytes: The size of a request's payload, by default 256 MiB. It must
+            also fit once it is decompressed.
+        max_reply_bytes: The size of a reply's payload, by default 256 MiB.
+        max_queue: How many requests may be arriving or waiting. When the queue is full,
+            a newcomer takes the place of one of lower priority, or is refused.
+        max_queue_bytes: The bytes of all unfinished calls, by default 1 GiB. Beyond
+            that, the queue is full too.
+        max_unverified: How many calls may be open that have not yet sent a signed
+            header. Beyond that, the oldest is dropped.
+        rate: The calls that each caller may make in a second, or None for no limit.
+        burst: How many calls a caller may save up, by default a second's worth.
+        max_timeout: How far ahead a request's deadline may lie.
+        forward_timeout: How long a Forward may wait and run, whatever its deadline.
+        backward_timeout: The same for a Backward.
+        stall_timeout: How long one frame may take to arrive or to leave.
+        max_callers: How many callers have statistics and a rate limit of their own.
+        max_nonces: How many admitted requests the server can remember until their
+            deadlines, in order to refuse replays. Refused requests do not count.
+    """
 
     max_request_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES
     max_reply_bytes: int = DEFAULT_MAX_PAYLOAD_BYTES
-    # Requests that are arriving or waiting, and the bytes of all unfinished calls.
     max_queue: int = 256
     max_queue_bytes: int = 1 << 30
-    # Calls that have not yet shown a signed header.
     max_unverified: int = 1024
-    # Calls a second for each caller, and how many it may save up.
     rate: float | None = None
     burst: int | None = None
-    # How far ahead a deadline may lie.
     max_timeout: float = 300.0
-    # The server's own bounds on a call's waiting and running.
     forward_timeout: float | None = None
     backward_timeout: float | None = None
-    # How long one frame may take to arrive or to leave.
     stall_timeout: float = 30.0
-    # Callers with statistics and a rate limit of their own.
     max_callers: int = 4096
-    # Nonces remembered until their deadlines.
     max_nonces: int = 1_000_000
 
     def __post_init__(self) -> None:

@@ -18,11 +18,19 @@ _CLOCK_TICK_NS = 2_000_000_000
 
 
 class AllowList:
-    """The keys in a file, and those in `also`. Give it to a server as `allow`.
+    """A file of callers' public keys, which you may edit while the server runs.
 
-    Each line is a public key, then optionally a priority; `#` starts a comment. The
-    file is read again whenever it changes. A line, or a file, that then cannot be read
-    allows nobody, and is logged and listed in `problems`. At first it raises.
+    Give it to a `TensorServer` as `allow`. Each line has a public key, and then
+    optionally a priority. `#` starts a comment. An edit applies from the next call. An
+    empty or missing file allows nobody, and neither does a line that cannot be read. At
+    first such a problem raises, and later it is logged.
+
+    Args:
+        path: The file.
+        also: Keys that are allowed whatever the file says.
+
+    Attributes:
+        problems: What was wrong with the file when it was last read.
     """
 
     def __init__(self, path: str | os.PathLike[str], also: Iterable[str] = ()) -> None:
@@ -43,7 +51,10 @@ class AllowList:
         return iter(self._current())
 
     def priority(self, request: Request) -> float:
-        """Return the number beside the caller's key, or 0. Give it as `priority`."""
+        """Return the number beside the caller's key, or 0.
+
+        Give this method to the server as its `priority`.
+        """
         return self._priorities.get(request.caller, 0.0)
 
     def _current(self) -> dict[str, float]:

@@ -32,17 +32,40 @@ class BatchResult(NamedTuple):
 
 
 class Handler:
-    """Serves a pair of callbacks.
+    """Serves a forward function, and optionally a backward function.
 
-    `forward(*args, **kwargs)` returns the output. `backward(*args, *gradients,
-    **kwargs)` also gets one gradient, or None, for each tensor of that output. It
-    returns one gradient or None for each tensor of the input, or just None.
+    The caller sees the type and text of an exception, but no traceback. Raise a
+    `ServiceError` to choose the code. If the handler was replaced since a Backward's
+    Forward, or the server restarted, `forward` runs again first, and the Backward fails
+    with `STALE` if the output differs.
 
-    With `max_batch_size`, waiting requests are joined along dimension 0, up to that
-    many rows, and each waits at most `batch_wait` seconds for company. `padding` joins
-    those of different lengths. Unless `check_batches` is off, `forward` is run a few
-    more times to check that it keeps requests' rows apart, or else they run one by one.
-    At most `concurrency` calls of the callbacks run at once.
+    `Request.evaluation` says that the caller is in evaluation mode. If `forward` then
+    runs torch's dropout, attention dropout or batch normalization in training mode, the
+    call fails with `NOT_IMPLEMENTED`. Scripted code escapes that check, so serve a
+    scripted module itself.
+
+    Args:
+        forward: Called as `forward(*args, **kwargs)`, and returns the output.
+        backward: Called as `backward(*args, *gradients, **kwargs)`, with a gradient or
+            None for each tensor of the output. It returns a gradient or None for each
+            tensor of the input, or just None.
+        schema: What the handler takes and returns.
+        max_batch_size: Join waiting requests that differ only in dimension 0, up to
+            this many rows. A batch that fails is halved and run again, so that a bad
+            request fails alone. The functions must therefore be safe to repeat.
+        batch_wait: The most seconds that a request waits for others, from its arrival.
+            It never waits for more than half of its timeout.
+        padding: Join Forwards of different lengths too. Without it, each length has
+            batches of its own, and all wait at the same time.
+        check_batches: Check that each request in a batch gets what it would get alone.
+            Before the first batch of each shape and mode, and every hundredth,
+            `forward` runs 5 to 8 more times, or a few more with dropout: on the batch,
+            with other callers' rows overwritten, and on single requests. If the outputs
+            differ, as with batch normalization in training mode, such requests run one
+            by one from then on, and a warning is logged. The check tries the inputs at
+            hand, so mixing that only rare inputs cause can pass. Turn it off for a
+            `forward` that has side effects, or draws from NumPy's generator.
+        concurrency: How many calls of the functions may run at once.
     """
 
     def __init__(
@@ -83,6 +106,7 @@ class Handler:
 
     @property
     def has_backward(self) -> bool:
+        """Whether the handler answers Backwards."""
         return self._backward is not None
 
     def _may_learn(self) -> bool:

@@ -18,12 +18,26 @@ Pattern = tuple[int | None, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Padding:
-    """Pads inputs at the end of dimension `dim`, and cuts the outputs back.
+    """Lets a handler batch requests of different lengths.
 
-    Only calls that pass a tensor named `mask` are padded, and it is padded with
-    zeros. None promises that the handler needs no mask. Other tensors are padded with
-    `values[name]`, or else `value`. With `bucket`, only lengths that round up to the
-    same multiple of it are joined.
+    Inputs are padded at the end to the longest in the batch, and each caller's outputs
+    and gradients are cut back to its own length. Padding starts once two lengths have
+    run, which shows the output dimensions that follow the length.
+
+    Lengths stay apart if an output dimension varies in another way, as after a stride.
+    So they do if the handler reads the padding, as `x[:, -1]` does, since it then fails
+    the check of batches. An output without rows, such as a loss, makes its requests run
+    one by one. A call with an integer argument other than 0, such as `logits_to_keep`,
+    may count from the end, and is never padded.
+
+    Attributes:
+        mask: The keyword or dict key of the mask, which is padded with zeros. Calls
+            without it are not padded. None promises that the handler needs no mask.
+        value: What other tensors are padded with.
+        values: Exceptions to `value` by keyword or key, such as `{"labels": -100}`.
+        dim: The dimension to pad. A call whose tensors disagree on its size is not
+            padded.
+        bucket: Join only lengths that round up to the same multiple of this.
     """
 
     mask: str | None

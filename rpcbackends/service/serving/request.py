@@ -34,10 +34,17 @@ from rpcbackends.service.structure import unflatten
 class Request:
     """A call whose signature has been verified.
 
-    `caller` is the signer's public key, `size` is the payload's in bytes, and
-    `deadline` is on the clock of `time.monotonic`. `call_id` is chosen by the
-    caller, and is the same in a Forward and its Backward. `evaluation` says that
-    the caller is in `eval()` mode.
+    A server's `priority` and `authorize` functions are given one, and a handler gets
+    its own from `current_requests`.
+
+    Attributes:
+        caller: The public key that signed it.
+        method: `"describe"`, `"forward"` or `"backward"`.
+        handler: The name of the handler that it is for.
+        size: The size of its payload, in bytes.
+        deadline: When it expires, on the clock of `time.monotonic`.
+        call_id: Chosen by the caller, and the same in a Forward and its Backward.
+        evaluation: Whether the caller asks for evaluation mode.
     """
 
     caller: str

@@ -59,19 +59,48 @@ def _is_loopback(host: str) -> bool:
 
 
 class TensorServer:
-    """Serves named handlers to callers that sign their requests.
+    """Serves named handlers, in background threads, to callers that sign requests.
 
-    A handler is a `Handler`, a `ModuleHandler`, a module or a forward function.
-    `priority` ranks verified requests, highest first; those that wait gain
-    `priority_ageing` a second, and `input_priority(request, args, kwargs)` is added
-    once their inputs have come. A caller must be in `allow`, if that is given, not
-    in `deny`, and accepted by `authorize`. These callbacks must be quick. Beyond
-    loopback, a handler that callers can change needs `allow`, `authorize`, client
-    certificates or `allow_anyone`.
+    Use it in a `with` block, or call `start` and `stop`. If the block raises, the
+    server stops at once, logs the exception, passes it to `reporter`, and lets it
+    propagate.
 
-    As a context manager it starts, and on leaving drains for up to `drain_timeout`
-    seconds and stops. After an exception it stops at once, logs it, passes it to
-    `reporter` and lets it propagate.
+    On a host other than loopback, a handler that callers could change is refused with
+    `ValueError`, unless the server has `allow`, `authorize`, client certificates or
+    `allow_anyone`. Such a handler has an optimizer, accumulated gradients or a
+    `backward` function, or is a module that updates running statistics.
+
+    `priority`, `input_priority` and `authorize` run on the thread that serves the
+    network, so they must not block.
+
+    Args:
+        handlers: By name, each a `Handler`, a `ModuleHandler`, a module or a forward
+            function.
+        identity: The server's key. By default it makes a new one.
+        host: The address to listen on. With a wildcard, give callers an address that
+            reaches the server in place of the one in `endpoint`.
+        port: The port to listen on, or 0 for any that is free.
+        tls: The files with which to encrypt calls.
+        limits: Bounds on what callers can make the server hold or do.
+        workers: How many threads run handlers.
+        priority: A function from a `Request` to a number. The highest goes first, and
+            ties go in order of arrival.
+        input_priority: A function of `(request, args, kwargs)`, whose result is added
+            to the priority. It must not change the inputs. A request of over 2 MiB, or
+            with over 8 KiB of plain data, competes for a place in a full queue by
+            `priority` alone.
+        priority_ageing: The priority that a request gains for each second that it
+            waits.
+        allow: The public keys that may call, or an `AllowList`. None allows any.
+        allow_anyone: Let unknown callers change a handler, even beyond loopback.
+        deny: Public keys that may not call. It wins over `allow`.
+        authorize: A function from a `Request` to whether it may run, for rules that
+            change or that depend on the method.
+        drain_timeout: The seconds for which stopping waits for admitted calls.
+        reporter: A function that gets the exception that ends the `with` block.
+
+    Attributes:
+        identity: The server's key.
     """
 
     def __init__(
@@ -146,7 +175,13 @@ class TensorServer:
         return self._servicer.stats.snapshot()
 
     def prometheus_collector(self) -> Any:
-        """Return a collector of `stats()`, to register with prometheus-client."""
+        """Return a collector to register with prometheus-client.
+
+        It needs the `prometheus` extra. It exports totals, with the prefix
+        `rpcbackends_service_`: `calls_total` by `code`, `forwards_total`,
+        `backwards_total`, `bytes_in_total`, `bytes_out_total`, the histogram
+        `call_seconds`, and `queue_depth`.
+        """
         from rpcbackends.service.prometheus import StatsCollector
 
         return StatsCollector(self.stats, lambda: self.queue_depth)
@@ -196,7 +231,13 @@ class TensorServer:
         return self
 
     def stop(self, drain_timeout: float | None = None) -> None:
-        """Refuse new calls, let admitted ones finish, and close. May be repeated."""
+        """Refuse new calls, let admitted ones finish, and close. May be repeated.
+
+        The standard gRPC health check fails from the moment that this is called.
+
+        Args:
+            drain_timeout: The seconds to wait, in place of the server's own setting.
+        """
         timeout = self._drain_timeout if drain_timeout is None else drain_timeout
         with self._lock:
             if self._endpoint is None or self._stopped.is_set():

@@ -1,4 +1,15 @@
-"""Saves what module handlers have learnt, and resumes from it."""
+"""Saves what module handlers have learnt, and resumes from it.
+
+The file is written by `torch.save`, and opens with `torch.load(weights_only=True)`. It
+is a dict with `format` ("rpcbackends-service-state"), `version` (1) and `handlers`,
+which has a dict for each handler's name:
+
+- `module`: the module's state dict.
+- `optimizer`, `scheduler`: their state dicts, if the handler has them.
+- `outside`: a list of the optimizer's parameters that are not the module's, if any.
+- `gradients`: the `.grad` or None of each of the module's parameters, if the handler
+  accumulates them.
+"""
 
 import contextlib
 import fcntl
@@ -28,11 +39,32 @@ _PATIENCE_SECONDS = 60.0
 
 
 class StateFile:
-    """Keeps the module handlers among `handlers` in one file.
+    """Keeps what served modules have learnt in one file, and resumes from it.
 
-    As a context manager it loads the file if there is one, saves `every` so many
-    seconds while anything changes, and saves on leaving. Enter it before the server,
-    so that it leaves last. A file that does not fit raises ValueError, and stays.
+    Enter it before the server, so that it leaves last::
+
+        with StateFile(path, handlers), TensorServer(handlers) as server:
+            server.wait()
+
+    It loads the file if there is one. It saves at the start, periodically while
+    anything changes, and on leaving, so a kill loses what was learnt since the last
+    save. A periodic save that fails is logged and tried again, and the last one raises.
+
+    Each `ModuleHandler` has its weights, buffers, optimizer, scheduler and accumulated
+    gradients saved. The saved learning rate replaces the one in the program. Other
+    handlers have nothing saved.
+    `torch.load(path, weights_only=True)["handlers"][name]["module"]` is a module's
+    state dict.
+
+    Args:
+        path: The file. `FILE.partial` and `FILE.lock` are made beside it.
+        handlers: The handlers by name, as the server gets them.
+        every: The seconds between saves.
+
+    Raises:
+        ValueError: On entering, if the file is damaged, does not fit, names a handler
+            that is not served, or is in use by another server, or if the state could
+            not be loaded again. The file stays as it was.
     """
 
     def __init__(
@@ -85,7 +117,11 @@ class StateFile:
             self.save()
 
     def save(self) -> None:
-        """Replace the file, in one step, with the handlers' present state."""
+        """Replace the file, in one step, with the handlers' present state.
+
+        The state is copied in memory, written to `FILE.partial`, and renamed. The file
+        keeps its mode and its group.
+        """
         with self._saving:
             changes = self._changes()
             states = {

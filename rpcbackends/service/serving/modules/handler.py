@@ -46,16 +46,74 @@ from rpcbackends.service.serving.request import Work
 
 
 class ModuleHandler(Handler):
-    """Serves a module. Backward gives the gradient of the Forward that ran, or fails.
+    """Serves a module, and lets callers train it if it has an optimizer.
 
-    With an `optimizer`, each Backward takes one step, then one of the `scheduler`,
-    after clipping to `max_gradient_norm`. With `accumulate_gradients` it adds to
-    `.grad` instead, for the owner to apply. With neither, the weights stay as they
-    are. Hold `lock` to use the module while it is being served.
+    Without `optimizer` or `accumulate_gradients`, a Backward leaves the weights alone.
+    If no input needs a gradient either, it does not run the module.
 
-    Forwards that await a Backward may hold `max_kept_bytes`. A `stochastic` module
-    draws from a seed of its own, and leaves the process's generator as it was. By
-    default that is any with dropout, in training mode. True also turns batching off.
+    **A Backward gives the gradient of the Forward that ran, or fails.** The server
+    keeps the Forward's graph, so any randomness is the same. It lets go after the
+    Backward, or when the caller drops its own graph, and a call under `no_grad` keeps
+    nothing. Between the two calls, any of these may happen:
+
+    - Callers take steps, or the owner updates trained weights under `lock`, or changes
+      the mode or the buffers. The Backward uses the weights of its Forward, and its own
+      step applies to the latest.
+    - The weights get other values in any other way. The Backward fails with `STALE`.
+      But a write through `.data` without the lock is noticed only if it touches one of
+      32 sampled elements of the weight.
+    - The graph is dropped to save memory. The module runs again, with torch's random
+      numbers as they were, and the Backward is `STALE` unless the output is the same
+      bit for bit.
+    - The server restarts, the handler is replaced, or the Forward is forgotten to save
+      memory. The module runs again, and the Backward is `STALE` unless that matches the
+      Forward's receipt. A receipt travels with the reply and comes back with the
+      Backward. It holds a digest of the layers, weights and unchanged buffers, the seed
+      of any dropout layers, and a sample of the output, which must agree up to
+      rounding. So a deterministic module with the same weights carries on across a
+      restart.
+
+    A module that uses `torch.func.grad` or its relatives fails a Backward after any
+    step. Each Backward of a batched Forward goes through the whole batch's graph,
+    unless they arrive together.
+
+    **A request that fails changes nothing.** Buffers, weights, the optimizer and the
+    scheduler are put back if the module or the step raises, the reply cannot be sent or
+    does not fit the schema, or the deadline passes first. The same holds if NaN or
+    infinity would enter them, or is in a reply to a caller with `non_finite="raise"`.
+    For this, each step copies the trained weights and the optimizer's state, or with a
+    sparse gradient only the rows used. The server cannot take back a call whose reply
+    is lost on the way, or that only the caller's own schema refuses. Nor does it
+    restore parameters that your own `forward` writes, or anything over 16 MiB that is a
+    `max_norm` embedding or a buffer of a layer in evaluation mode.
+
+    Args:
+        module: The module to serve.
+        optimizer: Takes one step for each Backward. A batch takes one step, on the sum
+            of its gradients.
+        scheduler: Takes one step after each of the optimizer's.
+        max_gradient_norm: The norm to which the weights' gradients are clipped.
+        accumulate_gradients: In place of a step, add to `.grad`, for the owner to
+            apply.
+        stochastic: Whether the module draws from a seed of its own, and leaves the
+            process's generator alone. By default, one with dropout layers does so in
+            training mode. True also turns batching off.
+        schema: As for `Handler`.
+        max_batch_size: As for `Handler`.
+        batch_wait: As for `Handler`.
+        padding: As for `Handler`.
+        check_batches: As for `Handler`.
+        max_kept_bytes: The memory for Forwards that await a Backward, by default 1 GiB.
+            Half is for their graphs. The other half is for what can rebuild a graph:
+            buffers, a batch's inputs, and any earlier copies of the trained weights
+            beyond the first eight. The oldest Forward goes first, and the newest always
+            stays.
+
+    Attributes:
+        module: The module that is served.
+        lock: Hold it, in a `with` block, to read or change the module while it is
+            served. Handlers that share weights share the lock. `state_dict` and
+            `load_state_dict` take it themselves.
     """
 
     def __init__(
@@ -127,7 +185,7 @@ class ModuleHandler(Handler):
             return copy.deepcopy(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Undo `state_dict`. A part that only one side has is left alone."""
+        """Restore what `state_dict` returned. A part that one side lacks is skipped."""
         with self.lock, torch.no_grad():
             for name, part in self._parts().items():
                 if name in state:
