@@ -13,12 +13,24 @@ from rpcbackends.errors import AuthenticationError
 
 @dataclass(frozen=True)
 class Tls:
-    """The PEM files for mutual TLS. Members are those whom `authority` certified."""
+    """The PEM files for mutual TLS. Members are those whom `authority` certified.
+
+    The `hybrid`, `tcp` and `grpc` backends use them. Within one host, `hybrid` makes
+    the same checks, but does not encrypt. There is no revocation.
+
+    Attributes:
+        authority: The certificate of the group's authority, which may be an
+            intermediate one.
+        certificate: This worker's certificate.
+        key: The private key of that certificate.
+        server_name: A name that all workers share, which each end checks in the other's
+            certificate. Without one, only the dialler checks a name: the host that it
+            dialled, which is `127.0.0.1` in a group on loopback.
+    """
 
     authority: str | os.PathLike[str]
     certificate: str | os.PathLike[str]
     key: str | os.PathLike[str]
-    # The name that peers' certificates must carry; by default the host dialled.
     server_name: str | None = None
 
     def __post_init__(self) -> None:

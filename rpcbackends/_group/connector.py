@@ -10,6 +10,12 @@ notice a break first, and either may be dead. So the two ends have fixed roles:
 
 A refusal proves that the worker at an address is gone, or has dropped this one, so the
 peer is lost at once. Other failures are retried for `reconnect_grace` seconds.
+
+A firewall that rejects new connections therefore looks like a dead process.
+
+A truncated, oversized, wrong-version or malformed frame closes its connection, and the
+worker goes on serving. A stranger's is logged as "refused a connection". A member's is
+logged as "closing the connection to", and that member is lost.
 """
 
 import contextlib

@@ -5,6 +5,11 @@ messages. Instead the ranks form a ring. A worker's neighbours are the nearest l
 that are 1, 2, 4, ... ranks away in each direction, so it has about 2 log n of them, and
 news that each passes on reaches everyone in about log n hops. Other pairs connect on
 their first call.
+
+Start-up checks that each worker can be reached from one peer, so a blocked path between
+two others may show only later, as a lost worker. Over `tcp`, only three peers watch
+each worker for a freeze, so one that freezes together with all three is not noticed. A
+dynamic group is never a ring: every pair connects, and watches.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -62,11 +62,7 @@ class Schema:
 
     An argument or an output is described by a `TensorSpec`, by None for anything, or by
     lists, tuples and dicts of those. `TEXT`, `IMAGE` and `TENSOR` are ready-made
-    schemas. Each gives float32 of the shape `(batch, sequence, features)`:
-
-    - `TEXT` takes int64 of the shape `(batch, sequence)`.
-    - `IMAGE` takes float32 of the shape `(batch, sequence, channels, rows, columns)`.
-    - `TENSOR` takes float32 of the shape `(batch, sequence, features)`.
+    schemas.
 
     Attributes:
         inputs: The description of each positional argument.
@@ -143,14 +139,18 @@ def _resolve(spec: TensorSpec, sizes: Sizes) -> list[Any]:
 
 _FEATURES = TensorSpec(("batch", "sequence", "features"))
 
+#: A schema from int64 `(batch, sequence)` to float32 `(batch, sequence, features)`.
 TEXT = Schema(
     [TensorSpec(("batch", "sequence"), torch.int64)], _FEATURES, {}, Modality.TEXT
 )
+#: A schema from float32 `(batch, sequence, channels, rows, columns)` to float32
+#: `(batch, sequence, features)`.
 IMAGE = Schema(
     [TensorSpec(("batch", "sequence", "channels", "rows", "columns"))],
     _FEATURES,
     modality=Modality.IMAGE,
 )
+#: A schema from float32 `(batch, sequence, features)` to the same.
 TENSOR = Schema([_FEATURES], _FEATURES, modality=Modality.TENSOR)
 
 

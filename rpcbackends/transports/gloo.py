@@ -6,6 +6,10 @@ posted with room enough, so a packet starts with a head of bounded size.
 
 Data waits for its receive to be posted, which costs a round trip. Sizes tend to repeat,
 so each end keeps a spare receive posted for a first buffer like the last one.
+
+This backend cannot bind a wildcard or cross a NAT, and gloo opens one more port of its
+own choosing, outside the option `ports`. gloo pairs up before the secret is checked, so
+a stranger reaches its C++ parser, and can abort the process with an oversized message.
 """
 
 import collections

@@ -7,6 +7,12 @@ ranks (in a ring, its neighbours), and `Ready` says that it has connected to all
 In a dynamic group, a worker listens first, adds its record, and dials every earlier
 one. The store also lists workers that have left. Only a refused connection proves that,
 so a joiner that reaches nobody fails rather than start a second group.
+
+A joiner waits up to a minute for each worker whose host is silent, and fails if it
+cannot reach one that the others can. One that is refused for its backend, name, rank or
+secret leaves nothing in the store. In a fixed group, all listen on IPv6 if one rank can
+reach the rendezvous only by that. A worker whose own options are invalid raises before
+it joins, so the others wait for `init_timeout` unless their launcher stops them.
 """
 
 import contextlib

@@ -4,6 +4,11 @@ On a cluster, the name of rank 0's host may resolve late, to its last incarnatio
 addresses of which only some can be reached. So each attempt resolves it anew, and tries
 every address. Nor does rank 0 learn from a name how the others will reach it, so it
 then serves on every interface.
+
+Addresses are tried IPv4 first. Rank 0 serves on one address only if it knows the
+rendezvous as an IP address of its own, or as `localhost`. Even `localhost` means every
+interface if it was given a secret or TLS, so that other hosts can use its real address.
+A fixed group closes rank 0's store once it has started.
 """
 
 import errno
