@@ -1,5 +1,6 @@
 """The conformance suite itself, on every backend."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import pytest
 
 from rpcbackends.transports import DEFAULT_BACKEND, backend_names
 from rpctest.runtimes import torch_has_tensorpipe
+from tests.docs.pages import blocks_run_by
+from tests.docs.runner import run_blocks
 from tests.kit.backends import EXAMPLE, ROOT, Conformance, register_backend
 
 # Raise it as cases are added, so that none can drop out of the suite unseen.
@@ -28,6 +31,17 @@ def install(example, tmp_path):
         [sys.executable, "-m", "pip", *install, "--target", site, source], check=True
     )
     return site
+
+
+@pytest.fixture
+def run_page(request, tmp_path, monkeypatch):
+    """Runs a page's blocks, with a pip that stays offline and inside `tmp_path`."""
+    for name in ("PIP_TARGET", "PYTHONPATH"):
+        monkeypatch.setenv(name, str(tmp_path / "site"))
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_NO_BUILD_ISOLATION", "0")  # pip reads this one inverted
+    return lambda page: run_blocks(blocks_run_by(page, request), tmp_path)
 
 
 @pytest.mark.parametrize("backend", backend_names())
@@ -71,12 +85,17 @@ def test_the_example_backend_installs_and_passes(tmp_path):
     )
 
 
-def test_the_example_runtime_passes_its_topics_and_no_others(tmp_path):
-    site = install(ROOT / "examples" / "tiny_runtime", tmp_path)
-    run = Conformance(tmp_path, "--backend", "tiny", path=[site])
-    assert run.status == 0 and run.report["complete"]
-    assert len(run.report["results"]) >= CASES
-    for result in run.report["results"]:
+def test_the_manuals_backend_installs_and_passes(run_page):
+    run_page("docs/writing-a-backend.md")
+
+
+def test_the_example_runtime_passes_its_topics_and_no_others(tmp_path, run_page):
+    example, work = "examples/tiny_runtime", tmp_path / "work"
+    shutil.copytree(ROOT / example, work / example)
+    run_page("docs/writing-a-runtime.md")
+    report = json.loads((work / "report.json").read_text())
+    assert report["complete"] and len(report["results"]) >= CASES
+    for result in report["results"]:
         applies = result["topic"] in ("calls", "futures") and result["mode"] != "remote"
         assert result["outcome"] == ("passed" if applies else "unsupported"), result
 
