@@ -4,8 +4,6 @@ A backend is a `Transport`, which opens a `Connection` to each peer. The built-i
 backends are `hybrid`, `tcp`, `grpc` and `process_group`. A package adds another through
 the entry point group `rpcbackends.transports`. Importing its module must start no
 thread, and the name of a built-in backend is refused.
-
-`DEFAULT_BACKEND` is the name of the backend that `init_rpc` uses unless told otherwise.
 """
 
 from rpcbackends._protocol.frames import Kind

@@ -5,6 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from rpcbackends.transports.base import Transport
 
 ENTRY_POINT_GROUP = "rpcbackends.transports"
+#: The name of the backend that `init_rpc` uses unless it is given another.
 DEFAULT_BACKEND = "hybrid"
 
 # Named, not imported: a process loads only the backend that it uses.

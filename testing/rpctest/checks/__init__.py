@@ -109,6 +109,13 @@ class Check(enum.StrEnum):
     that timed out or lost its worker does not, nor does one that `DistributedOptimizer`
     or the training runner made. The check needs rpcbackends' own runtime, and does not
     see a future that a global variable still holds.
+
+    Attributes:
+        COLLECTIVES: The ranks' collectives match, and do not deadlock.
+        REPLICAS: Tensors that are declared equal across ranks stay equal.
+        BUFFERS: No tensor is used while a collective works on it.
+        FILES: Ranks do not race for a file.
+        ERRORS: Every error of a remote function or a callback is read.
     """
 
     COLLECTIVES = "collectives"

@@ -20,3 +20,5 @@ settings.
 Listed cases still run. One that passes fails the run, and so does a pattern that
 matches no case of the suite. A failure during setup is never excused.
 """
+
+__all__: list[str] = []

@@ -7,7 +7,9 @@ from importlib.metadata import EntryPoint, entry_points
 from rpctest.runtimes.base import Runtime
 
 ENTRY_POINT_GROUP = "rpctest.runtimes"
+#: The name of the backend that is torch's own RPC runtime.
 TENSORPIPE = "tensorpipe"
+#: The name of the backend that runs a test in the simulator.
 SIMULATED = "simulated"
 
 _NATIVE = "rpctest.runtimes.native:NativeRuntime"
@@ -31,18 +33,19 @@ def _adapters() -> dict[str, str]:
 
 
 def known_backends() -> list[str]:
-    """Name our transports, torch's runtime, the simulator and installed runtimes."""
+    """Return every name that `--rpc-backend` takes, installed ones included."""
     return list(_adapters())
 
 
 def default_backend() -> str:
+    """Return the name of the backend that tests use without `--rpc-backend`."""
     from rpcbackends.transports import DEFAULT_BACKEND
 
     return DEFAULT_BACKEND
 
 
 def is_rpc_running() -> bool:
-    """Say whether this process runs our RPC or torch's. It imports neither."""
+    """Say whether this process runs rpcbackends' RPC or torch's, importing neither."""
     ours = getattr(sys.modules.get("rpcbackends.rpc"), "is_initialized", bool)
     torchs = sys.modules.get("torch.distributed.rpc")
     return ours() or getattr(torchs, "_is_current_rpc_agent_set", bool)()
