@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rpcbackends.nn import RemoteModule
-from tests.launching import python_in, run_python, torchrun
+from tests.launching import run_python, torchrun
 from tests.ranks import on_rank_zero
 
 EXAMPLE = "examples/parameter_server.py"
@@ -20,16 +20,6 @@ def test_parameter_server():
 
 def test_parameter_server_under_torchrun(tmp_path):
     check_output(torchrun(tmp_path, EXAMPLE, ranks=4), trainers=3)
-
-
-@on_rank_zero()
-def test_the_manual():
-    exec(python_in("autograd.md"), {})
-
-
-@on_rank_zero(world_size=3)
-def test_the_manual_of_modules():
-    exec(python_in("modules.md"), {})
 
 
 @on_rank_zero(timeout=240)

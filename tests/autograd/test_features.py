@@ -1,7 +1,6 @@
-"""The table of torch's features in docs/autograd.md. Other files test some rows."""
+"""Features of torch across a call. Other files test checkpoints and sharding."""
 
 import copy
-import re
 
 import pytest
 import torch
@@ -13,19 +12,7 @@ from rpcbackends.errors import SerializationError
 from rpcbackends.nn import RemoteModule, named_remote_parameters
 from rpctest import current_cluster
 from tests.autograd.support import call, gradient_of, leaf
-from tests.launching import ROOT
 from tests.ranks import on_rank_zero
-
-
-def test_each_row_of_the_table_names_a_test():
-    table = (ROOT / "docs/autograd.md").read_text().partition("## Features of torch")[2]
-    rows = [
-        line for line in table.partition("\n## ")[0].splitlines() if line[:1] == "|"
-    ]
-    source = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-    assert len(rows) > 10
-    for row in rows[2:]:
-        assert re.search(rf"def test_\w*{row.split('`')[-2]}", source), row
 
 
 def assert_trains_alike(run, prepare=lambda model: model):

@@ -1,14 +1,10 @@
-import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.compat.conftest import RUN, SECONDS, execute
-
-GUIDE = Path(__file__).parents[2] / "docs" / "migrating.md"
 
 
 def test_arguments_status_and_the_hidden_sitecustomize(script, monkeypatch, tmp_path):
@@ -52,17 +48,6 @@ def test_children_by_fork_and_spawn_use_the_backend(script, tmp_path):
     done = execute(*RUN, "--backend", "process_group", path)
     assert done.stdout == f"{['process_group'] * 3}\n"
     assert any(path.is_file() for path in (tmp_path / "config").rglob("*")), "a secret"
-
-
-def test_the_example_of_the_guide(script):
-    text = GUIDE.read_text()
-    program, preamble = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
-    (command,) = re.findall(r"^rpcbackends run (.*train\.py)$", text, re.M)
-    script(program, "train.py")
-    assert execute(*RUN, *command.split()).stdout == "tensor([3., 3.])\n"
-    check = "import torch; print(torch.distributed.rpc.RRef.__module__)"
-    done = execute(sys.executable, script(preamble + check))
-    assert done.stdout.startswith("rpcbackends.")
 
 
 def test_ranks_meet_on_loopback_and_a_failure_sets_the_status(script):

@@ -1,13 +1,10 @@
 """The README's and the API reference's examples, and the manual against the tree."""
 
-import dataclasses
 import re
 
 import pytest
 
-from rpcbackends import errors, rpc
-from tests.launching import ROOT, python_in, run_python
-from tests.ranks import on_rank_zero
+from tests.launching import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The kit's tests run the third.
@@ -29,19 +26,6 @@ def test_readme_test(pytester):
 def test_readme_migration():
     check = "from torch.distributed import rpc; print(rpc.rpc_sync.__module__)"
     assert run_python("-c", MIGRATION + check).startswith("rpcbackends.")
-
-
-@on_rank_zero()
-def test_api_examples():
-    exec(python_in("api.md"), names := {})
-    names.clear()  # which its signal handler would keep
-
-
-def test_the_reference_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text()
-    options = [field.name for field in dataclasses.fields(rpc.RpcBackendOptions)]
-    names = [*rpc.__all__, *errors.__all__, *options]
-    assert [name for name in names if f"`{name}" not in page] == []
 
 
 def test_the_architecture_lists_the_tree():

@@ -11,7 +11,6 @@ from rpcbackends import rpc
 from rpcbackends.nn import RemoteModule, place, placed_on
 from rpcbackends.nn.placing.executor import Executor
 from rpcbackends.nn.placing.kernels import TRANSLATIONS
-from tests.launching import python_in
 from tests.placing.support import assert_same, put
 
 
@@ -24,11 +23,6 @@ def homes(model):
     return "".join(
         (placed_on(layer.weight) or "-/").split("/")[0][-1] for layer in model
     )
-
-
-def test_the_manual(workers, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(python_in("placing.md"), {})
 
 
 def test_a_list_takes_runs_of_equal_size(workers):

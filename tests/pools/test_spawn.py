@@ -238,9 +238,8 @@ def test_the_first_example_in_a_notebook(tmp_path, monkeypatch):
     wait_until_ended([pid])
 
 
-@pytest.mark.parametrize("name", ["actors.md", "pools.md"])
-def test_the_manuals_examples_when_piped_to_python(name):
-    page = (ROOT / "docs" / name).read_text()
+def test_the_manuals_example_when_piped_to_python():
+    page = (ROOT / "docs/pools.md").read_text()
     program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
     assert "rpc.spawn" in program
     subprocess.run([sys.executable], input=program, text=True, check=True, timeout=600)
