@@ -51,6 +51,7 @@ class TorchRuntime(Runtime):
 
 
 def torch_has_tensorpipe() -> bool:
+    """Say whether the installed torch still has its own RPC runtime."""
     import torch
 
     bindings = getattr(torch._C, "_distributed_rpc", None)
