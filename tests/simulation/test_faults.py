@@ -45,4 +45,6 @@ def test_a_search_that_passes_counts_its_seeds_and_faults(session):
     options = "--rpc-backend=simulated", "--rpc-seeds=4", "--rpc-faults=cut", "-n1"
     passing = session.again(*options)
     passing.assert_passed("test_retry[simulated]")
-    assert re.search(r"seeds simulated: 4; faults injected: \d+ cut\n", passing.output)
+    assert re.search(
+        r"seeds simulated: 4; faults injected by the search: \d+ cut\n", passing.output
+    )

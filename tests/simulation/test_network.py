@@ -4,6 +4,7 @@ from rpctest.simulation import turns
 from rpctest.simulation.choices import Plan
 from rpctest.simulation.conducting.network import Network
 from rpctest.simulation.conducting.timeline import Timeline
+from rpctest.simulation.rank.sites import NOWHERE
 
 
 class Host:
@@ -17,7 +18,7 @@ def trace_of(kind, content):
     listener, dialler, connection = Host(0), Host(1), (1, 0)
     network.handle(listener, turns.Listen("there", True), timeline.now)
     network.handle(dialler, turns.Dial(connection, "there"), timeline.now)
-    packet = turns.Packet(connection, [(content, [])], (kind,))
+    packet = turns.Packet(connection, [(content, [])], (kind,), NOWHERE)
     network.handle(dialler, packet, timeline.now)
     return list(map(str, timeline.events))
 

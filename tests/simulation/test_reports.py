@@ -1,5 +1,6 @@
 """What a user sees of a search. These tests need no torch, so they start quickly."""
 
+import itertools
 import os
 import re
 import shlex
@@ -244,6 +245,15 @@ def test_the_self_check_names_where_runs_part(session):
 def test_the_diagram_escapes_what_it_quotes(session):
     page = only_file(session.folder / "diagrams", "test_lost_update*")
     assert "&lt;script&gt;" in page and "<script" not in page
+
+
+def test_each_thread_has_a_lane_and_each_label_a_row(session):
+    page = only_file(session.folder / "diagrams", "test_lost_update*")
+    lanes = re.findall(r'<text class="thread"[^>]*>([^<]*)', page)
+    assert lanes == ["main", "Thread-1 (add)", "Thread-2 (add)"]
+    assert len(set(re.findall(r'<rect class="function" x="(\d+)"', page))) == 2
+    rows = [int(y) for y in re.findall(r'<tspan x="\d+" y="(\d+)"', page)]
+    assert min(below - above for above, below in itertools.pairwise(rows)) >= 14
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

@@ -15,7 +15,15 @@ from rpcbackends.cli.arguments import positive
 
 _USAGE_ERROR = 2
 # These go to pytest as --rpc-NAME.
-_PASSED_ON = "seeds", "first_seed", "seed", "faults", "collective_rules", "diagram"
+_PASSED_ON = (
+    "seeds",
+    "first_seed",
+    "seed",
+    "jobs",
+    "faults",
+    "collective_rules",
+    "diagram",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=positive(int), default=100, metavar="K", help="default: 100")
     add("--first-seed", type=int, metavar="S", help="start at S, not at 0")
     add("--seed", type=int, metavar="S", help="run this seed alone")
+    add(
+        "--jobs",
+        type=positive(int),
+        metavar="N",
+        help="seeds to run at a time (default: one for each core)",
+    )
     add(
         "--faults", metavar="KINDS", help="kill, restart, freeze, partition, cut or all"
     )

@@ -1,6 +1,7 @@
 """The simulator's options, on the command line and in the `simulated` mark."""
 
 import argparse
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ _ALL = "all"
 _ONLY_SIMULATED = (
     "seeds",
     "first_seed",
+    "jobs",
     "faults",
     "collective_rules",
     "check_replay",
@@ -31,6 +33,12 @@ def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("rpctest-simulation", f"--rpc-backend {SIMULATED}").addoption
     add("--rpc-seeds", type=_count, metavar="N", help="try N seeds of each test")
     add("--rpc-first-seed", type=int, metavar="S", help="start those at S, not at 0")
+    add(
+        "--rpc-jobs",
+        type=functools.partial(_count, noun="jobs"),
+        metavar="N",
+        help="run N seeds at a time (default: one for each core)",
+    )
     add(
         "--rpc-faults",
         type=_parse_faults,
@@ -120,9 +128,9 @@ def _read_mark(seeds: Any = 1, faults: Any = ()) -> tuple[int, tuple[FaultKind, 
     return _count(str(seeds)), kinds
 
 
-def _count(text: str) -> int:
+def _count(text: str, noun: str = "seeds") -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more seeds, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected 1 or more {noun}, not {text!r}")
     return int(text)
 
 

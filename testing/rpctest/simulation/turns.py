@@ -20,6 +20,11 @@ def receive(channel: Connection) -> Any:
     return pickle.loads(channel.recv_bytes())
 
 
+class Thread(NamedTuple):
+    number: int
+    name: str
+
+
 class Begin(NamedTuple):
     """The conductor's first message. A `Turn` follows."""
 
@@ -37,8 +42,6 @@ class Turn(NamedTuple):
 class Note(NamedTuple):
     """Something that the test's own code did, for the story of the run."""
 
-    time: float
-    thread: str
     verb: str
     site: Site
 
@@ -46,7 +49,6 @@ class Note(NamedTuple):
 class Made(NamedTuple):
     """A choice that took effect."""
 
-    time: float
     thread: str
     choice: Switch | Collect
 
@@ -55,7 +57,7 @@ class Rest(NamedTuple):
     """The end of a turn."""
 
     now: float
-    outbox: list[tuple[float, object]]
+    outbox: list[tuple[float, Thread | None, object]]  # when, from whom, and what
     alarm: float  # when it wants its next turn, if nothing arrives
     exit_code: int | None
 
@@ -86,6 +88,7 @@ class Packet(NamedTuple):
     connection: ConnectionId
     frames: list[tuple[bytes, list[bytearray]]]
     kinds: tuple[str, ...]
+    site: Site  # in the test's code, if its own thread sends it
 
 
 class Hangup(NamedTuple):
@@ -99,6 +102,20 @@ class FileStep(NamedTuple):
     verb: str
     name: str
     site: Site
+
+
+class FileChange(NamedTuple):
+    """The rank changes this path, at any point of the test. It is no step."""
+
+    path: str
+    is_temporary: bool  # `tempfile` has made it, under a name that is this seed's
+
+
+class Footprint(NamedTuple):
+    """The most memory that a rank has used, in bytes."""
+
+    inherited: int
+    added: int
 
 
 class Signal(NamedTuple):

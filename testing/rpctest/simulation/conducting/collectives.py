@@ -2,7 +2,7 @@
 
 A call has three moments: its rank launches it, its input is read, and its result is
 written. The last two come when the seed says, within the rules of the group's backend.
-docs/simulating.md lists the rules, each with its source.
+The manual lists the rules, each with its source.
 """
 
 import collections
@@ -19,6 +19,7 @@ from rpctest.simulation.conducting.reductions import reduce
 from rpctest.simulation.conducting.timeline import Timeline, Timer
 from rpctest.simulation.conducting.trace import Event, Topic, name_ranks, place
 from rpctest.simulation.group_messages import TRANSFER, End, Flow
+from rpctest.simulation.turns import Thread
 
 _BARRIERS = messages.BARRIER, messages.MONITORED_BARRIER
 
@@ -64,6 +65,8 @@ class _Call:
     spec: messages.Call
     member: _Member
     batch: object | None
+    thread: Thread | None  # that launched it
+    launch: Event | None = None
     timer: Timer | None = None
     round: _Round | None = None
     partner: "_Call | None" = None  # of a transfer
@@ -97,13 +100,13 @@ class Collectives:
         # Each rank's calls that have not ended, by id, in the order of their launch.
         self._open: dict[Host, dict[int, _Call]] = collections.defaultdict(dict)
 
-    def handle(self, host: Host, message: object) -> None:
+    def handle(self, host: Host, thread: Thread | None, message: object) -> None:
         match message:
             case messages.Join():
                 self._join(host, message)
             case messages.Launch(specs, is_batch):
                 for spec in specs:
-                    self._launch(host, spec, message if is_batch else None)
+                    self._launch(host, thread, spec, message if is_batch else None)
                 self._start_those_due(host)
             case messages.Input(id, pieces) if id in self._open[host]:
                 self._take_input(self._open[host][id], pieces)
@@ -133,9 +136,15 @@ class Collectives:
         member = _Member(host, group, join.position, join.notices_loss)
         group.members[join.position] = self._members[host][join.group] = member
 
-    def _launch(self, host: Host, spec: messages.Call, batch: object | None) -> None:
+    def _launch(
+        self,
+        host: Host,
+        thread: Thread | None,
+        spec: messages.Call,
+        batch: object | None,
+    ) -> None:
         member = self._members[host][spec.group]
-        call = self._open[host][spec.id] = _Call(spec, member, batch)
+        call = self._open[host][spec.id] = _Call(spec, member, batch, thread)
         if not spec.flow & TRANSFER:
             group, is_counted = member.group, spec.operation != messages.CONNECT
             member.launched += is_counted
@@ -145,7 +154,7 @@ class Collectives:
             call.round.calls[member.position] = call
             if all(call.round.calls):
                 del group.rounds[number]
-        self._record(call, f"starts {call.title}{place(spec.site)}")
+        call.launch = self._record(call, f"starts {call.title}{place(spec.site)}")
         deadline = self._timeline.now + spec.timeout
         call.timer = self._timeline.at(deadline, lambda: self._time_out(call))
         self._fail_if_hopeless(call)
@@ -301,6 +310,7 @@ class Collectives:
         event = self._record(
             call, f"{'fails in' if end.error else 'ends'} {call.title}"
         )
+        event.start = call.launch
         if call.spec.reduction:  # other data may have uninitialised padding
             event.checksum = zlib.crc32(b"".join(end.pieces))
         host.deliver(end)
@@ -335,7 +345,8 @@ class Collectives:
         self._timeline.at(self._timeline.now + seconds, action)
 
     def _record(self, call: _Call, text: str) -> Event:
-        event = Event(self._timeline.now, call.member.host.number, Topic.CODE, text)
+        rank = call.member.host.number
+        event = Event(self._timeline.now, rank, Topic.CODE, text, thread=call.thread)
         self._timeline.events.append(event)
         return event
 

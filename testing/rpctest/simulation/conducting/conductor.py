@@ -76,6 +76,9 @@ class Conductor(Ranks):
         self.stores = Stores(self.timeline, network, self._count_step)
         self.processes = Processes(self._real, converse)
         self.is_between_messages = False  # an interruption lands in some rank's turn
+        self.file_changes: list[turns.FileChange] = []
+        self.footprints: list[turns.Footprint] = []
+        self.askers: dict[tuple[int, int], turns.Thread | None] = {}  # of requests
         self._turn_seconds = turn_seconds
         self._core: int | None = None
         self._stay = cores.Stay(None)
@@ -121,8 +124,11 @@ class Conductor(Ranks):
         self._stay.end()
         self._real.close()
 
-    def record(self, rank: int, topic: Topic, text: str) -> None:
-        self.timeline.events.append(Event(self.timeline.now, rank, topic, text))
+    def record(
+        self, rank: int, topic: Topic, text: str, thread: turns.Thread | None = None
+    ) -> None:
+        event = Event(self.timeline.now, rank, topic, text, thread=thread)
+        self.timeline.events.append(event)
 
     def reply(self, rank: SimulatedRank, message: object) -> None:
         timeline = self.timeline
@@ -187,8 +193,8 @@ class Conductor(Ranks):
         match self.processes.play(rank.real, turn, self._turn_seconds):
             case turns.Rest(now, outbox, alarm, exit_code):
                 self.timeline.now, rank.alarm = now, alarm
-                for when, message in outbox:
-                    self._handle(rank, message, when)
+                for when, thread, message in outbox:
+                    self._handle(rank, thread, message, when)
                 if exit_code is not None:
                     self._end(rank, exit_code)
             case messages.Exited(_, code):
@@ -201,12 +207,20 @@ class Conductor(Ranks):
                 self._news.append((rank, stuck))
                 rank.kill()
 
-    def _handle(self, rank: SimulatedRank, message: object, when: float) -> None:
+    def _handle(
+        self,
+        rank: SimulatedRank,
+        thread: turns.Thread | None,
+        message: object,
+        when: float,
+    ) -> None:
         events = self.timeline.events
+        first = len(events)
+        if isinstance(message, _COLLECTIVES):
+            self.collectives.handle(rank, thread, message)
+            return
         if isinstance(message, _NETWORK):
             self.network.handle(rank, message, when)
-        elif isinstance(message, _COLLECTIVES):
-            self.collectives.handle(rank, message)
         elif isinstance(message, group_messages.StoreRequest):
             self.stores.handle(rank, message)
         elif isinstance(message, turns.FileStep):
@@ -217,8 +231,16 @@ class Conductor(Ranks):
             events.append(Event(when, rank.number, Topic.SWITCH, message, choice))
         elif isinstance(message, turns.Note):
             events.append(Event(when, rank.number, Topic.CODE, message))
+        elif isinstance(message, turns.FileChange):
+            self.file_changes.append(message)
+        elif isinstance(message, turns.Footprint):
+            self.footprints.append(message)
         else:
+            if isinstance(message, messages.Request):
+                self.askers[rank.number, message.id] = thread
             self._news.append((rank, message))
+        for event in events[first:]:
+            event.thread = thread
 
     def _end(self, rank: SimulatedRank, code: int) -> None:
         rank.exit_code = code

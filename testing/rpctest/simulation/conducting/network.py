@@ -121,6 +121,7 @@ class Network:
         target = pipe.target
         label = "+".join(dict.fromkeys(packet.kinds))
         event = self._carry(pipe, label, time, lambda: target.deliver(packet))
+        event.site = packet.site
         for kind, (header, buffers) in zip(packet.kinds, packet.frames, strict=True):
             if kind == "HELLO":  # it may tell a worker's real host and pid
                 continue

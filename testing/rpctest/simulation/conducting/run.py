@@ -112,7 +112,7 @@ class SimulatedRun(TestRun):
                 )
             case _:
                 if isinstance(event, messages.Request):
-                    self._record_request(rank, event.action)
+                    self._record_request(rank, event)
                 super()._handle(rank, event)
 
     def _refuse(self, rank: Rank, what: str, stack: str) -> None:
@@ -123,8 +123,8 @@ class SimulatedRun(TestRun):
         problem = Problem(Verdict.FAILED, self._phase, summary, detail, is_final=True)
         self._add_problem(rank, problem)
 
-    def _record_request(self, rank: Rank, action: object) -> None:
-        match action:
+    def _record_request(self, rank: Rank, request: messages.Request) -> None:
+        match action := request.action:
             case messages.Barrier():
                 text = "reaches a barrier"
             case messages.Post(flag):
@@ -135,7 +135,8 @@ class SimulatedRun(TestRun):
                 text = f"{type(action).__name__.lower()}s rank {n}"
             case _:
                 return
-        self.conductor.record(rank.number, Topic.CODE, text)
+        thread = self.conductor.askers[rank.number, request.id]
+        self.conductor.record(rank.number, Topic.CODE, text, thread)
 
     def _add_problem(self, rank: Rank, problem: Problem) -> None:
         if problem.verdict in (Verdict.FAILED, Verdict.CRASHED):

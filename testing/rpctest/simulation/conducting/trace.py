@@ -33,9 +33,12 @@ class Event:
     topic: Topic
     subject: object  # text, or what `text` describes when asked
     choice: Choice | None = None  # the departure from the plain schedule that it shows
-    target: int | None = None  # of a message, as are the next two
+    target: int | None = None  # of a message, as are the next three
+    site: Site | None = None
     arrival: float | None = None
     checksum: int = 0
+    thread: turns.Thread | None = None
+    start: "Event | None" = None  # of the collective that it ends
 
     @property
     def text(self) -> str:

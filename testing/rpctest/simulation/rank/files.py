@@ -11,6 +11,7 @@ import functools
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -50,8 +51,41 @@ def _step(what: str, path: object) -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _VERBS:
         _step(f"is about to {_VERBS[event]}", arguments[0])
+        _mention_change(event, arguments)
     elif event == "open" and arguments[2] & _CHANGING:
         _step("is about to open", arguments[0])
+        _mention_path(arguments[0])
+    elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
+        _mention_path(arguments[0], is_temporary=True)
+    elif event == "sqlite3.connect" and arguments[0] not in ("", ":memory:"):
+        _mention_path(arguments[0])
+
+
+def _mention_change(event: str, arguments: tuple[Any, ...]) -> None:
+    match event, arguments:
+        case "os.mkdir", (path, _, folder) if not os.path.isdir(path):
+            _mention_path(path, folder)
+        case "os.remove" | "os.rmdir", (path, folder):
+            _mention_path(path, folder)
+        case "os.rename", (source, target, source_folder, target_folder):
+            _mention_path(source, source_folder)
+            _mention_path(target, target_folder)
+        case "os.link" | "os.symlink", (_, link, *_, folder):
+            _mention_path(link, folder)
+        case "os.truncate", (path, _):
+            _mention_path(path)
+
+
+def _mention_path(path: Any, folder: int = -1, is_temporary: bool = False) -> None:
+    """Seeds run side by side only while each keeps to files of its own."""
+    scheduler = here()
+    if scheduler is None or scheduler.running.unswitchable:
+        return
+    if isinstance(path, str | bytes | os.PathLike):
+        start = "" if folder < 0 else f"/dev/fd/{folder}"
+        real = os.path.realpath(os.path.join(start, os.fsdecode(path)))
+        if real != os.devnull:
+            scheduler.mention(turns.FileChange(real, is_temporary))
 
 
 class _Open:
@@ -105,6 +139,7 @@ def _watch_torch(serialization: Any) -> None:
 def install() -> None:
     sys.addaudithook(_audit)
     audit_native_files()
+    tempfile.gettempdir()  # or each rank would write a file, to find the folder
     fcntl.flock, fcntl.lockf = _polling(fcntl.flock), _polling(fcntl.lockf)
     builtins.open = io.open = _Open()
     when_imported("torch.serialization", _watch_torch)

@@ -12,6 +12,7 @@ import heapq
 import itertools
 import math
 import os
+import resource
 import signal
 import sys
 import threading
@@ -41,12 +42,21 @@ _get_ident = _thread.get_ident
 _exit = os._exit
 
 
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 class Task:
     """A thread, as the scheduler knows it."""
 
     def __init__(self, number: int, name: str) -> None:
+        # The number in a default name counts the threads that pytest has made too.
+        if name.startswith("Thread-"):
+            name = f"Thread-{number} {name.partition(' ')[2]}".strip()
         self.number = number
         self.name = name
+        self.thread = turns.Thread(number, name)
         self.ident = 0
         self.baton = _thread.allocate_lock()
         self.baton.acquire()
@@ -77,12 +87,13 @@ class Scheduler:
         self._ready: collections.deque[int] = collections.deque()
         self._alarms: list[tuple[float, int, Task]] = []
         self._alarm_ids = itertools.count()
-        self._outbox: list[tuple[float, object]] = []
+        self._outbox: list[tuple[float, turns.Thread | None, object]] = []
         self._has_news = self._must_collect = False
         self._horizon = -math.inf
         self._turn_ends = self._skips = 0
         self._signals: list[int] = []
         self._await_exit: Callable[[], object] | None = None
+        self._memory_at_start = _peak_memory()
         self.main = self.running = self.new_task("MainThread")
         self.running_ident = self.main.ident = _get_ident()
 
@@ -91,12 +102,16 @@ class Scheduler:
         self._take_turn()
 
     def send(self, message: object) -> None:
-        self._outbox.append((self.now, message))
+        self.mention(message)
         self._has_news = True
 
+    def mention(self, message: object) -> None:
+        """Send what the conductor need not hear at once, which alters no run."""
+        thread = self.running.thread if self.running_ident else None
+        self._outbox.append((self.now, thread, message))
+
     def note(self, verb: str, site: Site) -> None:
-        note = turns.Note(self.now, self.running.name, verb, site)
-        self._outbox.append((self.now, note))
+        self.mention(turns.Note(verb, site))
 
     def converse(self, prompt: messages.Prompt) -> Any:
         """Talk to the user, while time stands still."""
@@ -104,6 +119,8 @@ class Scheduler:
         return self._receive()
 
     def exit(self, code: int) -> NoReturn:
+        inherited = self._memory_at_start
+        self.mention(turns.Footprint(inherited, _peak_memory() - inherited))
         self._send(turns.Rest(self.now, self._outbox, math.inf, code % 256))
         self._stay.end()  # the others can go on while it is torn down
         _exit(code)
@@ -197,7 +214,7 @@ class Scheduler:
 
     def _carry_out(self, task: Task, choice: Switch | Collect) -> bool:
         """Say whether the task has been set aside."""
-        self._outbox.append((self.now, turns.Made(self.now, task.name, choice)))
+        self._outbox.append((self.now, task.thread, turns.Made(task.name, choice)))
         if isinstance(choice, Collect):
             self._must_collect = True
             return False

@@ -24,9 +24,6 @@ def start(self: Any) -> None:
         _start(self)
         return
     task = scheduler.new_task(self.name)
-    # The number in a default name counts the threads that pytest has made too.
-    if self.name.startswith("Thread-"):
-        task.name = f"Thread-{task.number} {self.name.partition(' ')[2]}".strip()
     frame = nearest(sys._getframe(), Zone.TESTS, Zone.RUNTIME)
     scheduler.admit(task, site_of(frame, Point.WAKE) if frame else NOWHERE)
     self._simulated = task, Waiters()

@@ -10,6 +10,7 @@ from rpcbackends.transports import Connection, Endpoint, Feature, Frame, Transpo
 from rpctest.simulation import turns
 from rpctest.simulation.rank.entropy import serial_hash
 from rpctest.simulation.rank.scheduler import Scheduler, Waiters, required
+from rpctest.simulation.rank.sites import callers_site
 
 
 class SimulatedConnection(Connection):
@@ -30,7 +31,9 @@ class SimulatedConnection(Connection):
         self.raise_if_ended()
         copies = [(bytes(f.header), list(map(bytearray, f.buffers))) for f in frames]
         kinds = tuple("FRAME" if f.kind is None else f.kind.name for f in frames)
-        self._ports.scheduler.send(turns.Packet(self._id, copies, kinds))
+        self._ports.scheduler.send(
+            turns.Packet(self._id, copies, kinds, callers_site())
+        )
 
     def try_send(self, frame: Frame) -> bool:
         if self._ports.scheduler.plan.sends_at_once:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import shutil
-import tempfile
+import os
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -24,6 +25,15 @@ from rpctest.simulation.conducting.trace import Event, Topic
 from rpctest.simulation.turns import Made
 
 
+class Trial(NamedTuple):
+    """A test, ready to be run under any plan."""
+
+    run_type: type[SimulatedRun]
+    jobs: Sequence[tuple[str, messages.Job]]  # its stages, with their titles
+    timeout: float
+    folder: Path | None  # its `tmp_path`
+
+
 @dataclass
 class Attempt:
     plan: Plan
@@ -34,6 +44,9 @@ class Attempt:
     is_repeatable: bool = True  # not if real time or the user had a part in it
     sections: list[tuple[str, str, str]] = field(default_factory=list)
     results: list[messages.Finished] = field(default_factory=list)
+    shared_file: str | None = None  # one that it changed, and that other seeds can see
+    seconds: float = 0  # real ones
+    memory: int = 0  # in bytes, of its ranks and their server
 
     @property
     def has_failed(self) -> bool:
@@ -73,16 +86,13 @@ class SimulatedRankPool(RankPool):
     def hash_seeds(self) -> list[str]:
         return ["0"]
 
-    def attempt(
-        self,
-        run_type: type[SimulatedRun],
-        jobs: Sequence[tuple[str, messages.Job]],
-        plan: Plan,
-        timeout: float,
-        is_shown: bool,
-    ) -> Attempt:
+    def close(self) -> None:
+        self._launcher.close()
+
+    def attempt(self, trial: Trial, plan: Plan, is_shown: bool) -> Attempt:
         """Run the test's jobs in turn. Only one that `is_shown` gets the terminal."""
-        attempt = Attempt(plan)
+        run_type, jobs, timeout, folder = trial
+        attempt, started = Attempt(plan), time.monotonic()
         for stage, (title, job) in enumerate(jobs):
             job = dataclasses.replace(job, seed=plan.seed, coverage_config=None)
             if not is_shown:
@@ -98,10 +108,13 @@ class SimulatedRankPool(RankPool):
                     conductor.start(self.with_rendezvous(job, conductor), capture)
                     run.play()
                 _add(attempt, run, title)
+                own = filter(None, [folder, launcher.directory])
+                attempt.shared_file = attempt.shared_file or _shared(conductor, own)
             finally:
                 conductor.close()
             if attempt.outcome:
                 break
+        attempt.seconds = time.monotonic() - started
         return attempt
 
 
@@ -118,6 +131,9 @@ def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
     attempt.outcome = report.outcome(run.problems, run.hang, run.collectives, footer)
     if type(attempt.outcome) is pytest.fail.Exception:
         attempt.symptom = len(attempt.stages), _symptom(run)
+    if footprints := conductor.footprints:
+        memory = footprints[0].inherited + sum(each.added for each in footprints)
+        attempt.memory = max(attempt.memory, memory)
     attempt.uncontrolled = run.uncontrolled
     if run.ran_out_of_time or run.uncontrolled or conductor.processes.was_debugged:
         attempt.is_repeatable = False
@@ -128,32 +144,16 @@ def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
             attempt.sections.append((section, kind, conductor.read(rank.number, kind)))
 
 
+def _shared(conductor: Conductor, own_folders: Iterable[Path]) -> str | None:
+    changes = conductor.file_changes
+    own = [*own_folders, *(change.path for change in changes if change.is_temporary)]
+    starts = tuple(os.path.join(os.path.realpath(place), "") for place in own)
+    return next((c.path for c in changes if not f"{c.path}/".startswith(starts)), None)
+
+
 def _symptom(run: SimulatedRun) -> object:
     if run.hang:
         return run.hang.phase, run.hang.is_deadlock
     problems = (found.problem for found in run.problems)
     failures = (p for p in problems if p.verdict in (Verdict.FAILED, Verdict.CRASHED))
     return next(((p.verdict, p.phase, p.location) for p in failures), "other")
-
-
-class FolderSnapshot:
-    """Gives each attempt `tmp_path` as the first one found it."""
-
-    def __init__(self, item: pytest.Function) -> None:
-        folder = item.funcargs.get("tmp_path")
-        self._folder = folder if isinstance(folder, Path) else None
-        self._copy = tempfile.TemporaryDirectory(prefix="rpctest-")
-        self._is_used = False
-        item.addfinalizer(self._copy.cleanup)
-        if self._folder:
-            _copy_into(self._folder, self._copy.name)
-
-    def restore(self) -> None:
-        if self._folder and self._is_used:
-            shutil.rmtree(self._folder)
-            _copy_into(self._copy.name, self._folder)
-        self._is_used = True
-
-
-def _copy_into(source: Path | str, target: Path | str) -> None:
-    shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)

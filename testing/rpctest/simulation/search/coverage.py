@@ -18,10 +18,9 @@ class Coverage:
         self._has_struck = False
         self._always_killed: set[tuple[int, int]] | None = None  # as (stage, rank)
 
-    def seeds(self) -> Iterator[int]:
-        """Yield the seeds that were asked for, and more while there is a gap."""
+    def extra_seeds(self) -> Iterator[int]:
+        """Yield seeds beyond those that were asked for, while there is a gap."""
         seeds = self._settings.seeds
-        yield from seeds
         for seed in range(seeds.stop, seeds.stop + _MOST_EXTRA_SEEDS):
             if self.gap():
                 yield seed

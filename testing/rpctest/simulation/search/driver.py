@@ -1,8 +1,8 @@
 """Presents all the seeds of a simulated test to pytest as one test."""
 
+import contextlib
 import functools
 from collections.abc import Generator, Sequence
-from typing import Any
 
 import pytest
 
@@ -11,12 +11,13 @@ from rpctest.driver import report
 from rpctest.driver.own_tests import Driver
 from rpctest.driver.plugin import WarmUp, need_torch
 from rpctest.driver.torch_tests import TorchDriver
-from rpctest.messages import Job
 from rpctest.runtimes import SIMULATED
 from rpctest.settings import selected_backends
 from rpctest.simulation.conducting.run import SimulatedRun
-from rpctest.simulation.search.attempts import FolderSnapshot, SimulatedRankPool
-from rpctest.simulation.search.seeds import Search, UncontrolledError
+from rpctest.simulation.options import Settings
+from rpctest.simulation.search.attempts import SimulatedRankPool
+from rpctest.simulation.search.crew import Crew, count_jobs
+from rpctest.simulation.search.seeds import Means, Search, UncontrolledError
 from rpctest.simulation.search.torch_tests import SimulatedTorchTestCall
 from rpctest.spec import spec_of
 from rpctest.torch_classes import why_stock
@@ -34,26 +35,35 @@ def register_driver(
     items = [*own, *(item for item in torchs if not why_stock(item))]
     files = dict.fromkeys(item.path for item in items)
     new_pool = functools.partial(SimulatedRankPool, config, files, need_torch(own))
-    driver = SimulatedDriver(config, new_pool, own)
-    new_call = functools.partial(SimulatedTorchTestCall, driver.other_pool)
-    config.pluginmanager.register(WarmUp(config, driver.pool, items))
-    config.pluginmanager.register(driver)
-    config.pluginmanager.register(TorchDriver(driver.pool, torchs, SIMULATED, new_call))
+    # Before any server, whose channel a scout would inherit.
+    crew = Crew(config, new_pool, min(count_jobs(config), _most_seeds(items) - 1))
+    means = Means(new_pool(), functools.cache(new_pool), crew)
+    if config.getoption("rpc_check_replay"):
+        means.other_pool()  # it warms up meanwhile
+    new_call = functools.partial(SimulatedTorchTestCall, means)
+    config.pluginmanager.register(WarmUp(config, means.pool, items))
+    config.pluginmanager.register(SimulatedDriver(config, means, own))
+    config.pluginmanager.register(TorchDriver(means.pool, torchs, SIMULATED, new_call))
+
+
+def _most_seeds(items: Sequence[pytest.Function]) -> int:
+    most = 0
+    for item in items:
+        with contextlib.suppress(pytest.fail.Exception):  # its own run reports that
+            most = max(most, len(Settings.of(item).seeds))
+    return most
 
 
 class SimulatedDriver(Driver):
     def __init__(
-        self, config: pytest.Config, new_pool: Any, items: Sequence[pytest.Function]
+        self, config: pytest.Config, means: Means, items: Sequence[pytest.Function]
     ) -> None:
-        self.pool: SimulatedRankPool = new_pool()
-        self.other_pool = functools.cache(new_pool)
-        if config.getoption("rpc_check_replay"):
-            self.other_pool()  # it warms up meanwhile
+        self._means = means
         # A unittest class is one test for all backends, so another driver may have it.
         self._on_real_backends = {
             item: vars(item)["runtest"] for item in items if "runtest" in vars(item)
         }
-        super().__init__(config, self.pool, items, selected_backends(config))
+        super().__init__(config, means.pool, items, selected_backends(config))
 
     @staticmethod
     def takes(backend: str) -> bool:
@@ -73,14 +83,8 @@ class SimulatedDriver(Driver):
         self._spec = spec
         self._check_support(item, SIMULATED)
         jobs = [(p.title, self._job(item, p)) for p in self._plans_of(item, spec)]
-        folder = FolderSnapshot(item)
-
-        def new_jobs() -> Sequence[tuple[str, Job]]:
-            folder.restore()
-            return jobs
-
-        pools = self.pool, self.other_pool
-        search = Search(item, new_jobs, self._timeout(item), *pools, SimulatedRun)
+        timeout = self._timeout(item)
+        search = Search(item, lambda: jobs, timeout, self._means, SimulatedRun)
         try:
             search.run()
         except UncontrolledError as error:

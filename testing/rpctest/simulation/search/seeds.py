@@ -1,12 +1,14 @@
 """Tries the seeds of one test, and explains the first that fails."""
 
 import hashlib
+import itertools
 import os
 import re
 import shlex
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -16,15 +18,19 @@ from rpctest.driver.pool import relay
 from rpctest.runtimes import SIMULATED
 from rpctest.simulation import tally
 from rpctest.simulation.choices import Plan, Rules
-from rpctest.simulation.conducting.run import BODY_STARTS, SimulatedRun
+from rpctest.simulation.conducting.run import SimulatedRun
 from rpctest.simulation.conducting.trace import first_difference
 from rpctest.simulation.options import Settings
 from rpctest.simulation.search import diagram, story
 from rpctest.simulation.search.attempts import (
     Attempt,
     SimulatedRankPool,
+    Trial,
 )
 from rpctest.simulation.search.coverage import Coverage
+from rpctest.simulation.search.crew import Crew
+from rpctest.simulation.search.folders import FolderSnapshot
+from rpctest.simulation.search.scouts import Errand
 from rpctest.simulation.search.shrinking import Shrinker
 from rpctest.simulation.strategies import strategy_of
 
@@ -45,24 +51,34 @@ class UncontrolledError(Exception):
         self.failure = failure
 
 
+class Means(NamedTuple):
+    """What all the searches of a session run their seeds with."""
+
+    pool: SimulatedRankPool
+    other_pool: Callable[[], SimulatedRankPool]
+    crew: Crew
+
+
 class Search:
-    """`new_jobs` makes ready for one run, and returns its stages with their titles."""
+    """`new_jobs` makes ready for a run, and returns its stages with their titles.
+
+    Seeds that run side by side change no file but their own, and share one such call.
+    """
 
     def __init__(
         self,
         item: pytest.Function,
         new_jobs: Callable[[], Sequence[tuple[str, messages.Job]]],
         timeout: float,
-        pool: SimulatedRankPool,
-        other_pool: Callable[[], SimulatedRankPool],
+        means: Means,
         run_type: type[SimulatedRun],
     ) -> None:
         self._item = item
         self._new_jobs = new_jobs
         self._run_type = run_type
         self._timeout = timeout
-        self._pool = pool
-        self._other_pool = other_pool
+        self._pool, self._other_pool, self._crew = means
+        self._folder = FolderSnapshot.of(item)
         self._settings = Settings.of(item)
 
     def run(self) -> None:
@@ -70,9 +86,7 @@ class Search:
         settings, has_passed = self._settings, False
         counts: Counter[str] = Counter()
         coverage = Coverage(settings)
-        for seed in coverage.seeds():
-            plan = Plan(seed, settings.fault_kinds, rules=settings.rules)
-            attempt = self._attempt(plan, is_shown=True)
+        for attempt in self._attempts(coverage):
             counts += tally.of_seed(attempt.choices)
             coverage.add(attempt.choices)
             self._save_trace(attempt, "txt")
@@ -81,7 +95,7 @@ class Search:
             if settings.checks_replay and attempt.is_repeatable:
                 self._check_replay(attempt)
             # A skip that depends on the schedule must not end the search.
-            if attempt.outcome and seed == settings.seeds[0]:
+            if attempt.outcome and attempt.plan.seed == settings.seeds[0]:
                 break
             has_passed = True
         tally.record(self._item, counts)
@@ -96,11 +110,42 @@ class Search:
         if gap := coverage.gap():
             pytest.fail(gap, pytrace=False)
 
+    def _attempts(self, coverage: Coverage) -> Iterator[Attempt]:
+        """Yield the run of each seed, in their order, wherever it took place."""
+        plans = deque(map(self._plan, self._settings.seeds))
+        yield (first := self._attempt(plans.popleft(), is_shown=True))
+        sharer = first if first.shared_file else None
+        if not sharer and (scouts := self._crew.muster(first, len(plans))):
+            keeps_events = self._settings.trace_folder is not None
+            errand = Errand(self._trial, self._folder, dict(os.environ), keeps_events)
+            for attempt in self._crew.spread(list(plans), scouts, errand, self._rerun):
+                if attempt.shared_file:
+                    sharer = attempt
+                else:
+                    plans.popleft()
+                    yield attempt
+        if sharer and plans and self._crew.has_scouts:
+            tally.record_shared_file(self._item, str(sharer.shared_file))
+        for plan in itertools.chain(plans, map(self._plan, coverage.extra_seeds())):
+            yield self._attempt(plan, is_shown=True)
+
+    def _plan(self, seed: int) -> Plan:
+        return Plan(seed, self._settings.fault_kinds, rules=self._settings.rules)
+
     def _attempt(
         self, plan: Plan, is_shown: bool = False, pool: SimulatedRankPool | None = None
     ) -> Attempt:
-        self._jobs, pool = self._new_jobs(), pool or self._pool
-        return pool.attempt(self._run_type, self._jobs, plan, self._timeout, is_shown)
+        self._jobs = self._new_jobs()
+        self._folder.restore()
+        return (pool or self._pool).attempt(self._trial, plan, is_shown)
+
+    def _rerun(self, plan: Plan) -> Attempt:
+        self._folder.restore()
+        return self._pool.attempt(self._trial, plan, is_shown=True)
+
+    @property
+    def _trial(self) -> Trial:
+        return Trial(self._run_type, self._jobs, self._timeout, self._folder.path)
 
     def _report(self, attempt: Attempt) -> list[str]:
         for section in attempt.sections:
@@ -171,13 +216,8 @@ class Search:
         )
 
     def _draw(self, folder: Path, attempt: Attempt, summary: str) -> Path:
-        events = attempt.stages[-1]
-        # Start-up is left out, unless it has a part in the failure.
-        starts = (n for n, e in enumerate(events) if e.choice or e.text == BODY_STARTS)
-        size = self._jobs[len(attempt.stages) - 1][1].world_size
-        page = diagram.as_html(
-            self._item.nodeid, summary, events[next(starts, 0) :], size
-        )
+        stages = story.stages_to_tell(attempt.stages, [t for t, _ in self._jobs])
+        page = diagram.as_html(self._item.nodeid, summary, stages)
         return self._save(folder, attempt.plan.seed, "html", page)
 
     def _save_trace(self, attempt: Attempt, suffix: str) -> None:

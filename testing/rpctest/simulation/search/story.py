@@ -44,13 +44,19 @@ def sentence(event: Event) -> str:
     return event.text
 
 
-def tell_stages(stages: Sequence[Sequence[Event]], titles: Sequence[str]) -> list[str]:
-    """Tell the stage that failed, after each earlier one in which a choice was made."""
+def stages_to_tell(
+    stages: Sequence[Sequence[Event]], titles: Sequence[str]
+) -> list[tuple[str, Sequence[Event]]]:
+    """Return the stage that failed, after each earlier one that has a choice."""
     *earlier, last = zip(titles, stages, strict=False)
-    told = [stage for stage in earlier if any(event.choice for event in stage[1])]
-    if not told:
-        return tell(last[1])
-    parts = ([f"In {title}:", *tell(events)] for title, events in (*told, last))
+    return [*(s for s in earlier if any(event.choice for event in s[1])), last]
+
+
+def tell_stages(stages: Sequence[Sequence[Event]], titles: Sequence[str]) -> list[str]:
+    told = stages_to_tell(stages, titles)
+    if len(told) == 1:
+        return tell(told[0][1])
+    parts = ([f"In {title}:", *tell(events)] for title, events in told)
     return [line for part in parts for line in part]
 
 

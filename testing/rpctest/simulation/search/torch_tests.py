@@ -14,7 +14,7 @@ from rpctest.driver.torch_tests import TorchTestCall
 from rpctest.messages import Problem, TorchTest, Verdict
 from rpctest.simulation.conducting.run import SimulatedRun
 from rpctest.simulation.search.attempts import SimulatedRankPool
-from rpctest.simulation.search.seeds import Search, UncontrolledError
+from rpctest.simulation.search.seeds import Means, Search, UncontrolledError
 from rpctest.torch_classes import harness
 
 
@@ -39,13 +39,13 @@ class SimulatedTorchTestCall(TorchTestCall):
 
     def __init__(
         self,
-        other_pool: Callable[[], SimulatedRankPool],
+        means: Means,
         pool: SimulatedRankPool,
         item: pytest.Function,
         backend: str,
     ) -> None:
         super().__init__(pool, item, backend)
-        self._pools = pool, other_pool
+        self._means = means
         self._is_spawned = self._is_used = False
 
     def _start_processes(self, process_type: type) -> None:
@@ -87,6 +87,6 @@ class SimulatedTorchTestCall(TorchTestCall):
 
         timeout = harness().get_timeout(self._case.id())
         try:
-            Search(self._item, new_jobs, timeout, *self._pools, SimulatedTorchRun).run()
+            Search(self._item, new_jobs, timeout, self._means, SimulatedTorchRun).run()
         except UncontrolledError as error:
             raise error.failure from None
