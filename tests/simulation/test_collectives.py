@@ -112,6 +112,18 @@ def call(name, mine, rank, team, group, root, op):
     return [each.tolist() if torch.is_tensor(each) else each for each in (own, out)]
 
 
+def profiled_calls(rank):
+    """Yield what the profiler says of some calls, and DDP's log of its backend."""
+    for name in ("all_reduce", "broadcast", "all_gather", "all_to_all", "barrier"):
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+            call(name, torch.ones(2, 3), rank, [0, 1], None, 0, dist.ReduceOp.SUM)
+        events = [e for e in profile.function_events if e.name.startswith("gloo:")]
+        assert events
+        yield [(e.name, e.is_async, e.input_shapes) for e in events]
+    logged = DistributedDataParallel(layers())._get_ddp_logging_data()
+    yield sorted(item for item in logged.items() if "gloo" in str(item))
+
+
 def layers():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
@@ -147,7 +159,9 @@ def trained_weights(rank, folder):
 
 
 BOTH_WAYS = """
-from tests.simulation.test_collectives import generated_calls, ranks, trained_weights
+from tests.simulation.test_collectives import (
+    generated_calls, profiled_calls, ranks, trained_weights
+)
 
 def keep(cluster, title, results):
     with open(f"{title}-{cluster.rank}.{cluster.backend}", "w") as file:
@@ -160,6 +174,7 @@ def test_calls(cluster):
 @ranks(2)
 def test_training(cluster, tmp_path):
     keep(cluster, "training", trained_weights(cluster.rank, tmp_path))
+    keep(cluster, "profile", profiled_calls(cluster.rank))
 """
 
 
@@ -175,7 +190,7 @@ def test_results_equal_real_gloos_and_replay_exactly(tmp_path, pytestconfig):
         session.assert_passed(name)
         session.assert_passed(f"{name}[simulated]")
     real = sorted(tmp_path.glob("*.hybrid"))
-    assert len(real) == 6
+    assert len(real) == 8
     for path in real:
         simulated = path.with_suffix(".simulated").read_text().splitlines()
         assert simulated == path.read_text().splitlines() != []

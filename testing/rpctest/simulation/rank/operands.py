@@ -17,6 +17,7 @@ class Operands(NamedTuple):
     flow: Flow
     inputs: Sequence[torch.Tensor] = ()
     outputs: Sequence[torch.Tensor] = ()
+    whole_inputs: Sequence[torch.Tensor] = ()  # if `inputs` are slices of these
 
 
 def operands_of(
@@ -59,12 +60,13 @@ def operands_of(
             _require(len(inputs) == size, "an input for each rank")
             return Operands(Flow.SPLIT, inputs, outputs)
         case "_reduce_scatter_base_" | "reduce_scatter_tensor_coalesced_":
-            return Operands(Flow.SPLIT, _by_member(inputs, outputs, size), outputs)
+            return Operands(
+                Flow.SPLIT, _by_member(inputs, outputs, size), outputs, inputs
+            )
     assert operator == "alltoall_base_"
     sent = _rows(inputs[0], arguments["input_split_sizes"], size)
-    return Operands(
-        Flow.SPLIT, sent, _rows(outputs[0], arguments["output_split_sizes"], size)
-    )
+    received = _rows(outputs[0], arguments["output_split_sizes"], size)
+    return Operands(Flow.SPLIT, sent, received, inputs)
 
 
 def _require(condition: bool, what: str) -> None:

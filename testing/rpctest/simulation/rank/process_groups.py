@@ -20,10 +20,11 @@ import torch
 import torch.distributed as dist
 
 from rpctest.collectives.signatures import OPERATORS, tensors_in
+from rpctest.imports import when_imported
 from rpctest.simulation import group_messages as messages
 from rpctest.simulation.choices import Rules
 from rpctest.simulation.conducting.reductions import REDUCTIONS
-from rpctest.simulation.rank import stores, works
+from rpctest.simulation.rank import reporting, stores, works
 from rpctest.simulation.rank.limits import refuse
 from rpctest.simulation.rank.operands import Operands, operands_of
 from rpctest.simulation.rank.scheduler import here, required
@@ -259,6 +260,7 @@ def install() -> None:
     works.install()
     _replace_kernels()
     _disguise_inert_backends()
+    when_imported("torch.nn.parallel.distributed", reporting.name_backends_in_ddps_log)
     c10d.ProcessGroupGloo = _Gloo
     # A build without NCCL has none of these, which torch asks of a group of that name.
     c10d.default_pg_nccl_timeout = _NCCL_TIMEOUT

@@ -22,7 +22,7 @@ from rpctest.messages import Finished, Problem, Verdict
 from rpctest.rank.leaks import COLLECTIVES_THREAD
 from rpctest.simulation import group_messages as messages
 from rpctest.simulation.choices import LATENCY
-from rpctest.simulation.rank import operands
+from rpctest.simulation.rank import operands, reporting
 from rpctest.simulation.rank.scheduler import Scheduler, Waiters, required
 
 _ABORTED = 128 + 6  # the status of a process that SIGABRT has ended
@@ -55,9 +55,12 @@ class Work(dist.Work):
         self.source: int | None = None
         self.is_written = self.is_done = False
         self._changed = Waiters()
+        self._end_event = reporting.start_event(backend, call, tensors)
 
     def finish(self) -> None:
         """As on gloo, the future's callbacks end before `wait` returns."""
+        if self._end_event:
+            self._end_event()
         try:
             if self.future is not None:
                 self._settle(self.future)
