@@ -4,4 +4,10 @@
 (`tensor_writer.py`, `tensor_reader.py`), other objects as pickles that refer to those
 (`pickling.py`), and exceptions in parts (`failures.py`). Code goes by name if it can be
 imported (`names.py`), and otherwise by value (`definitions.py`).
+
+Scalars, tensors and RRefs are encoded directly, and anything else as pickle 5 with
+those out of band. Tensors up to 16 KiB are inline, where those of one dtype and shape
+travel as a stack. A larger one is inline while the message stays within 48 KiB. Inline
+data over 1 MiB travels as a buffer, so that a receiver with no memory for it can still
+tell which call to fail.
 """

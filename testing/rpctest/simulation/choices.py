@@ -95,17 +95,33 @@ class Liberty(NamedTuple):
 
 
 class FaultKind(enum.StrEnum):
+    """What a `Fault` does.
+
+    Attributes:
+        KILL: The rank dies.
+        RESTART: The rank dies, and a new process takes its place after `seconds`.
+        FREEZE: The rank stands still for `seconds`.
+        PARTITION: For `seconds`, nothing passes between `ranks` and the rest.
+        CUT: The connections between two ranks break, and lose what they carry.
+    """
+
     KILL = "kill"
-    RESTART = "restart"  # a kill, then a new process after `seconds`
+    RESTART = "restart"
     FREEZE = "freeze"
-    PARTITION = "partition"  # nothing passes between `ranks` and the rest
-    CUT = "cut"  # the connections between two ranks break, with what they carry
+    PARTITION = "partition"
+    CUT = "cut"
 
 
 class Fault(NamedTuple):
-    """It strikes `ranks` when the test's body has taken `after` steps.
+    """A fault that a seed injects.
 
-    A step is a message, the start or end of a collective, or a use of a store or file.
+    Attributes:
+        stage: The stage of the test in which it strikes.
+        after: It strikes when the test's body has taken this many steps. A step is a
+            message, the start or end of a collective, or a use of a store or file.
+        kind: What it does.
+        ranks: The ranks that it strikes.
+        seconds: How long it lasts, in virtual time. This is 0 for a kill or a cut.
     """
 
     stage: int
