@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+# Spelt out, since the registry would import torch for a `--help`.
+BACKENDS = "hybrid, grpc, process_group, tcp, or an installed one"
+
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:  # argparse calls other text an "invalid number"

@@ -17,15 +17,32 @@ import sys
 from typing import Any
 
 from rpcbackends._bench.tables import format_table
-from rpcbackends.cli.arguments import output_file, positive
+from rpcbackends.cli.arguments import BACKENDS, output_file, positive
 
 # Each is a module of `_bench`, whose `run` takes options and yields titled tables.
 _PARTS = "calls", "actors", "pools", "scale", "service"
+# Spelt out, since those modules import torch.
+_WORKLOADS = (
+    "empty, 4KiB, 1MiB, 64MiB, 2000-async, remote-to-here, backward, 200-tensors, "
+    "parameter-server, pipeline, empty-beside-bulk, empty-beside-python, "
+    "1KiB-beside-python, 200-tensors-beside-python, embedding, three-stages, "
+    "broadcast, rollouts"
+)
+_SECTIONS = {
+    "actors": "actor, stream, broadcast",
+    "pools": "tiny, tensors, spawn",
+    "scale": "workers, hundreds, work, tensor, pressure, idle",
+    "service": "latency, throughput, overload",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "part", nargs="?", choices=_PARTS, default="calls", help="default: calls"
+        "part",
+        nargs="?",
+        choices=_PARTS,
+        default="calls",
+        help="what to measure (default: calls)",
     )
     add = parser.add_argument_group(
         "measuring", argument_default=argparse.SUPPRESS
@@ -34,28 +51,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--backend",
         **names,
-        help="repeatable (default: all, or hybrid for actors); calls also takes "
-        "tensorpipe, tensorpipe-tcp, NAME-compat and NAME-no-metrics",
+        help=f"{BACKENDS}; repeatable (default: all, or hybrid for actors). calls also "
+        "takes tensorpipe, tensorpipe-tcp, NAME-compat (called through torch's names) "
+        "and NAME-no-metrics",
     )
-    add("--workload", **names, help="calls: repeatable (default: all)")
-    add("--only", **names, help="the others: just this table or row; repeatable")
+    add(
+        "--workload",
+        **names,
+        help=f"for calls, time only this one of {_WORKLOADS}; repeatable",
+    )
+    sections = "; ".join(f"for {part}: {text}" for part, text in _SECTIONS.items())
+    add("--only", **names, help=f"measure only this section; repeatable ({sections})")
     add(
         "--rounds",
         type=positive(int),
-        help="calls: 5, actors: 15, pools: 5, service: 7",
+        help="how often to measure (default: 5, or 15 for actors and 7 for service)",
     )
-    add("--seconds", type=positive(float), help="of a round; calls: 0.4, service: 1")
-    add("--mib", type=positive(int), help="actors: MiB to broadcast (default: 256)")
-    add("--size", type=positive(float), help="scale: 1 needs 256 workers and 11 GiB")
-    add("--clients", type=positive(int), help="service (default: 32)")
+    add(
+        "--seconds",
+        type=positive(float),
+        help="the length of a round (default: 0.4 for calls, 1 for service)",
+    )
+    add(
+        "--mib",
+        type=positive(int),
+        help="for actors, the MiB to broadcast (default: 256)",
+    )
+    add(
+        "--size",
+        type=positive(float),
+        help="for scale, a factor on every size (default: 1, which starts 256 workers "
+        "and needs 11 GiB)",
+    )
+    add(
+        "--clients",
+        type=positive(int),
+        help="for service, how many clients call at once (default: 32)",
+    )
     add(
         "--width",
         type=positive(int),
         action="append",
-        help="service: the width of a four-layer MLP (default: 256, 1024, 2048)",
+        help="for service, the width of a four-layer MLP; repeatable (default: 256, "
+        "1024 and 2048)",
     )
-    add("--plot", type=output_file, metavar="FILE", help="calls: also draw a chart")
-    add("--json", type=output_file, metavar="FILE", help="also write the figures")
+    add("--plot", type=output_file, metavar="FILE", help="for calls, also draw a chart")
+    add(
+        "--json",
+        type=output_file,
+        metavar="FILE",
+        help="also write the figures as JSON",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,21 +10,32 @@ import importlib.util
 import os
 import sys
 
-_CHECKS = ("collectives", "replicas", "buffers", "files", "errors")
+_CHECKS = {
+    "collectives": "compare the collectives that the ranks call",
+    "replicas": "compare the tensors that are declared equal across ranks",
+    "buffers": "watch the tensors that collectives work on",
+    "files": "look for files that ranks use in no fixed order",
+    "errors": "fail for an error in a remote function or callback that nobody read",
+}
 _USAGE_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for check in _CHECKS:
+    for check, purpose in _CHECKS.items():
         parser.add_argument(
             f"--no-check-{check}",
             action="append_const",
             const=check,
             dest="left_out",
             default=[],
-            help=f"leave out the check of {check}",
+            help=f"do not {purpose}",
         )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="-- COMMAND...",
+        help="the command to run, with its own arguments",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,9 +10,10 @@ import secrets
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from rpcbackends._environment import usable_cores
-from rpcbackends.cli.arguments import output_file, positive
+from rpcbackends.cli.arguments import BACKENDS, output_file, positive
 
 _TENSORPIPE = "tensorpipe"
 _USAGE_ERROR = 2
@@ -25,11 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend",
         action="append",
         metavar="NAME",
-        help="a backend to check; repeatable (default: all that are installed, "
-        f"and torch's own runtime as '{_TENSORPIPE}')",
+        help=f"a backend to check: {BACKENDS}; {_TENSORPIPE} for torch's own runtime; "
+        "or simulated. Repeatable (default: all but simulated)",
     )
     parser.add_argument(
-        "--topic", action="append", default=[], help="run only this topic; repeatable"
+        "--topic",
+        action="append",
+        default=[],
+        help=f"run only this one of {', '.join(_topics())}; repeatable",
     )
     parser.add_argument(
         "-k", metavar="EXPRESSION", help="run only the cases that match, as in pytest"
@@ -79,6 +83,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help=f"write the report as {name}",
         )
+
+
+def _topics() -> list[str]:
+    # By the files' names, since importing the cases needs pytest and torch.
+    kit = importlib.util.find_spec("rpctest")
+    assert kit is not None and kit.origin is not None
+    cases = Path(kit.origin).parent.glob("conformance/cases/test_*.py")
+    return sorted(path.stem.removeprefix("test_") for path in cases)
 
 
 def run(arguments: argparse.Namespace) -> int:

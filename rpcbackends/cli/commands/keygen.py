@@ -9,7 +9,10 @@ import sys
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", default="rpcbackends.key", help="default: %(default)s"
+        "file",
+        nargs="?",
+        default="rpcbackends.key",
+        help="the key file (default: %(default)s)",
     )
     parser.add_argument(
         "--show", action="store_true", help="print the public key of an existing file"

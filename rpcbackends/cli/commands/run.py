@@ -8,13 +8,16 @@ import argparse
 import os
 import sys
 
+from rpcbackends.cli.arguments import BACKENDS
 from rpcbackends.compat import launch
 
 _USAGE_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="NAME", help="the backend to run it on")
+    parser.add_argument(
+        "--backend", metavar="NAME", help=f"{BACKENDS} (default: hybrid)"
+    )
     parser.add_argument(
         "--nproc",
         type=int,

@@ -1,7 +1,12 @@
 """Serve a model through the tensor service.
 
-Prints the endpoint, and serves until SIGINT or SIGTERM; then it drains, saves and
-exits.
+It prints the endpoint, and serves until SIGINT, SIGTERM or SIGHUP. Then it finishes
+the calls that it has admitted, saves and exits.
+
+A function whose parameters all have defaults is tried as a factory. If it returns an
+output instead, or fails for want of an input, it is served as a forward function, with
+a warning. An empty key or TLS option is refused. So are a group's RPCBACKENDS_TLS_*
+variables without the TLS options, since they would not encrypt the server.
 """
 
 import argparse
@@ -51,32 +56,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how often to save, besides on stopping (default: 60)",
     )
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=int, default=0, help="default: any that is free")
-    add("--allow", action="append", metavar="KEY", help="serve only these callers")
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on (default: %(default)s)",
+    )
+    add("--port", type=int, default=0, help="the port (default: any that is free)")
+    add(
+        "--allow",
+        action="append",
+        metavar="KEY",
+        help="serve only the callers with these public keys; repeatable",
+    )
     add(
         "--allow-file",
         metavar="FILE",
         help="serve only the callers in it: on each line a key, and optionally its "
         "priority; changes apply at once",
     )
-    add("--allow-anyone", action="store_true", help="let any caller train the model")
-    add("--deny", action="append", metavar="KEY", default=[], help="refuse these")
+    add(
+        "--allow-anyone",
+        action="store_true",
+        help="let any caller train the model, which beyond loopback is refused "
+        "without this or a list of callers",
+    )
+    add(
+        "--deny",
+        action="append",
+        metavar="KEY",
+        default=[],
+        help="refuse the caller with this public key; repeatable",
+    )
     add(
         "--priority",
         metavar="MODULE:FUNCTION",
-        help="request -> number; the highest is served first",
+        help="a function from a request to a number; the highest is served first",
     )
     add(
         "--input-priority",
         metavar="MODULE:FUNCTION",
-        help="(request, args, kwargs) -> number, added to the priority",
+        help="a function of (request, args, kwargs), which is added to the priority",
     )
-    add("--priority-ageing", type=float, default=0.0, help="gained by a second's wait")
-    add("--rate", type=float, help="calls a second for each caller")
-    add("--burst", type=int, help="calls that a caller may save up")
-    add("--max-queue", type=int, help="requests that may wait")
-    add("--max-request-bytes", type=int, help="the largest request")
+    add(
+        "--priority-ageing",
+        type=float,
+        default=0.0,
+        help="the priority that a request gains in a second of waiting (default: 0)",
+    )
+    add("--rate", type=float, help="calls a second for each caller (default: no limit)")
+    add("--burst", type=int, help="with --rate, the calls that a caller may save up")
+    add("--max-queue", type=int, help="requests that may wait (default: 256)")
+    add(
+        "--max-request-bytes",
+        type=int,
+        help="the size of the largest request to accept",
+    )
     add("--workers", type=int, default=4, help="handler threads (default: %(default)s)")
     add("--tls-certificate", metavar="PEM", help="serve TLS with this certificate")
     add("--tls-key", metavar="PEM", help="the certificate's private key")
@@ -88,7 +122,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print statistics as a line of JSON, this often and on stopping",
     )
     add("--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics")
-    add("--metrics-host", default="127.0.0.1", help="default: %(default)s")
+    add(
+        "--metrics-host",
+        default="127.0.0.1",
+        help="the address for those metrics, which anyone there can read "
+        "(default: %(default)s)",
+    )
     add("--verbose", action="store_true", help="log every call")
 
 

@@ -28,8 +28,20 @@ _PASSED_ON = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--nproc", type=positive(int), required=True, metavar="N", help="ranks")
-    add("--seeds", type=positive(int), default=100, metavar="K", help="default: 100")
+    add(
+        "--nproc",
+        type=positive(int),
+        required=True,
+        metavar="N",
+        help="how many ranks to simulate",
+    )
+    add(
+        "--seeds",
+        type=positive(int),
+        default=100,
+        metavar="K",
+        help="how many seeds to try (default: 100)",
+    )
     add("--first-seed", type=int, metavar="S", help="start at S, not at 0")
     add("--seed", type=int, metavar="S", help="run this seed alone")
     add(
@@ -39,13 +51,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seeds to run at a time (default: one for each core)",
     )
     add(
-        "--faults", metavar="KINDS", help="kill, restart, freeze, partition, cut or all"
+        "--faults",
+        metavar="KINDS",
+        help="inject these, separated by commas: kill, restart, freeze, partition, "
+        "cut, or all",
     )
-    add("--collective-rules", choices=("gloo", "nccl"), help="for groups of gloo")
+    add(
+        "--collective-rules",
+        choices=("gloo", "nccl"),
+        help="nccl applies NCCL's rules of order to the groups that ask for gloo",
+    )
     add("--diagram", metavar="DIR", help="save a failure's sequence diagram here")
-    add("--timeout", type=positive(float), default=60, help="real seconds for a seed")
-    add("script", metavar="SCRIPT")
-    add("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    add(
+        "--timeout",
+        type=positive(float),
+        default=60,
+        help="real seconds that one seed may take (default: 60)",
+    )
+    add("script", metavar="SCRIPT", help="the Python script to search")
+    add("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:

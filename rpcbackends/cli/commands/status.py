@@ -1,7 +1,8 @@
 """Show a live group's workers, its actors, and its oldest calls in flight.
 
 Without an address it finds the `hybrid` workers of this user on this host. It must
-authenticate like a peer, so it reads the same RPCBACKENDS_* variables.
+authenticate like a peer, so it reads the same RPCBACKENDS_* variables. The exit status
+is 1 if a worker did not answer, and 2 if none was found.
 """
 
 import argparse
@@ -23,9 +24,16 @@ _GAUGES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("address", nargs="?", help="of any worker, as rpc.get_address() gives it")
-    add("--calls", type=int, default=10, help="how many to show (default: 10)")
-    add("--timeout", type=float, default=5, help="seconds a worker (default: 5)")
+    add(
+        "address", nargs="?", help="any worker's address, as rpc.get_address() gives it"
+    )
+    add("--calls", type=int, default=10, help="how many calls to show (default: 10)")
+    add(
+        "--timeout",
+        type=float,
+        default=5,
+        help="seconds to wait for each worker (default: 5)",
+    )
     add("--stacks", action="store_true", help="also show every thread's stack")
     add("--json", action="store_true", help="print JSON")
 

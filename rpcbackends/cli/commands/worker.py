@@ -12,6 +12,7 @@ import signal
 import sys
 
 from rpcbackends import _environment
+from rpcbackends.cli.arguments import BACKENDS
 
 _RANKS = "RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"
 _SIZES = "WORLD_SIZE", "SLURM_NTASKS"
@@ -20,8 +21,12 @@ _USAGE_ERROR = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--name", default="worker{rank}", help="default: %(default)s")
-    add("--rank", type=int, help=f"default: {', or '.join(_RANKS)}")
+    add(
+        "--name",
+        default="worker{rank}",
+        help="this worker's name (default: %(default)s)",
+    )
+    add("--rank", type=int, help=f"its rank (default: ${', or $'.join(_RANKS)})")
     add(
         "--first-rank",
         type=int,
@@ -34,12 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--world-size",
         type=int,
         metavar="N",
-        help=f"default: {', or '.join(_SIZES)}, plus --first-rank; or else dynamic",
+        help=f"the size of the group (default: ${', or $'.join(_SIZES)}, plus "
+        "--first-rank; with neither, the group is dynamic)",
     )
-    size("--dynamic", action="store_true", help="whatever size the launcher gives")
+    size(
+        "--dynamic",
+        action="store_true",
+        help="join a dynamic group, whatever size the launcher gives",
+    )
     size("--pool", action="store_true", help="be a worker of rpc.connect")
-    add("--init-method", default="env://", metavar="URL", help="default: %(default)s")
-    add("--backend", metavar="NAME")
+    add(
+        "--init-method",
+        default="env://",
+        metavar="URL",
+        help="where the workers meet: tcp://HOST:PORT, file://PATH, or env:// for "
+        "$MASTER_ADDR and $MASTER_PORT (default: %(default)s)",
+    )
+    add("--backend", metavar="NAME", help=f"{BACKENDS} (default: hybrid)")
     add(
         "--import",
         dest="modules",
