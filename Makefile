@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install conformance check test lint versions proto mutants races simulate signals soak stress differential
+.PHONY: install conformance check test lint docs pictures versions proto mutants races simulate signals soak stress differential
 
 install: $(READY)
 
@@ -14,7 +14,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,plot,prometheus,tensorboard,s3]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[test,dev,docs,plot,prometheus,tensorboard,s3]'
 	touch $(VENV)/.runnable $@
 
 # Not quiet: torch can take minutes to download.
@@ -22,8 +22,9 @@ $(VENV)/.runnable: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install '$(TORCH)' --editable '.[test]'
 	touch $@
 
+# ARGS=--help shows how to run a part.
 conformance: $(VENV)/.runnable
-	$(BIN)/rpcbackends conformance
+	$(BIN)/rpcbackends conformance $(ARGS)
 
 check: lint
 	$(BIN)/rpcbackends conformance --backend hybrid
@@ -34,6 +35,15 @@ test: $(READY)
 
 lint: $(READY)
 	$(BIN)/pre-commit run --all-files
+
+# Open build/docs/index.html. From scratch, as the reference depends on all the code.
+docs: $(READY)
+	rm -rf build/docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees --fresh-env . build/docs
+
+# Needs Graphviz and chromium. ARGS names some of them, as in ARGS=speed.
+pictures: $(READY)
+	$(BIN)/python -m scripts.draw_pictures $(ARGS)
 
 # Needs micromamba. ARGS=--help shows how to run a part.
 versions:

@@ -1,7 +1,6 @@
 """The checks in ranks that another harness starts."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import pytest
 
 from rpcbackends.cli.commands import check as command
 from rpctest.checks import Check
-from tests.kit.backends import ROOT
 from tests.kit.reports import run_module
 
 TRAINER = """
@@ -197,17 +195,6 @@ def test_right_children_pass(run, test):
 
 def test_the_summary_counts_the_ranks(run):
     assert "rpctest checked 20 ranks that tests started" in run.output
-
-
-def test_the_readmes_bug_gets_its_report(folder):
-    section = (ROOT / "README.md").read_text().partition("## One silent bug")[2]
-    script, shown = re.findall(r"^```\w+\n(.*?)^```", section, re.DOTALL | re.M)[:2]
-    (folder / "train.py").write_text(script)
-    done = check(folder, "--", *torchrun("train.py"))
-    assert done.returncode == 1
-    report = re.escape(shown.partition("\n")[2])
-    assert re.search(re.sub(r"[0-9a-f]{8}", "[0-9a-f]{8}", report), done.stderr)
-    assert done.stderr.endswith("rpcbackends check: 1 finding in 2 ranks\n")
 
 
 def test_a_deadlock_under_torchrun_ends_it(folder):

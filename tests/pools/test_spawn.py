@@ -13,9 +13,14 @@ from jupyter_client.manager import start_new_kernel
 from rpcbackends import rpc
 from tests.launching import ROOT, run_python
 
-FIRST_EXAMPLE = re.search(
-    r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-)
+FIRST_CELL = """
+import torch
+from rpcbackends import rpc
+
+if __name__ == "__main__":
+    with rpc.spawn(2) as pool:
+        print(rpc.rpc_sync(pool.workers[0], torch.add, args=(torch.ones(2), 1)))
+"""
 
 HEAD = """
 import multiprocessing, os, signal, sys, threading, time, pytest
@@ -226,7 +231,7 @@ def test_the_first_example_in_a_notebook(tmp_path, monkeypatch):
         return "".join(shown)
 
     try:
-        assert "tensor([2., 2.])\n" in run_cell(FIRST_EXAMPLE[1])
+        assert "tensor([2., 2.])\n" in run_cell(FIRST_CELL)
         run_cell("pool = rpc.spawn(1)")
         manager.interrupt_kernel()
         run_cell("class Twice:\n async def of(self, x):\n  print('seen'); return 2 * x")
