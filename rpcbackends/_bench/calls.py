@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy
 from tqdm import tqdm
 
-from rpcbackends._bench import steps, workers  # noqa: F401 (adds its workloads)
+from rpcbackends._bench import corners, steps, workers  # noqa: F401 (add workloads)
 from rpcbackends._bench.tables import Rows, Tables
 from rpcbackends._bench.workloads import HELPERS, SIZES, WORKLOADS, Operation, Runtime
 from rpcbackends.transports import backend_names

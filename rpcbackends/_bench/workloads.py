@@ -64,7 +64,7 @@ def require(found: Any, expected: Any) -> None:
     torch.testing.assert_close(found, expected)
 
 
-def _round_trip(runtime: Runtime, value: Any) -> Iterator[Operation]:
+def round_trip(runtime: Runtime, value: Any) -> Iterator[Operation]:
     yield from checked(lambda: runtime.rpc.rpc_sync(PEER, echo, (value,)), value)
 
 
@@ -73,7 +73,7 @@ def _empty_call(runtime: Runtime) -> Iterator[Operation]:
 
 
 def _tensor_of(nbytes: int) -> Callable[[Runtime], Iterator[Operation]]:
-    return lambda runtime: _round_trip(runtime, torch.rand(nbytes // 4))
+    return lambda runtime: round_trip(runtime, torch.rand(nbytes // 4))
 
 
 workload("empty")(_empty_call)
@@ -120,7 +120,7 @@ def _backward(runtime: Runtime) -> Iterator[Operation]:
 
 @workload("200-tensors")
 def _dictionary(runtime: Runtime) -> Iterator[Operation]:
-    yield from _round_trip(runtime, _many_tensors())
+    yield from round_trip(runtime, _many_tensors())
 
 
 def _many_tensors() -> dict[str, torch.Tensor]:
@@ -152,13 +152,14 @@ def train(
     loss: Operation,
     alone: nn.Module,
     loss_alone: Operation,
+    make_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
 ) -> Iterator[Operation]:
-    """Yield a step of SGD, whose first losses are those of one process."""
+    """Yield a training step, whose first losses are those of one process."""
     rpc = runtime.rpc
     rrefs = list(map(rpc.RRef, here.parameters()))
     for module in remote:
         rrefs += rpc.rpc_sync(module.owner(), parameters_of, (module,))
-    optimizer = runtime.optim.DistributedOptimizer(torch.optim.SGD, rrefs, lr=0.01)
+    optimizer = runtime.optim.DistributedOptimizer(make_optimizer, rrefs, lr=0.01)
 
     def step() -> torch.Tensor:
         with runtime.autograd.context() as context:
@@ -167,7 +168,7 @@ def train(
             optimizer.step(context)
         return value.detach()
 
-    local = torch.optim.SGD(alone.parameters(), lr=0.01)
+    local = make_optimizer(alone.parameters(), lr=0.01)
     for _ in range(3):
         local.zero_grad()
         (expected := loss_alone()).backward()
@@ -257,11 +258,11 @@ def _beside_python(runtime: Runtime) -> Iterator[Operation]:
 
 @workload("1KiB-beside-python")
 def _small_beside_python(runtime: Runtime) -> Iterator[Operation]:
-    timed = _round_trip(runtime, torch.rand(_KIB // 4))
+    timed = round_trip(runtime, torch.rand(_KIB // 4))
     yield from _beside(runtime, timed, compute_in_python, 0.2)
 
 
 @workload("200-tensors-beside-python")
 def _many_beside_python(runtime: Runtime) -> Iterator[Operation]:
-    timed = _round_trip(runtime, _many_tensors())
+    timed = round_trip(runtime, _many_tensors())
     yield from _beside(runtime, timed, compute_in_python, 0.2)

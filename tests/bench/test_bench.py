@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from rpcbackends._bench import steps, workers, workloads  # noqa: F401 (adds workloads)
+from rpcbackends._bench import calls, workers, workloads  # noqa: F401 (adds workloads)
 from rpcbackends.cli import main
 from tests.launching import run_python
 
