@@ -1,8 +1,9 @@
 """The text of an exception, whatever its class does when it is read."""
 
+import functools
 import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,11 +28,42 @@ def summarize(error: BaseException) -> str:
 
 
 def format_error(error: BaseException) -> str:
-    if usual := attempt(lambda: "".join(traceback.format_exception(error)), ""):
-        return _printable(usual)
-    frames = "".join(attempt(lambda: traceback.format_tb(traceback_of(error)), []))
-    summary = _class_and_message(error)
-    return _printable(f"Traceback (most recent call last):\n{frames}{summary}")
+    """Return what Python prints for an exception that nothing catches."""
+    if attempt(lambda: _leads_to_others(error), False) and (
+        whole := attempt(lambda: "".join(traceback.format_exception(error)), "")
+    ):
+        return _printable(whole)
+    frames = attempt(lambda: _format_frames(_Frames(traceback_of(error))), "")
+    heading = "Traceback (most recent call last):\n" if frames else ""
+    return _printable(heading + frames + summarize(error))
+
+
+def _leads_to_others(error: BaseException) -> bool:
+    has_earlier = error.__cause__ is not None or error.__context__ is not None
+    return has_earlier or isinstance(error, BaseExceptionGroup)
+
+
+class _Frames(tuple[tuple[str, CodeType, int], ...]):
+    """The places in a traceback. Equal ones have the same text."""
+
+    first: TracebackType | None
+
+    def __new__(cls, first: TracebackType | None) -> "_Frames":
+        places, entry = [], first
+        while entry is not None:
+            code = entry.tb_frame.f_code
+            places.append((code.co_filename, code, entry.tb_lasti))
+            entry = entry.tb_next
+        frames = super().__new__(cls, places)
+        frames.first = first
+        return frames
+
+
+@functools.lru_cache(maxsize=256)
+def _format_frames(frames: _Frames) -> str:
+    """Python parses each line anew, which takes far longer than a remote call."""
+    first, frames.first = frames.first, None  # or the cache would keep their variables
+    return "".join(traceback.format_tb(first))
 
 
 def _class_and_message(error: BaseException) -> str:
