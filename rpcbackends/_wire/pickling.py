@@ -3,6 +3,7 @@
 import io
 import pickle
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -20,6 +21,7 @@ from rpcbackends._wire.subclasses import holds_plain_data, pickles_itself, reduc
 
 PROTOCOL = 5
 _SMALL_ARRAY_BYTES = 4096
+_REDUCED_ONE_BY_ONE = *NAMED_TYPES, numpy.ndarray  # by what each instance is like
 
 
 class _Tables(threading.local):
@@ -85,7 +87,13 @@ class MessagePickler(NamingPickler):
     def __init__(
         self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
     ) -> None:
+        # Every object is looked up here, and a `ChainMap` does so in Python.
+        reducers: Any = {}
+        for table in reversed(type(self).dispatch_table.maps):
+            reducers.update(table)
+        self.dispatch_table = reducers
         super().__init__(file, PROTOCOL, buffer_callback)
+        self._ordinary_types: set[type] = set()  # whose instances pickle reduces itself
         self.tensors: list[torch.Tensor] = []
         self.references: list[Reference] = []
         self.arrays: list[numpy.ndarray] = []
@@ -94,10 +102,14 @@ class MessagePickler(NamingPickler):
         kind = type(obj)
         if kind is torch.Tensor:
             self.tensors.append(obj)
-            reduction = _tensor_at, (len(self.tensors) - 1,)
+            reduction: Any = _tensor_at, (len(self.tensors) - 1,)
             if not obj.__dict__ or as_torch.is_set():
                 return reduction
             return *reduction, obj.__dict__, None, None, _update
+        if kind is OrderedDict and not (obj or obj.__dict__):
+            return kind, ()  # a module has a dozen, and their own reducer is slow
+        if kind in self._ordinary_types:
+            return NotImplemented
         if kind is numpy.ndarray and obj.nbytes and not obj.dtype.hasobject:
             self.arrays.append(obj)
             if self.overlapping and arrays.extent_of(obj) in self.overlapping:
@@ -115,7 +127,10 @@ class MessagePickler(NamingPickler):
         if isinstance(obj, Reference):
             self.references.append(obj)
             return _reference_at, (len(self.references) - 1,)
-        return super().reducer_override(obj)
+        reduction = super().reducer_override(obj)
+        if reduction is NotImplemented and not isinstance(obj, _REDUCED_ONE_BY_ONE):
+            self._ordinary_types.add(kind)
+        return reduction
 
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
         kind, index = type(tensor), len(self.tensors)
