@@ -1,55 +1,60 @@
-"""Small tensors of one dtype and shape travel as one stack, which is far cheaper.
+"""Small tensors of one dtype travel as one bundle, which is far cheaper.
 
-The first is described as `(STACK, None, False, dense part)`, and the others have
-the first one's index for that part. Each arrives with a storage of its own.
+The first is described as `(BUNDLE, None, gradient, (dtype, shapes, data))`, and the
+others have the first one's index for that part. Each arrives with a storage of its own.
 """
 
 import collections
-import ctypes
-import itertools
 import operator
 from collections.abc import Collection, Sequence
 
 import torch
 
-STACK = "stack"
+from rpcbackends._wire.buffers import address_of, copy_memory
+
+BUNDLE = "bundle"
 FEWEST = 4
+# Up to here, the receiver's copy of a tensor costs less than a buffer of its own.
+_MOST_BYTES = 96 << 10
 
 _Tensor = torch.Tensor
-_traits = operator.attrgetter("layout", "is_cpu", "is_nested", "requires_grad")
-_ORDINARY = torch.strided, True, False, False
-# Not every dtype can be copied by torch, as taking a stack apart needs.
+_traits = operator.attrgetter("layout", "is_cpu", "is_nested")
+_ORDINARY = torch.strided, True, False
+# Not every dtype can be copied by torch, as taking a bundle apart needs.
 _DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
 
 
-def find_stacks(
-    tensors: Sequence[torch.Tensor], taken: Collection[int], most_bytes: int
+def find_bundles(
+    tensors: Sequence[torch.Tensor], taken: Collection[int]
 ) -> list[list[int]]:
-    """Return the indexes of each stack's tensors, leaving out those that are taken."""
-    alike = collections.defaultdict(list)
+    """Return the indexes of each bundle's tensors, leaving out those that are taken."""
+    by_dtype = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         if (
             type(tensor) is _Tensor
             and _traits(tensor) == _ORDINARY
+            and 0 < tensor.nbytes <= _MOST_BYTES
             and index not in taken
             and tensor.is_contiguous()
             and not tensor.is_neg()
             and tensor.data_ptr()
         ):
-            alike[tensor.dtype, tensor.shape].append(index)
+            by_dtype[tensor.dtype].append(index)
     return [
         indexes
-        for (dtype, _), indexes in alike.items()
-        if len(indexes) >= FEWEST
-        and dtype in _DTYPES
-        and 0 < tensors[indexes[0]].nbytes <= most_bytes
+        for dtype, indexes in by_dtype.items()
+        if len(indexes) >= FEWEST and dtype in _DTYPES
     ]
 
 
-def stacked_bytes(tensors: Sequence[torch.Tensor]) -> bytes:
-    # Not `torch.stack`, which gives up the GIL, and which autocast would alter.
-    addresses, size = map(_Tensor.data_ptr, tensors), tensors[0].nbytes
-    return b"".join(map(ctypes.string_at, addresses, itertools.repeat(size)))
+def copy_into(
+    buffer: memoryview, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> None:
+    # Not `torch.cat`, which gives up the GIL, and which autocast would alter.
+    target = address_of(buffer)
+    for tensor, size in zip(tensors, sizes, strict=True):
+        copy_memory(target, tensor.data_ptr(), size)
+        target += size

@@ -54,15 +54,19 @@ def read_tensor(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def read_stack(
+def read_bundle(
     part: Sequence[Any], buffers: Sequence[memoryview], device_map: DeviceMap | None
 ) -> Iterator[torch.Tensor]:
-    stack = _read_unexpanded(part, buffers)
-    if not stack.numel():
-        raise SerializationError("a stack of tensors has no data")
+    dtype_name, shapes, data = part
+    sizes = list(map(math.prod, shapes))
+    flat = _read_dense((dtype_name, (sum(sizes),), None, data), buffers)
     if device_map:
-        stack = stack.to(device_map.get(CPU, CPU))
-    return iter(torch.unbind_copy(stack))  # type: ignore[call-overload,func-returns-value]
+        flat = flat.to(device_map.get(CPU, CPU))
+    pieces: Any = torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value]
+    for piece, shape in zip(pieces, shapes, strict=True):
+        if len(shape) != 1:
+            piece.resize_(shape)  # unlike `view`, this leaves it a tensor of its own
+    return iter(pieces)
 
 
 def _read_dense(

@@ -7,7 +7,7 @@ expanded dimensions, and the memory that it shares with the message's other tens
 
 import ctypes
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from rpcbackends._torch import (
     sparse_indices,
     sparse_values,
 )
-from rpcbackends._wire import jagged, sharing, stacks
+from rpcbackends._wire import bundles, jagged, sharing
 from rpcbackends._wire.buffers import (
     WORTH_CHECKING_BYTES,
     address_of,
@@ -78,14 +78,18 @@ class TensorWriter:
         shared: dict[int, tuple[Any, ...]] = {}
         for group in sharing.find_groups(plain):
             shared |= self._share(group, plain)
-        stacked = self._stack(tensors, shared)
+        bundled: dict[int, Any] = {}
+        if len(plain) >= bundles.FEWEST and not self._device_map:
+            for indexes in bundles.find_bundles(plain, shared):
+                bundled |= dict.fromkeys(indexes, indexes[0])
+                bundled[indexes[0]] = self._bundle([plain[at] for at in indexes])
         descriptions = []
         for index, tensor in enumerate(plain):
-            if index in stacked:
-                descriptions.append(stacked[index])
-                continue
             gradient = _gradient_of(tensors[index])
-            if index in shared:
+            description: tuple[Any, ...]
+            if index in bundled:
+                description = bundles.BUNDLE, None, gradient, bundled[index]
+            elif index in shared:
                 layout, *parts = shared[index]
                 description = layout, self._device_of(tensor), gradient, *parts
             elif type(tensor) is not _Tensor and pickles_itself(tensor):
@@ -95,20 +99,16 @@ class TensorWriter:
             descriptions.append(description)
         return descriptions
 
-    def _stack(
-        self, tensors: list[torch.Tensor], shared: Collection[int]
-    ) -> dict[int, tuple[Any, ...]]:
-        """Return the descriptions of those that travel in stacks, by index."""
-        found: dict[int, tuple[Any, ...]] = {}
-        if len(tensors) < stacks.FEWEST or self._device_map:
-            return found
-        for indexes in stacks.find_stacks(tensors, shared, INLINE_BYTES):
-            first = tensors[indexes[0]]
-            data = self.add_bytes(stacks.stacked_bytes([tensors[at] for at in indexes]))
-            part = _DTYPE_NAMES[first.dtype], (len(indexes), *first.shape), None, data
-            found |= dict.fromkeys(indexes, (stacks.STACK, None, False, indexes[0]))
-            found[indexes[0]] = stacks.STACK, None, False, part
-        return found
+    def _bundle(self, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+        sizes = [tensor.nbytes for tensor in tensors]
+        total = sum(sizes)
+        is_inline = total <= self._inline_room
+        buffer = memoryview(bytearray(total)) if is_inline else self._new_buffer(total)
+        bundles.copy_into(buffer, tensors, sizes)
+        self._inline_room -= total * is_inline
+        data = bytes(buffer) if is_inline else len(self.buffers) - 1
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        return _DTYPE_NAMES[tensors[0].dtype], shapes, data
 
     def _describe(self, tensor: torch.Tensor, gradient: int) -> tuple[Any, ...]:
         device = None

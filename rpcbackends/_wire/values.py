@@ -16,11 +16,11 @@ from torch.autograd.forward_ad import unpack_dual
 from rpcbackends import _torch
 from rpcbackends._warnings import refuse_natively
 from rpcbackends._wire import arrays, pickling
+from rpcbackends._wire.bundles import BUNDLE
 from rpcbackends._wire.copying import PendingCopies
 from rpcbackends._wire.descriptions import COMPUTED, PICKLED, DeviceMap
 from rpcbackends._wire.names import Reference
-from rpcbackends._wire.stacks import STACK
-from rpcbackends._wire.tensor_reader import read_stack, read_tensor
+from rpcbackends._wire.tensor_reader import read_bundle, read_tensor
 from rpcbackends._wire.tensor_writer import INLINE_BYTES, Allocate, TensorWriter
 from rpcbackends.errors import RpcError, SerializationError
 
@@ -209,14 +209,16 @@ class Payload:
         self, descriptions: Sequence[Any], device_map: DeviceMap | None
     ) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
-        stacks: dict[int, Iterator[torch.Tensor]] = {}  # by their first places
+        bundles: dict[int, Iterator[torch.Tensor]] = {}  # by their first places
         for description in descriptions:
             try:
-                if description[0] == STACK:
+                if description[0] == BUNDLE:
                     if type(first := description[3]) is not int:
-                        rows = read_stack(first, self._buffers, device_map)
-                        stacks[first := len(tensors)] = rows
-                    tensor = next(stacks[first])
+                        pieces = read_bundle(first, self._buffers, device_map)
+                        bundles[first := len(tensors)] = pieces
+                    tensor = next(bundles[first])
+                    if description[2]:
+                        tensor.requires_grad_()
                 elif description[0] == PICKLED:
                     tensor = self._read_pickled(description, device_map)
                 else:

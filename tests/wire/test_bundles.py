@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rpcbackends._wire.buffers import pool
-from rpcbackends._wire.stacks import STACK
+from rpcbackends._wire.bundles import BUNDLE
 from rpcbackends._wire.values import Encoded
 from rpcbackends.errors import SerializationError
 from tests.wire.test_values import arrive, round_trip
@@ -18,11 +18,25 @@ def test_each_has_its_value_and_a_storage_of_its_own(shape, dtype):
     with torch.autocast("cpu"):
         encoded = Encoded(sent, pool.allocate)
         arrived = arrive(encoded.content, encoded.buffers)
-    assert {description[0] for description in encoded.content[2]} == {STACK}
+    assert {description[0] for description in encoded.content[2]} == {BUNDLE}
     torch.testing.assert_close(arrived, sent, rtol=0, atol=0, check_stride=True)
     assert {t.untyped_storage().nbytes() for t in arrived} == {sent[0].nbytes}
+    versions = [t._version for t in arrived[1:]]
     arrived[0].zero_()
-    assert {t._version for t in arrived[1:]} == {0}
+    assert [t._version for t in arrived[1:]] == versions
+
+
+@pytest.mark.parametrize("rows", [1, 500])
+def test_parameters_and_tensors_of_unlike_shapes_share_a_bundle(rows):
+    sent = [torch.rand(rows, 3), torch.rand(()), torch.rand(2, rows, 5).requires_grad_()]
+    sent += [torch.nn.Parameter(torch.rand(rows), wanted) for wanted in (True, False)]
+    encoded = Encoded(sent, pool.allocate)
+    arrived = arrive(encoded.content, encoded.buffers)
+    assert {description[0] for description in encoded.content[2]} == {BUNDLE}
+    torch.testing.assert_close(arrived, sent, rtol=0, atol=0, check_stride=True)
+    for found, tensor in zip(arrived, sent, strict=True):
+        assert (type(found), found.requires_grad) == (type(tensor), tensor.requires_grad)
+        assert found.is_leaf and found.untyped_storage().nbytes() == tensor.nbytes
 
 
 def test_unlike_and_tied_tensors_among_them_keep_their_traits():
@@ -43,15 +57,16 @@ def test_unlike_and_tied_tensors_among_them_keep_their_traits():
 @pytest.mark.parametrize(
     "parts",
     [
-        [("uint8", (1 << 40, 0), None, b"")],
-        [("uint8", (1 << 40, 1), ((0, 1), (0,), False), b"x")],
-        [("uint8", (1, 1), None, b"x"), 0],
+        [("uint8", [(1 << 40,), (1 - (1 << 40),)], b"x")],
+        [("uint8", [(1 << 40, 1)], b"x")],
+        [("uint8", [(-1, -1)], b"x")],
+        [("uint8", [(1, 1)], b"x"), 0],
         [3],
     ],
 )
-def test_a_stack_that_claims_more_than_it_holds_is_refused(parts):
+def test_a_bundle_that_claims_more_than_it_holds_is_refused(parts):
     with pytest.raises(SerializationError):
-        arrive((0, [(0,)], [(STACK, None, False, part) for part in parts]), [])
+        arrive((0, [(0,)], [(BUNDLE, None, False, part) for part in parts]), [])
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", ">i4", "f2", "c16"])

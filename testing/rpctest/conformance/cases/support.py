@@ -70,8 +70,9 @@ def make_lock():
 
 def chunked():
     """Return a value that goes in several chunks, even where memory is shared."""
-    # Of unlike sizes, or the small tensors would be stacked in that memory too.
-    return [bytes(5 << 20), *map(torch.ones, range(4000, 4008))]
+    # Only three of each dtype, or they would be bundled into that memory too.
+    dtypes = 3 * [torch.float64, torch.int64]
+    return [bytes(5 << 20), *(torch.ones(2000, dtype=dtype) for dtype in dtypes)]
 
 
 def keep(value):
