@@ -16,6 +16,7 @@ from torch.futures import Future
 
 from rpcbackends import rpc
 from rpcbackends.errors import WorkerLostError
+from rpcbackends.nn.placing.channel import forget_lost_transfers
 from rpcbackends.rpc.pools.pool import current_pool
 from rpcbackends.training import encoding, loader_workers, loaders, randomness, resizing
 from rpcbackends.training.callbacks import Observers
@@ -216,7 +217,9 @@ class TrialWorker:
             return False
         self._pool.wait()
         pids = self._pool.pids
-        return any(pids.get(name, pid) != pid for name, pid in self._pids.items())
+        if lost := any(pids.get(name, pid) != pid for name, pid in self._pids.items()):
+            forget_lost_transfers()  # or they would fail the trial that is built next
+        return lost
 
     def _check_actors(self) -> None:
         if self._has_actors and self.has_lost_a_worker():

@@ -145,7 +145,12 @@ def lose_a_worker():
         lost, kept = (put(torch.ones(2), worker) for worker in pool.workers)
         (kept + lost.sin()).tolist()
         os.kill(pool.pids["worker0"], signal.SIGKILL)
-        for result in lambda: kept + lost.sin(), lost.sin:
+        # In the last, the survivor fails too, while the driver waits for the lost one.
+        def there_and_back():
+            kept + lost.cos()
+            return lost.sin()
+
+        for result in lambda: kept + lost.sin(), lost.sin, there_and_back:
             with pytest.raises(errors.WorkerLostError, match="worker0"):
                 result().tolist()
         pool.wait()

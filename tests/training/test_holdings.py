@@ -229,3 +229,36 @@ def test_a_job_on_the_driver_of_a_pool_outlives_a_worker(tmp_path):
             rpc.rpc_sync("worker0", run, (Scripted, tmp_path, 1))
     totals = [entry["total"] for result in results for entry in result.batch_metrics]
     assert totals == [*range(1, 9)] and not kills
+
+
+@dist_init(world_size=1, setup_rpc=False, timeout=240, check_leaks=False)
+def test_a_job_outlives_a_worker_that_holds_part_of_its_model(tmp_path):
+    kills = [3]
+
+    class Split(training.Trial):
+        def __init__(self):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+            self.model = place(model, {"*": pool.workers})
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+        def train(self, batches):
+            for batch in batches:
+                if batch in kills:
+                    kills.clear()
+                    pool.kill("worker1")
+                self.optimizer.zero_grad()
+                (loss := self.model(torch.randn(4, 2)).square().mean()).backward()
+                self.optimizer.step()
+                yield {"loss": loss.item()}
+
+        def validate(self):
+            return {}
+
+    def losses(folder):
+        workloads = training.schedule(3, 2, checkpoint_every=1, validate_every=None)
+        results = training.Runner(Split, checkpoints=tmp_path / folder).run(workloads)
+        return [entry["loss"] for result in results for entry in result.batch_metrics]
+
+    with rpc.spawn(2, restarts=1) as pool:
+        assert losses("killed") == losses("undisturbed") and not kills

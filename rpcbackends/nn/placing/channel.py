@@ -242,6 +242,7 @@ def _outcome_of(batches: dict[Channel, Future[Any]], is_question: bool) -> Any:
             own, answer = batch.wait()
         except errors.WorkerLostError as error:
             error.add_note(f"The tensors that were placed on {channel} are lost")
+            forget_lost_transfers()
             raise
         except errors.ShutdownError as error:
             raise errors.ShutdownError(
@@ -259,6 +260,21 @@ def _outcome_of(batches: dict[Channel, Future[Any]], is_question: bool) -> Any:
         if is_mine or (answer is None and failure in own) or not _is_running(thread):
             _report(failure, channels)
     return answer
+
+
+def forget_lost_transfers() -> None:
+    """For a thread that knows of a worker's loss: do not raise that again, late.
+
+    The workers that were to receive from the lost one fail too. Their skipped results
+    still raise if they are used.
+    """
+    with _lock:
+        channels = list(_channels.values())
+    _settle(channels, [channel._flush() for channel in channels])
+    for failure in list(_unreported):
+        is_mine = _sites[failure.site].thread == threading.get_ident()
+        if is_mine and issubclass(failure.kind, errors.WorkerLostError):
+            _unreported.pop(failure, None)
 
 
 def _is_running(thread: int) -> bool:
