@@ -3,7 +3,7 @@
 import io
 import pickle
 import threading
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 from typing import Any
@@ -31,6 +31,8 @@ class _Tables(threading.local):
     references: Sequence[Reference] = ()
 
 
+# How a message's objects are pickled, by type: as cloudpickle and `copyreg` say.
+reducers: ChainMap[type, Any] = ChainMap(*cloudpickle.Pickler.dispatch_table.maps)
 _tables = _Tables()
 _find_class: Callable[[str, str], Any] | None = None
 
@@ -88,10 +90,9 @@ class MessagePickler(NamingPickler):
         self, file: io.BytesIO, buffer_callback: Callable[[pickle.PickleBuffer], bool]
     ) -> None:
         # Every object is looked up here, and a `ChainMap` does so in Python.
-        reducers: Any = {}
-        for table in reversed(type(self).dispatch_table.maps):
-            reducers.update(table)
-        self.dispatch_table = reducers
+        self.dispatch_table: dict[type, Any] = {}
+        for table in reversed(reducers.maps):
+            self.dispatch_table.update(table)
         super().__init__(file, PROTOCOL, buffer_callback)
         self._ordinary_types: set[type] = set()  # whose instances pickle reduces itself
         self.tensors: list[torch.Tensor] = []

@@ -1,6 +1,5 @@
 """torch's RPC pickler, as something that programs can call, extend and replace."""
 
-import collections
 import contextlib
 import io
 import sys
@@ -65,10 +64,7 @@ default_pickler = RpcPickler()
 
 def apply_reducers_to_messages() -> None:
     """Let what is registered with the default pickler shape every call and result."""
-    pickler: Any = pickling.MessagePickler
-    pickler.dispatch_table = collections.ChainMap(
-        default_pickler._dispatch_table, *pickler.dispatch_table.maps
-    )
+    pickling.reducers.maps.insert(0, default_pickler._dispatch_table)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 
 from rpcbackends._torch import version_of
 from rpcbackends._wire.fingerprints import digest
-from rpcbackends._wire.pickling import MessagePickler
+from rpcbackends._wire.pickling import reducers
 from rpcbackends.nn.parts import (
     Contents,
     Mutability,
@@ -74,7 +74,7 @@ class ChangeDetector:
     def _observe(part: Any) -> Any:
         mutability = mutability_of(part)
         if mutability is Mutability.OPAQUE:
-            return digest(part, MessagePickler.dispatch_table).value
+            return digest(part, reducers).value
         snapshot = _snapshot(part, mutability)
         return (snapshot, part.grad_fn) if mutability is Mutability.TENSOR else snapshot
 

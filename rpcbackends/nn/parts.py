@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcbackends._wire.names import Reference
-from rpcbackends._wire.pickling import MessagePickler
+from rpcbackends._wire.pickling import reducers
 
 _IMMUTABLE = (
     *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum),
@@ -72,7 +72,7 @@ def _mutability_of_class(kind: Any) -> Mutability:
 @functools.lru_cache(maxsize=1024)
 def _pickles_its_attributes(kind: Any) -> bool:
     return (
-        kind not in MessagePickler.dispatch_table
+        kind not in reducers
         and kind.__reduce_ex__ is object.__reduce_ex__
         and kind.__reduce__ is object.__reduce__
         and kind.__getstate__ in _WHOLE_STATE

@@ -145,6 +145,7 @@ def lose_a_worker():
         lost, kept = (put(torch.ones(2), worker) for worker in pool.workers)
         (kept + lost.sin()).tolist()
         os.kill(pool.pids["worker0"], signal.SIGKILL)
+
         # In the last, the survivor fails too, while the driver waits for the lost one.
         def there_and_back():
             kept + lost.cos()

@@ -28,14 +28,21 @@ def test_each_has_its_value_and_a_storage_of_its_own(shape, dtype):
 
 @pytest.mark.parametrize("rows", [1, 500])
 def test_parameters_and_tensors_of_unlike_shapes_share_a_bundle(rows):
-    sent = [torch.rand(rows, 3), torch.rand(()), torch.rand(2, rows, 5).requires_grad_()]
+    sent = [
+        torch.rand(rows, 3),
+        torch.rand(()),
+        torch.rand(2, rows, 5).requires_grad_(),
+    ]
     sent += [torch.nn.Parameter(torch.rand(rows), wanted) for wanted in (True, False)]
     encoded = Encoded(sent, pool.allocate)
     arrived = arrive(encoded.content, encoded.buffers)
     assert {description[0] for description in encoded.content[2]} == {BUNDLE}
     torch.testing.assert_close(arrived, sent, rtol=0, atol=0, check_stride=True)
     for found, tensor in zip(arrived, sent, strict=True):
-        assert (type(found), found.requires_grad) == (type(tensor), tensor.requires_grad)
+        assert (type(found), found.requires_grad) == (
+            type(tensor),
+            tensor.requires_grad,
+        )
         assert found.is_leaf and found.untyped_storage().nbytes() == tensor.nbytes
 
 

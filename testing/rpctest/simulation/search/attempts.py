@@ -146,7 +146,7 @@ def _add(attempt: Attempt, run: SimulatedRun, title: str) -> None:
 
 def _shared(conductor: Conductor, own_folders: Iterable[Path]) -> str | None:
     changes = conductor.file_changes
-    own = [*own_folders, *(change.path for change in changes if change.is_temporary)]
+    own = [*map(str, own_folders), *(c.path for c in changes if c.is_temporary)]
     starts = tuple(os.path.join(os.path.realpath(place), "") for place in own)
     return next((c.path for c in changes if not f"{c.path}/".startswith(starts)), None)
 

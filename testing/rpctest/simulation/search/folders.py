@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import pytest
 
@@ -28,7 +29,8 @@ class FolderSnapshot:
         item.addfinalizer(copy.cleanup)
         for fixture in item._fixtureinfo.name2fixturedefs.get("tmp_path", ()):
             if sharing.fixture_key(fixture) == TMP_PATH and fixture.cached_result:
-                _copy_into(path := fixture.cached_result[0], copy.name)
+                path = cast(Path, fixture.cached_result[0])
+                _copy_into(path, copy.name)
                 return cls(path, copy.name)
         return cls(None, copy.name)
 
