@@ -25,8 +25,9 @@ _PARTS = "calls", "actors", "pools", "scale", "service"
 _WORKLOADS = (
     "empty, 4KiB, 1MiB, 64MiB, 2000-async, remote-to-here, backward, 200-tensors, "
     "parameter-server, pipeline, empty-beside-bulk, empty-beside-python, "
-    "1KiB-beside-python, 200-tensors-beside-python, embedding, three-stages, "
-    "broadcast, rollouts"
+    "1KiB-beside-python, 200-tensors-beside-python, backward-chain, error, "
+    "unlike-small-tensors, unlike-16KiB-tensors, dataclasses, module, then, "
+    "many-parameters, embedding, three-stages, broadcast, rollouts"
 )
 _SECTIONS = {
     "actors": "actor, stream, broadcast",
