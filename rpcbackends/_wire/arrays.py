@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import torch
 
-from rpcbackends._wire.sharing import find_groups
+from rpcbackends._wire import sharing
 from rpcbackends._wire.subclasses import as_plain
 
 # An address, a shape and strides. Unlike an id, it is the same for a view made anew.
@@ -25,12 +25,32 @@ def find_overlapping(
     arrays: Sequence[numpy.ndarray], tensors: Sequence[torch.Tensor]
 ) -> set[Extent]:
     """Return the arrays that show some of the same bytes as another, or a tensor."""
-    are_owners = all(array.base is None for array in arrays)
-    if not tensors and (are_owners or len(arrays) == 1):
+    plain = [t if type(t) is torch.Tensor else as_plain(t) for t in tensors]
+    if all(array.base is None for array in arrays) and not any(map(_is_lent, plain)):
         return set()
-    groups = find_groups([*map(as_bytes, arrays), *map(as_plain, tensors)])
+    # Making a tensor of an array is slow, so only those that may overlap get one.
+    spans = [(*_bounds(array), ~index) for index, array in enumerate(arrays)]
+    groups = sharing.group_spans(spans + sharing.spans_of(plain))
+    near = [arrays[~span.place] for group in groups for span in group if span.place < 0]
+    groups = sharing.find_groups([*map(as_bytes, near), *plain]) if near else []
     places = (span.place for group in groups for span in group)
-    return {extent_of(arrays[place]) for place in places if place < len(arrays)}
+    return {extent_of(near[place]) for place in places if place < len(near)}
+
+
+def _is_lent(tensor: torch.Tensor) -> bool:
+    """Whether its memory may be an array's. Torch can resize only its own."""
+    is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return is_dense and not tensor.untyped_storage().resizable()
+
+
+def _bounds(array: numpy.ndarray) -> tuple[int, int]:
+    """Return the address of its first byte, and the one after its last."""
+    address, shape, strides = extent_of(array)
+    if array.flags.c_contiguous:
+        return address, address + array.nbytes
+    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+    start = address + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
 def directions_of(array: numpy.ndarray) -> tuple[Any, ...]:

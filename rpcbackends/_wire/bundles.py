@@ -14,6 +14,7 @@ from rpcbackends._wire.buffers import address_of, copy_memory
 
 BUNDLE = "bundle"
 FEWEST = 4
+_FEWEST_ALIKE = 8
 # Up to here, the receiver's copy of a tensor costs less than a buffer of its own.
 _MOST_BYTES = 96 << 10
 
@@ -30,8 +31,11 @@ _DTYPES = {
 def find_bundles(
     tensors: Sequence[torch.Tensor], taken: Collection[int]
 ) -> list[list[int]]:
-    """Return the indexes of each bundle's tensors, leaving out those that are taken."""
-    by_dtype = collections.defaultdict(list)
+    """Return the indexes of each bundle's tensors, leaving out those that are taken.
+
+    Tensors of one shape get a bundle to themselves, which one operator takes apart.
+    """
+    alike = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
         if (
             type(tensor) is _Tensor
@@ -42,12 +46,12 @@ def find_bundles(
             and not tensor.is_neg()
             and tensor.data_ptr()
         ):
-            by_dtype[tensor.dtype].append(index)
-    return [
-        indexes
-        for dtype, indexes in by_dtype.items()
-        if len(indexes) >= FEWEST and dtype in _DTYPES
-    ]
+            alike[tensor.dtype, tensor.shape].append(index)
+    found = collections.defaultdict(list)
+    for (dtype, shape), indexes in alike.items():
+        if dtype in _DTYPES:
+            found[dtype, shape if len(indexes) >= _FEWEST_ALIKE else None] += indexes
+    return [sorted(indexes) for indexes in found.values() if len(indexes) >= FEWEST]
 
 
 def copy_into(

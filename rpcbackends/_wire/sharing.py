@@ -6,7 +6,7 @@ them shows are zero in the block.
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -32,6 +32,12 @@ def extent(tensor: torch.Tensor) -> int:
 
 def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
     """Return the groups of dense tensors in which some show the same bytes."""
+    groups = group_spans(spans_of(tensors))
+    return [group for group in groups if _shares(group, tensors)]
+
+
+def spans_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
+    """Return the fields of each dense tensor's `Span`, which is slow to make."""
     spans = []
     for index, tensor in enumerate(tensors):
         if (
@@ -43,6 +49,11 @@ def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
         ):
             end = start + (size if tensor.is_contiguous() else extent(tensor))
             spans.append((start, end, index))
+    return spans
+
+
+def group_spans(spans: list[tuple[int, int, int]]) -> Iterable[list[Span]]:
+    """Sort the spans, and return each group of two or more that overlap."""
     spans.sort()
     groups: dict[int, list[Span]] = {}  # by the position of their first span
     first = reach = 0
@@ -52,7 +63,7 @@ def find_groups(tensors: Sequence[torch.Tensor]) -> list[list[Span]]:
             reach = max(reach, span[1])
         else:
             first, reach = position, span[1]
-    return [group for group in groups.values() if _shares(group, tensors)]
+    return groups.values()
 
 
 def twins_in(group: list[Span], tensors: Sequence[torch.Tensor]) -> dict[int, int]:

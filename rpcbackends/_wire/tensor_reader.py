@@ -62,7 +62,12 @@ def read_bundle(
     flat = _read_dense((dtype_name, (sum(sizes),), None, data), buffers)
     if device_map:
         flat = flat.to(device_map.get(CPU, CPU))
-    pieces: Any = torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value]
+    pieces: Any
+    if shapes.count(shapes[0]) == len(shapes):
+        # Each operator gives up the GIL, which is slow to get back among busy threads.
+        pieces = torch.unbind_copy(flat.view(len(shapes), *shapes[0]))  # type: ignore[call-overload,func-returns-value]
+        return iter(pieces)
+    pieces = torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value]
     for piece, shape in zip(pieces, shapes, strict=True):
         if len(shape) != 1:
             piece.resize_(shape)  # unlike `view`, this leaves it a tensor of its own

@@ -21,6 +21,14 @@ def test_arrays_that_overlap_still_do(rows, dtype, index):
     numpy.testing.assert_array_equal(part, other[index], strict=True)
 
 
+def test_only_the_arrays_that_overlap_do_among_many():
+    rows, own = numpy.zeros((4, 3)), [numpy.zeros(3) for _ in range(3)]
+    *apart, last, backwards = copied([*own, *rows[:2], rows[3], rows[:1:-1, ::-1]])
+    last += [1, 2, 3]
+    assert backwards.tolist() == [[3, 2, 1], [0, 0, 0]]
+    assert not any(array.any() for array in apart)
+
+
 def test_an_array_and_its_tensor_still_overlap():
     tensor, array = torch.zeros(4), numpy.zeros(4)
     for pair in (tensor, tensor.numpy()[:2]), (array, torch.from_numpy(array)[:2]):
