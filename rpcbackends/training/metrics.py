@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,7 @@ Metrics = dict[str, Any]
 
 WEIGHT = "examples"
 _BYTES = bytes, bytearray, memoryview
+_MINIMIZED = {"loss", "error", "perplexity"}  # as the last word of a metric's name
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,26 @@ class Objective:
     Attributes:
         name: The metric's name. Every validation must report it, as a real scalar that
             is not a bool.
-        maximize: Whether higher is better.
+        maximize: Whether higher is better. It must be given, unless the name ends in
+            the word `loss`, `error` or `perplexity`, for which lower is better.
         non_finite: What happens if the metric is NaN or infinite. `"raise"` raises
             `MetricError`. `"invalid"` ends the run as `InvalidHyperparameters` does,
             and the result keeps that validation's metrics.
     """
 
     name: str
-    maximize: bool = False
+    maximize: bool | None = None
     non_finite: Literal["raise", "invalid"] = "raise"
 
     def __post_init__(self) -> None:
         check_choice("non_finite", self.non_finite, ("raise", "invalid"))
+        last_word = re.split("[^a-z]", self.name.lower())[-1]
+        if self.maximize is None and last_word not in _MINIMIZED:
+            # A wrong guess would delete the best checkpoint, and keep the worst.
+            raise ValueError(
+                f"Is a higher {self.name!r} better, or a lower one? Say which, with "
+                f"objective=training.Objective({self.name!r}, maximize=True) or False"
+            )
 
 
 class Normalizer:

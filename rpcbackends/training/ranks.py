@@ -61,7 +61,12 @@ class RankGroup:
             )
             for rank, rref in self._workers.items()
         }
-        answers: dict[int, worker.Answer] = self._collect(futures, what, timeout)
+        try:
+            answers: dict[int, worker.Answer] = self._collect(futures, what, timeout)
+        except KeyboardInterrupt:
+            for future in futures.values():
+                future.cancel()  # or its error, that the run has ended, would be logged
+            raise
         for answer in answers.values():
             self.wants_to_stop |= answer.wants_to_stop
             self.dropped |= answer.dropped

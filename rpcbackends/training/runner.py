@@ -53,8 +53,9 @@ class Runner:
         checkpoints: A folder, an fsspec URL or a `CheckpointStore`. The job saves
             there, and resumes from there. A schedule with checkpoints needs it, which
             is checked before the first batch.
-        objective: The validation metric that decides which checkpoint is the best. A
-            name alone means that lower is better.
+        objective: The validation metric that decides which checkpoint is the best. The
+            name of a loss is enough. For a metric such as accuracy, give an `Objective`
+            that says which way is better.
         non_finite: What becomes of NaN and infinity in any other metric. `"null"` makes
             them None, with one warning, and `"raise"` raises `MetricError`.
         callbacks: Observers of the run. An error in one of them ends the run.
@@ -113,6 +114,7 @@ class Runner:
         If this is the main thread, SIGTERM on any rank acts as `Trial.request_stop`. A
         loader's worker processes outlive that signal until the run ends. Keep a step
         shorter than the launcher's grace period, which is 30 seconds for torchrun.
+        Ctrl-C raises `KeyboardInterrupt`, and saves nothing.
 
         Args:
             workloads: The list from `schedule`, or any iterable of `Workload`. Only the

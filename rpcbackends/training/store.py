@@ -128,6 +128,14 @@ class CheckpointStore:
             )
         return None
 
+    def best(self, *, maximize: bool) -> Checkpoint | None:
+        """Return the good checkpoint with the best objective, or None if none has one.
+
+        Args:
+            maximize: Whether higher is better, as in the job's `Objective`.
+        """
+        return next(iter(_best_first(self.checkpoints(), maximize)), None)
+
     def _committed(self) -> list[str]:
         numbered = _numbered(self._root)
         if not numbered:
@@ -262,11 +270,8 @@ class CheckpointStore:
     def _unwanted(self, maximize: bool) -> list[str]:
         committed = self._committed()
         good = {name: found for name in committed if (found := self._verify(name))}
-        sign = -1 if maximize else 1
-        scores = {name: found.progress.objective for name, found in good.items()}
-        ranked = sorted((sign * s, name) for name, s in scores.items() if s is not None)
-        best = {name for _, name in ranked[: self._keep_best]}
-        old = [name for name in [*good][: -self._keep_last] if name not in best]
+        best = _best_first([*good.values()], maximize)[: self._keep_best]
+        old = [name for name in [*good][: -self._keep_last] if good[name] not in best]
         if old and self._count_non_finite([*good.values()][-1]):
             # The fewest, not none: a mask may hold infinities all along.
             finite = min(reversed(good), key=lambda n: self._count_non_finite(good[n]))
@@ -281,6 +286,13 @@ class CheckpointStore:
             counts = (count_non_finite(tensors) for _, tensors in shards)
             self._non_finite[checkpoint.id] = sum(counts)
         return self._non_finite[checkpoint.id]
+
+
+def _best_first(checkpoints: list[Checkpoint], maximize: bool) -> list[Checkpoint]:
+    """Rank those that have an objective. Equal ones keep their order."""
+    scored = [(c.progress.objective, c) for c in checkpoints]
+    ranked = [(score, c) for score, c in scored if score is not None]
+    return [c for _, c in sorted(ranked, key=lambda pair: pair[0], reverse=maximize)]
 
 
 def _as_released(path: Location, meant: Folder) -> Folder:

@@ -132,6 +132,7 @@ def test_the_last_and_the_best_are_kept(cluster, tmp_path, maximize, best):
             objective=training.Objective("loss", maximize),
         ).run(saving(count))
     assert names_in(folder) == [f"00000{n}-step-{n}" for n in (best, 5, 6)]
+    assert CheckpointStore(folder).best(maximize=maximize).progress.step == best
 
 
 @dist_init(world_size=2, timeout=120)

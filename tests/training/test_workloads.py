@@ -1,5 +1,6 @@
 """The order of workloads, their results, and the ways in which a run ends."""
 
+import gc
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from rpcbackends import training
+from rpcbackends import rpc, training
 from rpcbackends.errors import WorkerLostError
 from rpcbackends.training import ExitReason, Workload
 from rpctest import dist_init
@@ -160,6 +161,20 @@ def test_a_rank_that_never_starts_is_named(cluster, rank, absent):
         with pytest.raises(training.WorkloadTimeoutError, match=f"{absent} did not"):
             runner_for(start_timeout=0.5).run(steps(1))
     cluster.barrier()
+
+
+@dist_init(world_size=1)
+def test_ctrl_c_on_the_chief_logs_no_other_error(cluster, caplog):
+    def train(trial, batches):
+        os.kill(os.getpid(), signal.SIGINT)
+        while True:
+            yield from Scripted.train(trial, batches)
+
+    with pytest.raises(KeyboardInterrupt):
+        runner_for(0, train).run(training.schedule(1, 10**8, checkpoint_every=None))
+    gc.collect()
+    rpc.shutdown()
+    assert "has left the run" not in caplog.text
 
 
 @two_ranks
