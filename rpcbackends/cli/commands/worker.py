@@ -8,6 +8,7 @@ SIGTERM, once its calls have ended. With --pool it serves a driver that calls
 import argparse
 import importlib
 import os
+import queue
 import signal
 import sys
 
@@ -80,22 +81,24 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"rpcbackends worker: {error}", file=sys.stderr)
         return _USAGE_ERROR
     serving = f"{rpc.get_worker_info().name} serves at {rpc.get_address()}"
-    print(serving, file=sys.__stdout__ if worker else None, flush=True)
+    # Whoever reads that line may send SIGTERM at once, so the handler comes first.
     if worker is not None:
         signal.signal(
             signal.SIGTERM, lambda n, _: worker.end("it got SIGTERM", 128 + n)
         )
+        print(serving, file=sys.__stdout__, flush=True)
         try:
             return worker.serve(None)
         finally:
             end_descendants()
     if size is None:
-        end_now = signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        try:
-            while True:
-                signal.pause()
-        except SystemExit:
-            signal.signal(signal.SIGTERM, end_now)  # for a second one
+        signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        end_now = signal.signal(signal.SIGTERM, lambda n, _: signals.put(n))
+        print(serving, flush=True)
+        signals.get()
+        signal.signal(signal.SIGTERM, end_now)  # for a second one
+    else:
+        print(serving, flush=True)
     rpc.shutdown()
     return 0
 
