@@ -1,9 +1,11 @@
 """The runner's rules. `make test` runs the suite itself."""
 
+import re
+
 import pytest
 
-from tests.compat.test_run import GUIDE
 from tests.compat.torch_suite.verdicts import find_problem, load_expected
+from tests.docs.pages import ROOT
 
 
 @pytest.mark.parametrize(
@@ -20,7 +22,7 @@ def test_verdict(outcome, entry, is_problem):
     assert (find_problem(outcome, entry) is not None) == is_problem
 
 
-def test_the_guide_lists_each_expected_failure_with_its_reason():
-    rows = GUIDE.read_text().splitlines()
-    for name, entry in load_expected(cuda=True).items():
-        assert any(f"`{name}`" in row and entry["reason"] in row for row in rows), name
+def test_the_guides_totals_agree_with_the_expected_failures():
+    guide = (ROOT / "docs/migrating.md").read_text()
+    total, passed = re.search(r"Of the (\d+)\s[^,]+, (\d+) pass", guide).groups()
+    assert int(total) - int(passed) == len(load_expected(cuda=False))

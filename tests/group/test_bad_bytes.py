@@ -6,6 +6,7 @@ import random
 import socket
 import struct
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import msgpack
@@ -128,9 +129,11 @@ def test_from_a_member(cluster, backend):
                     handshake.introduce(
                         Conversation(connection), hello, SECRET.encode()
                     )
-                    with contextlib.suppress(OSError):  # it may hang up part-way
-                        connection.send([bad])
-                    expect_closed(connection)
+                    # As in a member, only the reader is sure to see a hang-up.
+                    with ThreadPoolExecutor(1) as writer:
+                        writer.submit(connection.send, [bad])
+                        expect_closed(connection)
+                        connection.close()
                     (line,) = log.lines(f"connection to {name}:", logging.ERROR)
                     assert complaint in line
 

@@ -121,8 +121,8 @@ def test_a_message_too_large_for_its_receiver_fails_alone(cluster, backend):
 
 
 def small_tensors(mib):
-    """They need gradients, so they travel inline and not in a stack."""
-    return [torch.ones(4096, requires_grad=True) for _ in range(mib * 64)]
+    """They are complex, so they travel inline and not in a bundle."""
+    return [torch.ones(2048, dtype=torch.complex64) for _ in range(mib * 64)]
 
 
 @pytest.mark.parametrize("room", [64, 200], ids=["to receive", "to unpack"])
