@@ -47,7 +47,7 @@ def find_bundles(
             and tensor.data_ptr()
         ):
             alike[tensor.dtype, tensor.shape].append(index)
-    found = collections.defaultdict(list)
+    found: dict[object, list[int]] = collections.defaultdict(list)
     for (dtype, shape), indexes in alike.items():
         if dtype in _DTYPES:
             found[dtype, shape if len(indexes) >= _FEWEST_ALIKE else None] += indexes

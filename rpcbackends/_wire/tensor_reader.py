@@ -65,7 +65,7 @@ def read_bundle(
     pieces: Any
     if shapes.count(shapes[0]) == len(shapes):
         # Each operator gives up the GIL, which is slow to get back among busy threads.
-        pieces = torch.unbind_copy(flat.view(len(shapes), *shapes[0]))  # type: ignore[call-overload,func-returns-value]
+        pieces = torch.unbind_copy(flat.view(len(shapes), *shapes[0]))  # type: ignore[func-returns-value]
         return iter(pieces)
     pieces = torch.split_with_sizes_copy(flat, sizes)  # type: ignore[func-returns-value]
     for piece, shape in zip(pieces, shapes, strict=True):
