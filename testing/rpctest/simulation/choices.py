@@ -30,6 +30,16 @@ class Point:
     WAKE = 2  # at the end of a wait, or the start of a thread
     STORE = 3  # between the read and the write of a line such as `w = w + 1`
     FILE = 4  # in the middle of a change to a file
+    CHANGE = 5  # before a line of the runtime that changes an object or a container
+    LOOP = 6  # in a loop of the runtime over a dict, and not over a copy of it
+    SLEEP = 7  # before such a change, in a function that goes on to sleep
+
+
+class Ambush(enum.Enum):
+    """The kind of line that a seed lies in wait at. `hazards.py` finds them."""
+
+    CHANGES = enum.auto()  # for a stale look at shared state
+    SLEEPERS = enum.auto()  # for a lost wake-up
 
 
 class Site(NamedTuple):
@@ -145,8 +155,20 @@ class Plan:
 
     @property
     def switches_in_the_runtime(self) -> bool:
-        """Whether threads can switch at each of the runtime's lines, which is slow."""
-        return self.seed % 3 == 2
+        """Whether threads can switch at the runtime's lines, which is slow."""
+        return self.seed % 3 == 2 or self.ambush is not None
+
+    @property
+    def ambush(self) -> Ambush | None:
+        """Which of the runtime's lines alone count, and are held for long, if any.
+
+        The first seeds go to one of each strategy, with and without all its lines.
+        """
+        if self.seed < 12:
+            return None
+        if self.seed % 3 == 0:
+            return Ambush.CHANGES
+        return Ambush.SLEEPERS if self.seed % 6 == 4 else None
 
     @property
     def sends_at_once(self) -> bool:

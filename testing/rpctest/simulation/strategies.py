@@ -22,9 +22,11 @@ from rpctest.simulation.choices import (
 _LONGEST_PAUSE = 0.01
 # Longer than any message takes, so that another rank's call can arrive meanwhile.
 _LONG_HOLD, _MOST_LONG_HOLDS, _LONG_HOLD_RATE = 0.06, 1, 0.15
+_AMBUSH_SECONDS = 1e-3, 3e-2
 _LONGEST_LATENCIES = (0, 1e-4, 1e-3, 1e-3, 1e-2, 3e-2)
 _COLLECTIONS_PER_WAKE = (0, 0, 0.003, 0.03)
 _MOST_FAULTS = 3
+_FATAL = FaultKind.KILL, FaultKind.RESTART
 _NEED_A_PEER = FaultKind.PARTITION, FaultKind.CUT
 _LATEST_FAULT = 200  # in steps
 
@@ -32,6 +34,12 @@ _LATEST_FAULT = 200  # in steps
 def _log_uniform(rng: random.Random, low: float, high: float) -> float:
     # To two digits, so that no platform's `pow` can make a difference.
     return float(f"{low * (high / low) ** rng.random():.2g}")
+
+
+def _draw(site: Site, salt: int) -> float:
+    """Return a number below 1 that is the same on every rank, and at every visit."""
+    name = f"{os.path.basename(site.file)} {site.line} {site.point:d}"
+    return zlib.crc32(name.encode()) * (2 * salt + 1) % 2**32 / 2**32
 
 
 class Move(NamedTuple):
@@ -145,13 +153,41 @@ class _SlowSpots(_Strategy):
     def move(
         self, site: Site, visit: int, is_tests: bool, thread: int, ready: Sequence[int]
     ) -> Move | None:
-        if visit == 1:
-            name = f"{os.path.basename(site.file)} {site.line} {site.point:d}"
-            draw = zlib.crc32(name.encode()) * (2 * self._salt + 1) % 2**32 / 2**32
-            self._is_slow[site] = draw < self._share * (3 if is_tests else 1)
+        if site not in self._is_slow:
+            share = self._share * (3 if is_tests else 1)
+            self._is_slow[site] = _draw(site, self._salt) < share
         if self._is_slow[site] and self._rng.random() * (30 + visit) < 20:
             return self._pause()
         return None
+
+
+class _Ambusher:
+    """Holds one thread at a time before a likely line, while the rest go undisturbed.
+
+    The hold outlasts most messages, so what was due comes within it. It grows no rarer
+    with the visits, as a race may lie in the last round of a protocol alone.
+    """
+
+    def __init__(self, seed: int, process: Process) -> None:
+        shared = random.Random(f"ambush {seed}")
+        self.ends = 0.0
+        self._rng = random.Random(f"ambush {seed} {tuple(process)}")
+        self._salt = shared.getrandbits(32)
+        self._share = shared.uniform(0.1, 0.35)
+        self._is_chosen: dict[Site, bool] = {}
+
+    def move(self, site: Site, now: float) -> Move | None:
+        if site not in self._is_chosen:
+            is_rare = site.point in (Point.LOOP, Point.SLEEP)
+            self._is_chosen[site] = is_rare or _draw(site, self._salt) < self._share
+        if now < self.ends or not self._is_chosen[site] or self._rng.random() < 0.5:
+            return None
+        if site.point == Point.SLEEP:  # any later wake-up would hide a lost one
+            pause = _LONG_HOLD
+        else:
+            pause = _log_uniform(self._rng, *_AMBUSH_SECONDS)
+        self.ends = now + pause
+        return Move(pause)
 
 
 _STRATEGIES = {
@@ -184,13 +220,17 @@ class ThreadChoices:
         self._strategy = _STRATEGIES[strategy_of(plan.seed)](shared, self._rng)
         self._collections = shared.choice(_COLLECTIONS_PER_WAKE)
         self._long_holds = 0
+        self._ambush = _Ambusher(plan.seed, process)
 
     def at(
-        self, site: Site, is_tests: bool, thread: int, ready: Sequence[int]
+        self, site: Site, is_tests: bool, thread: int, ready: Sequence[int], now: float
     ) -> Switch | Collect | None:
         visit = self._visits[site] = self._visits.get(site, 0) + 1
         if self._script is not None:
             return self._script.get((site, visit))
+        if site.point >= Point.CHANGE or (now < self._ambush.ends and not is_tests):
+            move = self._ambush.move(site, now)
+            return Switch(self._process, site, visit, *move) if move else None
         if move := self._strategy.move(site, visit, is_tests, thread, ready):
             return Switch(self._process, site, visit, *move)
         may_hold_long = is_tests and thread and self._long_holds < _MOST_LONG_HOLDS
@@ -234,6 +274,32 @@ class Liberties:
 
     def next(self, freedom: Freedom) -> bool:
         return self._rng.random() < self._rates[freedom]
+
+
+class Aim:
+    """Picks a moment for a rank to die: while another is held in a loop over a dict.
+
+    Those who have gone are taken out of many dicts, and a count of steps would rarely
+    fall there. Later loops are likelier, or the first few would take every such fault.
+    """
+
+    def __init__(self, plan: Plan, stage: int) -> None:
+        self._rng = random.Random(f"aim {plan.seed} {stage}")
+        self._stage = stage
+        self._seen: set[Site] = set()
+        self._kinds = [kind for kind in _FATAL if kind in plan.fault_kinds]
+        self._is_loaded = bool(self._kinds) and plan.script is None
+
+    def at(self, site: Site, step: int, others: Sequence[int]) -> Fault | None:
+        rng, is_new = self._rng, site not in self._seen
+        self._seen.add(site)
+        rate = step / (step + _LATEST_FAULT)
+        if not (is_new and self._is_loaded and others and rng.random() < rate):
+            return None
+        self._is_loaded = False
+        kind, ranks = rng.choice(self._kinds), (rng.choice(others),)
+        seconds = _log_uniform(rng, 0.002, 20) * (kind is FaultKind.RESTART)
+        return Fault(self._stage, step, kind, ranks, seconds)
 
 
 def faults_of(plan: Plan, stage: int, world_size: int) -> Iterator[Fault]:

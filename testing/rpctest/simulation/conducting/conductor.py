@@ -14,7 +14,7 @@ from rpctest.driver.launcher import Launcher
 from rpctest.driver.ranks import Rank, Ranks
 from rpctest.server import DUMP_SIGNAL
 from rpctest.simulation import cores, group_messages, turns
-from rpctest.simulation.choices import HARNESS, Plan, Process
+from rpctest.simulation.choices import HARNESS, Plan, Point, Process, Site
 from rpctest.simulation.conducting.collectives import Collectives
 from rpctest.simulation.conducting.network import Network
 from rpctest.simulation.conducting.processes import STUCK_SECONDS, Processes, Stuck
@@ -71,6 +71,8 @@ class Conductor(Ranks):
         self.timeline = Timeline(plan, stage)
         # Called at each step of the run, with the rank that is writing a file, if any.
         self.on_step: Callable[[int | None], None] = lambda writer: None
+        # Called in its place when a rank's thread is held in a loop over a dict.
+        self.on_loop: Callable[[int, Site], None] = lambda rank, site: None
         self.network = network = Network(self.timeline, self._count_step)
         self.collectives = Collectives(self.timeline, network, self._count_step)
         self.stores = Stores(self.timeline, network, self._count_step)
@@ -229,6 +231,8 @@ class Conductor(Ranks):
         elif isinstance(message, turns.Made):
             choice = message.choice
             events.append(Event(when, rank.number, Topic.SWITCH, message, choice))
+            if choice.site.point == Point.LOOP:
+                self.on_loop(rank.number, choice.site)
         elif isinstance(message, turns.Note):
             events.append(Event(when, rank.number, Topic.CODE, message))
         elif isinstance(message, turns.FileChange):

@@ -2,10 +2,10 @@
 
 import signal
 
-from rpctest.simulation.choices import Fault, FaultKind
+from rpctest.simulation.choices import Fault, FaultKind, Site
 from rpctest.simulation.conducting.conductor import Conductor
 from rpctest.simulation.conducting.trace import Event, Topic
-from rpctest.simulation.strategies import faults_of
+from rpctest.simulation.strategies import Aim, faults_of
 
 
 class Saboteur:
@@ -17,7 +17,8 @@ class Saboteur:
         self._struck: list[Fault] = []
         self._steps = 0
         self._is_armed = False
-        conductor.on_step = self._count
+        self._aim = Aim(conductor.plan, conductor.stage)
+        conductor.on_step, conductor.on_loop = self._count, self._count_loop
 
     def arm(self) -> None:
         conductor = self._conductor
@@ -27,6 +28,12 @@ class Saboteur:
 
     def disarm(self) -> None:
         self._is_armed = False
+
+    def _count_loop(self, held: int, site: Site) -> None:
+        others = [rank.number for rank in self._conductor.alive if rank.number != held]
+        if self._is_armed and (fault := self._aim.at(site, self._steps + 1, others)):
+            self._pending.insert(0, fault)
+        self._count(None)
 
     def _count(self, writer: int | None) -> None:
         self._steps += 1

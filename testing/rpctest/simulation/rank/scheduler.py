@@ -76,6 +76,7 @@ class Scheduler:
         self._stay = cores.Stay(core)
         cores.stop_preempting()
         self.switches_in_the_runtime = begin.plan.switches_in_the_runtime
+        self.ambush = begin.plan.ambush
         self.now = turns.START
         self.steps = 0
         self.is_in_body = False  # of the test, rather than in its setup or teardown
@@ -170,7 +171,9 @@ class Scheduler:
         self.steps += 1
         self.now += STEP_SECONDS
         task.streak += 1
-        if choice := self._choices.at(site, is_tests, task.number, self._ready):
+        if choice := self._choices.at(
+            site, is_tests, task.number, self._ready, self.now
+        ):
             if self._carry_out(task, choice):
                 self._pass_baton(task)
             else:
@@ -218,6 +221,7 @@ class Scheduler:
         if isinstance(choice, Collect):
             self._must_collect = True
             return False
+        self._has_news |= choice.site.point == Point.LOOP  # a fault may aim at it
         if choice.pause:
             self._set_alarm(task, choice.pause)
             return True
@@ -269,7 +273,7 @@ class Scheduler:
                 self.steps += 1
                 self.now += STEP_SECONDS
                 is_tests = zones[site.file] is Zone.TESTS
-                choice = self._choices.at(site, is_tests, task.number, ready)
+                choice = self._choices.at(site, is_tests, task.number, ready, self.now)
                 if not (choice and self._carry_out(task, choice)):
                     return task
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from rpctest.simulation.choices import Point
 from rpctest.simulation.rank import scheduler as scheduling
+from rpctest.simulation.rank.hazards import hazards_of
 from rpctest.simulation.rank.scheduler import here, required, unswitchable
 from rpctest.simulation.rank.sites import Zone, site_of, zones
 
@@ -71,7 +72,8 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
         if caller and zones[caller.f_code.co_filename] is _TESTS and _is_told(frame):
             _note("calls", caller)
         if (running := scheduling.active) and running.switches_in_the_runtime:
-            return _in_runtime
+            is_wanted = not running.ambush or hazards_of(frame.f_code, running.ambush)
+            return _in_runtime if is_wanted else None
     elif zone is _TESTS:
         if _is_an_entry(frame):
             is_new = frame.f_lineno == frame.f_code.co_firstlineno
@@ -118,7 +120,10 @@ def _in_tests(frame: FrameType, event: str, argument: Any) -> Any:
 
 def _in_runtime(frame: FrameType, event: str, argument: object) -> Any:
     if event == "line" and (scheduler := here()):
-        scheduler.step(site_of(frame, _LINE), False)
+        if not scheduler.ambush:
+            scheduler.step(site_of(frame, _LINE), False)
+        elif point := hazards_of(frame.f_code, scheduler.ambush).get(frame.f_lineno):
+            scheduler.step(site_of(frame, point), False)
     return _in_runtime
 
 
