@@ -19,7 +19,11 @@ Metrics = dict[str, Any]
 
 WEIGHT = "examples"
 _BYTES = bytes, bytearray, memoryview
-_MINIMIZED = {"loss", "error", "perplexity"}  # as the last word of a metric's name
+# Words in the name of a metric that is plainly no loss.
+_GAINS = {
+    *("acc", "accuracy", "auc", "auroc", "bleu", "dice", "f1", "iou", "map", "miou"),
+    *("ndcg", "precision", "psnr", "r2", "recall", "return", "reward", "rouge"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Objective:
     Attributes:
         name: The metric's name. Every validation must report it, as a real scalar that
             is not a bool.
-        maximize: Whether higher is better. It must be given, unless the name ends in
-            the word `loss`, `error` or `perplexity`, for which lower is better.
+        maximize: Whether higher is better. By default lower is, and a name such as
+            `accuracy` or `reward`, for which that would be a mistake, is refused.
         non_finite: What happens if the metric is NaN or infinite. `"raise"` raises
             `MetricError`. `"invalid"` ends the run as `InvalidHyperparameters` does,
             and the result keeps that validation's metrics.
@@ -42,9 +46,9 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_choice("non_finite", self.non_finite, ("raise", "invalid"))
-        last_word = re.split("[^a-z]", self.name.lower())[-1]
-        if self.maximize is None and last_word not in _MINIMIZED:
-            # A wrong guess would delete the best checkpoint, and keep the worst.
+        words = set(re.split("[^a-z0-9]", self.name.lower()))
+        if self.maximize is None and words & _GAINS and not words & {"loss", "error"}:
+            # The default would delete the best checkpoint, and keep the worst.
             raise ValueError(
                 f"Is a higher {self.name!r} better, or a lower one? Say which, with "
                 f"objective=training.Objective({self.name!r}, maximize=True) or False"
