@@ -29,6 +29,15 @@ CALLS = {
     "backward": "Forward and backward",
     "1KiB-beside-python": "p99, callee busy",
 }
+USES = {
+    "backward-chain": "Backward through 30 calls",
+    "error": "A call that raises",
+    "unlike-small-tensors": "300 tensors of unlike shapes",
+    "dataclasses": "3,000 small dataclasses",
+    "module": "A whole module",
+    "then": "200 futures with `then`",
+    "many-parameters": "AdamW on a deep, narrow model",
+}
 COLUMNS = {
     "tensorpipe": "TensorPipe",
     "hybrid-compat": "`hybrid`",
@@ -66,10 +75,11 @@ def table(title: str, workloads: dict[str, str], results: Results) -> str:
 
 
 def rewrite(text: str, results: Results) -> str:
-    spreads = [results[n, b]["spread"] for n in STEPS | CALLS for b in COLUMNS]
+    spreads = [results[n, b]["spread"] for n in STEPS | CALLS | USES for b in COLUMNS]
     replacements = {
         r"^\| Step \|.*\n(\|.*\n)*": table("Step", STEPS, results),
         r"^\| Call \|.*\n(\|.*\n)*": table("Call", CALLS, results),
+        r"^\| Use \|.*\n(\|.*\n)*": table("Use", USES, results),
         r"^The rounds' medians .*": (
             f"The rounds' medians span {statistics.median(spreads):.0%} of a typical "
             f"figure, and {max(spreads):.0%} at worst."
