@@ -29,7 +29,7 @@ _WAIT_FOR_MEMORY, _PAUSE = 30.0, 0.05  # seconds
 _QUICK_COPY_BYTES = 512 << 10
 
 _ADDRESS = ctypes.c_void_p
-_move_holding_gil = ctypes.PYFUNCTYPE(_ADDRESS, _ADDRESS, _ADDRESS, ctypes.c_size_t)(
+copy_holding_gil = ctypes.PYFUNCTYPE(_ADDRESS, _ADDRESS, _ADDRESS, ctypes.c_size_t)(
     ("memmove", ctypes.PyDLL(None))
 )
 
@@ -114,7 +114,7 @@ def address_of(buffer: memoryview) -> int:
 
 def copy_memory(target: int, source: int | bytes, size: int) -> None:
     """Copy bytes. A short copy keeps the GIL, as getting it back would take longer."""
-    move = _move_holding_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove
+    move = copy_holding_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove
     move(target, source, size)
 
 

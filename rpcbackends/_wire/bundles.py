@@ -5,12 +5,13 @@ others have the first one's index for that part. Each arrives with a storage of 
 """
 
 import collections
+import itertools
 import operator
 from collections.abc import Collection, Sequence
 
 import torch
 
-from rpcbackends._wire.buffers import address_of, copy_memory
+from rpcbackends._wire.buffers import address_of, copy_holding_gil
 
 BUNDLE = "bundle"
 FEWEST = 4
@@ -58,7 +59,5 @@ def copy_into(
     buffer: memoryview, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
 ) -> None:
     # Not `torch.cat`, which gives up the GIL, and which autocast would alter.
-    target = address_of(buffer)
-    for tensor, size in zip(tensors, sizes, strict=True):
-        copy_memory(target, tensor.data_ptr(), size)
-        target += size
+    targets = itertools.accumulate(sizes, initial=address_of(buffer))
+    list(map(copy_holding_gil, targets, map(_Tensor.data_ptr, tensors), sizes))

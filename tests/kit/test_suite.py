@@ -15,7 +15,7 @@ from tests.docs.runner import run_blocks
 from tests.kit.backends import EXAMPLE, ROOT, Conformance, register_backend
 
 # Raise it as cases are added, so that none can drop out of the suite unseen.
-CASES = 513
+CASES = 543
 
 
 def assert_every_case_passed(run):
