@@ -110,7 +110,8 @@ def speed(scratch: Path) -> None:
         ratios = [results[step, f"{backend}-compat"]["ratio"] for step in steps]
         places = [row + offset for row in range(len(steps))]
         bars = axes.barh(places, ratios, 0.38, color=colour, label=backend)
-        axes.bar_label(bars, fmt="{:.2f}", padding=3, backgroundcolor="white", size=8)
+        ground = {"color": "white", "pad": 0}  # hides the line, but no other bar
+        axes.bar_label(bars, fmt="{:.2f}", padding=3, bbox=ground, size=8)
     axes.axvline(1, color=GREY, linestyle="--", linewidth=1, label="TensorPipe")
     axes.set_yticks(range(len(steps)), list(steps.values()))
     axes.invert_yaxis()
