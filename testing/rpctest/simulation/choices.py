@@ -122,6 +122,9 @@ class FaultKind(enum.StrEnum):
     CUT = "cut"
 
 
+FATAL_FAULTS = FaultKind.KILL, FaultKind.RESTART
+
+
 class Fault(NamedTuple):
     """A fault that a seed injects.
 

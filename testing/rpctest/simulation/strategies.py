@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rpctest.simulation.choices import (
+    FATAL_FAULTS,
     RESULT,
     Collect,
     Fault,
@@ -26,7 +27,6 @@ _AMBUSH_SECONDS = 1e-3, 3e-2
 _LONGEST_LATENCIES = (0, 1e-4, 1e-3, 1e-3, 1e-2, 3e-2)
 _COLLECTIONS_PER_WAKE = (0, 0, 0.003, 0.03)
 _MOST_FAULTS = 3
-_FATAL = FaultKind.KILL, FaultKind.RESTART
 _NEED_A_PEER = FaultKind.PARTITION, FaultKind.CUT
 _LATEST_FAULT = 200  # in steps
 
@@ -287,7 +287,7 @@ class Aim:
         self._rng = random.Random(f"aim {plan.seed} {stage}")
         self._stage = stage
         self._seen: set[Site] = set()
-        self._kinds = [kind for kind in _FATAL if kind in plan.fault_kinds]
+        self._kinds = [kind for kind in FATAL_FAULTS if kind in plan.fault_kinds]
         self._is_loaded = bool(self._kinds) and plan.script is None
 
     def at(self, site: Site, step: int, others: Sequence[int]) -> Fault | None:

@@ -2,7 +2,7 @@
 
 import signal
 
-from rpctest.simulation.choices import Fault, FaultKind, Site
+from rpctest.simulation.choices import FATAL_FAULTS, Fault, FaultKind, Site
 from rpctest.simulation.conducting.conductor import Conductor
 from rpctest.simulation.conducting.trace import Event, Topic
 from rpctest.simulation.strategies import Aim, faults_of
@@ -46,7 +46,7 @@ class Saboteur:
     def _strike(self, fault: Fault) -> None:
         conductor, timeline = self._conductor, self._timeline
         rank = conductor.simulated[fault.ranks[0]]
-        is_fatal = fault.kind in (FaultKind.KILL, FaultKind.RESTART)
+        is_fatal = fault.kind in FATAL_FAULTS
         # With nobody left, and no later stage, the test would pass without having run.
         is_last = is_fatal and len(conductor.alive) == 1 and conductor.is_last_stage
         if not self._is_armed or not rank.is_alive or rank.frozen or is_last:

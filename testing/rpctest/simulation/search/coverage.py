@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from rpctest.simulation.choices import Choice, Fault, FaultKind
+from rpctest.simulation.choices import FATAL_FAULTS, Choice, Fault
 from rpctest.simulation.options import Settings
 
 _MOST_EXTRA_SEEDS = 40
-_FATAL = FaultKind.KILL, FaultKind.RESTART
 
 
 class Coverage:
@@ -27,7 +26,7 @@ class Coverage:
 
     def add(self, choices: Iterable[Choice]) -> None:
         faults = [choice for choice in choices if isinstance(choice, Fault)]
-        killed = {(f.stage, f.ranks[0]) for f in faults if f.kind in _FATAL}
+        killed = {(f.stage, f.ranks[0]) for f in faults if f.kind in FATAL_FAULTS}
         earlier = self._always_killed
         self._always_killed = killed if earlier is None else killed & earlier
         self._has_struck |= bool(faults)
