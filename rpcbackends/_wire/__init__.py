@@ -6,8 +6,8 @@
 imported (`names.py`), and otherwise by value (`definitions.py`).
 
 Scalars, tensors and RRefs are encoded directly, and anything else as pickle 5 with
-those out of band. Tensors up to 16 KiB are inline, where those of one dtype and shape
-travel as a stack. A larger one is inline while the message stays within 48 KiB. Inline
-data over 1 MiB travels as a buffer, so that a receiver with no memory for it can still
-tell which call to fail.
+those out of band. Small tensors of one dtype travel together (`bundles.py`). Any other
+tensor is inline up to 16 KiB, or while the message stays within 48 KiB. Inline data
+over 1 MiB travels as a buffer, so that a receiver with no memory for it can still tell
+which call to fail.
 """
