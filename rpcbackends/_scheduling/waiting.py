@@ -1,12 +1,20 @@
 """Waits that a signal can interrupt, and that cost a pool none of its slots."""
 
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from rpcbackends._scheduling.signals import interruptible, shielded
+
+T = TypeVar("T")
+
+# Python runs signal handlers on the main thread, between its steps. A signal that comes
+# just as that thread goes to sleep, or that another thread takes, does not wake it. So
+# the main thread never sleeps for longer than this at a time.
+_LONGEST_SLEEP = 0.25
 
 
 class Pool(Protocol):
@@ -59,12 +67,38 @@ def new_wakeup_lock() -> threading.Lock:
     return wakeup
 
 
+def wait_with(wait: Callable[[float | None], bool], timeout: float | None) -> bool:
+    """Call a function like `Event.wait`, so that signals are handled meanwhile."""
+    if threading.get_ident() != threading.main_thread().ident:
+        with blocking():
+            return wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+    remaining = math.inf if timeout is None else timeout
+    deadline = time.monotonic() + remaining
+    while not interruptible(wait, min(remaining, _LONGEST_SLEEP)):
+        if (remaining := deadline - time.monotonic()) <= 0:
+            return False
+    return True
+
+
 def acquire(wakeup: threading.Lock, timeout: float | None) -> bool:
-    limit = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-    if this_thread.pool is None:
-        return interruptible(wakeup.acquire, True, limit)
-    with blocking():
-        return wakeup.acquire(True, limit)
+    """Take a wakeup lock. Return False if the timeout came first."""
+    return wait_with(lambda s: wakeup.acquire(True, -1 if s is None else s), timeout)
+
+
+def take(items: queue.SimpleQueue[T], timeout: float | None = None) -> T:
+    """Return the next item. Raise `queue.Empty` if the timeout came first."""
+    taken: list[T] = []
+
+    def get(seconds: float | None) -> bool:
+        try:
+            taken.append(items.get(True, seconds))
+        except queue.Empty:
+            return False
+        return True
+
+    if not wait_with(get, timeout):
+        raise queue.Empty
+    return taken.pop()
 
 
 class Notifier:

@@ -21,7 +21,7 @@ from rpcbackends import _torch
 from rpcbackends._group.peer import TO_SEND
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._scheduling.signals import interruptible, raised_by_handler, shielded
-from rpcbackends._scheduling.waiting import blocking
+from rpcbackends._scheduling.waiting import take
 from rpcbackends._wire.failures import pack_error
 from rpcbackends.autograd import ancestors, ddp, fsdp
 from rpcbackends.autograd.contexts import notify, released_error
@@ -308,8 +308,7 @@ class WorkerPass(Pass):
         # No deadline: the root has one, and its abort or its death ends this wait.
         if self.failed:
             raise Aborted
-        with blocking():
-            return self._events.get()
+        return take(self._events)
 
 
 class RootPass(Pass):
@@ -375,10 +374,9 @@ class RootPass(Pass):
     def _next_event(self) -> Any:
         if self.failed:
             raise Aborted
-        timeout = min(self._agent.options.rpc_timeout, threading.TIMEOUT_MAX)
+        timeout = self._agent.options.rpc_timeout
         try:
-            with blocking():
-                return interruptible(self._events.get, True, timeout or None)
+            return take(self._events, timeout or None)
         except queue.Empty:
             waiting = set(self._unfinished) or {self._root}
             names = sorted(

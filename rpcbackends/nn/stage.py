@@ -9,7 +9,7 @@ import torch
 
 from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.modes import Modes
-from rpcbackends._scheduling.waiting import blocking
+from rpcbackends._scheduling.waiting import take
 from rpcbackends._torch import never_compiled
 from rpcbackends.autograd.scope import Within
 from rpcbackends.errors import RpcTimeoutError
@@ -197,9 +197,7 @@ class RemoteStage(Handle):
             while finished < len(futures):
                 patience = None if failure is None else _GRACE_SECONDS
                 try:
-                    with blocking():
-                        future = ended.get(timeout=patience)
-                    future.value()
+                    take(ended, patience).value()
                 except queue.Empty:
                     break
                 except RpcTimeoutError:

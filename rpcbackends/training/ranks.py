@@ -12,6 +12,7 @@ from typing import Any
 from torch.futures import Future
 
 from rpcbackends import rpc
+from rpcbackends._scheduling.waiting import take
 from rpcbackends.errors import RpcError
 from rpcbackends.rpc.pools.pool import current_pool
 from rpcbackends.training import worker
@@ -93,7 +94,7 @@ class RankGroup:
         values: dict[int, Any] = {}
         while len(values) < len(futures):
             try:
-                rank = finished.get(timeout=max(0, deadline - time.monotonic()))
+                rank = take(finished, max(0, deadline - time.monotonic()))
             except queue.Empty:
                 late = [self._names[r] for r in sorted(futures) if r not in values]
                 raise WorkloadTimeoutError(

@@ -166,7 +166,7 @@ def test_a_rank_that_never_starts_is_named(cluster, rank, absent):
 @dist_init(world_size=1)
 def test_ctrl_c_on_the_chief_logs_no_other_error(cluster, caplog):
     def train(trial, batches):
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # on this thread, so the chief is not woken
         while True:
             yield from Scripted.train(trial, batches)
 

@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from rpcbackends import rpc
     from rpcbackends._launching.keeper import end_descendants
+    from rpcbackends._scheduling.waiting import take
     from rpcbackends.rpc.pools.output import OutputRelay
     from rpcbackends.rpc.pools.worker import PoolWorker
 
@@ -95,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
         signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         end_now = signal.signal(signal.SIGTERM, lambda n, _: signals.put(n))
         print(serving, flush=True)
-        signals.get()
+        take(signals)
         signal.signal(signal.SIGTERM, end_now)  # for a second one
     else:
         print(serving, flush=True)

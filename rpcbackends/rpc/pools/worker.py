@@ -18,6 +18,7 @@ from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.current import current_agent, find_agent
 from rpcbackends._runtime.status import list_open_work
 from rpcbackends._scheduling.threads import start_thread
+from rpcbackends._scheduling.waiting import take
 from rpcbackends.rpc.lifecycle import stop
 from rpcbackends.rpc.pools.messages import (
     CLEANUP_SECONDS,
@@ -69,7 +70,7 @@ class PoolWorker:
         agent.before_loss.append(self._on_lost)
         agent.on_stop.append(lambda: self.end("its own code shut RPC down", 1))
         start_thread("pool", self._report_to_driver, ticket)
-        while not isinstance(task := self._tasks.get(), _End):
+        while not isinstance(task := take(self._tasks), _End):
             task()
         self._patches.undo()
         if self._relay is not None:

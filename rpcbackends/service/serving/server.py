@@ -19,6 +19,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from torch import nn
 
 from rpcbackends._arguments import check_positive
+from rpcbackends._scheduling.waiting import wait_with
 from rpcbackends._wire.buffers import keep_freed_memory_warm
 from rpcbackends.observe.report import report_failure
 from rpcbackends.service import frames
@@ -255,7 +256,7 @@ class TensorServer:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server has stopped, and say whether it has."""
-        return self._stopped.wait(timeout)
+        return wait_with(self._stopped.wait, timeout)
 
     def __enter__(self) -> Self:
         is_running = self._endpoint is not None and not self._stopped.is_set()
