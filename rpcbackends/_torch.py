@@ -326,7 +326,8 @@ def fsdp_groups(modules: Any = None) -> list[Any]:
     """Return FSDP2's parameter groups: those of some modules, or else all."""
     if (state_class := loaded(_FSDP)) is None:
         return []
-    states = require(_MODULE_STATES, "FSDP2 in a context")
+    if not (states := require(_MODULE_STATES, "FSDP2 in a context")):
+        return []
     groups = {}
     for module in [ref() for ref in states.keyrefs()] if modules is None else modules:
         state = states[module]() if module in states else None
@@ -429,6 +430,8 @@ tensor_hooks = _attribute("torch:Tensor._backward_hooks", _AUTOGRAD)
 post_accumulate_hooks = _attribute(
     "torch:Tensor._post_accumulate_grad_hooks", _AUTOGRAD
 )
+is_engine_threaded = function("torch:_C._is_multithreading_enabled", _AUTOGRAD)
+set_engine_threaded = function("torch:_C._set_multithreading_enabled", _AUTOGRAD)
 _run_backward = function(
     "torch.autograd:Variable._execution_engine.run_backward", _AUTOGRAD
 )
@@ -457,8 +460,8 @@ def node_class(function: type[torch.autograd.Function]) -> type:
 
 
 def function_of(node: Node) -> Any:
-    """Return the custom function that made a node, or `object` for a built-in node."""
-    return getattr(node, "_forward_cls", object)
+    """Return the custom function that made a node."""
+    return node._forward_cls
 
 
 # Of the nodes that are ready, the engine runs the one with the highest number.
@@ -557,6 +560,13 @@ def tensor_versions(value: Any) -> list[int]:
     """Return counts that change when any tensor in the value is changed in place."""
     tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, torch.Tensor)]
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def profiled_as(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Like `record_function`, which is slow even while no profiler runs."""
+    if is_profiling() or torch.autograd.profiler._is_profiler_enabled:
+        return torch.autograd.profiler.record_function(name)
+    return contextlib.nullcontext()
 
 
 def thread_profiler() -> Any:

@@ -12,8 +12,9 @@ from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.references import Handle
 from rpcbackends._wire.names import Reference
 
-# Is given a job and the step that it surrounds, and returns what that step would.
-Interceptor = Callable[[Any, Callable[[], Any]], Any]
+# Is given the step that it surrounds, then the step's arguments, of which the first is
+# the job. It returns what that step would.
+Interceptor = Callable[..., Any]
 
 
 class CallSite(NamedTuple):

@@ -59,10 +59,10 @@ The ancestors of the roots are exactly the sends that take part in a backward pa
 an unused result costs no message. Every gradient message carries that set, and a worker
 plans its part when the first one arrives. A component that is fed by one message is one
 ordinary run of torch's engine. A worker's other components share one run, in which a
-node called a gate waits for each message, in descending order of Lamport time. A gate
-has sequence number zero, so the engine runs it only when it can run nothing else, and
-the latest outstanding message never depends on a blocked worker. A hook on each leaf
-diverts its gradient into the context.
+node called a gate waits for each message, latest sent first. A gate has sequence number
+zero, so the engine runs it only when it can run nothing else, and the latest
+outstanding message never depends on a blocked worker. A hook on each leaf diverts its
+gradient into the context.
 
 A pass sends one message for each forward message that it goes through, and at most one
 report per worker. A worker that waits at a gate parks one thread, which is not one of

@@ -20,7 +20,7 @@ from rpcbackends._wire.failures import unpack_error
 from rpcbackends.autograd import ancestors, tapes
 from rpcbackends.autograd.contexts import ContextTable, released_error
 from rpcbackends.autograd.gradients import measure_unshared_gradients
-from rpcbackends.autograd.graph import Links, edges_of
+from rpcbackends.autograd.graph import edges_of
 from rpcbackends.autograd.messages import (
     Abort,
     AskForRelease,
@@ -63,7 +63,7 @@ class _CallLinker(CallHook):
 
     def unpack(self, note: Any, tensors: list[torch.Tensor]) -> None:
         if note is not None and (links := note[3]) is not None:
-            self._context.graph.receive(self._peer, Links(*links), tensors)
+            self._context.graph.receive(self._peer, links, tensors)
 
     def scope(self) -> AbstractContextManager[Any]:
         within = Within(self._context, None if self._grad_mode else False)

@@ -36,6 +36,9 @@ class GradientStore:
         self._lock = threading.Lock()
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
 
+    def __contains__(self, leaf: torch.Tensor) -> bool:
+        return leaf in self._sums
+
     @shielded
     def add(self, leaf: torch.Tensor, gradient: torch.Tensor, keep: bool) -> None:
         """Add to a leaf's gradient. With `keep`, the tensor need not be copied."""
@@ -152,10 +155,12 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
         return None
     if hooks := _torch.post_accumulate_hooks(leaf):
         _WithContextGradient.wrap(hooks)
-    if leaf in run.reduced:
+    if run.reduced and leaf in run.reduced:
         return None
     if gradients[0] is not None:
-        keep = _may_keep(leaf, _count_holders(gradients), gradients[0], run.storages)
+        keep = leaf not in run.gradients and _may_keep(
+            leaf, _count_holders(gradients), gradients[0], run.storages
+        )
         run.collect(leaf, gradients[0], keep)
     return (None,)
 

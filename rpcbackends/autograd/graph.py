@@ -9,10 +9,11 @@ the sends that share a node, since one backward of the engine has to serve those
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -22,8 +23,6 @@ from rpcbackends._torch import (
     function_of,
     is_dtensor,
     node_class,
-    sequence_number,
-    set_sequence_number,
 )
 from rpcbackends.autograd import ancestors
 from rpcbackends.autograd.ancestors import NO_ANCESTORS, Ancestors, PackedAncestors
@@ -65,17 +64,12 @@ class Sent(NamedTuple):
 
     token: torch.Tensor  # its grad_fn is the Send node
     message: int  # the number of the first send of the same message
-    stamp: int  # the message's Lamport time
     component: Component
 
 
-class Links(NamedTuple):
-    """What a message says about its tensors that require grad."""
-
-    message: int
-    stamp: int
-    positions: list[int]  # among all of its tensors
-    ancestors: list[PackedAncestors]
+# What a message says about its tensors that require grad: the number of its first send,
+# and for each of them its position among all of the tensors, and its ancestors.
+Links = tuple[int, Sequence[tuple[int, PackedAncestors]]]
 
 
 class Graph:
@@ -93,45 +87,44 @@ class Graph:
         self.hides_leaves = False  # a reentrant checkpoint's are known only in backward
         self.has_collectives = False  # then every rank must run the nodes in one order
         self._context_id = context_id
-        self._clock = 0
         # The number is the length of the longest unbroken path from the node down.
         self._visited: dict[Node, tuple[Component, Ancestors, int]] = {}
 
-    def send(self, tensors: list[torch.Tensor]) -> tuple[Any, ...] | None:
-        """Record the tensors of an outgoing message, and return its `Links`."""
-        positions = [i for i, tensor in enumerate(tensors) if tensor.requires_grad]
-        if not positions:
-            return None
+    def nodes(self) -> Iterable[Node]:
+        """Return every node that a pass may run, but for the leaves'. Hold the lock."""
+        return [*self._visited, *(sent.token.grad_fn for sent in self.sent)]
+
+    def send(self, tensors: list[torch.Tensor]) -> Links | None:
+        """Record the tensors of an outgoing message."""
+        linked = []
         with self.lock:
-            self._clock += 1
             message = len(self.sent)
-            upstream = []
-            for position in positions:
-                token = record(Send, tensors[position], len(self.sent))
-                component, found = self.walk([(token.grad_fn, 0)])
-                self.sent.append(Sent(token, message, self._clock, component))
-                upstream.append(ancestors.pack(found))
-            return message, self._clock, positions, upstream
+            for position, tensor in enumerate(tensors):
+                if tensor.requires_grad:
+                    token = record(Send, tensor, len(self.sent))
+                    component, found = self.walk(token.grad_fn.next_functions)
+                    self.sent.append(Sent(token, message, component))
+                    linked.append((position, ancestors.pack(found)))
+        return (message, linked) if linked else None
 
     def receive(self, sender: int, links: Links, tensors: list[torch.Tensor]) -> None:
         """Replace an incoming message's tensors with ones that lead back to it."""
-        found = [ancestors.unpack(packed) for packed in links.ancestors]
-        for number, upstream in enumerate(found, links.message):
+        message, linked = links
+        arrived, found = [], []
+        for number, (position, packed) in enumerate(linked, message):
+            if not isinstance(tensor := tensors[position], torch.Tensor):
+                raise SerializationError(
+                    "a tensor that requires grad pickles itself as something other "
+                    "than a tensor, so its gradient would be lost. Send it detached"
+                )
+            upstream = ancestors.unpack(packed)
             upstream[sender] = upstream.get(sender, 0) | 1 << number
-        origin = Origin(self._context_id, sender, links.message, found)
-        arrived = [tensors[position] for position in links.positions]
-        if not all(map(torch.is_tensor, arrived)):
-            raise SerializationError(
-                "a tensor that requires grad pickles itself as something other than a "
-                "tensor, so its gradient would be lost. Send it detached"
-            )
-        linked = record(Recv, ANCHOR, arrived, origin)
-        node = linked[0].grad_fn
-        _rank_above_gates(node)
-        with self.lock:
-            self._clock = max(self._clock, links.stamp)
-            self.received.append(node)
-        for position, tensor in zip(links.positions, linked, strict=True):
+            arrived.append(tensor)
+            found.append(upstream)
+        origin = Origin(self._context_id, sender, message, found)
+        outputs = record(Recv, ANCHOR, arrived, origin)
+        self.received.append(outputs[0].grad_fn)
+        for (position, _), tensor in zip(linked, outputs, strict=True):
             if type(tensor) is not torch.Tensor:
                 vars(tensor).update(vars(tensors[position]) | vars(tensor))
             tensors[position] = tensor
@@ -147,10 +140,9 @@ class Graph:
         node, edges, found, height = None, iter(start), NO_ANCESTORS, 0
         while True:
             for child, slot in edges:
-                kind = type(child)
                 if child is None:
                     continue
-                if kind is LEAF_NODE:
+                if (kind := type(child)) is LEAF_NODE:
                     self._reach_leaf(child, component)
                 elif kind is _RECV_NODE:
                     found = union(found, self._reach_recv(child, slot, component))
@@ -161,10 +153,8 @@ class Graph:
                     if known[2] > height:
                         height = known[2]
                 else:
-                    _rank_above_gates(child)
-                    if issubclass(function_of(child), CheckpointFunction):
-                        _Recomputation.install(child)
-                        self.hides_leaves = True
+                    if isinstance(child, BackwardCFunction):
+                        self._reach_custom_function(child)
                     stack.append((node, edges, found, height))
                     node, edges, found = child, iter(child.next_functions), NO_ANCESTORS
                     height = 0
@@ -180,7 +170,13 @@ class Graph:
                 node, edges, above, sibling = stack.pop()
                 if sibling > height:
                     height = sibling
-                found = union(found, above)
+                if above:
+                    found = union(found, above)
+
+    def _reach_custom_function(self, node: Node) -> None:
+        if issubclass(function_of(node), CheckpointFunction):
+            _Recomputation.install(node)
+            self.hides_leaves = True
 
     def _reach_leaf(self, node: Node, component: Component) -> None:
         leaf = node.variable
@@ -193,7 +189,9 @@ class Graph:
 
     def _reach_recv(self, node: Node, slot: int, component: Component) -> Ancestors:
         self.meets_other_workers = True
-        component.join(self._visited.setdefault(node, (component, NO_ANCESTORS, 0))[0])
+        first = self._visited.setdefault(node, (component, NO_ANCESTORS, 0))[0]
+        if first is not component:
+            component.join(first)
         origin: Origin = node.origin
         # A node of another context raises if a pass gets as far as running it.
         ours = origin.context_id == self._context_id
@@ -207,12 +205,6 @@ def edges_of(values: Iterable[Any]) -> list[Edge]:
         for value in values
         if isinstance(value, torch.Tensor) and value.requires_grad
     ]
-
-
-def _rank_above_gates(node: Node) -> None:
-    # Each thread numbers its nodes from zero, and a tie with a gate could deadlock.
-    if not sequence_number(node):
-        set_sequence_number(node, 1)
 
 
 class _Recomputation:

@@ -1,13 +1,14 @@
 """The three kinds of node that join the workers' graphs into one."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.autograd import Function
 
 from rpcbackends import _torch
+from rpcbackends._wire.tensor_writer import INLINE_BYTES
 from rpcbackends.autograd.running import Origin, active_run
 
 with torch.inference_mode(False):
@@ -85,7 +86,7 @@ class Recv(Function):
                 f"autograd context {context_id}. Only the distributed backward() of "
                 "that context can go through it; detach() it for any other use"
             )
-        run.send_back(ctx.origin, [_for_sending(gradient) for gradient in gradients])
+        run.send_back(ctx.origin, list(map(_for_sending, gradients)))
         return None, None, None
 
 
@@ -98,19 +99,24 @@ def _memory_of(tensor: torch.Tensor) -> int | None:
 def _for_sending(gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is None or gradient.is_meta:
         return gradient
-    if _is_a_slice(gradient):  # as `cat` gives. Its gaps would be made anew
+    if _is_cheaper_contiguous(gradient):
         gradient = gradient.contiguous()
     # The Send node knows the device, so gradients need no device map.
     return gradient if gradient.is_cpu else gradient.cpu()
 
 
-def _is_a_slice(tensor: torch.Tensor) -> bool:
-    """Whether its gaps are all that keeps it from being contiguous."""
+def _is_cheaper_contiguous(tensor: torch.Tensor) -> bool:
+    """Whether its layout would cost more to rebuild on arrival than it is worth.
+
+    That is so for a slice, as `cat` gives, and for a small expansion, as `sum` does.
+    """
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
         return False
     if tensor.is_nested or tensor.is_contiguous():
         return False
     strides = list(tensor.stride())
+    if not any(strides):
+        return tensor.nbytes <= INLINE_BYTES
     return strides[-1] == 1 and strides == sorted(strides, reverse=True)
 
 
@@ -137,6 +143,13 @@ def make_gate(wait: Callable[[], None], tokens: list[torch.Tensor]) -> torch.Ten
     # The engine takes the ready node with the highest sequence number.
     _torch.set_sequence_number(gate.grad_fn, 0)
     return gate
+
+
+def rank_above_gates(nodes: Iterable[_torch.Node]) -> None:
+    """Each thread numbers its nodes from zero, and a tie with a gate could deadlock."""
+    for node in nodes:
+        if not _torch.sequence_number(node):
+            _torch.set_sequence_number(node, 1)
 
 
 def record(node: type[Function], *arguments: Any) -> Any:

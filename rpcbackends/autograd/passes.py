@@ -69,15 +69,17 @@ class EngineRun:
     def execute(
         self, roots: list[torch.Tensor], tokens: list[torch.Tensor], retain_graph: bool
     ) -> None:
+        starts = *roots, *tokens
         seeds = *map(torch.ones_like, roots), *[TOKEN_GRADIENT] * len(tokens)
         outer, started = active_run.set(self), time.monotonic()
+        # On a device's own thread, nodes would neither find the run nor keep to the
+        # order that makes gates safe.
+        was_threaded = _torch.is_engine_threaded()
+        _torch.set_engine_threaded(False)
         try:
-            # On a device's own thread, nodes would neither find the run nor keep to
-            # the order that makes gates safe.
-            with torch.autograd.set_multithreading_enabled(False):
-                starts = *roots, *tokens
-                interruptible(_torch.run_backward, starts, seeds, retain_graph)
+            interruptible(_torch.run_backward, starts, seeds, retain_graph)
         finally:
+            _torch.set_engine_threaded(was_threaded)
             active_run.reset(outer)
             self._owner.observers.backward_ended(started)
 
@@ -136,7 +138,7 @@ class Pass(abc.ABC):
             context.passes[self._header.pass_id] = self
         if context.released:
             self.fail(released_error(context.id))
-        for worker in (self._root, *self._live):
+        for worker in {self._root, *self._live}:
             if not self._agent.directory.is_alive(worker):
                 self.on_member_lost(worker)
         return not self.failed
@@ -220,11 +222,10 @@ class Pass(abc.ABC):
     def _run_direct(self, message: int, payload: Payload) -> None:
         run = EngineRun(self)
         run.load(message, payload)
-        tokens = list(self._plan.direct[message].values())
         with self._one_at_a_time:
             if self.failed:
                 return
-            run.execute([], tokens, self._header.retain_graph)
+            run.execute([], self._plan.direct[message], self._header.retain_graph)
         self._finish_run()
 
     def _run_gated(self, roots: list[torch.Tensor]) -> None:
@@ -232,7 +233,7 @@ class Pass(abc.ABC):
         chain: list[torch.Tensor] = []
         for message, tokens in reversed(self._plan.gated.items()):
             wait = functools.partial(self._wait_at_gate, run, message)
-            chain = [make_gate(wait, [*chain, *tokens.values()])]
+            chain = [make_gate(wait, [*chain, *tokens])]
         with contextlib.ExitStack() as stack:
             if self._ddp_modules:
                 reducing = ddp.reducing(self._ddp_modules, self.context.gradients)

@@ -1,8 +1,8 @@
 """Divides one worker's part of a pass into backward runs of torch's engine.
 
 A component that one message feeds runs directly, when that message arrives. All the
-others share one run, in which a gate waits for each message, latest stamp first. That
-cannot deadlock: of the messages outstanding anywhere, the one with the latest stamp
+others share one run, in which a gate waits for each message, latest sent first. That
+cannot deadlock: of the messages outstanding anywhere, the one that was sent last
 depends only on messages that have been delivered.
 """
 
@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 
 from rpcbackends._torch import post_accumulate_hooks, tensor_hooks
-from rpcbackends.autograd.graph import Component, Graph, Sent
+from rpcbackends.autograd.graph import Component, Graph
+from rpcbackends.autograd.nodes import rank_above_gates
 
 ROOTS = -1  # stands for the roots, as if they were a message
 
-Feeds = dict[int, dict[int, torch.Tensor]]  # message -> number of a send -> its token
+Feeds = dict[int, list[torch.Tensor]]  # by message, the tokens of its live sends
 
 
 class PassPlan(NamedTuple):
@@ -30,27 +31,29 @@ def make_plan(
     graph: Graph, live: list[int], roots: Component | None, single_run: bool
 ) -> PassPlan:
     """Plan for the `live` sends, and for the roots if they are here. Hold the lock."""
-    sends = [(number, graph.sent[number]) for number in live]
     feeders: dict[Component, set[int]] = {}
-    for _, sent in sends:
-        feeders.setdefault(sent.component.find(), set()).add(sent.message)
+    for number in live:
+        _, message, component = graph.sent[number]
+        feeders.setdefault(component.find(), set()).add(message)
     if roots is not None:
         feeders.setdefault(roots.find(), set()).add(ROOTS)
 
     together = list(feeders.values())
     if len(feeders) > 1:
         together += _feeders_of_hooked_leaves(graph, feeders)
-    gated = set().union(*(group for group in together if single_run or len(group) > 1))
+    gated: set[int] = set()
+    for group in together:
+        if single_run or len(group) > 1:
+            gated |= group
+    if gated:
+        rank_above_gates(graph.nodes())
 
     plan = PassPlan({}, {}, ROOTS in gated)
-    for number, sent in sorted(sends, key=_latest_first):
-        feeds = plan.gated if sent.message in gated else plan.direct
-        feeds.setdefault(sent.message, {})[number] = sent.token
+    for number in reversed(live):
+        token, message, _ = graph.sent[number]
+        feeds = plan.gated if message in gated else plan.direct
+        feeds.setdefault(message, []).append(token)
     return plan
-
-
-def _latest_first(send: tuple[int, Sent]) -> int:
-    return -send[1].stamp
 
 
 def _feeders_of_hooked_leaves(

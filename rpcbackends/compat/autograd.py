@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rpcbackends import autograd
+from rpcbackends import _torch, autograd
 from rpcbackends._runtime.current import current_agent
 from rpcbackends.autograd import nodes, scope
 from rpcbackends.autograd.contexts import RANK_SHIFT, Context
@@ -76,7 +76,7 @@ def backward(
             f"list of tensors, not {id!r:.80} and {roots!r:.80}"
         )
     try:
-        with torch.autograd.profiler.record_function(f"{_NAMESPACE}backward"):
+        with _torch.profiled_as(f"{_NAMESPACE}backward"):
             autograd.backward(id, roots, retain_graph)
     except RuntimeError:
         raise

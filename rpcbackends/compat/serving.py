@@ -38,11 +38,11 @@ class TorchServing(Extension):
     def bind(self, callback: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(raising_runtime_errors, callback)
 
-    def _fail_as_torch_would(self, job: Job, serve: Callable[[], Any]) -> Any:
+    def _fail_as_torch_would(self, serve: Callable[[Job], Any], job: Job) -> Any:
         if gil_probe.enabled:
             gil_probe.sample()
         try:
-            result = serve()
+            result = serve(job)
         except Exception as error:
             # Programs that never read a result count on this to show its failure.
             print(f"On {self._me}:\n{format_error(error)}\n", file=sys.stderr)
@@ -57,13 +57,13 @@ class TorchServing(Extension):
         return result
 
 
-def _profile_for_the_server(job: Job, run: Callable[[], Any]) -> Any:
+def _profile_for_the_server(run: Callable[..., Any], job: Job, value: Any) -> Any:
     watching = profiler.server_profiles[-1:]
     # A call that its caller profiles is being recorded already.
     if not watching or profiler.KEY in job.hooks:
-        return run()
+        return run(job, value)
     with profiler.recording(watching[0].settings):
-        return run()
+        return run(job, value)
 
 
 def _raise_as_torch_would(error: Exception, job: Job) -> None:

@@ -8,7 +8,7 @@ import torch
 from rpcbackends._torch import COUNTS_USES
 from rpcbackends.autograd import gradients
 from rpcbackends.autograd.graph import Graph, edges_of
-from rpcbackends.autograd.nodes import make_gate
+from rpcbackends.autograd.nodes import make_gate, rank_above_gates
 
 
 def on_a_new_thread(function):
@@ -37,7 +37,9 @@ def test_a_gate_runs_after_every_other_ready_node():
     x, order = torch.ones((), requires_grad=True), []
     root = logged(logged(x * 2, order, "inner") * 2, order, "outer")
     behind = logged(x * 3, order, "behind")
-    Graph(0).walk(edges_of([root, behind]))
+    graph = Graph(0)
+    graph.walk(edges_of([root, behind]))
+    rank_above_gates(graph.nodes())
     gate = make_gate(lambda: order.append("gate"), [behind])
     torch.autograd.backward([gate, root])
     assert order == ["outer", "inner", "gate", "behind"]
@@ -49,7 +51,9 @@ def test_the_first_node_of_a_thread_does_not_tie_with_a_gate():
         order = []
         first = logged(on_a_new_thread(lambda: x * 2), order, "first")
         assert first.grad_fn._sequence_nr() == 0
-        Graph(0).walk(edges_of([first]))
+        graph = Graph(0)
+        graph.walk(edges_of([first]))
+        rank_above_gates(graph.nodes())
         gate = make_gate(lambda order=order: order.append("gate"), [x])
         torch.autograd.backward([gate, first] if gate_first else [first, gate])
         assert order == ["first", "gate"]

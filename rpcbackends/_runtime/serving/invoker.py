@@ -237,7 +237,7 @@ def _check_function(allowlist: Allowlist, job: Job) -> None:
 
 
 def _surround(step: Callable[..., Any], interceptor: Interceptor) -> Callable[..., Any]:
-    return lambda job, *args: interceptor(job, functools.partial(step, job, *args))
+    return functools.partial(interceptor, step)
 
 
 def _all_of(scopes: list[AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
