@@ -21,7 +21,8 @@ from rpcbackends._wire.subclasses import holds_plain_data, pickles_itself, reduc
 
 PROTOCOL = 5
 _SMALL_ARRAY_BYTES = 4096
-_REDUCED_ONE_BY_ONE = *NAMED_TYPES, numpy.ndarray  # by what each instance is like
+# These are reduced by what each instance is like.
+_REDUCED_ONE_BY_ONE = *NAMED_TYPES, numpy.ndarray, OrderedDict
 
 
 class _Tables(threading.local):
@@ -101,6 +102,8 @@ class MessagePickler(NamingPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind in self._ordinary_types:
+            return NotImplemented
         if kind is torch.Tensor:
             self.tensors.append(obj)
             reduction: Any = _tensor_at, (len(self.tensors) - 1,)
@@ -109,8 +112,6 @@ class MessagePickler(NamingPickler):
             return *reduction, obj.__dict__, None, None, _update
         if kind is OrderedDict and not (obj or obj.__dict__):
             return kind, ()  # a module has a dozen, and their own reducer is slow
-        if kind in self._ordinary_types:
-            return NotImplemented
         if kind is numpy.ndarray and obj.nbytes and not obj.dtype.hasobject:
             self.arrays.append(obj)
             if self.overlapping and arrays.extent_of(obj) in self.overlapping:

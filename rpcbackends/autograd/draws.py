@@ -167,10 +167,13 @@ class Operation:
         return self._operator, repr(deciding)
 
     def _arguments(self) -> Kwargs:
-        declared = _torch.schema_of(self._operator).arguments
-        given = {a.name: a.default_value for a in declared}
-        given.update(zip(given, self._args, strict=False))
-        return given | self._kwargs
+        defaults = _defaults(self._operator)
+        return defaults | dict(zip(defaults, self._args, strict=False)) | self._kwargs
+
+
+@functools.cache
+def _defaults(operator: Operator) -> Kwargs:
+    return {a.name: a.default_value for a in _torch.schema_of(operator).arguments}
 
 
 def default_generator(device: torch.device) -> Any:

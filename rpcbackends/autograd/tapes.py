@@ -39,11 +39,16 @@ class RandomMode(_torch.DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # compiled code stays compiled, and takes its seeds through us
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does that, at no cost for each operator
+
+    @_torch.never_compiled
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if this_thread.mode is not self or not may_draw(operator):
+        if not may_draw(operator) or this_thread.mode is not self:
             return operator(*args, **kwargs)
         if is_tagged(operator) and any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # the subclass goes first, and we see what it runs
