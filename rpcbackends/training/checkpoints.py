@@ -27,9 +27,8 @@ import hashlib
 import json
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -37,12 +36,12 @@ from typing import Any, NamedTuple, TypeVar
 from rpcbackends.training import encoding, tensor_file
 from rpcbackends.training.errors import CheckpointError
 from rpcbackends.training.folders import Folder, Location, Options, folder_at
+from rpcbackends.training.hashing import Hasher
 from rpcbackends.training.workloads import Progress
 
 VERSION = 2  # 1 lacks `non_finite`, and saves only what `stateful()` names
 FORMAT = "safetensors+json"
 MANIFEST = "manifest.json"
-_PIECES_AHEAD = 8  # that writing may be, of hashing
 _PAUSES = 0.2, 1.0  # seconds before each further attempt to read
 
 Files = dict[str, dict[str, Any]]  # name -> its "size" and "sha256"
@@ -115,9 +114,11 @@ class Checkpoint:
         if rank not in self.ranks:
             raise CheckpointError(f"The checkpoint {self.path} has no rank {rank}")
         folder = folder_at(self.path, vars(self)["storage_options"])
-        tree, tensors = (self._read(folder, name) for name in _shard_names(rank))
+        tree_name, tensors_name = _shard_names(rank)
+        tree = _verified(folder, lambda: self._read(folder, tree_name))
+        tensors = _verified(folder, lambda: self._read_tensors(folder, tensors_name))
         try:
-            return encoding.decode(json.loads(tree), tensor_file.load(tensors))
+            return encoding.decode(json.loads(tree), tensor_file.interpret(tensors))
         except (KeyError, AttributeError) as error:
             raise CheckpointError(
                 f"The checkpoint {self.path}, of {self.framework}, is intact, but it "
@@ -145,12 +146,15 @@ class Checkpoint:
         _verified(folder, lambda: self._check(name, folder.sha256(name)))
 
     def _read(self, folder: Folder, name: str) -> bytes:
-        def read() -> bytes:
-            data = folder.read(name)
-            self._check(name, hashlib.sha256(data).hexdigest())
-            return data
+        data = folder.read(name)
+        self._check(name, hashlib.sha256(data).hexdigest())
+        return data
 
-        return _verified(folder, read)
+    def _read_tensors(self, folder: Folder, name: str) -> tensor_file.Stored:
+        with Hasher() as hasher, folder.open(name) as file:
+            stored = tensor_file.read(file, self.files[name]["size"], hasher.add)
+        self._check(name, hasher.hexdigest)
+        return stored
 
     def _check(self, name: str, digest: str) -> None:
         if digest != self.files[name]["sha256"]:
@@ -185,20 +189,9 @@ def write_shard(folder: Folder, rank: int, state: dict[str, Any]) -> WrittenShar
 
 
 def _write(folder: Folder, name: str, pieces: Iterable[Any], size: int) -> Any:
-    """Write a file, while another thread hashes the same pieces."""
-    digest = hashlib.sha256()
-
-    def hashed() -> Iterator[Any]:
-        updates: deque[Future[None]] = deque()
-        for piece in pieces:
-            updates.append(hasher.submit(digest.update, piece))
-            if len(updates) > _PIECES_AHEAD:
-                updates.popleft().result()
-            yield piece
-
-    with ThreadPoolExecutor(1, "rpcbackends-hash") as hasher, writing(folder / name):
-        folder.stream(name, hashed(), size)
-    return {"size": size, "sha256": digest.hexdigest()}
+    with Hasher() as hasher, writing(folder / name):
+        folder.stream(name, map(hasher.add, pieces), size)
+    return {"size": size, "sha256": hasher.hexdigest}
 
 
 def count_non_finite(tensors: tensor_file.Tensors) -> int:

@@ -42,6 +42,7 @@ from rpcbackends.training.tensor_file import (
     is_native,
 )
 
+_AS_IN_JSON = {type(None), bool, int, str}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _WORTH_COMPARING = 1024  # bytes
 _SAMPLES = 64
@@ -71,14 +72,14 @@ class Encoder:
 
     def encode(self, value: Any, name: str) -> Any:
         """Return JSON data."""
+        if type(value) in _AS_IN_JSON:
+            return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value, name)
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return self._array(value, name)
-        if type(value) is float and not math.isfinite(value):
-            return {"float": repr(value)}
-        if value is None or type(value) in (bool, int, float, str):
-            return value
+        if type(value) is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
         if type(value) is complex:
             return {"complex_number": self.encode([value.real, value.imag], name)}
         if isinstance(value, bytes):

@@ -23,6 +23,7 @@ Options = Mapping[str, Any] | None
 
 HIDDEN = ".partial-"  # starts the name of what is still being written or removed
 _PART_BYTES = 16 << 20  # of an upload, which is built in memory
+_WRITE_BACK_BYTES = 512 << 10
 _MOST_PARTS = 9000  # S3 takes 10,000
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _SQUASHED_URL = re.compile(r"(\w+):/[^/]")
@@ -157,14 +158,14 @@ class LocalFolder(Folder):
         (self.location / name).write_bytes(data)
 
     def stream(self, name: str, pieces: Iterable[Any], size: int) -> None:
+        start = end = 0
         with open(self.location / name, "xb") as file:
             for piece in pieces:
-                start = file.tell()
-                length = file.write(piece)
-                if hasattr(os, "posix_fadvise"):  # the disk starts now, not at fsync
-                    os.posix_fadvise(
-                        file.fileno(), start, length, os.POSIX_FADV_DONTNEED
-                    )
+                end += file.write(piece)
+                if end - start >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                    advice = os.POSIX_FADV_DONTNEED  # the disk starts now, not at fsync
+                    os.posix_fadvise(file.fileno(), start, end - start, advice)
+                    start = end
             file.flush()
             os.fsync(file.fileno())
 

@@ -1,18 +1,19 @@
 """The safetensors file of a shard.
 
-The library writes only to a path or into one `bytes`. To stream to any store, this
-module lays the file out itself: the length of a JSON header, the header, then the data.
+The library works only on a path or on one `bytes`. To stream to and from any store,
+this module knows the layout: the length of a JSON header, the header, then the data.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import IO
 
-import safetensors
 import torch
 
 from rpcbackends._wire.dense import dense_bytes, dtype_name
 
 Tensors = dict[str, torch.Tensor]
+Stored = dict[str, tuple[str, list[int], torch.Tensor]]  # dtype, shape and bytes
 
 # What every supported safetensors writes. Other dtypes are stored as integers.
 _NATIVE = {
@@ -91,14 +92,48 @@ def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
             yield from pieces_of(rows)
 
 
-def load(data: bytes) -> Tensors:
+def read(file: IO[bytes], size: int, on_piece: Callable[[memoryview], object]) -> Stored:
+    """Read a file of `size` bytes, each tensor straight into memory of its own.
+
+    `on_piece` is shown every byte, in order. Nothing has been verified yet, so whatever
+    the file claims is checked against its size. Damage raises `ValueError`.
+    """
+    left = size
+
+    def take(count: int) -> torch.Tensor:
+        nonlocal left
+        if not 0 <= count <= left:
+            raise ValueError("the header of its tensors does not fit their file")
+        left -= count
+        data = torch.empty(count, dtype=torch.uint8, device="cpu")
+        unfilled = dense_bytes(data)
+        while unfilled:
+            if not (filled := file.readinto(unfilled[:_PIECE_BYTES])):  # type: ignore[attr-defined]
+                raise ValueError("the file of its tensors is cut short")
+            on_piece(unfilled[:filled])
+            unfilled = unfilled[filled:]
+        return data
+
+    length = int.from_bytes(dense_bytes(take(8)), "little")
+    entries = json.loads(bytes(dense_bytes(take(length))))
+    stored = {}
+    for name, entry in sorted(entries.items(), key=lambda e: e[1]["data_offsets"]):
+        start, end = entry["data_offsets"]
+        stored[name] = entry["dtype"], entry["shape"], take(end - start)
+    if file.read(1):
+        raise ValueError("the file of its tensors is too long")
+    return stored
+
+
+def interpret(stored: Stored) -> Tensors:
+    """An unknown dtype raises `KeyError` or `AttributeError`."""
     tensors = {}
-    for name, entry in safetensors.deserialize(data):
-        dtype, shape = getattr(torch, _READABLE[entry["dtype"]]), entry["shape"]
-        if entry["dtype"] == "F4":  # it counts values, and torch counts pairs
+    for name, (code, shape, data) in stored.items():
+        dtype = getattr(torch, _READABLE[code])
+        if code == "F4":  # it counts values, and torch counts pairs
             shape[-1] //= 2
-        if entry["data"]:
-            tensors[name] = torch.frombuffer(entry["data"], dtype=dtype).reshape(shape)
+        if len(data):
+            tensors[name] = data.view(dtype).reshape(shape)
         else:
             tensors[name] = torch.empty(shape, dtype=dtype)
     return tensors

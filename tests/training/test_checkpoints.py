@@ -165,6 +165,30 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(cluster, tmp_path, c
             ]
 
 
+@dist_init(world_size=1)
+def test_tensors_that_are_damaged_after_the_opening_do_not_load(cluster, tmp_path):
+    weights = torch.rand(3, 100_000)
+    runner_for(stateful=lambda _: {"w": weights}, checkpoints=tmp_path).run(saving(1))
+    checkpoint = CheckpointStore(tmp_path).latest()
+    data = (path := checkpoint.path / "rank-0.safetensors").read_bytes()
+    middle = len(data) // 2
+    for damaged in (
+        data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :],
+        data[:-1],
+        data + b"\0",
+        b"\x7f" * 8 + data[8:],
+        data.replace(b"F32", b"F99", 1),
+        data.replace(b"1200000", b"9999999", 1),
+        b"",
+    ):
+        assert damaged != data
+        path.write_bytes(damaged)
+        with pytest.raises(training.CheckpointError, match="is damaged"):
+            checkpoint.load(0)
+    path.write_bytes(data)
+    assert torch.equal(checkpoint.load(0)["trial"]["w"], weights)
+
+
 @two_ranks
 def test_a_checkpoint_that_cannot_be_used_stops_the_job(cluster, tmp_path):
     folder = shared_folder(tmp_path)

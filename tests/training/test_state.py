@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import json
 import random
 import warnings
@@ -32,12 +33,16 @@ DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dty
 UNQUANTIZED = sorted((d for d in DTYPES if not str(d).startswith("torch.q")), key=str)
 
 
+def load(data):
+    return tensor_file.interpret(tensor_file.read(io.BytesIO(data), len(data), len))
+
+
 def through_a_file(value):
     encoder = encoding.Encoder()
     tree = json.loads(json.dumps(encoder.encode(value, ""), allow_nan=False))
     pieces, size = tensor_file.serialize(encoder.tensors)
     assert len(data := b"".join(pieces)) == size
-    return encoding.decode(tree, tensor_file.load(data))
+    return encoding.decode(tree, load(data))
 
 
 def bits(seed, dtype):
@@ -66,7 +71,7 @@ def test_dtypes_that_the_first_release_left_to_safetensors_load(name):
     if getattr(torch, name, None) not in safetensors.torch._SIZE:
         pytest.skip(f"this torch and safetensors could not write {name}")
     tensor = bits(0, None).view(getattr(torch, name))
-    found = tensor_file.load(safetensors.torch.save({"t": tensor}))["t"]
+    found = load(safetensors.torch.save({"t": tensor}))["t"]
     assert found.dtype == tensor.dtype
     assert torch.equal(found.view(torch.uint8), bits(0, None))
 
