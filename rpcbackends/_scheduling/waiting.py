@@ -13,8 +13,9 @@ T = TypeVar("T")
 
 # Python runs signal handlers on the main thread, between its steps. A signal that comes
 # just as that thread goes to sleep, or that another thread takes, does not wake it. So
-# the main thread never sleeps for longer than this at a time.
-_LONGEST_SLEEP = 0.25
+# the main thread sleeps in slices. They grow with the wait, since it is the start of
+# one that such a signal tends to meet, and since a simulated hour must stay cheap.
+_FIRST_SLICE_SECONDS, _SLICE_GROWTH = 0.25, 1.5
 
 
 class Pool(Protocol):
@@ -73,10 +74,11 @@ def wait_with(wait: Callable[[float | None], bool], timeout: float | None) -> bo
         with blocking():
             return wait(timeout and min(timeout, threading.TIMEOUT_MAX))
     remaining = math.inf if timeout is None else timeout
-    deadline = time.monotonic() + remaining
-    while not interruptible(wait, min(remaining, _LONGEST_SLEEP)):
+    deadline, seconds = time.monotonic() + remaining, _FIRST_SLICE_SECONDS
+    while not interruptible(wait, min(remaining, seconds)):
         if (remaining := deadline - time.monotonic()) <= 0:
             return False
+        seconds = min(seconds * _SLICE_GROWTH, threading.TIMEOUT_MAX)
     return True
 
 
