@@ -1,6 +1,6 @@
-"""Rewrite the tables of docs/performance.md, and their spread, from a saved result.
+"""Rewrite the tables of docs/performance.md, and their spread, from saved results.
 
-That page gives the command which saves benchmarks/calls.json.
+That page gives the commands which save them in benchmarks/.
 """
 
 import json
@@ -35,6 +35,8 @@ USES = {
     "unlike-small-tensors": "300 tensors of unlike shapes",
     "dataclasses": "3,000 small dataclasses",
     "module": "A whole module",
+    "rref-method": "A method through an RRef",
+    "sparse": "A sparse tensor",
     "then": "200 futures with `then`",
     "many-parameters": "AdamW on a deep, narrow model",
 }
@@ -46,22 +48,29 @@ COLUMNS = {
     "grpc-compat": "`grpc`",
     "process_group-compat": "`process_group`",
 }
+PARTS = "actors", "pools", "models", "language_model", "training", "kit"
 
 Results = dict[tuple[str, str], dict[str, Any]]
 
 
+def saved(name: str) -> list[dict[str, Any]]:
+    return json.loads((ROOT / f"benchmarks/{name}.json").read_text())["results"]
+
+
 def load() -> Results:
-    rows = json.loads((ROOT / "benchmarks/calls.json").read_text())["results"]
-    return {(row["workload"], row["backend"]): row for row in rows}
+    return {(row["workload"], row["backend"]): row for row in saved("calls")}
 
 
 def cell(row: dict[str, Any], is_p99: bool) -> str:
     if not row["backend"].startswith("tensorpipe"):
         return f"{row['p99_ratio' if is_p99 else 'ratio']:.2f}"
-    time = row["p99_us" if is_p99 else "median_us"]
-    if time < 1000:
-        return f"{time:.0f} µs"
-    return f"{time / 1000:.{2 if time < 10_000 else 0}f} ms"
+    return duration(row["p99_us" if is_p99 else "median_us"])
+
+
+def duration(microseconds: float) -> str:
+    if microseconds < 1000:
+        return f"{microseconds:.0f} µs"
+    return f"{microseconds / 1000:,.{2 if microseconds < 10_000 else 0}f} ms"
 
 
 def table(title: str, workloads: dict[str, str], results: Results) -> str:
@@ -69,8 +78,27 @@ def table(title: str, workloads: dict[str, str], results: Results) -> str:
         [label, *(cell(results[name, b], label.startswith("p99")) for b in COLUMNS)]
         for name, label in workloads.items()
     ]
-    lines = [f"| {' | '.join(row)} |\n" for row in [[title, *COLUMNS.values()], *rows]]
-    lines.insert(1, "|---" * (len(COLUMNS) + 1) + "|\n")
+    return markdown([title, *COLUMNS.values()], rows)
+
+
+def table_of_features() -> str:
+    rows = [
+        [
+            row["workload"],
+            row["beside"],
+            duration(row["its_median_ms"] * 1000),
+            f"{row['ratio']:.2f}",
+            f"{row['lowest']:.2f} to {row['highest']:.2f}",
+        ]
+        for part in PARTS
+        for row in saved(part)
+    ]
+    return markdown(["Feature", "Beside", "Its time", "Ours over it", "Rounds"], rows)
+
+
+def markdown(titles: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in [titles, *rows]]
+    lines.insert(1, "|---" * len(titles) + "|\n")
     return "".join(lines)
 
 
@@ -80,6 +108,7 @@ def rewrite(text: str, results: Results) -> str:
         r"^\| Step \|.*\n(\|.*\n)*": table("Step", STEPS, results),
         r"^\| Call \|.*\n(\|.*\n)*": table("Call", CALLS, results),
         r"^\| Use \|.*\n(\|.*\n)*": table("Use", USES, results),
+        r"^\| Feature \|.*\n(\|.*\n)*": table_of_features(),
         r"^The rounds' medians .*": (
             f"The rounds' medians span {statistics.median(spreads):.0%} of a typical "
             f"figure, and {max(spreads):.0%} at worst."

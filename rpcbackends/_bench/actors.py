@@ -1,31 +1,29 @@
-"""Times actors, streams and broadcasts, and checks what each of them delivers.
+"""Times actors, streams and broadcasts, and checks what each of them delivers."""
 
-`ratio` is the median time over that of `beside`, in the same run.
-"""
-
+import contextlib
 import functools
+import multiprocessing
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.managers import BaseManager
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rpcbackends import rpc
 from rpcbackends._bench import workers
+from rpcbackends._bench.comparing import compare, row_of, timer
 from rpcbackends._bench.tables import Rows, Tables
 from rpcbackends._bench.workloads import Runtime, echo
 from rpcbackends.transports import backend_names
 
 PARTS = "actor", "stream", "broadcast"
-_CALLS, _ITEMS, _TENSORS, _RECEIVERS = 200, 4000, 192, 4
-_PLAIN, _FUTURE, _LOOP = "rpc_sync", "rpc_async", "loop of calls"
+_CALLS, _TENSORS, _RECEIVERS = 200, 192, 4
+# By name, how many items a stream has, and the elements of each. None is a number.
+_STREAMS = {"4,000 numbers": (4000, None), "200 tensors of 1 MiB": (200, 1 << 18)}
 _weights: list[torch.Tensor] = []
-
-
-class Cost(NamedTuple):
-    seconds: float  # of one operation
-    cpu_seconds: float  # of all workers
 
 
 class _Echo:
@@ -33,8 +31,108 @@ class _Echo:
         return value
 
 
-def _count(count: int) -> Iterator[int]:
-    yield from range(count)
+class _Manager(BaseManager):
+    echoer: Any
+
+
+_Manager.register("echoer", _Echo)
+
+
+def run(
+    backend: Sequence[str] = ("hybrid",),
+    only: Sequence[str] = PARTS,
+    rounds: int = 5,
+    mib: int = 256,
+) -> Tables:
+    workers.require_known(backend, backend_names())
+    workers.require_known(only, PARTS)
+    for name in backend:
+        rows = []
+        if "actor" in only:
+            rows += workers.run_caller(name, 2, _compare_actors, rounds)
+        if "stream" in only:
+            rows += workers.run_caller(name, 2, _compare_streams, rounds)
+        if "broadcast" in only:
+            rows += _compare_broadcasts(name, rounds, mib)
+        yield "results" if len(backend) == 1 else name, rows
+
+
+def _compare_actors(_runtime: Runtime, rounds: int) -> Rows:
+    actor, numbers = rpc.actor(1, _Echo), list(range(_CALLS))
+    name = f"{_CALLS} calls of an actor"
+    ours = timer(lambda: [actor.echo(n).wait() for n in numbers], numbers)
+    plain = timer(lambda: [rpc.rpc_sync(1, echo, (n,)) for n in numbers], numbers)
+    with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
+        proxy = manager.echoer()
+        managed = timer(lambda: list(map(proxy.echo, numbers)), numbers)
+        return [
+            compare(name, ours, "rpc_sync", plain, rounds),
+            compare(name, ours, "a multiprocessing manager", managed, rounds),
+        ]
+
+
+def _items(count: int, size: int | None) -> Iterator[Any]:
+    for number in range(count):
+        yield number if size is None else torch.full((size,), float(number))
+
+
+def _total(items: Iterator[Any]) -> int:
+    return sum(item if type(item) is int else int(item[-1]) for item in items)
+
+
+def _fill_pipe(pipe: Connection) -> None:
+    torch.set_num_threads(1)
+    while shape := pipe.recv():
+        for item in _items(*shape):
+            pipe.send(item)
+
+
+@contextlib.contextmanager
+def _pipe_from_a_producer() -> Iterator[Connection]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (producer := context.Process(target=_fill_pipe, args=(theirs,))).start()
+    try:
+        yield ours
+    finally:
+        ours.send(None)
+        producer.join()
+
+
+def _compare_streams(_runtime: Runtime, rounds: int) -> Rows:
+    def by_stream(count: int, size: int | None) -> int:
+        return _total(rpc.stream(1, _items, (count, size)))
+
+    def by_pipe(count: int, size: int | None) -> int:
+        pipe.send((count, size))
+        return _total(pipe.recv() for _ in range(count))
+
+    rows = []
+    with _pipe_from_a_producer() as pipe:
+        for name, shape in _STREAMS.items():
+            ours, piped = (
+                timer(functools.partial(way, *shape), sum(range(shape[0])))
+                for way in (by_stream, by_pipe)
+            )
+            peer = "a multiprocessing pipe"
+            rows.append(compare(f"Streaming {name}", ours, peer, piped, rounds))
+    return rows
+
+
+def _compare_broadcasts(backend: str, rounds: int, mib: int) -> Rows:
+    size = _RECEIVERS + 1
+    pairs = [
+        (
+            workers.run_caller(backend, size, _broadcast_by_call, mib),
+            workers.run_ranks(_broadcast_by_gloo, size, mib)[0],
+        )
+        for _ in range(rounds)
+    ]
+    return [row_of(f"Broadcasting {mib} MiB to {_RECEIVERS}", "gloo", pairs)]
+
+
+def _make_weights(mib: int) -> list[torch.Tensor]:
+    return [torch.zeros((mib << 18) // _TENSORS) for _ in range(_TENSORS)]
 
 
 def _load(weights: list[torch.Tensor]) -> float:
@@ -45,108 +143,32 @@ def _load(weights: list[torch.Tensor]) -> float:
     return float(_weights[-1][-1])
 
 
-def run(
-    backend: Sequence[str] = ("hybrid",),
-    only: Sequence[str] = PARTS,
-    rounds: int = 15,
-    mib: int = 256,
-) -> Tables:
-    workers.require_known(backend, backend_names())
-    workers.require_known(only, PARTS)
-    for name in backend:
-        yield "results" if len(backend) == 1 else name, _measure(
-            name, only, rounds, mib
-        )
+def _median_once_warm(step: Any) -> float:
+    return statistics.median([timer(step, True)() for _ in range(5)][2:])
 
 
-def _measure(backend: str, parts: Sequence[str], rounds: int, mib: int) -> Rows:
-    rows = []
-    if small := [part for part in parts if part != "broadcast"]:
-        costs = workers.run_caller(backend, 2, _time_small_calls, rounds)
-        rows += [_row(part, costs[part], _PLAIN, costs[_PLAIN]) for part in small]
-        if "actor" in small:
-            rows.insert(0, _row("actor", costs["actor"], _FUTURE, costs[_FUTURE]))
-    if "broadcast" in parts:
-        job = _RECEIVERS + 1, _time_broadcasts, rounds, mib
-        costs = workers.run_caller(backend, *job)
-        rows.append(_row("broadcast", costs["broadcast"], _LOOP, costs[_LOOP]))
-        if workers.has_tensorpipe():
-            peer = workers.run_caller(workers.TENSORPIPE, *job)[_LOOP]
-            rows.append(
-                _row("broadcast", costs["broadcast"], "TensorPipe's loop", peer)
-            )
-    return rows
+def _broadcast_by_call(_runtime: Runtime, mib: int) -> float:
+    weights = _make_weights(mib)
 
-
-def _row(workload: str, cost: Cost, beside: str, other: Cost) -> dict[str, Any]:
-    return {
-        "workload": workload,
-        "median_us": cost.seconds * 1e6,
-        "beside": beside,
-        "its_median_us": other.seconds * 1e6,
-        "ratio": cost.seconds / other.seconds,
-        "cpu_ratio": cost.cpu_seconds / other.cpu_seconds,
-    }
-
-
-def _compare(
-    calls: Any, size: int, ways: dict[str, Callable[[], int]], rounds: int
-) -> dict[str, Cost]:
-    """Each way returns how many operations it did. They take turns, after a warm-up."""
-
-    def cpu_seconds() -> float:
-        others = (calls.rpc_sync(n, workers.cpu_seconds) for n in range(1, size))
-        return sum(others) + workers.cpu_seconds()
-
-    found: dict[str, list[Cost]] = {name: [] for name in ways}
-    for _ in range(rounds + 2):
-        for name, way in ways.items():
-            cpu, started = cpu_seconds(), time.perf_counter()
-            count = way()
-            seconds = time.perf_counter() - started
-            found[name].append(Cost(seconds / count, (cpu_seconds() - cpu) / count))
-    return {
-        name: Cost(*map(statistics.median, zip(*costs[2:], strict=True)))
-        for name, costs in found.items()
-    }
-
-
-def _checked(found: list[Any], expected: Sequence[Any]) -> int:
-    if found != list(expected):
-        raise workers.MeasurementError("a workload gave a wrong result")
-    return len(found)
-
-
-def _time_small_calls(_runtime: Runtime, rounds: int) -> dict[str, Cost]:
-    actor, calls, items = rpc.actor(1, _Echo), range(_CALLS), range(_ITEMS)
-
-    def each(call: Callable[[int], int]) -> Callable[[], int]:
-        return lambda: _checked(list(map(call, calls)), calls)
-
-    ways = {
-        _PLAIN: each(lambda n: rpc.rpc_sync(1, echo, (n,))),
-        _FUTURE: each(lambda n: rpc.rpc_async(1, echo, (n,)).wait()),
-        "actor": each(lambda n: actor.echo(n).wait()),
-        "stream": lambda: _checked(list(rpc.stream(1, _count, (_ITEMS,))), items),
-    }
-    return _compare(rpc, 2, ways, rounds)
-
-
-def _time_broadcasts(runtime: Runtime, rounds: int, mib: int) -> dict[str, Cost]:
-    calls, size = runtime.rpc, _RECEIVERS + 1
-    weights = [torch.zeros((mib << 18) // _TENSORS) for _ in range(_TENSORS)]
-    receivers = range(1, size)
-
-    def step(send: Callable[[], list[Any]]) -> int:
+    def step() -> bool:
         version = float(weights[-1].add_(1)[-1])
-        _checked([future.wait() for future in send()], [version] * _RECEIVERS)
-        return 1
+        futures = rpc.broadcast(range(1, _RECEIVERS + 1), _load, (weights,))
+        return [future.wait() for future in futures] == [version] * _RECEIVERS
 
-    def loop() -> list[Any]:
-        return [calls.rpc_async(n, _load, (weights,)) for n in receivers]
+    return _median_once_warm(step)
 
-    costs = _compare(calls, size, {_LOOP: lambda: step(loop)}, rounds)
-    if calls is rpc:  # TensorPipe has no broadcast.
-        once = functools.partial(rpc.broadcast, receivers, _load, (weights,))
-        costs |= _compare(calls, size, {"broadcast": lambda: step(once)}, rounds)
-    return costs
+
+def _broadcast_by_gloo(rank: int, init_method: str, mib: int) -> float:
+    dist.init_process_group("gloo", init_method, rank=rank, world_size=_RECEIVERS + 1)
+    weights, versions = _make_weights(mib), iter(range(1, 100))
+
+    def step() -> bool:
+        version = next(versions)
+        if rank == 0:
+            weights[-1].fill_(version)
+        for weight in weights:
+            dist.broadcast(weight, 0)
+        dist.barrier()
+        return bool(weights[-1][-1] == version)
+
+    return _median_once_warm(step)

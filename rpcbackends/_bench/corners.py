@@ -137,3 +137,16 @@ def _many_parameters(runtime: Runtime) -> Iterator[Operation]:
 
     adam = torch.optim.AdamW
     yield from train(runtime, [model], nn.Identity(), loss, alone, loss_alone, adam)
+
+
+@workload("rref-method")
+def _rref_method(runtime: Runtime) -> Iterator[Operation]:
+    table = runtime.rpc.remote(PEER, echo, ({"key": 1},))
+    yield from checked(lambda: table.rpc_sync().get("key"), 1)
+
+
+@workload("sparse")
+def _sparse(runtime: Runtime) -> Iterator[Operation]:
+    yield from round_trip(
+        runtime, torch.rand(_TENSORS, _TENSORS).tril(-250).to_sparse()
+    )

@@ -1,88 +1,86 @@
-"""Times `pool.map` and `rpc.spawn`, and checks what each map delivers.
+"""Times `pool.map` and `rpc.spawn`, each with a worker for each core."""
 
-`ratio` is the median time over that of `beside`, in the same run. Each pool has its
-defaults, and a worker for each core.
-"""
-
-import concurrent.futures
 import functools
-import statistics
+import multiprocessing
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from rpcbackends import rpc
 from rpcbackends._bench import workers
+from rpcbackends._bench.comparing import Row, Timer, compare, timer
 from rpcbackends._bench.tables import Tables
 from rpcbackends._environment import usable_cores
 
 PARTS = "tiny", "tensors", "spawn"
-_TINY_ITEMS, _TENSORS = 100_000, 500
+_TINY_ITEMS, _TENSORS, _SPAWNED = 100_000, 500, 8
 
 
 def run(only: Sequence[str] = PARTS, rounds: int = 5) -> Tables:
     workers.require_known(only, PARTS)
-    rows = []
-    if maps := [part for part in only if part != "spawn"]:
-        with concurrent.futures.ProcessPoolExecutor() as peer:
-            peer.submit(int).result()  # which forks its workers, before RPC has threads
-            with rpc.spawn(usable_cores()) as pool:
-                ours = functools.partial(pool.map, progress=False)
-                for part in maps:
-                    timer = _time_tiny if part == "tiny" else _time_tensors
-                    times = _medians(timer, [ours, peer.map], rounds)
-                    rows.append(_row(part, "ProcessPoolExecutor", *times))
+    maps = [part for part in only if part != "spawn"]
+    rows = list(_compare_maps(maps, rounds)) if maps else []
     if "spawn" in only:
-        rows.append(
-            _row("spawn(8)", "spawn(1)", *_medians(_time_spawn, [8, 1], rounds))
-        )
+        name, peer = f"Starting {_SPAWNED} workers", "multiprocessing, by spawn"
+        rows.append(compare(name, _spawn, peer, _spawn_plainly, rounds, warm=False))
     yield "results", rows
 
 
-def _medians(
-    timer: Callable[[Any], float], ways: list[Any], rounds: int
-) -> list[float]:
-    times = [[timer(way) for way in ways] for _ in range(rounds)]
-    return list(map(statistics.median, zip(*times, strict=True)))
+def _compare_maps(parts: list[str], rounds: int) -> Iterator[Row]:
+    # The peer forks its workers first, before RPC has threads.
+    with (
+        multiprocessing.get_context("fork").Pool(usable_cores()) as peer,
+        rpc.spawn(usable_cores()) as pool,
+    ):
+        ours = functools.partial(pool.map, progress=False)
+        for part in parts:
+            name, make = _MAPS[part]
+            yield compare(name, make(ours), "Pool.map", make(peer.map), rounds)
 
 
-def _row(workload: str, beside: str, ours: float, theirs: float) -> dict[str, Any]:
-    return {
-        "workload": workload,
-        "median_s": ours,
-        "beside": beside,
-        "its_median_s": theirs,
-        "ratio": ours / theirs,
-    }
+def _tiny(map_over: Callable[..., Any]) -> Timer:
+    items = range(0, -_TINY_ITEMS, -1)
+    return timer(lambda: sum(map_over(abs, items)), -sum(items))
 
 
-def _time_tiny(map_over: Callable[..., Any]) -> float:
-    started = time.perf_counter()
-    total = sum(map_over(abs, range(0, -_TINY_ITEMS, -1)))
-    return _checked(started, total, _TINY_ITEMS)
+def _tensors(map_over: Callable[..., Any]) -> Timer:
+    def measure() -> float:
+        # Anew each time, since the peer moves a tensor into shared memory for good.
+        items = [torch.full((1 << 18,), -float(n)) for n in range(_TENSORS)]
+        return timer(
+            lambda: sum(int(result[-1]) for result in map_over(_negate, items)),
+            sum(range(_TENSORS)),
+        )()
+
+    return measure
 
 
-def _time_tensors(map_over: Callable[..., Any]) -> float:
-    """Each item and each result is a tensor of 1 MiB."""
-    items = [torch.full((1 << 18,), -float(n)) for n in range(_TENSORS)]
-    started = time.perf_counter()
-    total = sum(int(result[-1]) for result in map_over(_negate, items))
-    return _checked(started, total, _TENSORS)
+_MAPS = {
+    "tiny": (f"Mapping {_TINY_ITEMS:,} numbers", _tiny),
+    "tensors": (f"Mapping {_TENSORS} tensors of 1 MiB", _tensors),
+}
 
 
 def _negate(tensor: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(-tensor.numpy())  # torch's own threads can hang in a fork
 
 
-def _checked(started: float, total: int, count: int) -> float:
-    if total != sum(range(count)):
-        raise workers.MeasurementError("a map gave a wrong result")
-    return time.perf_counter() - started
-
-
-def _time_spawn(count: int) -> float:
+def _spawn() -> float:
     started = time.perf_counter()
-    with rpc.spawn(count):
+    with rpc.spawn(_SPAWNED):
         return time.perf_counter() - started
+
+
+def _spawn_plainly() -> float:
+    """Each worker imports torch, as it must to load the barrier's function."""
+    context, started = multiprocessing.get_context("spawn"), time.perf_counter()
+    ready = context.Barrier(_SPAWNED + 1)
+    with context.Pool(_SPAWNED, _arrive, (ready,)):
+        ready.wait()
+        return time.perf_counter() - started
+
+
+def _arrive(barrier: Any) -> None:
+    barrier.wait()

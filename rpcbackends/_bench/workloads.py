@@ -59,7 +59,8 @@ def checked(operation: Operation, expected: Any) -> Iterator[Operation]:
 
 
 def require(found: Any, expected: Any) -> None:
-    if isinstance(expected, torch.Tensor) and torch.equal(found, expected):
+    is_dense = isinstance(expected, torch.Tensor) and not expected.is_sparse
+    if is_dense and torch.equal(found, expected):
         return  # without the temporaries of a closer look, which would count as memory
     torch.testing.assert_close(found, expected)
 

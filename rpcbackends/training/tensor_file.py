@@ -92,7 +92,9 @@ def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
             yield from pieces_of(rows)
 
 
-def read(file: IO[bytes], size: int, on_piece: Callable[[memoryview], object]) -> Stored:
+def read(
+    file: IO[bytes], size: int, on_piece: Callable[[memoryview], object]
+) -> Stored:
     """Read a file of `size` bytes, each tensor straight into memory of its own.
 
     `on_piece` is shown every byte, in order. Nothing has been verified yet, so whatever

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from rpcbackends._bench import calls, workers, workloads  # noqa: F401 (adds workloads)
+from rpcbackends._bench import calls  # noqa: F401 (adds workloads)
+from rpcbackends._bench import comparing, pytest_runs, workers, workloads
 from rpcbackends.cli import main
 from tests.launching import run_python
 
@@ -43,6 +44,37 @@ def test_every_part_of_the_scale_benchmark_runs(tmp_path):
         "pressure": 1,
         "idle": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [
+        ("actors --mib=8", 5),
+        ("pools --only=tiny --only=tensors", 2),
+        ("models --only=pipelining --only=recomputation", 3),
+        ("training", 5),
+        ("kit --only=checks", 3),
+    ],
+)
+def test_features_are_timed_beside_their_peers(tmp_path, arguments, count):
+    output, report = bench(tmp_path, *arguments.split(), "--rounds=1")
+    assert len(report["results"]) == count
+    for row in report["results"]:
+        assert row["ratio"] == pytest.approx(row["median_ms"] / row["its_median_ms"])
+        assert row["workload"] in output
+
+
+def test_a_timer_refuses_a_wrong_result():
+    with pytest.raises(workers.MeasurementError, match="wrong result"):
+        comparing.timer(lambda: 1, expected=2)()
+
+
+def test_a_session_of_pytest_is_timed_only_if_it_passes():
+    source = "def test_right(): pass\ndef test_wrong(): assert False"
+    with pytest.raises(workers.MeasurementError, match="test_wrong"):
+        pytest_runs.run_pytest(source)
+    cases = pytest_runs.run_pytest(source, may_fail=True)
+    assert [case.verdict for case in cases.values()] == ["passed", "failure"]
 
 
 def test_a_wrong_result_stops_a_workload():

@@ -1,4 +1,3 @@
-import json
 import re
 
 from tests.launching import ROOT, run_python
@@ -17,17 +16,3 @@ def test_tokens_stream_to_callers_of_whom_one_cancels():
     assert sorted(re.findall(r"^(\d+) tokens: ", output, re.M)) == ["24", "24", "3"]
     assert output.count("[worker0] finished") == 2
     assert "[worker0] cancelled 'A remote call is'" in output
-
-
-def test_the_benchmark_runs(tmp_path):
-    report = tmp_path / "actors.json"
-    options = "--rounds=1", "--mib=8", f"--json={report}"
-    run_python("-m", "rpcbackends", "bench", "actors", *options)
-    rows = json.loads(report.read_text())["results"]
-    assert {row["workload"] for row in rows} == {"actor", "stream", "broadcast"}
-
-
-def test_the_benchmark_of_pools_runs():
-    options = "--rounds=1", "--only=tensors", "--only=spawn"
-    output = run_python("-m", "rpcbackends", "bench", "pools", *options)
-    assert "ProcessPoolExecutor" in output and "spawn(8)" in output

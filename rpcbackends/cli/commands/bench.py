@@ -1,8 +1,11 @@
 """Measure speed beside a peer in the same run.
 
 `calls` times calls, RRefs and backward passes beside TensorPipe, torch's own transport.
-`actors` times an actor's call, a stream and a broadcast, each beside what it replaces.
-`pools` times `pool.map` beside ProcessPoolExecutor, and the start of eight workers.
+`actors` times actors and streams beside multiprocessing, and a broadcast beside gloo.
+`pools` times `pool.map` and `rpc.spawn` beside multiprocessing.
+`models` times a pipeline, activation checkpoints and placed models beside plain torch.
+`training` times a `Runner` and its checkpoints beside a plain loop and `torch.save`.
+`kit` times a test, the checks and the simulator. It needs the `test` extra.
 `scale` shows how costs grow with workers, with work in flight and with tensor size.
 `service` times the tensor service beside a bare grpcio echo server.
 """
@@ -20,18 +23,21 @@ from rpcbackends._bench.tables import format_table
 from rpcbackends.cli.arguments import BACKENDS, output_file, positive
 
 # Each is a module of `_bench`, whose `run` takes options and yields titled tables.
-_PARTS = "calls", "actors", "pools", "scale", "service"
+_PARTS = "calls", "actors", "pools", "models", "training", "kit", "scale", "service"
 # Spelt out, since those modules import torch.
 _WORKLOADS = (
     "empty, 4KiB, 1MiB, 64MiB, 2000-async, remote-to-here, backward, 200-tensors, "
     "parameter-server, pipeline, empty-beside-bulk, empty-beside-python, "
     "1KiB-beside-python, 200-tensors-beside-python, backward-chain, error, "
     "unlike-small-tensors, unlike-16KiB-tensors, dataclasses, module, then, "
-    "many-parameters, embedding, three-stages, broadcast, rollouts"
+    "many-parameters, rref-method, sparse, embedding, three-stages, broadcast, rollouts"
 )
 _SECTIONS = {
     "actors": "actor, stream, broadcast",
     "pools": "tiny, tensors, spawn",
+    "models": "pipelining, recomputation, placing",
+    "training": "loop, checkpoints",
+    "kit": "test, checks, simulator, many-ranks, torch-suite",
     "scale": "workers, hundreds, work, tensor, pressure, idle",
     "service": "latency, throughput, overload",
 }
@@ -62,11 +68,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"for calls, time only this one of {_WORKLOADS}; repeatable",
     )
     sections = "; ".join(f"for {part}: {text}" for part, text in _SECTIONS.items())
-    add("--only", **names, help=f"measure only this section; repeatable ({sections})")
+    add(
+        "--only",
+        **names,
+        help=f"measure only this section; repeatable ({sections}). "
+        "torch-suite, which takes 40 minutes, runs only if it is named",
+    )
     add(
         "--rounds",
         type=positive(int),
-        help="how often to measure (default: 5, or 15 for actors and 7 for service)",
+        help="how often to measure (default: 5, or 3 for kit and 7 for service)",
     )
     add(
         "--seconds",
@@ -77,6 +88,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mib",
         type=positive(int),
         help="for actors, the MiB to broadcast (default: 256)",
+    )
+    add(
+        "--model",
+        metavar="NAME",
+        help="for models, a Hugging Face language model like Llama to place, instead "
+        "of two made-up transformers",
     )
     add(
         "--size",
