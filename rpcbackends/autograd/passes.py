@@ -7,6 +7,7 @@ that it has finished, or why it failed. After a failure the root aborts the rest
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
 import functools
 import queue
@@ -126,8 +127,9 @@ class Pass(abc.ABC):
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._early: dict[int, Payload] = {}
         # A local backward has one thread, and nodes count on that: those that rewind
-        # the generator, for one. Direct runs never wait, so they can share a lock.
-        self._one_at_a_time = threading.Lock()
+        # the generator, for one. Direct runs never wait, so they can share a queue.
+        # The one that is running stays at its front. The context's lock guards it.
+        self._direct: collections.deque[tuple[int, Payload]] = collections.deque()
 
     def register(self) -> bool:
         """Start to receive messages and failures. Return False if it is too late."""
@@ -147,8 +149,8 @@ class Pass(abc.ABC):
         """Take the gradients of one message. Safe on a reader thread."""
         if message in self._plan.gated:
             self._events.put((message, payload))
-        else:
-            self._submit(self._run_or_fail, self._run_direct, message, payload)
+        elif self._enqueue(message, payload):
+            self._submit(self._run_or_fail, self._run_queue)
 
     def on_member_lost(self, worker: int) -> None:
         if worker == self._root or worker in self._live:
@@ -219,13 +221,26 @@ class Pass(abc.ABC):
         except BaseException as error:  # a hook's SystemExit must reach the root too
             self.fail(error)
 
+    def _enqueue(self, message: int, payload: Payload) -> bool:
+        """Queue a direct run. Return True if no thread is working through the queue."""
+        with self.context.lock:
+            self._direct.append((message, payload))
+            return len(self._direct) == 1
+
+    def _run_queue(self) -> None:
+        while not self.failed:
+            self._run_direct(*self._direct[0])
+            with self.context.lock:
+                self._direct.popleft()
+                if not self._direct:
+                    return
+
     def _run_direct(self, message: int, payload: Payload) -> None:
         run = EngineRun(self)
         run.load(message, payload)
-        with self._one_at_a_time:
-            if self.failed:
-                return
-            run.execute([], self._plan.direct[message], self._header.retain_graph)
+        if self.failed:
+            return
+        run.execute([], self._plan.direct[message], self._header.retain_graph)
         self._finish_run()
 
     def _run_gated(self, roots: list[torch.Tensor]) -> None:
@@ -276,7 +291,8 @@ class WorkerPass(Pass):
             return
         if self._has_gated_run:
             self._submit(self._run_or_fail, self._run_gated, [])
-        self._run_or_fail(self._run_direct, message, payload)
+        if self._enqueue(message, payload):
+            self._run_or_fail(self._run_queue)
 
     def _dispatch(
         self, origin: Origin, gradients: Gradients, last: bool = False

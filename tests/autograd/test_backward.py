@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import gc
+import threading
 import weakref
 
 import pytest
@@ -326,3 +327,51 @@ def test_bad_arguments_are_named():
             pass
         autograd.backward(context_id=context_id, roots=(loss,), retain_graph=False)
         assert len(autograd.get_gradients(context_id=context_id)) == 1
+
+
+class Held(torch.autograd.Function):
+    """Its backward waits until the root has sent every gradient of the pass."""
+
+    threads = set()
+    entered, all_sent = threading.Event(), threading.Event()
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Held.entered.set()
+        assert Held.all_sent.wait(20)
+        Held.threads.add(threading.get_ident())
+        return gradient
+
+
+def held(x):
+    return Held.apply(x)
+
+
+def await_entry():
+    assert Held.entered.wait(20)
+
+
+def let_go():
+    Held.all_sent.set()
+
+
+def count_threads_that_were_held():
+    return len(Held.threads)
+
+
+@on_rank_zero()
+def test_waiting_microbatches_share_one_thread():
+    last = torch.ones((), requires_grad=True)
+    inputs = [torch.ones((), requires_grad=True) for _ in range(24)]
+    with autograd.context() as context_id:
+        # The oldest node runs last, when every gradient has left.
+        (oldest := last * 1).register_hook(lambda _: rpc.rpc_sync(1, let_go))
+        results = [rpc.rpc_sync(1, held, (x,)) for x in inputs]
+        results[-2].register_hook(lambda _: rpc.rpc_sync(1, await_entry))
+        autograd.backward(context_id, [oldest + sum(results)])
+        assert len(autograd.get_gradients(context_id)) == 25
+    assert rpc.rpc_sync(1, count_threads_that_were_held) == 1
