@@ -16,12 +16,13 @@ import psutil
 
 from rpcbackends._bench import workers
 from rpcbackends._bench.comparing import Row, compare, row_of, timer
-from rpcbackends._bench.pytest_runs import ONE_THREAD_ON_LOOPBACK, run_pytest
+from rpcbackends._bench.pytest_runs import ENVIRONMENT, run_pytest
 from rpcbackends._bench.tables import Rows, Tables
 
 # The last takes 40 minutes, so it runs only when it is asked for.
 PARTS = "test", "checks", "simulator", "many-ranks", "torch-suite"
 _TESTS, _SEEDS, _MANY_RANKS = 10, 80, 64
+_WITH_THE_KIT = "-prpctest.plugin"
 
 _TRIVIAL = """
 import pytest
@@ -155,7 +156,7 @@ def run(only: Sequence[str] = PARTS[:-1], rounds: int = 3) -> Tables:
 
 
 def _time_test() -> float:
-    _, *cases = run_pytest(_TRIVIAL.format(count=1 + _TESTS)).values()
+    _, *cases = run_pytest(_TRIVIAL.format(count=1 + _TESTS), _WITH_THE_KIT).values()
     return sum(case.seconds for case in cases) / _TESTS
 
 
@@ -169,7 +170,7 @@ def _compare_checks(rounds: int) -> Rows:
     checked = [sys.executable, "-m", "rpcbackends", "check", "--", *plain]
 
     def run_job(command: list[str]) -> dict[str, float]:
-        return json.loads(subprocess.check_output(command, env=ONE_THREAD_ON_LOOPBACK))
+        return json.loads(subprocess.check_output(command, env=ENVIRONMENT))
 
     runs = [(run_job(checked), run_job(plain)) for _ in range(rounds)]
     return [
@@ -187,7 +188,8 @@ def _compare_seed(name: str, test: str, rounds: int) -> Row:
 
 def _time_each(kind: str, test: str, count: int) -> float:
     source = _SEARCHED.format(count=count, many=_MANY_RANKS)
-    _, *cases = run_pytest(source, "-k", f"{kind}_warm_up or {test}_{kind}").values()
+    chosen = f"-k{kind}_warm_up or {test}_{kind}"
+    _, *cases = run_pytest(source, _WITH_THE_KIT, chosen).values()
     return sum(case.seconds for case in cases) / count
 
 
@@ -212,14 +214,13 @@ def _memory_of_children() -> int:
 def _compare_torch_suite() -> Row:
     """The verdict of each case must be the same."""
     variables = {"BACKEND": "gloo", "WORLD_SIZE": "3"}
-    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     verdicts = []
 
     def run_suite(*options: str) -> None:
         cases = run_pytest(_TORCH_SUITE, *options, variables=variables, may_fail=True)
         verdicts.append({(name, case.verdict) for name, case in cases.items()})
 
-    ours = timer(lambda: run_suite("-p", "rpctest.plugin", "--rpc-torch-tests"))
+    ours = timer(lambda: run_suite(_WITH_THE_KIT, "--rpc-torch-tests"))
     name, peer = "torch's distributed_test", "torch's harness"
     row = compare(name, ours, peer, timer(run_suite), rounds=1, warm=False)
     if differing := sorted(verdicts[0] ^ verdicts[1]):

@@ -11,10 +11,11 @@ from xml.etree import ElementTree
 
 from rpcbackends._bench.workers import MeasurementError
 
-ONE_THREAD_ON_LOOPBACK = os.environ | {
+ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "TP_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # some reorder the tests, or slow them down
 }
 
 
@@ -35,21 +36,19 @@ def run_pytest(
         process = subprocess.run(
             [sys.executable, "-m", "pytest", "--junitxml=report.xml", *options],
             cwd=folder,
-            env={**ONE_THREAD_ON_LOOPBACK, **(variables or {})},
+            env={**ENVIRONMENT, **(variables or {})},
             capture_output=True,
             text=True,
         )
-        failed = MeasurementError(f"pytest failed:\n{process.stdout}{process.stderr}")
-        if not (report := Path(folder, "report.xml")).exists():
-            raise failed
-        cases = {
-            case.attrib["name"]: Case(
-                case[0].tag if len(case) else "passed", float(case.attrib["time"])
-            )
-            for case in ElementTree.parse(report).iter("testcase")
-        }
-    if process.returncode > may_fail or not (
-        may_fail or all(case.verdict == "passed" for case in cases.values())
-    ):
-        raise failed
+        report = Path(folder, "report.xml")
+        found = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+        cases = {case.attrib["name"]: _read_case(case) for case in found}
+    has_passed = all(case.verdict == "passed" for case in cases.values())
+    if not (cases and process.returncode in (0, 1) and (has_passed or may_fail)):
+        raise MeasurementError(f"pytest failed:\n{process.stdout}{process.stderr}")
     return cases
+
+
+def _read_case(case: ElementTree.Element) -> Case:
+    verdicts = (part.tag for part in case if part.tag != "properties")
+    return Case(next(verdicts, "passed"), float(case.attrib["time"]))
