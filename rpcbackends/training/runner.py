@@ -114,7 +114,8 @@ class Runner:
         If this is the main thread, SIGTERM on any rank acts as `Trial.request_stop`. A
         loader's worker processes outlive that signal until the run ends. Keep a step
         shorter than the launcher's grace period, which is 30 seconds for torchrun.
-        Ctrl-C raises `KeyboardInterrupt`, and saves nothing.
+        Ctrl-C raises `KeyboardInterrupt`, and saves nothing. It does not interrupt the
+        trial's current batch, which a later run in this process waits for.
 
         Args:
             workloads: The list from `schedule`, or any iterable of `Workload`. Only the

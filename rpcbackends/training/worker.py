@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import os
 import queue
 import signal
@@ -38,7 +39,13 @@ from rpcbackends.training.shards import Shard, TrialState
 from rpcbackends.training.trial import Trial
 from rpcbackends.training.workloads import Progress, Workload
 
+logger = logging.getLogger(__name__)
+
 _GRACE_SECONDS = 5.0  # for a trial that is still busy when its run ends
+
+
+# Those whose threads have not ended.
+_serving: set[TrialWorker] = set()
 
 
 class Answer(NamedTuple):
@@ -83,6 +90,7 @@ class TrialWorker:
         self._pids: dict[str, int] = {}  # of the pool's workers that hold its state
         self._entries: list[Metrics] = []  # of the training under way
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._has_ended = threading.Event()  # its thread, which may outlast the run
         self._thread = threading.Thread(
             target=self._serve, name="rpcbackends-trial", daemon=True
         )
@@ -122,10 +130,26 @@ class TrialWorker:
 
     def _serve(self) -> None:
         loader_workers.this_thread.runs_a_trial = True
-        while order := self._orders.get():
-            order()
-        self._trial = self._state = None  # lets go of the trial's RRefs
-        del self._make_trial
+        _serving.add(self)
+        try:
+            self._outwait_earlier_trials()
+            while order := self._orders.get():
+                order()
+            self._trial = self._state = None  # lets go of the trial's RRefs
+            del self._make_trial
+        finally:
+            _serving.discard(self)
+            self._has_ended.set()
+
+    def _outwait_earlier_trials(self) -> None:
+        """One that is still in a batch would disturb the random state of a resume."""
+        for other in _serving.copy() - {self}:
+            if other.over.is_set() and other._pid == self._pid:
+                logger.warning(
+                    "The trial of an earlier run is still busy in this process, so "
+                    "this run waits for it. If it is stuck, restart the process"
+                )
+                other._has_ended.wait()
 
     def _perform(self, order: str, arguments: Any, outcome: Future[Any]) -> None:
         self._entries = []

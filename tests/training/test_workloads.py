@@ -177,6 +177,26 @@ def test_ctrl_c_on_the_chief_logs_no_other_error(cluster, caplog):
     assert "has left the run" not in caplog.text
 
 
+@dist_init(world_size=1)
+def test_a_run_waits_for_the_batch_that_ctrl_c_left_behind(cluster, caplog):
+    events = []
+
+    def interrupted(trial, batches):
+        signal.raise_signal(signal.SIGINT)
+        cluster.wait_until(lambda: "earlier run" in caplog.text, "the next run")
+        events.append("the old batch ends")
+        yield {}
+
+    def later(trial, batches):
+        events.append("the new run trains")
+        return Scripted.train(trial, batches)
+
+    with pytest.raises(KeyboardInterrupt):
+        runner_for(0, interrupted).run(steps(1))
+    runner_for(0, later).run(steps(1))
+    assert events == ["the old batch ends", "the new run trains"]
+
+
 @two_ranks
 def test_ctrl_c_on_another_rank_ends_the_run(cluster):
     def train(trial, batches):
