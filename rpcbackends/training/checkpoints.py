@@ -98,8 +98,13 @@ class Checkpoint:
             CheckpointError: It is missing, damaged, unreadable or of a newer format.
         """
         folder = folder_at(path, storage_options)
-        if not patiently(folder, folder.entries):
+        if not (names := patiently(folder, folder.entries)):
             raise Damaged(f"There is no checkpoint in {folder}")
+        if MANIFEST not in names and any("-step-" in name for name in names):
+            raise Damaged(
+                f"{folder} is not a checkpoint, but holds some. Open one of its "
+                "folders, or use CheckpointStore(...).latest()"
+            )
         checkpoint = _verified(folder, lambda: cls._from_manifest(folder))
         for name in checkpoint.files:
             checkpoint._verify(folder, name)

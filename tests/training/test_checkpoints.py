@@ -189,6 +189,13 @@ def test_tensors_that_are_damaged_after_the_opening_do_not_load(cluster, tmp_pat
     assert torch.equal(checkpoint.load(0)["trial"]["w"], weights)
 
 
+@dist_init(world_size=1)
+def test_a_store_is_not_taken_for_a_damaged_checkpoint(cluster, tmp_path):
+    runner_for(checkpoints=tmp_path).run(saving(1))
+    with pytest.raises(training.CheckpointError, match="holds some.*CheckpointStore"):
+        training.Checkpoint.open(tmp_path)
+
+
 @two_ranks
 def test_a_checkpoint_that_cannot_be_used_stops_the_job(cluster, tmp_path):
     folder = shared_folder(tmp_path)
