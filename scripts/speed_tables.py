@@ -93,7 +93,7 @@ def table_of_features() -> str:
         for part in PARTS
         for row in saved(part)
     ]
-    return markdown(["Feature", "Beside", "Its time", "Ours over it", "Rounds"], rows)
+    return markdown(["Feature", "Peer", "Peer's time", "Ratio", "Range"], rows)
 
 
 def markdown(titles: list[str], rows: list[list[str]]) -> str:
@@ -107,11 +107,11 @@ def rewrite(text: str, results: Results) -> str:
     replacements = {
         r"^\| Step \|.*\n(\|.*\n)*": table("Step", STEPS, results),
         r"^\| Call \|.*\n(\|.*\n)*": table("Call", CALLS, results),
-        r"^\| Use \|.*\n(\|.*\n)*": table("Use", USES, results),
+        r"^\| Other use \|.*\n(\|.*\n)*": table("Other use", USES, results),
         r"^\| Feature \|.*\n(\|.*\n)*": table_of_features(),
-        r"^The rounds' medians .*": (
-            f"The rounds' medians span {statistics.median(spreads):.0%} of a typical "
-            f"figure, and {max(spreads):.0%} at worst."
+        r"^A time's rounds .*": (
+            f"A time's rounds typically differ by {statistics.median(spreads):.0%} of "
+            f"it, and by {max(spreads):.0%} at worst."
         ),
     }
     for pattern, new in replacements.items():

@@ -58,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--backend",
         **names,
-        help=f"{BACKENDS}; repeatable (default: all, or hybrid for actors). calls also "
+        help=f"for calls, actors and scale: {BACKENDS}; repeatable "
+        "(default: all, or hybrid for actors). calls also "
         "takes tensorpipe, tensorpipe-tcp, NAME-compat (called through torch's names) "
         "and NAME-no-metrics",
     )
@@ -71,7 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--only",
         **names,
-        help=f"measure only this section; repeatable ({sections}). "
+        help=f"for any part but calls, measure only this section; "
+        f"repeatable ({sections}). "
         "torch-suite, which takes 40 minutes, runs only if it is named",
     )
     add(
