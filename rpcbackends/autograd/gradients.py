@@ -162,11 +162,18 @@ def _collect(leaf: torch.Tensor, gradients: Gradients) -> Gradients | None:
             leaf, _count_holders(gradients), gradients[0], run.storages
         )
         run.collect(leaf, gradients[0], keep)
+        if hooks and not as_torch.is_set():
+            for hook in list(hooks.values()):
+                hook.run_on(leaf, run.gradients)
     return (None,)
 
 
 class _WithContextGradient:
-    """Wraps a post-accumulate hook, which looks for the gradient in `.grad`."""
+    """Wraps a post-accumulate hook, which looks for the gradient in `.grad`.
+
+    A pass runs it by `run_on`, as older versions of torch skip the hooks of a node that
+    is left with no gradient.
+    """
 
     _lock = threading.RLock()  # passes of other contexts would swap the same `.grad`
 
@@ -183,9 +190,10 @@ class _WithContextGradient:
         run = active_run.get()
         if run is None or leaf in run.reduced:
             self._hook(leaf)
-        elif not as_torch.is_set():
-            with self._lock, swapped_into_grad(leaf, run.gradients):
-                self._hook(leaf)
+
+    def run_on(self, leaf: torch.Tensor, store: GradientStore) -> None:
+        with self._lock, swapped_into_grad(leaf, store):
+            self._hook(leaf)
 
 
 def _copy_for(leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
