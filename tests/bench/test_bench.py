@@ -50,7 +50,7 @@ def test_every_part_of_the_scale_benchmark_runs(tmp_path):
     ("arguments", "count"),
     [
         ("actors --mib=8", 5),
-        ("pools --only=tiny --only=tensors", 2),
+        ("pools", 3),
         ("models --only=pipelining --only=recomputation", 3),
         ("training", 5),
         ("kit --only=checks", 3),
