@@ -22,7 +22,7 @@ class Observers:
         self.spans: collections.deque[Span] | None = None  # while a trace is recorded
         self.operator_spans: collections.deque[Span] | None = None  # if it asks
         self._me = me
-        self.has_metrics = metrics
+        self._has_metrics = metrics
         self._calls = CallTable()
         # Calls are counted in batches: one at a time, on cold caches, costs more.
         self._uncounted: list[tuple[Any, ...]] = []
@@ -52,7 +52,7 @@ class Observers:
         received: int,
     ) -> None:
         now = time.monotonic()
-        if self.has_metrics:
+        if self._has_metrics:
             key, uncounted = (direction, peer.name, function), self._uncounted
             uncounted.append((key, now - started, failed, sent, received))
             if len(uncounted) >= _BATCH:
