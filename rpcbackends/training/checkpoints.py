@@ -26,6 +26,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,7 @@ from rpcbackends.training.workloads import Progress
 VERSION = 2  # 1 lacks `non_finite`, and saves only what `stateful()` names
 FORMAT = "safetensors+json"
 MANIFEST = "manifest.json"
+FOLDER_NAME = re.compile(r"(\d+)-step-\d+")
 _PAUSES = 0.2, 1.0  # seconds before each further attempt to read
 
 Files = dict[str, dict[str, Any]]  # name -> its "size" and "sha256"
@@ -100,7 +102,7 @@ class Checkpoint:
         folder = folder_at(path, storage_options)
         if not (names := patiently(folder, folder.entries)):
             raise Damaged(f"There is no checkpoint in {folder}")
-        if MANIFEST not in names and any("-step-" in name for name in names):
+        if MANIFEST not in names and any(map(FOLDER_NAME.fullmatch, names)):
             raise Damaged(
                 f"{folder} is not a checkpoint, but holds some. Open one of its "
                 "folders, or use CheckpointStore(...).latest()"

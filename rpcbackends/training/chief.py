@@ -238,7 +238,7 @@ class Chief:
             raise CheckpointError(_NOWHERE)
         checkpoint = store._add(progress, functools.partial(self._order, workload))
         self._saved = progress
-        store._prune(maximize=bool(objective and objective.maximize))
+        store._prune(metrics.directions_of(objective))
         return checkpoint
 
     def _order(self, workload: Workload, *arguments: Any) -> dict[int, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,11 +18,6 @@ Metrics = dict[str, Any]
 
 WEIGHT = "examples"
 _BYTES = bytes, bytearray, memoryview
-# Words in the name of a metric that is plainly no loss.
-_GAINS = {
-    *("acc", "accuracy", "auc", "auroc", "bleu", "dice", "f1", "iou", "map", "miou"),
-    *("ndcg", "precision", "psnr", "r2", "recall", "return", "reward", "rouge"),
-}
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,9 @@ class Objective:
     Attributes:
         name: The metric's name. Every validation must report it, as a real scalar that
             is not a bool.
-        maximize: Whether higher is better. By default lower is, and a name such as
-            `accuracy` or `reward`, for which that would be a mistake, is refused.
+        maximize: Whether higher is better. If you do not say, a name such as `loss`
+            or `val_loss` is minimized. For any other name, the checkpoints with the
+            lowest and with the highest value are both kept.
         non_finite: What happens if the metric is NaN or infinite. `"raise"` raises
             `MetricError`. `"invalid"` ends the run as `InvalidHyperparameters` does,
             and the result keeps that validation's metrics.
@@ -46,13 +41,14 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_choice("non_finite", self.non_finite, ("raise", "invalid"))
-        words = set(re.split("[^a-z0-9]", self.name.lower()))
-        if self.maximize is None and words & _GAINS and not words & {"loss", "error"}:
-            # The default would delete the best checkpoint, and keep the worst.
-            raise ValueError(
-                f"Is a higher {self.name!r} better, or a lower one? Say which, with "
-                f"objective=training.Objective({self.name!r}, maximize=True) or False"
-            )
+
+
+def directions_of(objective: Objective | None) -> list[bool]:
+    """Return each value that `maximize` may have. A wrong guess deletes the best."""
+    if objective is not None and objective.maximize is not None:
+        return [objective.maximize]
+    name = objective.name.lower() if objective else ""
+    return [False] if name.endswith("loss") and "neg" not in name else [False, True]
 
 
 class Normalizer:

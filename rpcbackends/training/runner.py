@@ -53,9 +53,8 @@ class Runner:
         checkpoints: A folder, an fsspec URL or a `CheckpointStore`. The job saves
             there, and resumes from there. A schedule with checkpoints needs it, which
             is checked before the first batch.
-        objective: The validation metric that decides which checkpoint is the best. A
-            name alone means that lower is better. For a metric such as accuracy, give
-            an `Objective`.
+        objective: The validation metric that decides which checkpoint is the best. For
+            any but a loss, give an `Objective` that says which way is better.
         non_finite: What becomes of NaN and infinity in any other metric. `"null"` makes
             them None, with one warning, and `"raise"` raises `MetricError`.
         callbacks: Observers of the run. An error in one of them ends the run.

@@ -15,6 +15,7 @@ import torch
 from rpcbackends._arguments import check_count
 from rpcbackends.training import commits, encoding
 from rpcbackends.training.checkpoints import (
+    FOLDER_NAME,
     FORMAT,
     Checkpoint,
     Damaged,
@@ -39,7 +40,6 @@ from rpcbackends.training.workloads import Progress
 
 logger = logging.getLogger(__name__)
 
-_PROPER_NAME = re.compile(r"(\d+)-step-\d+")
 _GIVEN_NAME = re.compile(r"0\d{5}-step-\d+")
 _SHARD_NAME = re.compile(r"rank-\d+\.safetensors")
 
@@ -258,19 +258,20 @@ class CheckpointStore:
                 f"The chief cannot see {missing}: every rank must share {self.path}"
             )
 
-    def _prune(self, maximize: bool) -> None:
+    def _prune(self, directions: list[bool]) -> None:
         """A failure here loses nothing, so it does not end the run."""
         try:
-            unwanted = self._unwanted(maximize)
+            unwanted = self._unwanted(directions)
         except CheckpointError as error:
             logger.warning("Old checkpoints are kept for now. %s", error)
             return
         self._remove(unwanted, self._commits.remove)
 
-    def _unwanted(self, maximize: bool) -> list[str]:
+    def _unwanted(self, directions: list[bool]) -> list[str]:
         committed = self._committed()
         good = {name: found for name in committed if (found := self._verify(name))}
-        best = _best_first([*good.values()], maximize)[: self._keep_best]
+        rankings = [_best_first([*good.values()], maximize) for maximize in directions]
+        best = [found for ranking in rankings for found in ranking[: self._keep_best]]
         old = [name for name in [*good][: -self._keep_last] if good[name] not in best]
         if old and self._count_non_finite([*good.values()][-1]):
             # The fewest, not none: a mask may hold infinities all along.
@@ -319,5 +320,5 @@ def _look_at(folder: Folder) -> dict[str, Any]:
 
 
 def _numbered(root: Folder) -> list[tuple[int, str]]:
-    matches = map(_PROPER_NAME.fullmatch, _entries(root))
+    matches = map(FOLDER_NAME.fullmatch, _entries(root))
     return sorted((int(match[1]), match[0]) for match in matches if match)

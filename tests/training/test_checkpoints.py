@@ -121,18 +121,28 @@ def test_random_state_and_what_is_behind_rrefs_are_restored(cluster, tmp_path):
         assert resumed[-3].metrics == whole[-3].metrics and len(whole[-3].metrics) == 2
 
 
-@pytest.mark.parametrize(("maximize", "best"), [(False, 2), (True, 3)])
+@pytest.mark.parametrize(
+    ("name", "maximize", "kept"),
+    [
+        ("score", False, [2]),
+        ("loss", True, [3]),
+        ("val/Loss", None, [2]),
+        ("spearman", None, [2, 3]),
+        ("neg_log_loss", None, [2, 3]),
+    ],
+)
 @two_ranks
-def test_the_last_and_the_best_are_kept(cluster, tmp_path, maximize, best):
-    losses, folder = iter([5, 1, 9, 4, 6, 7]), shared_folder(tmp_path)
+def test_the_last_and_the_best_are_kept(cluster, tmp_path, name, maximize, kept):
+    scores, folder = iter([5, 1, 9, 4, 6, 7]), shared_folder(tmp_path)
     for count in (4, 6):  # a resumed run knows the earlier scores
         runner_for(
-            validate=lambda _: {"loss": next(losses)},
+            validate=lambda _: {name: next(scores)},
             checkpoints=CheckpointStore(folder, keep_last=2, keep_best=1),
-            objective=training.Objective("loss", maximize),
+            objective=training.Objective(name, maximize),
         ).run(saving(count))
-    assert names_in(folder) == [f"00000{n}-step-{n}" for n in (best, 5, 6)]
-    assert CheckpointStore(folder).best(maximize=maximize).progress.step == best
+    assert names_in(folder) == [f"00000{n}-step-{n}" for n in (*kept, 5, 6)]
+    best = CheckpointStore(folder).best(maximize=bool(maximize))
+    assert best.progress.step == (3 if maximize else 2)
 
 
 @dist_init(world_size=2, timeout=120)

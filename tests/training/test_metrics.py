@@ -12,24 +12,11 @@ from rpcbackends.training import (
     InvalidHyperparameters,
     MetricError,
     Objective,
-    Runner,
 )
 from rpctest import dist_init
-from tests.training.support import Recorder, Scripted, fails, runner_for, steps
+from tests.training.support import Recorder, fails, runner_for, steps
 
 two_ranks = dist_init(world_size=2)
-
-
-@pytest.mark.parametrize("name", ["accuracy", "val/Acc@1", "mean_reward", "f1"])
-def test_an_objective_that_is_no_loss_needs_its_direction(name):
-    with pytest.raises(ValueError, match=f"Is a higher {name!r} better"):
-        Runner(Scripted, objective=name)
-    assert Objective(name, maximize=True).maximize
-
-
-@pytest.mark.parametrize("name", ["loss", "val/Loss", "dice_loss", "perplexity"])
-def test_a_loss_is_minimized(name):
-    assert not Objective(name).maximize
 
 
 def validation_of(metrics, **options):
