@@ -8,6 +8,7 @@ the sends that share a node, since one backward of the engine has to serve those
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -89,10 +90,13 @@ class Graph:
         self._context_id = context_id
         # The number is the length of the longest unbroken path from the node down.
         self._visited: dict[Node, tuple[Component, Ancestors, int]] = {}
+        self._taken = 0, 0  # how many of `_visited`, and of `sent`
 
-    def nodes(self) -> Iterable[Node]:
-        """Return every node that a pass may run, but for the leaves'. Hold the lock."""
-        return [*self._visited, *(sent.token.grad_fn for sent in self.sent)]
+    def take_new_nodes(self) -> list[Node]:
+        """Return the nodes added since the last call, but no leaf's. Hold the lock."""
+        (visited, sent), self._taken = self._taken, (len(self._visited), len(self.sent))
+        newest = itertools.islice(reversed(self._visited), len(self._visited) - visited)
+        return [*newest, *(send.token.grad_fn for send in self.sent[sent:])]
 
     def send(self, tensors: list[torch.Tensor]) -> Links | None:
         """Record the tensors of an outgoing message."""

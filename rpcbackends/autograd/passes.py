@@ -349,7 +349,7 @@ class RootPass(Pass):
         if not self._unregister():
             # Another thread may be between marking the failure and handing it over.
             while self._error is None:
-                self._events.get()
+                take(self._events)
             try:
                 raise self._error
             finally:

@@ -46,7 +46,7 @@ def make_plan(
         if single_run or len(group) > 1:
             gated |= group
     if gated:
-        rank_above_gates(graph.nodes())
+        rank_above_gates(graph.take_new_nodes())
 
     plan = PassPlan({}, {}, ROOTS in gated)
     for number in reversed(live):

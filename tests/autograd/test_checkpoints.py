@@ -98,6 +98,8 @@ def another_thread_drawing():
 @pytest.mark.parametrize("name", STAGES)
 @on_rank_zero(timeout=240)
 def test_concurrent_microbatches_and_contexts_get_their_own_numbers(name):
+    if name == "compiled inside" and torch.__version__ < "2.8":
+        pytest.skip("torch 2.7 raises CheckpointError")
     check_microbatches(name, count=1)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(check_microbatches, [name] * 6))

@@ -39,7 +39,7 @@ def test_a_gate_runs_after_every_other_ready_node():
     behind = logged(x * 3, order, "behind")
     graph = Graph(0)
     graph.walk(edges_of([root, behind]))
-    rank_above_gates(graph.nodes())
+    rank_above_gates(graph.take_new_nodes())
     gate = make_gate(lambda: order.append("gate"), [behind])
     torch.autograd.backward([gate, root])
     assert order == ["outer", "inner", "gate", "behind"]
@@ -53,7 +53,7 @@ def test_the_first_node_of_a_thread_does_not_tie_with_a_gate():
         assert first.grad_fn._sequence_nr() == 0
         graph = Graph(0)
         graph.walk(edges_of([first]))
-        rank_above_gates(graph.nodes())
+        rank_above_gates(graph.take_new_nodes())
         gate = make_gate(lambda order=order: order.append("gate"), [x])
         torch.autograd.backward([gate, first] if gate_first else [first, gate])
         assert order == ["first", "gate"]
