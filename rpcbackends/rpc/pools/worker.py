@@ -130,12 +130,13 @@ class PoolWorker:
     def _on_leave(self, sender: Member, order: Leave, _: object) -> None:
         if order.voters:
             self._agent.leaving.call_vote(order.voters)
-        start_thread("pool", self._leave_when_finished)
+        why = "the pool has closed" if order.voters else "it was taken out of the pool"
+        start_thread("pool", self._leave_when_finished, why)
 
-    def _leave_when_finished(self) -> None:
+    def _leave_when_finished(self, why: str) -> None:
         with contextlib.suppress(Exception):  # it has been stopped meanwhile
             self._agent.wait_until_finished(None)
-        self.end("it was taken out of the pool", 0)
+        self.end(why, 0)
 
     def _on_lost(self, peer: Peer) -> None:
         if peer.member != self._driver:
