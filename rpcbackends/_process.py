@@ -216,6 +216,12 @@ def wrap_ddp_forward(undo: ExitStack, wrapper: Wrapper) -> None:
     _wrap(undo, DistributedDataParallel, "forward", wrapper)
 
 
+def wrap_set_num_threads(undo: ExitStack, wrapper: Wrapper) -> None:
+    import torch
+
+    _wrap(undo, torch, "set_num_threads", wrapper)
+
+
 def hook_optimizers(undo: ExitStack, before: Wrapper, after: Wrapper) -> None:
     """Surround the `step` of every optimizer."""
     from torch.optim.optimizer import (

@@ -44,6 +44,7 @@ from rpcbackends._scheduling.executor import Executor
 from rpcbackends._scheduling.signals import shielded
 from rpcbackends._scheduling.timers import Timers
 from rpcbackends._scheduling.waiting import Notifier, OpenWork
+from rpcbackends._thread_count import follow_thread_count
 from rpcbackends._wire import pickling
 from rpcbackends._wire.allowlist import Allowlist
 from rpcbackends._wire.buffers import pool
@@ -150,8 +151,7 @@ class Agent:
             jobs, producers, self.observers, self.extensions, allowlist, callbacks
         )
         # This pool is not open work, as each of its jobs says for itself whether it is.
-        size, most = options.num_worker_threads, options.max_worker_threads
-        self._workers = Executor("worker", size, most, self.timers, None, tidy_thread)
+        self._workers = self._make_executor("worker", options.num_worker_threads, None)
         self._loop = LoopRunner("coroutines")
         runner = PoolRunner(self._workers, self._loop)
         self.actors = actors = Actors(
@@ -229,10 +229,15 @@ class Agent:
 
     def new_executor(self, name: str, size: int) -> Executor:
         """Return a pool that graceful shutdown waits for, and that stops with us."""
-        most = self.options.max_worker_threads
-        executor = Executor(name, size, most, self.timers, self.work, tidy_thread)
+        executor = self._make_executor(name, size, self.work)
         self._executors.append(executor)
         return executor
+
+    def _make_executor(self, name: str, size: int, work: OpenWork | None) -> Executor:
+        most, timers = self.options.max_worker_threads, self.timers
+        return Executor(
+            name, size, most, timers, work, follow_thread_count, tidy_thread
+        )
 
     def new_future(self) -> Future[Any]:
         """Return a future that belongs to no call, for its maker to complete."""

@@ -11,6 +11,7 @@ from rpcbackends._runtime.modes import TaskModes
 from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends._scheduling.waiting import NoPool, this_thread
+from rpcbackends._thread_count import follow_thread_count
 
 _PATIENCE = 1.0  # seconds for tasks to clean up, once the loop is closed
 
@@ -55,6 +56,7 @@ def start_task(
     coroutine: Coroutine[Any, Any, None], context: contextvars.Context, modes: TaskModes
 ) -> "asyncio.Task[None]":
     """Start a task on the running loop, in the state that another thread captured."""
+    follow_thread_count()
     return asyncio.Task(_Isolated(coroutine, modes), context=context)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from rpcbackends import _torch
+from rpcbackends._thread_count import follow_thread_count
 
 T = TypeVar("T")
 
@@ -107,6 +108,7 @@ def thread_defaults() -> Callable[[], None]:
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def adopt() -> None:
+        follow_thread_count()
         torch.set_grad_enabled(is_grad_enabled)
         if device is not None:
             torch.cuda.set_device(device)

@@ -48,7 +48,8 @@ class Executor:
     """Runs tasks in the order submitted, each with no context variables set.
 
     Any thread may submit. The pool is open `work`, if that is given, while it has a
-    task. After each task, `tidy_thread` says whether the thread is fit for another.
+    task. Before each task, a thread calls `prepare_thread`. After it, `tidy_thread`
+    says whether the thread is fit for another.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Executor:
         most: int,
         timers: Timers,
         work: OpenWork | None,
+        prepare_thread: Callable[[], None] = lambda: None,
         tidy_thread: Callable[[], bool] = lambda: True,
     ) -> None:
         self._name = name
@@ -65,6 +67,7 @@ class Executor:
         self._most = max(most, size)
         self._timers = timers
         self._work = work
+        self._prepare_thread = prepare_thread
         self._tidy_thread = tidy_thread
         self._lock = threading.Lock()
         self._queue: collections.OrderedDict[object, _Task] = collections.OrderedDict()
@@ -187,6 +190,7 @@ class Executor:
                 just_woken = True
                 continue
             try:
+                self._prepare_thread()
                 contextvars.Context().run(function, *args)
             except BaseException as error:
                 logger.failure(f"a task of the {self._name} pool failed", error)

@@ -23,6 +23,7 @@ from rpcbackends._runtime.current import (
 from rpcbackends._runtime.futures import collect_all
 from rpcbackends._scheduling.executor import in_pool_thread
 from rpcbackends._scheduling.signals import call_when_safe, interruptible, shielded
+from rpcbackends._thread_count import note_thread_count
 from rpcbackends.autograd import checkpoints, ddp, gradients
 from rpcbackends.errors import RpcError, WorkerLostError
 from rpcbackends.observe.report import report_failure
@@ -156,6 +157,7 @@ def _start(
         patches.add(_process.wrap_backward, gradients.divert_nested_backward)
         patches.add(_process.wrap_ddp_forward, ddp.watch_forward)
         patches.add(_process.wrap_collect_all, collect_all)
+        patches.add(_process.wrap_set_num_threads, note_thread_count)
         if for_pool is not None:
             for_pool(agent)
         interruptible(agent.start)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch.futures import Future
 
 from rpcbackends import rpc
+from rpcbackends._thread_count import follow_thread_count
 from rpcbackends.errors import WorkerLostError
 from rpcbackends.nn.placing.channel import forget_lost_transfers
 from rpcbackends.rpc.pools.pool import current_pool
@@ -130,6 +131,7 @@ class TrialWorker:
 
     def _serve(self) -> None:
         loader_workers.this_thread.runs_a_trial = True
+        follow_thread_count()
         _serving.add(self)
         try:
             self._outwait_earlier_trials()

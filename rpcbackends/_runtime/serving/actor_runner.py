@@ -37,6 +37,7 @@ from rpcbackends._runtime.serving.job_table import JobTable
 from rpcbackends._runtime.serving.runners import LoopRunner
 from rpcbackends._scheduling.executor import Executor, OwnThreads
 from rpcbackends._scheduling.outcome import MakeError
+from rpcbackends._thread_count import follow_thread_count
 from rpcbackends._wire.allowlist import Allowlist
 from rpcbackends.errors import RpcError
 from rpcbackends.observe.metrics import ActorMetrics
@@ -77,7 +78,7 @@ class ActorRunner(Runner):
         self._closing: Job | None = None  # the close that waits for running jobs
 
         self._threads = OwnThreads()
-        self._prepare_thread: Callable[[], None] = lambda: None
+        self._prepare_thread: Callable[[], None] = follow_thread_count
         self._on_threads: set[Job] = set()
         self._loop = LoopRunner("actor")
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
+from rpcbackends._thread_count import follow_thread_count
 from rpcbackends.service.codes import ReturnCode, ServiceError
 from rpcbackends.service.serving.admission import Limits
 from rpcbackends.service.serving.handlers import Handler
@@ -118,6 +119,7 @@ class Scheduler:
     def _serve(self) -> None:
         while batch := self._next_batch():
             handler = batch[0].handler
+            follow_thread_count()
             try:
                 run_jobs(batch)
             except Exception:
