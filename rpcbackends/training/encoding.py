@@ -183,13 +183,16 @@ class Encoder:
 
 
 def unsavable_kind(tensor: torch.Tensor) -> str | None:
-    # Such a subclass, keeps its values elsewhere.
+    # Such a subclass keeps its values elsewhere.
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}"
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         return f"in the layout {tensor.layout}"
-    kinds = "quantized", "meta", "nested"
-    return next((f"a {k} tensor" for k in kinds if getattr(tensor, f"is_{k}")), None)
+    if tensor.is_quantized:
+        return "a quantized tensor"
+    if tensor.is_meta:
+        return "a meta tensor"
+    return "a nested tensor" if tensor.is_nested else None
 
 
 def decode(data: Any, tensors: Tensors) -> Any:
