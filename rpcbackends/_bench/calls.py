@@ -6,6 +6,7 @@ NAME-compat, the workload calls torch.distributed.rpc, after `compat.install(NAM
 """
 
 import importlib.util
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -41,12 +42,14 @@ def run(
     known = backend_names() + peers
     backends = list(dict.fromkeys(backend or known))
     workloads = list(dict.fromkeys(workload or WORKLOADS))
-    workers.require_known(list(map(workers.without_suffix, backends)), known)
+    workers.require_known(backends, known + workers.variants_of(backend_names()))
     workers.require_known(workloads, WORKLOADS)
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise workers.MeasurementError(
             "--plot needs matplotlib: install rpcbackends with its `plot` extra"
         )
+    # TensorPipe's threads ignore `torch.set_num_threads` in matrix products.
+    os.environ["OMP_NUM_THREADS"] = "1"
     yield "results", (rows := measure(backends, workloads, rounds, seconds))
     if plot:
         _plot(rows, backends, workloads, plot)

@@ -23,6 +23,11 @@ from rpcbackends._bench.tables import Rows, Tables
 PARTS = "test", "checks", "simulator", "many-ranks", "torch-suite"
 _TESTS, _SEEDS, _MANY_RANKS = 10, 80, 64
 _WITH_THE_KIT = "-prpctest.plugin"
+# glibc moves these limits by what a process has freed, which shifts a step by a tenth.
+_STEADY_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": "1000000000",
+    "MALLOC_TRIM_THRESHOLD_": "1000000000",
+}
 
 _TRIVIAL = """
 import pytest
@@ -170,7 +175,8 @@ def _compare_checks(rounds: int) -> Rows:
     checked = [sys.executable, "-m", "rpcbackends", "check", "--", *plain]
 
     def run_job(command: list[str]) -> dict[str, float]:
-        return json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+        output = subprocess.check_output(command, env=ENVIRONMENT | _STEADY_MALLOC)
+        return json.loads(output)
 
     runs = [(run_job(checked), run_job(plain)) for _ in range(rounds)]
     return [

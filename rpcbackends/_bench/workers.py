@@ -45,13 +45,17 @@ def has_tensorpipe() -> bool:
     return hasattr(torch._C, "_rpc_init")
 
 
-def without_suffix(backend: str) -> str:
+def variants_of(backends: list[str]) -> list[str]:
+    return [name + suffix for suffix in (COMPAT, NO_METRICS) for name in backends]
+
+
+def _without_suffix(backend: str) -> str:
     return backend.removesuffix(NO_METRICS).removesuffix(COMPAT)
 
 
 def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Runtime:
     if backend.endswith(COMPAT):
-        compat.install(without_suffix(backend))
+        compat.install(_without_suffix(backend))
     as_torch = backend.startswith(TENSORPIPE) or backend.endswith(COMPAT)
     package = "torch.distributed" if as_torch else "rpcbackends"
     runtime = Runtime(
@@ -66,7 +70,7 @@ def join(backend: str, name: str, rank: int, size: int, init_method: str) -> Run
     else:
         metrics = not backend.endswith(NO_METRICS)
         options = runtime.rpc.RpcBackendOptions(**settings, metrics=metrics)
-        chosen = without_suffix(backend)
+        chosen = _without_suffix(backend)
     runtime.rpc.init_rpc(name, chosen, rank, size, options)
     return runtime
 

@@ -51,7 +51,7 @@ def test_every_part_of_the_scale_benchmark_runs(tmp_path):
     [
         ("actors --mib=8", 5),
         ("pools", 3),
-        ("models --only=pipelining --only=recomputation", 3),
+        ("models", 5),
         ("training", 5),
         ("kit --only=checks", 3),
     ],
@@ -92,6 +92,11 @@ def test_a_wrong_result_stops_a_workload():
 def test_an_unknown_name_is_refused_with_the_known_ones(option):
     with pytest.raises(SystemExit, match="'absent' is not one of (hybrid|empty), "):
         main(["bench", option, "absent"])
+
+
+def test_tensorpipe_has_no_variants():
+    with pytest.raises(SystemExit, match="is not one of .* hybrid-compat"):
+        main(["bench", "--backend", "tensorpipe-compat"])
 
 
 def test_an_option_of_another_part_is_refused_not_dropped():
