@@ -20,6 +20,7 @@ task leaves in one of torch's modes is replaced.
 
 Python drops an exception that a signal handler raises in a finalizer. So an RRef or a
 buffer that goes is put on a queue by a weak reference's callback, and other finalizers
-use `@finalizer` or our `finalize`, which have the exception raised after them.
+use `@finalizer` or our `finalize`, which have the exception raised after them. So does
+a generator that cleans up after a program has dropped it.
 `make signals` sends a real SIGINT at every line of each operation in turn.
 """

@@ -15,6 +15,7 @@ interruptible part.
 
 import _thread
 import functools
+import inspect
 import signal
 import sys
 import threading
@@ -53,7 +54,10 @@ def shielded(function: F) -> F:
 
 
 def finalizer(function: F) -> F:
-    """Mark a `__del__`, in which Python would print a handler's error and drop it."""
+    """Mark a `__del__`, in which Python would print a handler's error and drop it.
+
+    A marked generator counts as one while it is closed, as when a loop leaves it.
+    """
     _finalizers.add(function.__code__)
     return function
 
@@ -108,22 +112,24 @@ def call_when_safe(
     if number in _rescued:
         handler = _raise_rescued
     if _is_shielded(frame):
-        _pending[number] = functools.partial(_handle, handler, number)
-    elif _is_finalizing(frame):
-        _handle_and_rescue(handler, number, frame)
+        _pending[number] = functools.partial(_handle_now, handler, number)
     else:
-        _handle(handler, number, frame)
+        _handle_now(handler, number, frame)
 
 
 def _is_finalizing(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code not in _finalizers:
+    is_closing = isinstance(sys.exception(), GeneratorExit)
+    while frame is not None:
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if frame.f_code in _finalizers and (is_closing or not is_generator):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
-def _handle_and_rescue(
-    handler: SignalHandler, number: int, frame: FrameType | None
-) -> None:
+def _handle_now(handler: SignalHandler, number: int, frame: FrameType | None) -> None:
+    if not _is_finalizing(frame):
+        return _handle(handler, number, frame)
     try:
         _handle(handler, number, frame)
     except BaseException as error:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rpcbackends._arguments import check_count, check_seconds
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.jobs import current_scope
-from rpcbackends._scheduling.signals import shielded
+from rpcbackends._scheduling.signals import finalizer, shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends._torch import NativeFuture
 from rpcbackends.errors import RpcTimeoutError
@@ -63,14 +63,17 @@ def as_completed(futures: Iterable[F], timeout: float | None = None) -> Iterator
     return _as_they_end(_Endings(listed), len(listed), deadline)
 
 
+@finalizer
 def _as_they_end(endings: "_Endings", total: int, deadline: float) -> Iterator[Any]:
-    with contextlib.closing(endings):
+    try:
         for left in range(total, 0, -1):
             if not endings.wait_for(1, deadline - time.monotonic()):
                 raise RpcTimeoutError(
                     f"as_completed timed out with {left} of {total} futures pending"
                 )
             yield endings.take()
+    finally:
+        endings.close()
 
 
 def _checked(futures: Iterable[Any], timeout: float | None) -> list[Any]:

@@ -7,10 +7,12 @@ import os
 import random
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import rpcbackends
-from rpcbackends._scheduling.signals import _is_shielded
+from rpcbackends._scheduling.signals import _is_shielded, _rescued
+from rpcbackends._scheduling.waiting import wait_with
 
 EVERY_LINE = os.environ.get("TESTS_SWEEP") == "all"
 PACKAGE = str(Path(rpcbackends.__file__).parent)
@@ -33,6 +35,8 @@ class Shot:
 
     def __exit__(self, *exception):
         sys.settrace(self._outer)
+        if _rescued:  # it met a finalizer, so a thread is sending it again
+            wait_with(threading.Event().wait, 10)
 
     def _trace(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE):

@@ -283,6 +283,26 @@ def test_ctrl_c_in_a_finalizer_reaches_the_program(cluster):
         threading.Event().wait(30)
 
 
+def test_ctrl_c_as_a_loop_is_left_early_reaches_the_program():
+    def first_of_two():
+        return rpc.as_completed([rpc.rpc_async(0, int), torch.futures.Future()])
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with rpc.spawn(1) as pool:
+            for start in first_of_two, lambda: pool.map(abs, itertools.count()):
+                for line in itertools.count(1):
+                    next(results := start())
+                    with contextlib.suppress(KeyboardInterrupt):
+                        with Shot(line, distinct=True) as shot:
+                            del results
+                        assert not shot.place, f"the signal at {shot.place} was lost"
+                        break
+                assert line > 2
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
 @dist_init(world_size=2)
 def test_an_interrupted_read_of_a_stream_loses_no_item(cluster):
     if cluster.rank == 0:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from rpcbackends._scheduling.signals import finalize
 from rpcbackends.nn.placing.channel import Value
 from rpcbackends.nn.placing.instructions import DESCRIBE
 
@@ -51,7 +52,7 @@ class Mirror:
         """Copy a tensor's elements to their addresses, until the lease is dropped."""
         lease = Lease(value)
         self._leases.add(lease)
-        weakref.finalize(lease, self._release)
+        finalize(lease, self._release)
         shape, strides, offset, dtype, _, _ = value.form
         (data,) = value.channel.fetch([value])
         for dimension, stride in enumerate(strides):

@@ -25,7 +25,7 @@ from rpcbackends._runtime.current import current_agent
 from rpcbackends._runtime.futures import Future
 from rpcbackends._runtime.unread import Unread
 from rpcbackends._scheduling.outcome import MakeError
-from rpcbackends._scheduling.signals import finalize, shielded
+from rpcbackends._scheduling.signals import finalize, finalizer, shielded
 from rpcbackends._scheduling.waiting import Notifier
 from rpcbackends._wire.failures import pack_error, unpack_error
 from rpcbackends._wire.names import display_name
@@ -190,8 +190,7 @@ def start(
     lanes: Lanes, items: Iterable[Any], retries: int, progress: bool
 ) -> Iterator[Any]:
     check_count("retries", retries)
-    results = (work := _Map(lanes, iter(items), retries)).results()
-    finalize(results, work.warn_if_unused)
+    results = _Map(lanes, iter(items), retries).results()
     if not (progress and getattr(sys.stderr, "isatty", bool)()):
         return results
     return _with_bar(
@@ -213,7 +212,8 @@ class _Map:
         self._read = self._yielded = 0  # how many items have been
         self._last_item: Any = None
         self._size, self._most = 1, lanes.most_in_batch
-        self._is_used = False
+        warning = "the map of %s never ran: iterate over it"
+        self._if_unused = finalize(self, logger.warning, warning, lanes.name)
         self._is_quick: dict[ActorHandle, bool] = {}  # each lane's last batch
         self._resting: dict[ActorHandle, float] = {}  # until when, after a timeout
         self._unsent: list[_Batch] = []  # a heap of those that must go again
@@ -224,12 +224,9 @@ class _Map:
         # Each is read as it is raised, for only then does the program know of a loss.
         self._failures: dict[int, MakeError] = {}
 
-    def warn_if_unused(self) -> None:
-        if not self._is_used:
-            logger.warning("the map of %s never ran: iterate over it", self._lanes.name)
-
+    @finalizer
     def results(self) -> Iterator[Any]:
-        self._is_used = True
+        self._if_unused.detach()
         try:
             while self._items or self._yielded < self._read:
                 while self._landed:
