@@ -97,9 +97,9 @@ class LocalSupervisor(Supervisor):
         if (life := self._lives.get(slot)) is not None:
             life.kill(why)
 
-    def is_cleared(self, slot: Slot, worker: int) -> bool:
+    def is_being_killed(self, slot: Slot) -> bool:
         life = self._lives.get(slot)
-        return super().is_cleared(slot, worker) and not (life and life.why_killed)
+        return bool(life and life.why_killed)
 
     def replaces_workers(self) -> bool:
         return self._restarts > 0

@@ -73,9 +73,9 @@ class Supervisor(abc.ABC):
     def _on_lost(self, peer: Peer) -> None:
         """Runs before calls to the peer fail, and may add to its `why_lost`."""
 
-    def is_cleared(self, slot: Slot, worker: int) -> bool:
-        """Say whether nothing is left of a worker that was killed."""
-        return not self.agent.directory.is_alive(worker)
+    def is_being_killed(self, slot: Slot) -> bool:
+        """Say whether a kill is on its way. Until it lands, the worker may answer."""
+        return False
 
     def everyone(self) -> list[Slot]:
         """Return the slots of all the workers that end with the pool."""
@@ -88,6 +88,10 @@ class Supervisor(abc.ABC):
         return slot.incarnation in directory.live and directory.is_alive(
             slot.incarnation
         )
+
+    def is_cleared(self, slot: Slot, worker: int) -> bool:
+        """Say whether nothing is left of a worker that was killed."""
+        return not (self.agent.directory.is_alive(worker) or self.is_being_killed(slot))
 
     def is_back(self, slot: Slot) -> bool:
         """Wait a moment for a lost worker. Raise if none is to be expected."""
@@ -111,7 +115,11 @@ class Supervisor(abc.ABC):
                     raise WorkerLostError(
                         f"worker {slot.name!r} {fate}: {why}", slot.name
                     )
-            return [slot.name for slot in slots if not self.is_serving(slot)]
+            return [
+                slot.name
+                for slot in slots
+                if self.is_being_killed(slot) or not self.is_serving(slot)
+            ]
 
         limit = self.start_timeout
         if not self.changed.wait_for(lambda: not absent(), seconds or limit):
