@@ -21,7 +21,10 @@ from rpctest.usercode import frames, is_library, user_stack
 from rpctest.watching.reporter import Reporter, hide_from_compiler, surround
 
 _NOT_FILES = ("/dev/null", "/proc/", "/sys/")
-_INCIDENTAL = ("importlib.", "linecache", "rpctest.usercode", "rpctest.rank.leaks")
+_INCIDENTAL = (
+    *("importlib.", "linecache", "hypothesis."),
+    *("rpctest.usercode", "rpctest.rank.leaks"),
+)
 _LINKS = "symbolic links"
 # No rank listens there.
 _PUBLIC_PORTS = (53, 80, 443)
@@ -215,7 +218,7 @@ def _mode_of(path: Any) -> int | None:
 
 
 def _is_incidental() -> bool:
-    """Say whether the use is for loading source code, or is the kit's own."""
+    """Say whether the use loads source code, or is the kit's or Hypothesis's own."""
     for frame in frames(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(_INCIDENTAL):
