@@ -9,9 +9,9 @@ from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.agent import Agent
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.errors import RpcTimeoutError
-from rpcbackends.rpc.pools.messages import Output, Serving
+from rpcbackends.rpc.pools.messages import TAKEN_OUT, Output, Serving
 from rpcbackends.rpc.pools.output import LabelledOutput
-from rpcbackends.rpc.pools.supervisor import TAKEN_OUT, Slot, Supervisor
+from rpcbackends.rpc.pools.supervisor import Slot, Supervisor
 
 
 class LaunchedSupervisor(Supervisor):

@@ -20,9 +20,9 @@ from rpcbackends._scheduling.outcome import Outcome
 from rpcbackends._scheduling.threads import start_thread
 from rpcbackends.observe.logs import RuntimeLogger
 from rpcbackends.rpc.pools import spawned
-from rpcbackends.rpc.pools.messages import Serving
+from rpcbackends.rpc.pools.messages import TAKEN_OUT, Serving
 from rpcbackends.rpc.pools.output import LabelledOutput
-from rpcbackends.rpc.pools.supervisor import TAKEN_OUT, Slot, Supervisor
+from rpcbackends.rpc.pools.supervisor import Slot, Supervisor
 
 logger = RuntimeLogger(__name__)
 

@@ -9,6 +9,7 @@ from rpcbackends._protocol.frames import Kind
 from rpcbackends._protocol.messages import carried_as
 
 DRIVER = "driver"
+TAKEN_OUT = "it was taken out of the pool"
 CLEANUP_SECONDS = 2.0  # that an ending pool gives a call which nobody wants any more
 
 

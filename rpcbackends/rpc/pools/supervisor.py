@@ -11,9 +11,14 @@ from rpcbackends._group.peer import Peer
 from rpcbackends._protocol.members import Member
 from rpcbackends._runtime.agent import Agent
 from rpcbackends.errors import RpcTimeoutError, WorkerLostError
-from rpcbackends.rpc.pools.messages import CLEANUP_SECONDS, Poll, Report, Serving
+from rpcbackends.rpc.pools.messages import (
+    CLEANUP_SECONDS,
+    TAKEN_OUT,
+    Poll,
+    Report,
+    Serving,
+)
 
-TAKEN_OUT = "it was taken out of the pool"
 _MOMENT_SECONDS = 1.0
 
 

@@ -23,6 +23,7 @@ from rpcbackends.rpc.lifecycle import stop
 from rpcbackends.rpc.pools.messages import (
     CLEANUP_SECONDS,
     DRIVER,
+    TAKEN_OUT,
     Leave,
     Poll,
     Report,
@@ -130,7 +131,7 @@ class PoolWorker:
     def _on_leave(self, sender: Member, order: Leave, _: object) -> None:
         if order.voters:
             self._agent.leaving.call_vote(order.voters)
-        why = "the pool has closed" if order.voters else "it was taken out of the pool"
+        why = "the pool has closed" if order.voters else TAKEN_OUT
         start_thread("pool", self._leave_when_finished, why)
 
     def _leave_when_finished(self, why: str) -> None:
