@@ -15,7 +15,7 @@ from rpcbackends._launching.keeper import describe_end
 from rpcbackends.errors import RpcError, RpcTimeoutError, WorkerLostError
 from tests.pools import support
 from tests.pools.support import is_running, wait_until
-from tests.process.sweep import Shot, count_lines, lines_to_hit
+from tests.process.sweep import count_lines, hit, lines_to_hit
 
 
 def test_a_crash_is_reported_with_its_signal_call_and_stack(pool):
@@ -122,13 +122,7 @@ def test_ctrl_c_at_any_line_leaves_the_pool_working(pool, name):
     try:
         lines = count_lines(operation, distinct=True)
         for line in lines_to_hit(lines, 3 if name in ("kill", "resize") else 12, name):
-            try:
-                with Shot(line, distinct=True) as shot:
-                    operation()
-            except KeyboardInterrupt:
-                assert shot.place
-            else:
-                assert not shot.place, f"Ctrl-C was lost at {shot.place}"
+            hit(operation, line, KeyboardInterrupt, distinct=True)
             pool.shrink(pool.workers[2:])
             pool.wait()
             assert all(future.wait() for future in counters.all.add())

@@ -53,6 +53,25 @@ class Shot:
         return was_shielded and self._was_shielded
 
 
+def hit(operation, line, expected, distinct=False):
+    """Run an operation with a signal at that line, which must reach the program.
+
+    Return whether the operation got as far as that line.
+    """
+    shot = Shot(line, distinct)
+    try:
+        with shot:
+            operation()
+    except expected:
+        assert shot.place, "it was raised with no signal"
+        return True
+    except BaseException as error:
+        error.add_note(f"after a signal at {shot.place}")
+        raise
+    assert shot.place is None, f"the signal at {shot.place} was lost"
+    return False
+
+
 def count_lines(operation, distinct=False):
     with Shot(None, distinct) as shot:
         operation()

@@ -24,7 +24,7 @@ from rpctest import current_cluster, dist_init
 from rpctest.conformance.cases.support import posting_once_waiting
 from rpctest.conformance.cases.test_resilience import signal_once_waiting
 from tests.group.support import join
-from tests.process.sweep import EVERY_LINE, Shot, count_lines, lines_to_hit
+from tests.process.sweep import EVERY_LINE, Shot, count_lines, hit, lines_to_hit
 
 LONG = 3600 if EVERY_LINE else 180
 numbers = itertools.count()
@@ -167,20 +167,6 @@ def raise_preempted(number, frame):
     raise Preempted
 
 
-def hit(operation, line, expected):
-    """Run an operation with a signal at that line, which must reach the program."""
-    shot = Shot(line)
-    try:
-        with shot:
-            operation()
-    except expected:
-        return
-    except BaseException as error:
-        error.add_note(f"after a signal at {shot.place}")
-        raise
-    assert shot.place is None, f"the signal at {shot.place} was lost"
-
-
 @pytest.mark.parametrize("backend", backend_names())
 @pytest.mark.parametrize("handling", ["ctrl_c", "exception", "call"])
 # A signal may come between a failing call and the reading of its error.
@@ -292,11 +278,9 @@ def test_ctrl_c_as_a_loop_is_left_early_reaches_the_program():
         with rpc.spawn(1) as pool:
             for start in first_of_two, lambda: pool.map(abs, itertools.count()):
                 for line in itertools.count(1):
-                    next(results := start())
-                    with contextlib.suppress(KeyboardInterrupt):
-                        with Shot(line, distinct=True) as shot:
-                            del results
-                        assert not shot.place, f"the signal at {shot.place} was lost"
+                    held = [start()]
+                    next(held[0])
+                    if not hit(held.clear, line, KeyboardInterrupt, distinct=True):
                         break
                 assert line > 2
     finally:
